@@ -1,0 +1,47 @@
+"""Change the layout, and only speed and memory change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardtrain.cli.train import train
+    from shardtrain.core.layout import Layout
+    from shardtrain.core.plan import Plan
+    from shardtrain.ops import clip_grad_norm_, clip_grad_value_, count_zeros, grad_stats
+    from shardtrain.training.mixed_precision import MixedPrecisionOptimizer
+    from shardtrain.training.scaler import LossScaler
+
+__all__ = [
+    "Layout",
+    "LossScaler",
+    "MixedPrecisionOptimizer",
+    "Plan",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "count_zeros",
+    "grad_stats",
+    "train",
+]
+
+# Loaded on first use, so that `--help` and refusals never wait for torch.
+_HOMES = {
+    "Layout": "core.layout",
+    "LossScaler": "training.scaler",
+    "MixedPrecisionOptimizer": "training.mixed_precision",
+    "Plan": "core.plan",
+    "clip_grad_norm_": "ops",
+    "clip_grad_value_": "ops",
+    "count_zeros": "ops",
+    "grad_stats": "ops",
+    "train": "cli.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shardtrain' has no attribute {name!r}")
+    return getattr(import_module(f"shardtrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Checkpoints under logical names and shapes."""

@@ -1,0 +1,1 @@
+"""The ideas that every other layer shares. Importing this package does not import torch."""

@@ -1,0 +1,23 @@
+"""Faults that the user can fix. Each is shown as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardtrainError(Exception):
+    """A run failed. The message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class Refusal(ShardtrainError, ValueError):
+    """A request was refused before any training."""
+
+    exit_status = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or all of them if none is near."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,1 @@
+"""Starts or joins ranks, and supervises them."""

@@ -1,0 +1,1 @@
+"""Plain modules, each with its Plan."""

@@ -1,0 +1,1 @@
+"""The loop, one step, the mixed-precision optimizer and evaluation."""

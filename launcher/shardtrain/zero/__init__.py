@@ -1,0 +1,1 @@
+"""The sharded store of weights and gradients."""

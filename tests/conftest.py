@@ -1,0 +1,6 @@
+import os
+from pathlib import Path
+
+# One cache for all tests and their child processes, apart from the user's own.
+os.environ["SHARDTRAIN_CACHE"] = str(Path(__file__).parent.parent / ".test_cache")
+os.environ["HF_HUB_OFFLINE"] = "1"

@@ -1,0 +1,68 @@
+"""Runs a function on real gloo ranks, forked from a server that has torch loaded."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.pipelining", "pytest"])
+
+
+def _rank_main(rank, world_size, folder, environment):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    try:
+        function, args = pickle.loads((folder / "job").read_bytes())
+        store = f"file://{folder}/store"
+        dist.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
+        result = function(*args)
+        dist.barrier()
+        (folder / f"result{rank}").write_bytes(pickle.dumps(result))
+    except BaseException:
+        (folder / f"error{rank}").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def on_ranks(world_size, function, *args):
+    """Returns each rank's result. The function travels by value, so closures work."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "job").write_bytes(_pickled_by_value(function, args))
+        ranks = [
+            _CONTEXT.Process(target=_rank_main, args=(rank, world_size, folder, dict(os.environ)))
+            for rank in range(world_size)
+        ]
+        for process in ranks:
+            process.start()
+        try:
+            running = {process.sentinel: process for process in ranks}
+            while running:
+                ended = wait(list(running), timeout=600)
+                assert ended, "the ranks hung"
+                for process in map(running.pop, ended):
+                    process.join()
+                    errors = sorted(folder.glob("error*"), key=lambda path: path.stat().st_mtime_ns)
+                    assert process.exitcode == 0, errors[0].read_text() if errors else process.exitcode
+        finally:
+            for process in ranks:
+                process.kill()
+                process.join()
+        return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
+
+
+def _pickled_by_value(function, args):
+    """Test modules cannot be imported by name in the ranks."""
+    module = sys.modules[function.__module__]
+    cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps((function, args))
