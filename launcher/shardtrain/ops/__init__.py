@@ -1,1 +1,22 @@
-"""Fused gradient operations: one interface over CuPy, native and plain-torch back ends."""
+"""The two passes over gradients, on CuPy RawKernels, host C++ or plain torch."""
+
+from shardtrain.ops.backend import GradScaling
+from shardtrain.ops.clipping import GradStats, clip_grad_norm_, clip_grad_value_, count_zeros, grad_stats
+from shardtrain.ops.passes import adamw_, clip_factor, measure, scale_
+from shardtrain.ops.reference import combine
+from shardtrain.ops.selection import select
+
+__all__ = [
+    "GradScaling",
+    "GradStats",
+    "adamw_",
+    "clip_factor",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "combine",
+    "count_zeros",
+    "grad_stats",
+    "measure",
+    "scale_",
+    "select",
+]

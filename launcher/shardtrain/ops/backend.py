@@ -1,0 +1,59 @@
+"""What a back end is asked to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class GradScaling:
+    """The effective gradient is clamp(g × unscale, ±clamp) × clip. With no clamp, the factors act as one."""
+
+    unscale: float = 1.0
+    clamp: float | None = None
+    clip: torch.Tensor | float = 1.0
+    """A tensor is 0-dim float32. On a GPU, the host never reads it."""
+
+
+class AdamStep(NamedTuple):
+    """One update's coefficients, in the order of the kernels' struct."""
+
+    decay: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    root_correction: float
+    eps: float
+    step_size: float
+    alpha: float
+
+
+class AdamTensors(NamedTuple):
+    """One update's lists, in the order of the kernels' columns."""
+
+    masters: Tensors
+    grads: Tensors
+    exp_avgs: Tensors
+    exp_avg_sqs: Tensors
+    weights: Tensors | None
+    slows: Tensors | None
+
+
+class Backend(Protocol):
+    """Runs the passes on one device. Lists are not empty."""
+
+    name: str
+
+    def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor: ...
+
+    def scale_(self, tensors: Tensors, scaling: GradScaling) -> None: ...
+
+    def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None: ...
+
+
+class Unavailable(Exception):
+    """A fused back end cannot run here. The message is one line with the cause and the fix."""

@@ -1,0 +1,93 @@
+"""The passes in plain torch: the fallback, and the definition that the kernels are checked against.
+
+Every operation here rounds once, and the kernels do the same ones in the same order. torch's compound
+operations (`lerp`, `addcmul`) round differently in a vector loop and in its tail.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Tensors
+
+_SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def combine(records: torch.Tensor, norm_type: float) -> torch.Tensor:
+    """Joins rows of (norm, zeros, non-finite) into one."""
+    if len(records) <= 1:
+        return records.sum(0)
+    joined = records.sum(0)
+    joined[0] = _norm(records[:, 0], norm_type)
+    return joined
+
+
+class Reference:
+    name = "torch"
+
+    def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
+        records = [
+            _measure(piece, norm_type, scaling) for tensor in tensors for (piece,) in _pieces(tensor.detach())
+        ]
+        if not records:
+            return torch.zeros(3, dtype=torch.float64, device=tensors[0].device)
+        return combine(torch.stack(records), norm_type)
+
+    def scale_(self, tensors: Tensors, scaling: GradScaling) -> None:
+        for tensor in tensors:
+            for (piece,) in _pieces(tensor.detach()):
+                piece.copy_(_effective(piece, scaling))
+
+    @torch.no_grad()
+    def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None:
+        for row in zip(*(column for column in tensors if column is not None), strict=True):
+            for master, grad, exp_avg, exp_avg_sq, *rest in _pieces(*row):
+                grad = _effective(grad, scaling)
+                exp_avg += (grad - exp_avg).mul_(step.one_minus_beta1)
+                exp_avg_sq.mul_(step.beta2).add_((grad * step.one_minus_beta2).mul_(grad))
+                denominator = exp_avg_sq.sqrt().mul_(step.root_correction).add_(step.eps)
+                master.mul_(step.decay).sub_((exp_avg / denominator).mul_(step.step_size))
+                if tensors.slows is not None:
+                    master.copy_(rest[-1].add_((master - rest[-1]).mul_(step.alpha)))
+                if tensors.weights is not None:
+                    rest[0].copy_(master)
+
+
+def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching views of tensors of one shape, small enough for temporaries to cost little memory."""
+    first = tensors[0]
+    if first.numel() > (2**18 if first.is_cpu else 2**24):
+        dim = next(dim for dim, size in enumerate(first.shape) if size > 1)
+        for halves in zip(*(tensor.view(first.shape).chunk(2, dim) for tensor in tensors), strict=True):
+            yield from _pieces(*halves)
+    elif first.numel():
+        yield tuple(tensor.view(first.shape) for tensor in tensors)
+
+
+def _norm(magnitudes: torch.Tensor, norm_type: float) -> torch.Tensor:
+    largest = magnitudes.amax()
+    if norm_type == math.inf:
+        return largest
+    # Relative to the largest, no power overflows. Zero, infinity and NaN are their own norm.
+    norm = largest * torch.linalg.vector_norm(magnitudes / largest, norm_type)
+    return torch.where(norm.isnan(), largest, norm)
+
+
+def _measure(piece: torch.Tensor, norm_type: float, scaling: GradScaling) -> torch.Tensor:
+    absolute = piece.abs()
+    # On the bits, so that flush-to-zero cannot turn a subnormal into a zero.
+    zeros = piece.numel() - absolute.view(_SAME_WIDTH_INTEGER[absolute.itemsize]).count_nonzero()
+    nonfinite = piece.numel() - (absolute < math.inf).count_nonzero()
+    magnitudes = absolute.double().mul_(scaling.unscale)
+    if scaling.clamp is not None:
+        magnitudes.clamp_(max=scaling.clamp)
+    return torch.stack([_norm(magnitudes, norm_type), zeros.double(), nonfinite.double()])
+
+
+def _effective(grad: torch.Tensor, scaling: GradScaling) -> torch.Tensor:
+    grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    clip = torch.as_tensor(scaling.clip, dtype=grad.real.dtype)
+    if scaling.clamp is None:
+        return grad * (clip * scaling.unscale)
+    return (grad * scaling.unscale).clamp_(-scaling.clamp, scaling.clamp).mul_(clip)
