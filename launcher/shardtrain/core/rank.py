@@ -1,0 +1,57 @@
+"""What a rank and its launcher tell each other."""
+
+import mmap
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from shardtrain.core.errors import ShardtrainError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Interrupted(ShardtrainError):
+    """A signal stopped the run. The message says what was saved, and how to go on."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = int(signal_number)
+        self.exit_status = 128 + self.signal_number
+
+    def __reduce__(self) -> tuple[type["Interrupted"], tuple[int, str]]:
+        return type(self), (self.signal_number, str(self))
+
+
+class Pulse:
+    """A rank's signs of life, in memory that is shared across a fork and has no name to leave behind."""
+
+    BEATS, STOP_SIGNAL, LISTENING = range(3)
+
+    def __init__(self) -> None:
+        self.cells = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("q")
+
+    def request_stop(self, signal_number: int) -> None:
+        self.cells[self.STOP_SIGNAL] = self.cells[self.STOP_SIGNAL] or signal_number
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Handed to the function that a job runs."""
+
+    device: "torch.device"
+    restarts: int = 0
+    """How many times the job has been started again after a failure."""
+    pulse: Pulse = field(default_factory=Pulse, repr=False, compare=False)
+
+    @property
+    def stop_signal(self) -> int:
+        """0, or the number of the SIGTERM, SIGUSR1 or SIGINT that asks the job to stop.
+
+        The first look is a promise to keep looking. Until then, such a signal ends the job at once.
+        """
+        self.pulse.cells[Pulse.LISTENING] = 1
+        return self.pulse.cells[Pulse.STOP_SIGNAL]
+
+    def heartbeat(self) -> None:
+        """Shows progress. A rank that stays silent for the job's timeout ends the job."""
+        self.pulse.cells[Pulse.BEATS] += 1

@@ -1,0 +1,123 @@
+"""Routes log lines, Python's warnings and progress to the log file and the terminal.
+
+All of it goes to stderr, which leaves stdout to a command's results.
+"""
+
+import logging
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rich.text import Text
+
+from shardtrain.core import progress
+from shardtrain.report import screen, text
+
+logger = logging.getLogger("shardtrain")
+
+QUIET_SECONDS = 1.0
+"""Work that ends sooner than this leaves no line behind."""
+PLAIN_PROGRESS_SECONDS = 10.0
+
+
+class _LogFile(logging.Handler):
+    """Appends each record in one write, so that the lines of several ranks do not mix."""
+
+    def __init__(self, path: Path, rank: int | None) -> None:
+        super().__init__()
+        self._path = path.absolute()
+        source = "launcher" if rank is None else f"rank {rank}"
+        self.setFormatter(logging.Formatter(f"%(asctime)s [{source}] %(levelname)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A full disk is reported by whatever cannot be saved, not by a traceback for each lost line.
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab", buffering=0) as file:
+                file.write(f"{text.inert(self.format(record))}\n".encode())
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        screen.print_line(Text.assemble((label, "bold yellow"), text.inert(record.getMessage())), sys.stderr)
+
+
+@contextmanager
+def logging_to(log_file: Path | None, *, visible: bool, rank: int | None = None) -> Iterator[None]:
+    """Logs everything to `log_file`, and shows all but debug lines if `visible`. The innermost call wins."""
+    handlers: list[logging.Handler] = [logging.NullHandler()]
+    if log_file is not None:
+        handlers.append(_LogFile(Path(log_file), rank))
+    if visible:
+        handlers.append(_Terminal(logging.INFO))
+    before = logger.handlers, logger.propagate, logger.level, warnings.showwarning
+    logger.handlers, logger.propagate, warnings.showwarning = handlers, False, _log_warning
+    logger.setLevel(logging.DEBUG)
+    try:
+        with progress.shown_by(lambda description, total: _Activity(description, total).shown(visible)):
+            yield
+    finally:
+        logger.handlers, logger.propagate, level, warnings.showwarning = before
+        logger.setLevel(level)
+
+
+def print_error(message: str) -> None:
+    screen.print_line(Text.assemble(("error: ", "bold red"), text.inert(message)), sys.stderr)
+
+
+def _log_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: object = None,
+    line: str | None = None,
+) -> None:
+    logger.warning("%s (%s, %s:%d)", message, category.__name__, filename, lineno)
+
+
+class _Activity:
+    def __init__(self, description: str, total: int | None) -> None:
+        self._description = text.inert(description)
+        self._total = total
+        self._done = 0
+        self._start = self._last_line = time.monotonic()
+        self._plain = False
+
+    @contextmanager
+    def shown(self, visible: bool) -> Iterator[progress.Advance]:
+        self._plain = visible and not screen.is_terminal(sys.stderr)
+        logger.log(logging.INFO if self._plain else logging.DEBUG, "%s ...", self._description)
+        with ExitStack() as stack:
+            if visible and not self._plain:
+                stack.enter_context(screen.showing(self._draw, sys.stderr))
+            yield self._advance
+        seconds = time.monotonic() - self._start
+        level = logging.INFO if seconds >= QUIET_SECONDS else logging.DEBUG
+        logger.log(level, "%s: done in %s", self._description, text.duration(seconds))
+
+    def _advance(self, amount: int) -> None:
+        self._done += amount
+        if self._plain and time.monotonic() - self._last_line >= PLAIN_PROGRESS_SECONDS:
+            self._last_line = time.monotonic()
+            logger.info("%s: %s", self._description, self._status())
+
+    def _status(self) -> str:
+        seconds = time.monotonic() - self._start
+        if not self._total or not self._done:
+            return text.duration(seconds)
+        fraction = min(self._done / self._total, 1)
+        return f"{fraction:.0%}, {text.duration(seconds / fraction - seconds)} left"
+
+    def _draw(self, width: int) -> list[Text]:
+        status = Text(self._status(), "dim")
+        if self._total:
+            status = Text.assemble(screen.bar(self._done / self._total, width // 4), " ", status)
+        label = Text(self._description)
+        label.truncate(max(width - len(status) - 3, 1), overflow="ellipsis")
+        spinner = "⠋⠙⠸⠴⠦⠇"[int(time.monotonic() * screen.REFRESHES_PER_SECOND) % 6]
+        return [Text.assemble((spinner, screen.ACCENT), " ", label, " ", status)]

@@ -1,0 +1,167 @@
+"""A run's progress, as a live panel on a terminal and as plain lines elsewhere."""
+
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.text import Text
+
+from shardtrain.report import screen, text
+from shardtrain.report.records import RunHeader, StepRecord
+
+LINE_SECONDS = 1.0
+"""Redirected, faster steps are thinned to about one line in this time. metrics.jsonl has them all."""
+MAX_WIDTH = 110
+_LABEL = 12
+
+
+class Trend:
+    """The whole history of a value in bounded memory: means over stretches that double when it fills."""
+
+    CAPACITY = 512
+
+    def __init__(self) -> None:
+        self.means: list[float] = []
+        self._stretch, self._sum, self._count = 1, 0.0, 0
+
+    def add(self, value: float) -> None:
+        self._sum += value
+        self._count += 1
+        if self._count == self._stretch:
+            self.means.append(self._sum / self._count)
+            self._sum, self._count = 0.0, 0
+        if len(self.means) == self.CAPACITY:
+            self.means = [(a + b) / 2 for a, b in zip(self.means[::2], self.means[1::2], strict=True)]
+            self._stretch *= 2
+
+
+class Display:
+    def __init__(self, header: RunHeader) -> None:
+        self._header = header
+        self._live = screen.is_terminal(sys.stdout)
+        self._start = time.monotonic()
+        self._last_line = -math.inf
+        self._updates: deque[StepRecord] = deque(maxlen=32)
+        self._losses = Trend()
+        self._loss_scale = 1.0
+        self._num_skipped = 0
+        self._validation: tuple[int, float] | None = None
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        for line in _header_lines(self._header):
+            screen.print_line(line, sys.stdout)
+        if not self._live:
+            yield
+            return
+        try:
+            with screen.showing(self.draw, sys.stdout):
+                yield
+        finally:
+            for line in self.draw(screen.console_on(sys.stdout).width):
+                screen.print_line(line, sys.stdout)
+
+    def step(self, record: StepRecord) -> None:
+        self._loss_scale = record.loss_scale
+        if record.skipped:
+            self._num_skipped += 1
+        else:
+            self._updates.append(record)
+            self._losses.add(record.loss)
+        if self._live:
+            return
+        if record.skipped:
+            self._print(record.step, f"skipped  loss {text.loss(record.loss)}  scale {record.loss_scale:.8g}")
+        elif record.step == self._header.total_steps or time.monotonic() - self._last_line >= LINE_SECONDS:
+            self._last_line = time.monotonic()
+            figures = [("loss", text.loss(record.loss)), *self._figures()]
+            if record.step < self._header.total_steps:
+                figures.append(("eta", text.duration(self._seconds_left())))
+            self._print(record.step, "  ".join(f"{name} {value}" for name, value in figures))
+
+    def validation(self, step: int, loss: float) -> None:
+        self._validation = step, loss
+        if not self._live:
+            self._print(step, f"val loss {text.loss(loss)}")
+
+    def draw(self, width: int) -> list[Text]:
+        width = min(width - 1, MAX_WIDTH)
+        last = self._updates[-1] if self._updates else None
+        done, total = last.step if last else self._header.first_step - 1, self._header.total_steps
+        timing = text.duration(time.monotonic() - self._start)
+        if last and done < total:
+            timing += f", {text.duration(self._seconds_left())} left"
+        steps = f"{done:,}/{total:,}".rjust(2 * len(f"{total:,}") + 1)
+        track = max(width - _LABEL - len(steps) - 26, 4)
+        lines = [
+            Text(),
+            _row("step", (steps, "bold"), " ", screen.bar(done / max(total, 1), track), " ", (timing, "dim")),
+        ]
+        if last:
+            spark = text.sparkline(self._losses.means, track)
+            value = text.loss(last.loss).ljust(len(steps))
+            lines.append(_row("loss", (value, "bold"), " ", (spark, screen.ACCENT)))
+        if self._validation:
+            step, loss = self._validation
+            lines.append(_row("val loss", (text.loss(loss), "bold"), (f" at step {step:,}", "dim")))
+        if last:
+            cells = [_row(name, value.ljust(_LABEL)) for name, value in self._figures()]
+            columns = max(width // (2 * _LABEL), 1)
+            lines += [Text().join(cells[i : i + columns]) for i in range(0, len(cells), columns)]
+        for line in lines:
+            line.truncate(width, overflow="ellipsis")
+        return lines
+
+    def _recent(self) -> list[StepRecord]:
+        """The steps that speed is judged by. The first pays for warming up, so it leaves when it can."""
+        recent = list(self._updates)
+        return recent[1:] or recent
+
+    def _seconds_left(self) -> float:
+        recent = self._recent()
+        return (
+            (self._header.total_steps - recent[-1].step) * sum(r.step_seconds for r in recent) / len(recent)
+        )
+
+    def _figures(self) -> list[tuple[str, str]]:
+        recent = self._recent()
+        last, seconds = recent[-1], sum(record.step_seconds for record in recent)
+        speed = sum(record.tokens for record in recent) / seconds if seconds else 0.0
+        figures = [
+            ("lr", f"{last.lr:.2e}"),
+            ("grad norm", f"{last.grad_norm:.4g}"),
+            ("zeros", text.count(last.grad_zeros)),
+            ("tokens/s", text.count(speed)),
+            ("step time", text.duration(seconds / len(recent))),
+        ]
+        if (utilisation := self._header.utilisation(speed)) is not None:
+            figures.append(("MFU", f"{utilisation:.1%}"))
+        if self._header.precision == "fp16":
+            figures.append(("loss scale", f"{self._loss_scale:.8g}"))
+        if self._num_skipped:
+            figures.append(("skipped", f"{self._num_skipped:,}"))
+        return figures
+
+    def _print(self, step: int, message: str) -> None:
+        total = str(self._header.total_steps)
+        screen.print_line(f"step {step:>{len(total)}}/{total}  {message}", sys.stdout)
+
+
+def _row(label: str, *parts: str | Text | tuple[str, str]) -> Text:
+    return Text.assemble((label.ljust(_LABEL), "dim"), *parts)
+
+
+def _header_lines(header: RunHeader) -> Iterator[Text]:
+    title = (text.inert(header.title), f"bold {screen.ACCENT}")
+    yield Text.assemble(title, f"  {header.parameters:,} parameters")
+    yield _row("layout", text.inert(header.layout))
+    yield _row("compute", f"{header.precision} on {header.device}, {' + '.join(header.kernels)} kernels")
+    for side, place in enumerate(("device", "host")):
+        sizes = {kind: held[side] for kind, held in header.memory.items() if held[side]}
+        if sizes:
+            parts = ", ".join(f"{kind} {text.size(held)}" for kind, held in sizes.items())
+            yield _row(f"on {place}", text.size(sum(sizes.values())), (f": {parts}", "dim"))
+    yield _row("folder", text.inert(str(header.run_dir)))

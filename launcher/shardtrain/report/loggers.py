@@ -1,0 +1,84 @@
+"""The optional loggers. Each is a context manager that yields a function to log with."""
+
+import hashlib
+import importlib.util
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardtrain.core.errors import Refusal, suggest
+from shardtrain.report.records import RunHeader
+
+logger = logging.getLogger(__name__)
+
+Log = Callable[[int, Mapping[str, float]], None]
+
+
+@contextmanager
+def _tensorboard(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    writer = EventFileWriter(str(Path(header.run_dir) / "tensorboard"), max_queue_size=1000, flush_secs=5)
+
+    def log(step: int, metrics: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+
+    try:
+        # Makes TensorBoard forget the steps that an earlier try took after its last checkpoint.
+        restart = SessionLog(status=SessionLog.START)
+        writer.add_event(Event(wall_time=time.time(), step=header.first_step, session_log=restart))
+        yield log
+    finally:
+        writer.close()
+
+
+@contextmanager
+def _wandb(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
+    import wandb
+
+    run_dir = Path(header.run_dir).absolute()
+    try:
+        run = wandb.init(
+            dir=run_dir,
+            id=hashlib.blake2b(bytes(run_dir), digest_size=8).hexdigest(),
+            resume="allow",
+            config=dict(config),
+            settings=wandb.Settings(silent=True, console="off"),
+        )
+    except wandb.Error as error:
+        raise Refusal(
+            f"The wandb logger cannot start: {str(error).rstrip('.')}. "
+            "Run `wandb login`, or set WANDB_MODE=offline."
+        ) from error
+    if not run.offline and not run.disabled:
+        logger.info("Weights & Biases: %s", run.url)
+    # Its own step counter drops what a resumed run logs again, so ours travels as a metric.
+    run.define_metric("*", step_metric="step")
+    with run:
+        yield lambda step, metrics: run.log(
+            {"step": step, **{name: value for name, value in metrics.items() if math.isfinite(value)}}
+        )
+
+
+LOGGERS: dict[str, Callable[[RunHeader, Mapping[str, Any]], AbstractContextManager[Log]]] = {
+    "tensorboard": _tensorboard,
+    "wandb": _wandb,
+}
+
+
+def check_loggers(names: Iterable[str]) -> None:
+    """Refuses an unknown or missing logger, without the seconds that importing it takes."""
+    for name in names:
+        if name not in LOGGERS:
+            raise Refusal(f"There is no logger named {name!r}. {suggest(name, LOGGERS)}")
+        spec = importlib.util.find_spec(name)
+        # Both write folders of their own name, which Python would take for an empty package.
+        if spec is None or spec.origin is None:
+            raise Refusal(f"The {name} logger is not installed. Run: pip install {name}")

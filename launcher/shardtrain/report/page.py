@@ -1,0 +1,108 @@
+"""report.html: one file with no script, which needs no network."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from shardtrain.report import text
+from shardtrain.report.chart import Point, Series, chart, thinned
+from shardtrain.report.run_files import iterate_metrics, read_summary, replace_file
+
+PAGE = "report.html"
+COLOURS = ("#2f7ed8", "#e8710a", "#1e9e6a", "#d6409f", "#8e6bd8", "#b8960c", "#12a5b8", "#d9453d", "#7d8590")
+
+_CHARTS = {
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "tokens_per_second": "Tokens per second",
+    "loss_scale": "Loss scale",
+}
+_STYLE = """
+:root { color-scheme: light dark; --faint: #8883; --soft: #777f89 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.4rem; margin: 0; overflow-wrap: anywhere }
+h1 + p { color: var(--soft); margin: 0 0 1.5rem; overflow-wrap: anywhere }
+figure { margin: 0 0 1.5rem }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(380px, 100%), 1fr)); gap: 0 2rem }
+svg text { font-size: 12px; fill: var(--soft) }
+.grid { stroke: var(--faint) }
+polyline { fill: none; stroke: currentColor; stroke-width: 1.5; stroke-linejoin: round }
+circle { fill: currentColor }
+svg:has(.series:hover) .series:not(:hover) { opacity: .2 }
+table { border-collapse: collapse; width: 100%; margin-bottom: 2rem; font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0 }
+tr { border-bottom: 1px solid var(--faint) }
+th { color: var(--soft); font-weight: 500; white-space: nowrap }
+td { overflow-wrap: break-word; max-width: 32rem }
+a { color: inherit }
+"""
+
+
+def html_text(value: object) -> str:
+    return escape(text.inert(str(value)))
+
+
+def read_curves(run_dir: Path) -> dict[str, list[Point]]:
+    """Each charted metric of the steps that counted, thinned for drawing."""
+    curves: dict[str, list[Point]] = {name: [] for name in ("loss", "val_loss", *_CHARTS)}
+    for record in iterate_metrics(run_dir):
+        if not record.get("skipped"):
+            for name in curves.keys() & record.keys():
+                value = record[name]
+                finite = isinstance(value, int | float) and math.isfinite(value)
+                curves[name].append((record["step"], value if finite else None))
+    return {name: thinned(points) for name, points in curves.items()}
+
+
+def html_table(rows: Iterable[Sequence[str]], head: Sequence[str] = ()) -> str:
+    """The cells of `rows` are HTML already."""
+    lines = ["".join(f"<th>{html_text(name)}</th>" for name in head)] if head else []
+    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+
+
+def write_page(folder: Path, title: str, sections: Iterable[str]) -> Path:
+    content = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{html_text(title)}</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>{html_text(title)}</h1><p>{html_text(folder.absolute())}</p>\n"
+        + "\n".join(sections)
+        + "\n</body></html>\n"
+    )
+    replace_file(folder / PAGE, [content.encode()])
+    return folder / PAGE
+
+
+def write_run_page(run_dir: Path) -> Path:
+    run_dir = Path(run_dir)
+    curves, summary = read_curves(run_dir), read_summary(run_dir) or {}
+    losses = [Series("training", COLOURS[0], curves["loss"])]
+    if curves["val_loss"]:
+        losses.insert(0, Series("validation", COLOURS[1], curves["val_loss"]))
+    if all(scale == 1 for _, scale in curves["loss_scale"]):
+        curves["loss_scale"] = []
+    legend = " &ensp; ".join(f"{swatch(one.colour)} {one.label}" for one in reversed(losses))
+    figures = (chart(title, [Series(title, COLOURS[0], curves[name])]) for name, title in _CHARTS.items())
+    sections = [
+        chart("Loss", losses, width=1000, legend=legend) or "<p>This run has taken no step.</p>",
+        f'<div class="pair">{"".join(figures)}</div>',
+        html_table((html_text(key), html_text(_described(key, value))) for key, value in summary.items()),
+    ]
+    return write_page(run_dir, f"Run {run_dir.absolute().name}", sections)
+
+
+def swatch(colour: str) -> str:
+    return f'<span style="color:{colour}">●</span>'
+
+
+def _described(key: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_described(name, item)}" for name, item in value.items())
+    if isinstance(value, list):
+        return ", ".join(_described(key, item) for item in value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return text.size(value) if key.endswith("_bytes") else f"{value:,}"
+    return text.loss(value) if value is None or isinstance(value, float) else str(value)

@@ -1,0 +1,52 @@
+"""What the training loop hands to the reporter."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunHeader:
+    title: str
+    layout: str
+    precision: str
+    device: str
+    kernels: list[str]
+    parameters: int
+    memory: Mapping[str, tuple[int, int]]
+    """For each kind of state, rank 0's bytes on the device and on the host."""
+    first_step: int
+    """The first step that this run takes: 1, unless it resumes."""
+    total_steps: int
+    run_dir: Path
+    flops_per_token: float | None = None
+    peak_flops: float | None = None
+    """Of all ranks together."""
+
+    def utilisation(self, tokens_per_second: float) -> float | None:
+        """Model FLOPs utilisation, where it can be known."""
+        if not self.flops_per_token or not self.peak_flops:
+            return None
+        return tokens_per_second * self.flops_per_token / self.peak_flops
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One attempt at a step: a line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    grad_zeros: int
+    loss_scale: float
+    skipped: bool
+    lr: float
+    tokens: int
+    step_seconds: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.step_seconds if self.step_seconds > 0 else 0.0
+
+    def metrics(self) -> dict[str, float]:
+        return {**asdict(self), "tokens_per_second": self.tokens_per_second}

@@ -1,0 +1,62 @@
+"""Sends each step's figures to metrics.jsonl, the display and the loggers."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from shardtrain.report.display import Display
+from shardtrain.report.loggers import LOGGERS, check_loggers
+from shardtrain.report.records import RunHeader, StepRecord
+from shardtrain.report.run_files import METRICS, strict_json, writing
+
+__all__ = ["Reporter", "check_loggers"]
+
+
+class Reporter:
+    """A context manager, for rank 0 alone."""
+
+    def __init__(self, header: RunHeader, loggers: Sequence[str], config: Mapping[str, Any]) -> None:
+        check_loggers(loggers)
+        self._header = header
+        self._names = list(dict.fromkeys(loggers))
+        self._config = config
+        self._path = Path(header.run_dir) / METRICS
+        self._display = Display(header)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            with writing(self._path):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = stack.enter_context(self._path.open("ab", buffering=0))
+            self._logs = [stack.enter_context(LOGGERS[n](self._header, self._config)) for n in self._names]
+            stack.enter_context(self._display.shown())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def step(self, record: StepRecord) -> None:
+        metrics = record.metrics()
+        self._append(metrics)
+        self._display.step(record)
+        # A chart has one point for each step, so the loggers get only the attempt that counted.
+        if not record.skipped:
+            del metrics["step"], metrics["skipped"]
+            if (utilisation := self._header.utilisation(record.tokens_per_second)) is not None:
+                metrics["mfu"] = utilisation
+            for log in self._logs:
+                log(record.step, metrics)
+
+    def validation(self, step: int, loss: float) -> None:
+        self._append({"step": step, "val_loss": loss})
+        self._display.validation(step, loss)
+        for log in self._logs:
+            log(step, {"val_loss": loss})
+
+    def _append(self, metrics: Mapping[str, float]) -> None:
+        line = f"{strict_json(metrics)}\n".encode()
+        with writing(self._path):
+            while line:
+                line = line[self._file.write(line) :]
