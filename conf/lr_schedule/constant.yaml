@@ -1,0 +1,2 @@
+_target_: shardtrain.optim.schedules.Constant
+warmup_steps: 0

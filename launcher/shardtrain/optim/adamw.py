@@ -1,0 +1,91 @@
+"""AdamW (Loshchilov and Hutter, 2019), and the moments that its relatives share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from shardtrain import ops
+from shardtrain.core.layout import Layout
+from shardtrain.optim.base import Group, ShardOptimizer, Slot
+from shardtrain.optim.settings import AdamWSettings
+
+
+class AdamW(ShardOptimizer):
+    settings = AdamWSettings
+
+    def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
+        return moment_layouts(layout)
+
+    def update(self, slots: Sequence[Slot]) -> None:
+        adamw(slots)
+
+
+def moment_layouts(layout: Layout) -> dict[str, Layout]:
+    return {"exp_avg": layout, "exp_avg_sq": layout}
+
+
+def advance_moments(slot: Slot, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    beta1, beta2 = slot.group["betas"]
+    mean = slot.state["exp_avg"].lerp_(grad, 1 - beta1)
+    return mean, slot.state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+
+
+def direction(slot: Slot) -> torch.Tensor:
+    """Advances the moments, and returns Adam's step before the learning rate."""
+    mean, square = advance_moments(slot, slot.grad)
+    corrects = slot.group.get("bias_correction", True)
+    first, second = (1 - beta**slot.step if corrects else 1.0 for beta in slot.group["betas"])
+    denominator = square.sqrt().mul_(first / second**0.5).add_(first * slot.group["eps"])
+    return torch.div(mean, denominator, out=denominator)
+
+
+def adamw(slots: Sequence[Slot]) -> None:
+    """Updates parameters of any dtype and strides."""
+    fused_adamw([slot for slot in slots if _suits_kernels(slot)], ops.GradScaling())
+    for slot in slots:
+        if not _suits_kernels(slot):
+            slot.decay()
+            slot.param.sub_(direction(slot), alpha=slot.group["lr"])
+
+
+def _suits_kernels(slot: Slot) -> bool:
+    tensors = (slot.param, slot.grad, slot.state["exp_avg"], slot.state["exp_avg_sq"])
+    return all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
+
+
+def fused_adamw(
+    slots: Sequence[Slot],
+    scaling: ops.GradScaling,
+    weights: Sequence[torch.Tensor | None] | None = None,
+    slows: Sequence[torch.Tensor] | None = None,
+    alpha: float = 0.0,
+) -> None:
+    """One kernel call for each set of parameters that share their settings and step count."""
+    calls = defaultdict(list)
+    for index, slot in enumerate(slots):
+        if slot.param.numel():
+            copy = weights[index] if weights else None
+            calls[id(slot.group), slot.step, slot.param.device, None if copy is None else copy.dtype].append(
+                index
+            )
+    for indices in calls.values():
+        chosen = [slots[index] for index in indices]
+        group = chosen[0].group
+        copies = [copy for index in indices if weights and (copy := weights[index]) is not None]
+        ops.adamw_(
+            [slot.param for slot in chosen],
+            [slot.grad for slot in chosen],
+            [slot.state["exp_avg"] for slot in chosen],
+            [slot.state["exp_avg_sq"] for slot in chosen],
+            lr=float(group["lr"]),
+            betas=(float(group["betas"][0]), float(group["betas"][1])),
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            step=chosen[0].step,
+            bias_correction=group.get("bias_correction", True),
+            scaling=scaling,
+            weights=copies or None,
+            slows=[slows[index] for index in indices] if slows else None,
+            alpha=alpha,
+        )

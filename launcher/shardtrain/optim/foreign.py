@@ -1,0 +1,100 @@
+"""Learns what is needed about an optimizer that is not one of ours, by stepping a copy of it."""
+
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch.optim import Optimizer
+
+from shardtrain.core.axis import Axis, Pending
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout
+from shardtrain.optim.base import Group
+
+log = logging.getLogger(__name__)
+
+_NOT_ELEMENTWISE = {
+    "adafactor": "optimizer=adafactor",
+    "muon": "optimizer=muon",
+    "lbfgs": "optimizer=adamw",
+}
+
+
+def _rehearse(
+    optimizer: Optimizer,
+    group: Group,
+    params: Sequence[torch.Tensor],
+    grads: Sequence[Sequence[torch.Tensor]],
+) -> Optimizer:
+    """A copy of `optimizer` that has taken a step on `params` for each entry of `grads`, with no hooks."""
+    double = object.__new__(type(optimizer))
+    shallow = (list, dict, set, torch.Tensor)
+    vars(double).update(
+        {k: copy.copy(v) if isinstance(v, shallow) else v for k, v in vars(optimizer).items()}
+    )
+    vars(double).pop("step", None)  # An LR scheduler's wrapper, bound to the original.
+    double._optimizer_step_pre_hooks.clear()
+    double._optimizer_step_post_hooks.clear()
+    double.state, double.param_groups = defaultdict(dict), [{**group, "params": list(params)}]
+    with torch.random.fork_rng(devices=[]):
+        for step_grads in grads:
+            for param, grad in zip(params, step_grads, strict=True):
+                param.grad = grad.clone()
+            double.step()
+    return double
+
+
+def fresh_state(optimizer: Optimizer, group: Group, master: torch.Tensor) -> dict[str, Any]:
+    """The state that a lazy optimizer would keep for `master`, with arbitrary values."""
+    stand_in = Layout.of(master).attach(master.clone())
+    return dict(_rehearse(optimizer, group, [stand_in], [[torch.ones_like(master)]]).state[stand_in])
+
+
+def refuse_unless_shardable(optimizer: Optimizer) -> None:
+    known = [
+        _NOT_ELEMENTWISE.get(cls.__name__.lower())
+        for cls in type(optimizer).__mro__
+        if cls.__module__.startswith("torch.optim")
+    ]
+    if any(known) or _depends_on_cut(optimizer):
+        instead = next(filter(None, known), "a built-in one (optimizer=lamb, adafactor, came or muon)")
+        raise Refusal(
+            f"{type(optimizer).__module__}.{type(optimizer).__name__} is not element-wise, so it would give "
+            f"wrong updates on shards. Use {instead} from shardtrain.optim, add its sums with Layout.sum, "
+            "or keep parameters whole with parallel.zero=0 parallel.tp=1."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _WatchedAxis(Axis):
+    sums: list[torch.Size] = field(default_factory=list)
+
+    def start_all_reduce(self, tensor: torch.Tensor, op: Literal["sum", "max"] = "sum") -> Pending:
+        self.sums.append(tensor.shape)
+        return Pending()
+
+
+def _depends_on_cut(optimizer: Optimizer) -> bool:
+    """Whether a small matrix ends up different when cut in two, with no sum asked of the other ranks."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(4, 4, 3, generator=generator, device="cpu")
+    start, *grads = values * torch.tensor([[0.1], [1.0], [3.0], [9.0]], device="cpu")
+    group = {**optimizer.param_groups[0], "lr": 0.1}  # A warm-up may have the real rate at 0.
+    axis = _WatchedAxis(size=2)
+    whole = replace(Layout.whole("probe", start.shape), axes=(axis,))
+
+    def result(layout: Layout) -> torch.Tensor:
+        param = layout.attach(layout.take(start))
+        _rehearse(optimizer, group, [param], [[layout.take(grad)] for grad in grads])
+        return param
+
+    try:
+        uncut, cut = result(whole), torch.cat([result(whole.rows(0, 1)), result(whole.rows(1, 4))])
+    except Exception:
+        log.debug("Could not try %s on a small matrix.", type(optimizer).__name__, exc_info=True)
+        return False
+    return not axis.sums and not torch.allclose(uncut, cut, rtol=1e-4, atol=1e-6, equal_nan=True)

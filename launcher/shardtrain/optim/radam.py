@@ -1,0 +1,41 @@
+"""RAdam (Liu et al., 2020), as torch.optim.RAdam computes it."""
+
+import math
+from collections.abc import Sequence
+
+from shardtrain.core.layout import Layout
+from shardtrain.optim.adamw import advance_moments, moment_layouts
+from shardtrain.optim.base import Group, ShardOptimizer, Slot
+from shardtrain.optim.settings import RAdamSettings
+
+
+class RAdam(ShardOptimizer):
+    settings = RAdamSettings
+
+    def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
+        return moment_layouts(layout)
+
+    def update(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            _, param, grad, _, group, step = slot
+            if group["decoupled_weight_decay"]:
+                slot.decay()
+            elif group["weight_decay"]:
+                grad = grad.add(param, alpha=group["weight_decay"])
+            mean, square = advance_moments(slot, grad)
+            beta1, beta2 = group["betas"]
+            step_size = group["lr"] / (1 - beta1**step)
+            if rectifier := _rectifier(beta2, step):
+                param.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-step_size * rectifier)
+            else:
+                param.sub_(mean, alpha=step_size)
+
+
+def _rectifier(beta2: float, step: int) -> float | None:
+    """With the second moment's bias correction. None while too few gradients lie behind that moment."""
+    correction = 1 - beta2**step
+    limit = 2 / (1 - beta2) - 1
+    length = limit - 2 * step * beta2**step / correction
+    if length <= 5:
+        return None
+    return math.sqrt(correction * (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))

@@ -1,0 +1,248 @@
+"""The keys of each optimizer and schedule, with their types and limits. It does not import torch.
+
+Defaults stand once, in conf/optimizer and conf/lr_schedule.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, ClassVar, TypeVar, get_type_hints
+
+from omegaconf import OmegaConf
+
+from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.paths import shipped
+
+Limit = tuple[str, Callable[[Any], bool]]
+POSITIVE: Limit = ("a finite number above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE: Limit = ("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
+BELOW_ONE: Limit = ("at least 0 and below 1", lambda value: 0 <= value < 1)
+SHARE: Limit = ("from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def _several(count: int, limit: Limit) -> Limit:
+    wording, holds = limit
+    return (
+        f"a list of {count} values, each {wording}",
+        lambda values: len(values) == count and all(map(holds, values)),
+    )
+
+
+def _require(key: str, value: Any, limit: Limit) -> None:
+    wording, holds = limit
+    try:
+        allowed = holds(value)
+    except TypeError:
+        allowed = False
+    if not allowed:
+        raise Refusal(f"{key} must be {wording}, not {value!r}.")
+
+
+@dataclass
+class Settings:
+    section: ClassVar[str]
+    _target_: str
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A constructor's arguments, checked, as plain values, with the defaults filled in."""
+        known = [entry.name for entry in fields(cls) if entry.name != "_target_"]
+        for key in given:
+            if key not in known:
+                raise Refusal(
+                    f"{cls.section}.{key} is not a setting of {cls._target_}. {suggest(key, known)}"
+                )
+        settings = cls(**{key: list(v) if OmegaConf.is_list(v) else v for key, v in given.items()})
+        settings.check()
+        return {key: value for key, value in asdict(settings).items() if key in known}
+
+    def check(self) -> None:
+        """Raises a Refusal that names the first bad key."""
+
+    def _limit(self, **limits: Limit) -> None:
+        for key, limit in limits.items():
+            _require(f"{self.section}.{key}", getattr(self, key), limit)
+
+
+SettingsT = TypeVar("SettingsT", bound=type[Settings])
+OPTIMIZERS: dict[str, type[Settings]] = {}
+SCHEDULES: dict[str, type[Settings]] = {}
+
+
+def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
+    """Gives a class the values of a shipped config file as its defaults, and lists it by `_target_`."""
+
+    def decorate(cls: SettingsT) -> SettingsT:
+        defaults: Any = OmegaConf.to_container(OmegaConf.load(shipped("conf") / cls.section / f"{name}.yaml"))
+        types = get_type_hints(cls)
+        cls.__annotations__ = {key: types[key] for key in defaults}
+        for key, value in defaults.items():
+            setattr(cls, key, field(default_factory=value.copy) if isinstance(value, list) else value)
+        (OPTIMIZERS if cls.section == "optimizer" else SCHEDULES)[cls._target_] = cls
+        return cls
+
+    return decorate
+
+
+@dataclass
+class OptimizerSettings(Settings):
+    section = "optimizer"
+    lr: float
+    weight_decay: float
+
+    def check(self) -> None:
+        self._limit(lr=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+
+
+@dataclass
+class _AdamSettings(OptimizerSettings):
+    betas: list[float]
+    eps: float
+
+    def check(self) -> None:
+        super().check()
+        self._limit(betas=_several(2, BELOW_ONE), eps=POSITIVE)
+
+
+@dataclass
+@_defaults_from("adamw")
+class AdamWSettings(_AdamSettings):
+    bias_correction: bool
+
+
+@dataclass
+@_defaults_from("radam")
+class RAdamSettings(_AdamSettings):
+    decoupled_weight_decay: bool
+
+
+@dataclass
+@_defaults_from("lamb")
+class LAMBSettings(_AdamSettings):
+    pass
+
+
+@dataclass
+@_defaults_from("sgd")
+class SGDSettings(OptimizerSettings):
+    momentum: float
+    nesterov: bool
+
+    def check(self) -> None:
+        super().check()
+        self._limit(momentum=BELOW_ONE)
+        if self.nesterov and not self.momentum:
+            raise Refusal("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
+
+
+@dataclass
+@_defaults_from("adafactor")
+class AdafactorSettings(OptimizerSettings):
+    beta2_decay: float
+    eps: list[float]
+    d: float
+
+    def check(self) -> None:
+        super().check()
+        self._limit(
+            beta2_decay=("a finite number, 0 or less", lambda value: -math.inf < value <= 0),
+            eps=_several(2, POSITIVE),
+            d=POSITIVE,
+        )
+
+
+@dataclass
+@_defaults_from("came")
+class CAMESettings(OptimizerSettings):
+    betas: list[float]
+    eps: list[float]
+    d: float
+
+    def check(self) -> None:
+        super().check()
+        self._limit(betas=_several(3, BELOW_ONE), eps=_several(2, POSITIVE), d=POSITIVE)
+
+
+@dataclass
+@_defaults_from("muon")
+class MuonSettings(_AdamSettings):
+    momentum: float
+    nesterov: bool
+    ns_steps: int
+    adjust_lr_fn: str
+
+    def check(self) -> None:
+        super().check()
+        self._limit(
+            momentum=BELOW_ONE,
+            ns_steps=("from 1 to 99", lambda value: 1 <= value <= 99),
+            adjust_lr_fn=(
+                "match_rms_adamw or original",
+                lambda value: value in ("match_rms_adamw", "original"),
+            ),
+        )
+
+
+@dataclass
+class ScheduleSettings(Settings):
+    section = "lr_schedule"
+    warmup_steps: int
+
+    def check(self) -> None:
+        self._limit(warmup_steps=NOT_NEGATIVE)
+
+
+@dataclass
+class _DecaySettings(ScheduleSettings):
+    min_ratio: float
+
+    def check(self) -> None:
+        super().check()
+        self._limit(min_ratio=SHARE)
+
+
+@dataclass
+@_defaults_from("constant")
+class ConstantSettings(ScheduleSettings):
+    pass
+
+
+@dataclass
+@_defaults_from("linear")
+class LinearSettings(_DecaySettings):
+    pass
+
+
+@dataclass
+@_defaults_from("cosine")
+class CosineSettings(_DecaySettings):
+    pass
+
+
+@dataclass
+@_defaults_from("wsd")
+class WSDSettings(_DecaySettings):
+    decay_fraction: float
+
+    def check(self) -> None:
+        super().check()
+        self._limit(decay_fraction=SHARE)
+
+
+@dataclass
+class GroupRule:
+    """What changes for the parameters whose names fit `match`. None leaves a setting as it is."""
+
+    match: str
+    lr_scale: float | None = None
+    weight_decay: float | None = None
+    frozen: bool | None = None
+
+    def check(self) -> None:
+        for key in ("lr_scale", "weight_decay"):
+            if (value := getattr(self, key)) is not None:
+                _require(f"{key} of the parameter group {self.match!r}", value, NOT_NEGATIVE)
+        if self.lr_scale is None and self.weight_decay is None and self.frozen is None:
+            raise Refusal(
+                f"The parameter group {self.match!r} changes nothing. Give it lr_scale, weight_decay or frozen."
+            )
