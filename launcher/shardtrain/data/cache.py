@@ -1,0 +1,134 @@
+"""Folders of derived data: named by their inputs, built once, and either complete or absent."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.paths import cache_root
+from shardtrain.core.progress import activity
+from shardtrain.data.files import named
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+"""Raise it when the same inputs would give other files."""
+Facts = dict[str, Any]
+
+_MANIFEST = "manifest.json"
+_COARSEST_FILE_CLOCK_NS = 2 * 10**9
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def cached(kind: str, inputs: object, build: Callable[[Path], Facts]) -> tuple[Path, Facts]:
+    """The folder that `build` fills, and the facts it returns. Of processes that race, one builds."""
+    folder = cache_root() / "data" / f"{kind}-v{FORMAT}-{digest_of(inputs)[:32]}"
+    try:
+        if (facts := _read(folder)) is None:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(f"{folder}.lock")
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                with activity("Waiting for another process that is preparing this data"):
+                    lock.acquire()
+            try:
+                if (facts := _read(folder)) is None:
+                    facts = _build(folder, build)
+            finally:
+                lock.release()
+    except OSError as error:
+        raise Refusal(
+            f"The data could not be prepared in {folder.parent}: {error}. "
+            "Make room there, or set SHARDTRAIN_CACHE to a folder that you can write to."
+        ) from error
+    return folder, facts
+
+
+def _read(folder: Path) -> Facts | None:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        newer = manifest["format"] > FORMAT
+        if not newer:
+            whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
+            return dict(manifest["facts"]) if whole else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    raise Refusal(
+        f"{folder} has cache format {manifest['format']}, and this release reads up to {FORMAT}. "
+        "Upgrade shardtrain, or delete that folder."
+    )
+
+
+def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
+    if folder.exists():
+        log.warning(f"The cached data in {folder} is damaged, so it is made again.")
+        shutil.rmtree(folder)
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        facts = build(partial)
+        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+        (partial / _MANIFEST).write_text(json.dumps({"format": FORMAT, "sizes": sizes, "facts": facts}))
+        for file in partial.iterdir():
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return facts
+
+
+class Content:
+    """The digest of some files' bytes. It is remembered, so unchanged files are not read again."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files = files
+        self._stamps = [_stamp(file) for file in files]
+        self.num_bytes = sum(size for size, *_ in self._stamps)
+        # A file written within a tick of the file system's clock could change again and keep its stamp.
+        if time.time_ns() - max(changed for *_, changed in self._stamps) < _COARSEST_FILE_CLOCK_NS:
+            self.digest = self._hash()
+        else:
+            inputs = [list(map(str, files)), self._stamps]
+            self.digest = cached("digest", inputs, lambda _: {"digest": self._hash()})[1]["digest"]
+
+    def check_unchanged(self) -> None:
+        for file, stamp in zip(self._files, self._stamps, strict=True):
+            if _stamp(file) != stamp:
+                raise Refusal(
+                    f"{named(file)} changed while it was being read. Run again once it is complete."
+                )
+
+    def _hash(self) -> str:
+        digests = []
+        with activity("Checking the data", self.num_bytes) as advance:
+            for path in self._files:
+                digest = hashlib.sha256()
+                with path.open("rb") as file:
+                    while block := file.read(1 << 20):
+                        digest.update(block)
+                        advance(len(block))
+                digests.append(digest.hexdigest())
+        self.check_unchanged()
+        return digest_of(digests)
+
+
+def _stamp(file: Path) -> tuple[int, int, int, int]:
+    with suppress(FileNotFoundError):
+        status = file.stat()
+        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    raise Refusal(f"{named(file)} was removed while it was being read. Restore it, and run again.")

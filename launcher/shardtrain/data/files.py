@@ -1,0 +1,113 @@
+"""Finds the files that a path setting names, and tells their formats by name."""
+
+import difflib
+import glob
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from shardtrain.core.errors import Refusal
+
+Format = Literal["text", "JSON", "CSV", "TSV", "Parquet", "tokens"]
+
+_FORMATS: dict[str, Format] = {
+    ".json": "JSON",
+    ".jsonl": "JSON",
+    ".ndjson": "JSON",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+    ".parquet": "Parquet",
+    ".bin": "tokens",
+    ".npy": "tokens",
+}
+_COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
+
+
+def format_of(path: Path) -> Format:
+    if path.suffix.lower() in _COMPRESSED:
+        path = path.with_suffix("")
+    return _FORMATS.get(path.suffix.lower(), "text")
+
+
+def named(path: Path) -> str:
+    """A file's name for a message: short, and with no character that a terminal would act on."""
+    name = str(path).removeprefix(os.getcwd() + os.sep)
+    return name if name.isprintable() else ascii(name)
+
+
+def entries_of(key: str, value: Any) -> list[str]:
+    """The entries of a setting that is unset, one path or a list of paths."""
+    if value is None:
+        return []
+    is_list = hasattr(value, "__iter__") and not isinstance(value, str) and not hasattr(value, "keys")
+    entries = list(value) if is_list else [value]
+    # A folder named 2024 arrives as a number.
+    if not entries or not all(
+        isinstance(entry, str | os.PathLike | int) and entry != "" for entry in entries
+    ):
+        raise Refusal(f"{key}={value!r} names no file. Give a file, a folder, a glob or a list of them.")
+    return [str(entry) for entry in entries]
+
+
+def find(key: str, value: Any) -> list[Path]:
+    """Lists keep their order. Folders and globs are sorted, so that every host sees the same order."""
+    return [file for entry in entries_of(key, value) for file in _expand(key, entry)]
+
+
+def _expand(key: str, entry: str) -> list[Path]:
+    expanded = os.path.expanduser(entry)
+    matches = [expanded] if os.path.exists(expanded) else glob.glob(expanded, recursive=True)
+    if not matches:
+        raise Refusal(f"{key}: {_why_missing(expanded)}")
+    files = {file for match in matches for file in _walk(key, Path(os.path.abspath(match)))}
+    if not files:
+        raise Refusal(f"{key}: {named(Path(entry))} holds no files, apart from any hidden ones.")
+    return sorted(files)
+
+
+def _walk(key: str, path: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+    if not os.access(path, os.R_OK):
+        cause = "permission is denied" if os.path.exists(path) else "it is a broken link"
+        raise Refusal(f"{key}: {named(path)} cannot be read: {cause}.")
+    if path.is_file():
+        yield path
+    elif not path.is_dir():
+        raise Refusal(f"{key}: {named(path)} is a pipe or a device. Save the data to a file, and name that.")
+    elif (real := os.path.realpath(path)) not in above:
+        for child in path.iterdir():
+            if not child.name.startswith(".") and child.name not in _LITTER:
+                yield from _walk(key, child, (*above, real))
+
+
+def _why_missing(entry: str) -> str:
+    if "://" in entry:
+        return f"{entry!r} is a URL. Download the data, and name the local file."
+    missing = Path(entry)
+    fault = f"{named(missing)} " + ("matches no file." if glob.has_magic(entry) else "does not exist.")
+    while not os.path.isdir(missing.parent):
+        missing = missing.parent
+    siblings = os.listdir(missing.parent) if os.access(missing.parent, os.R_OK) else []
+    by_lower = {name.lower(): name for name in siblings if name != missing.name}
+    if nearest := difflib.get_close_matches(missing.name.lower(), by_lower, n=1):
+        return f"{fault} Did you mean {named(missing.parent / by_lower[nearest[0]] / Path(entry).relative_to(missing))}?"
+    return fault if os.path.isabs(entry) else f"{fault} Relative paths start from {os.getcwd()}."
+
+
+def standard_library() -> list[Path]:
+    """The default corpus, in a fixed scrambled order so that its tail is a fair sample of it."""
+    root = Path(sysconfig.get_path("stdlib"))
+    # The list of module names leaves out site-packages, the test suite and files about this build.
+    tops = [top for top in root.iterdir() if top.name.removesuffix(".py") in sys.stdlib_module_names]
+    names = [
+        file.relative_to(root) for top in tops for file in (top.rglob("*.py") if top.is_dir() else [top])
+    ]
+    names = [name for name in names if not {"test", "tests", "idle_test"} & set(name.parts)]
+    if not names:
+        raise Refusal(f"The default corpus is Python's own source, and {root} has none. Set data.path.")
+    names.sort(key=lambda name: hashlib.sha256(name.as_posix().encode()).digest())
+    return [root / name for name in names]

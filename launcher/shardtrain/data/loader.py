@@ -1,0 +1,164 @@
+"""Batches as a function of the position in the run's stream of samples, and of nothing else."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate
+
+from shardtrain.core.axis import Axis
+from shardtrain.core.batch import IGNORED, MicroBatch
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.seeds import derive_seed, seed_everything
+from shardtrain.data.arrays import Joined
+from shardtrain.data.corpus import Corpus, Split
+from shardtrain.data.order import Permutation
+from shardtrain.data.settings import TextSettings
+
+
+class TextSamples:
+    """Windows of a token stream, or whole records padded to the same length."""
+
+    def __init__(self, split: Split, seq_len: int) -> None:
+        self._split, self._seq_len = split, seq_len
+        self._tokens = Joined(split.tokens)
+        self._starts = Joined([split.starts]) if split.starts else None
+
+    def __len__(self) -> int:
+        return self._split.num_samples(self._seq_len)
+
+    def micro_batch(self, indices: Sequence[int], size: int, first_sample: int) -> MicroBatch:
+        """Has `size` rows. Those beyond `indices` have no targets."""
+        inputs = np.zeros((size, self._seq_len), np.int64)
+        targets = np.full((size, self._seq_len), IGNORED, np.int64)
+        for row, index in enumerate(indices):
+            stored = self._tokens.read(*self._bounds(index))
+            inputs[row, : len(stored) - 1] = stored[:-1]
+            targets[row, : len(stored) - 1] = stored[1:]
+        # A prompt's tokens are stored as their complements.
+        np.invert(inputs, out=inputs, where=inputs < 0)
+        masked = targets < 0
+        targets[masked] = IGNORED
+        num_targets = masked.size - int(np.count_nonzero(masked))
+        return MicroBatch(
+            {"input_ids": torch.from_numpy(inputs)}, torch.from_numpy(targets), num_targets, first_sample
+        )
+
+    def _bounds(self, index: int) -> Sequence[int]:
+        if self._starts is None:
+            start = self._split.span[index * self._seq_len]
+            return start, start + self._seq_len + 1
+        sample = self._split.span[index]
+        return list(map(int, self._starts.read(sample, sample + 2)))
+
+
+def text_datasets(corpus: Corpus, settings: TextSettings) -> tuple[TextSamples, TextSamples | None]:
+    val = TextSamples(corpus.val, settings.seq_len) if corpus.val else None
+    return TextSamples(corpus.train, settings.seq_len), val
+
+
+class Loader:
+    """This data rank's part of each global batch, from `text_datasets` or a user's dataset of dicts.
+
+    Set `pass_num_targets` if the user's model takes a `num_targets` argument.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        seed: int,
+        shuffle: bool,
+        batch_size: int,
+        micro_batch_size: int,
+        data: Axis,
+        pass_num_targets: bool = False,
+    ) -> None:
+        if batch_size % (data.size * micro_batch_size):
+            raise ValueError(f"batch_size={batch_size} is not a multiple of {data.size} × {micro_batch_size}")
+        self._name = f"data._target_: {type(dataset).__name__}"
+        indexed = isinstance(dataset, TextSamples) or hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not indexed or not hasattr(dataset, "__len__"):
+            raise Refusal(f"{self._name} is not a map-style dataset. Give it __len__ and __getitem__.")
+        self.num_samples = len(dataset)
+        if not self.num_samples:
+            raise Refusal(f"{self._name} has no samples. Check the arguments that it is given.")
+        self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
+        self._batch_size, self._micro_batch_size = batch_size, micro_batch_size
+        self._pass_num_targets = pass_num_targets
+        # Ranks take micro-batches in turn, so that a short last batch is shared among them.
+        self._offsets = range(data.rank * micro_batch_size, batch_size, data.size * micro_batch_size)
+        self._epoch_order: tuple[int, Permutation] | None = None
+
+    def batch(self, position: int) -> list[MicroBatch]:
+        """This rank's micro-batches of the stream's samples [position, position + batch_size)."""
+        starts = [position + offset for offset in self._offsets]
+        return [
+            self._micro_batch([self.index(start + n) for n in range(self._micro_batch_size)], start, "train")
+            for start in starts
+        ]
+
+    def evaluation(self, max_samples: int | None = None) -> Iterator[list[MicroBatch]]:
+        """Each sample once, or `max_samples` of them evenly spaced. Every batch has all its micro-batches."""
+        count = self.num_samples if max_samples is None else min(max_samples, self.num_samples)
+        for position in range(0, count, self._batch_size):
+            batch = []
+            for start in (position + offset for offset in self._offsets):
+                numbers = range(start, min(start + self._micro_batch_size, count))
+                indices = [number * self.num_samples // count for number in numbers]
+                batch.append(self._micro_batch(indices, start, "evaluation"))
+            yield batch
+
+    def index(self, number: int) -> int:
+        """Which of the dataset's samples comes at this place in the stream."""
+        epoch, index = divmod(number, self.num_samples)
+        if not self._shuffle:
+            return index
+        if self._epoch_order is None or self._epoch_order[0] != epoch:
+            self._epoch_order = epoch, Permutation(self.num_samples, derive_seed(self._seed, "order", epoch))
+        return self._epoch_order[1](index)
+
+    def _micro_batch(self, indices: list[int], start: int, stream: str) -> MicroBatch:
+        if isinstance(self._dataset, TextSamples):
+            return self._dataset.micro_batch(indices, self._micro_batch_size, start)
+        # A rank with nothing left runs a stand-in of no weight, to take part in the collectives.
+        samples = [self._sample(index, stream, start + n) for n, index in enumerate(indices or [0])]
+        inputs = self._collate(samples, indices)
+        weight = len(samples)
+        if "num_targets" in inputs:
+            weight = self._weight(inputs["num_targets"], indices)
+            if not self._pass_num_targets:
+                del inputs["num_targets"]
+        return MicroBatch(inputs, None, weight if indices else 0, start)
+
+    def _sample(self, index: int, stream: str, number: int) -> dict[str, Any]:
+        seed_everything(derive_seed(self._seed, stream, "sample", number), torch.device("cpu"))
+        sample = self._dataset[index]
+        if not isinstance(sample, Mapping):
+            raise ShardtrainError(
+                f"{self._name}[{index}] is a {type(sample).__name__}, not a dict. "
+                "Return a dict whose keys are the arguments of the model's forward."
+            )
+        return dict(sample)
+
+    def _collate(self, samples: list[dict[str, Any]], indices: list[int]) -> dict[str, Any]:
+        inputs = {}
+        for key in dict.fromkeys(key for sample in samples for key in sample):
+            try:
+                inputs[key] = default_collate([sample[key] for sample in samples])
+            except (RuntimeError, TypeError, KeyError, ValueError) as error:
+                cause = f"one lacks {error}" if isinstance(error, KeyError) else error
+                raise ShardtrainError(
+                    f"{self._name}: {key!r} of samples {indices[:8]} cannot be batched ({cause}). "
+                    "Give every sample the same keys, and pad tensors to one shape."
+                ) from error
+        return inputs
+
+    def _weight(self, counts: Any, indices: list[int]) -> int:
+        if not torch.is_tensor(counts) or bool(((counts < 0) | (counts != counts.long())).any()):
+            raise ShardtrainError(
+                f"{self._name}: num_targets of samples {indices[:8]} is {counts}. "
+                "Make it each sample's number of targets: a whole number, 0 or more."
+            )
+        return int(counts.long().sum())

@@ -1,0 +1,143 @@
+"""The `data.*` keys, and the refusals that need no reading. It imports nothing heavy."""
+
+import importlib.util
+import io
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardtrain.core.errors import Refusal, suggest
+from shardtrain.data.files import find, format_of, named
+
+BUILT_IN_TOKENIZERS = ("bpe", "bytes", "chars")
+
+
+@dataclass
+class TextSettings:
+    path: Any = None
+    """A file, folder, glob or list of them. Unset: the source of Python's standard library."""
+    val_path: Any = None
+    val_fraction: float = 0.1
+    """The tail held out when there is no `val_path`. 0 turns validation off."""
+    tokenizer: str | None = None
+    """bpe, bytes, chars, or a Hugging Face name or folder. Unset: bpe for text, none for token files."""
+    text_field: str = "text"
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    template: str = "{prompt}{completion}"
+    pack: bool = False
+    """Puts as many whole prompt and completion records in a sample as fit, in place of one."""
+    encoding: str | None = None
+    """For files that are not Unicode. Unset: UTF-8, UTF-16 or UTF-32, as each file shows."""
+    seq_len: int = 256
+    shuffle: bool = True
+
+
+def check(settings: TextSettings) -> None:
+    if settings.seq_len < 1:
+        raise Refusal(f"data.seq_len={settings.seq_len} must be at least 1.")
+    if not 0 <= settings.val_fraction < 1:
+        raise Refusal(
+            f"data.val_fraction={settings.val_fraction} must be at least 0 and below 1. "
+            "0.1 holds out the last tenth."
+        )
+    _check_encoding(settings.encoding)
+    _check_fields(settings)
+    files = find("data.path", settings.path) + find("data.val_path", settings.val_path)
+    _check_formats(settings, files)
+    if settings.tokenizer is not None and not any(format_of(file) == "tokens" for file in files):
+        check_tokenizer(settings.tokenizer)
+
+
+def unused_keys(settings: TextSettings) -> dict[str, str]:
+    """Each key, without `data.`, that has no effect with these settings, and the reason."""
+    files = find("data.path", settings.path) + find("data.val_path", settings.val_path)
+    formats = set(map(format_of, files))
+    unused = {}
+    if settings.val_path is not None:
+        unused["val_fraction"] = "data.val_path gives the validation data"
+    if settings.prompt_field is not None:
+        unused["text_field"] = "data.prompt_field and data.completion_field give the text"
+    else:
+        unused["template"] = unused["pack"] = "data.prompt_field and data.completion_field are not set"
+    if formats <= {"text", "tokens"}:
+        unused["text_field"] = "the data has no records (JSON, CSV, TSV or Parquet)"
+    if formats <= {"Parquet", "tokens"}:
+        unused["encoding"] = "no file of yours is read as text"
+    if "tokens" in formats:
+        unused["tokenizer"] = "the data is already tokenized"
+    return unused
+
+
+def apply_template(template: str, prompt: str, completion: str = "") -> tuple[str, str]:
+    """The text that is masked, and the text that counts. The first is also the prompt to sample from."""
+    # A command line has no easy way to type a line break.
+    before, after = template.replace("\\n", "\n").replace("\\t", "\t").split("{completion}")
+    # Tokenizers join a space to the word after it, so a prompt should not end with one.
+    masked = before.rstrip(" ")
+    return masked.replace("{prompt}", prompt), before[len(masked) :] + completion + after
+
+
+def check_tokenizer(name: str) -> None:
+    """Refuses what is neither built in, nor on disk, nor possibly a name on the Hugging Face Hub."""
+    if name in BUILT_IN_TOKENIZERS or os.path.exists(os.path.expanduser(name)):
+        return
+    hint = suggest(name, BUILT_IN_TOKENIZERS)
+    if "/" not in name and hint.startswith("Did you mean"):
+        raise Refusal(f"data.tokenizer={name!r} is not a tokenizer. {hint}")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise Refusal(
+            f"data.tokenizer={name!r} is not a folder. "
+            "Give bpe, bytes, chars, a Hugging Face name, or a folder with a tokenizer.json."
+        )
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
+    except (LookupError, ValueError):
+        common = ["utf-8", "utf-16", "cp1252", "latin-1", "mac-roman", "shift-jis", "gb18030"]
+        raise Refusal(
+            f"data.encoding={encoding!r} is not a known encoding. {suggest(encoding or '', common)}"
+        ) from None
+
+
+def _check_fields(settings: TextSettings) -> None:
+    prompt, completion = settings.prompt_field, settings.completion_field
+    if (prompt is None) != (completion is None):
+        given, missing = ("completion", "prompt") if prompt is None else ("prompt", "completion")
+        raise Refusal(
+            f"data.{given}_field is set, but data.{missing}_field is not. "
+            "Set both, or use data.text_field to train on all of one field."
+        )
+    if prompt is not None and prompt == completion:
+        raise Refusal(
+            f"data.prompt_field and data.completion_field are both {prompt!r}. "
+            "Name two fields, or use data.text_field to train on all of one."
+        )
+    if re.findall(r"\{(prompt|completion)\}", settings.template) != ["prompt", "completion"]:
+        raise Refusal(
+            f"data.template={settings.template!r} must hold {{prompt}} and then {{completion}}, once each, "
+            "as in 'Question: {prompt}\\nAnswer: {completion}'."
+        )
+
+
+def _check_formats(settings: TextSettings, files: list[Path]) -> None:
+    example = {format_of(file): named(file) for file in reversed(files)}
+    if settings.path is None:
+        example["text"] = "the default corpus"
+    if "tokens" in example and len(example) > 1:
+        other = next(name for format, name in example.items() if format != "tokens")
+        raise Refusal(
+            f"The data mixes token files ({example['tokens']}) with text ({other}). "
+            "Name one kind in data.path and data.val_path, with a glob such as 'folder/*.bin' if need be."
+        )
+    if settings.prompt_field is not None and (plain := example.get("text") or example.get("tokens")):
+        raise Refusal(
+            f"data.prompt_field is set, but {plain} has no fields. "
+            "Name only .jsonl, .json, .csv, .tsv or .parquet files in data.path, or unset both fields."
+        )
+    if "Parquet" in example and importlib.util.find_spec("pyarrow") is None:
+        raise Refusal(f"Reading {example['Parquet']} needs pyarrow. Run: pip install pyarrow")
