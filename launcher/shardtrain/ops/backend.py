@@ -1,5 +1,6 @@
 """What a back end is asked to do."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,6 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 Tensors = Sequence[torch.Tensor]
+Columns = Sequence[Tensors | None]
+"""Lists of equal length, whose nth tensors have equal sizes. The first is always there."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,20 @@ class GradScaling:
     clamp: float | None = None
     clip: torch.Tensor | float = 1.0
     """A tensor is 0-dim float32. On a GPU, the host never reads it."""
+
+    @property
+    def limit(self) -> float:
+        """The clamp as the kernels take it, where infinity means none."""
+        return _within_fp32(math.inf if self.clamp is None else self.clamp)
+
+    @property
+    def stored_limit(self) -> float:
+        """The same bound on gradients that are not yet unscaled."""
+        return _within_fp32(self.limit / self.unscale if self.unscale else math.inf)
+
+
+def _within_fp32(bound: float) -> float:
+    return bound if bound <= torch.finfo(torch.float32).max else math.inf
 
 
 class AdamStep(NamedTuple):
@@ -57,3 +74,7 @@ class Backend(Protocol):
 
 class Unavailable(Exception):
     """A fused back end cannot run here. The message is one line with the cause and the fix."""
+
+
+class Irregular(Exception):
+    """A fused back end was given a tensor that is strided, elsewhere or of another dtype. Nothing changed."""

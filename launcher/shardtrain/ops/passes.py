@@ -2,16 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 
 from shardtrain.core.errors import Refusal
-from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Tensors
-from shardtrain.ops.reference import combine
+from shardtrain.ops.backend import AdamStep, AdamTensors, Backend, Columns, GradScaling, Irregular, Tensors
+from shardtrain.ops.reference import REFERENCE, combine
 from shardtrain.ops.selection import backend_for
+from shardtrain.ops.table import is_regular
 
+T = TypeVar("T")
 _UNCHANGED = GradScaling()
 
 
@@ -30,11 +34,8 @@ def measure(
         raise Refusal(f"norm_type is {norm_type:g}, which gives no norm. Use a p of 1 or more, or inf.")
     if not tensors:
         return torch.zeros(3, dtype=torch.float64, device=device or "cpu")
-    device = device or tensors[0].device
-    records = [
-        backend_for(place).measure(group, norm_type, scaling).to(device)
-        for place, (group,) in _by_device(tensors).items()
-    ]
+    records = _dispatch([tensors], lambda backend, _, part: backend.measure(part[0], norm_type, scaling))
+    records = [_move(record, device or tensors[0].device) for record in records]
     return records[0] if len(records) == 1 else combine(torch.stack(records), norm_type)
 
 
@@ -45,8 +46,7 @@ def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
 
 def scale_(tensors: Tensors, scaling: GradScaling) -> None:
     """Overwrites gradients with the effective ones."""
-    for device, (group,) in _by_device(tensors).items():
-        backend_for(device).scale_(group, _on(device, scaling))
+    _dispatch([tensors], lambda backend, device, part: backend.scale_(part[0], _on(device, scaling)))
 
 
 def adamw_(
@@ -81,21 +81,66 @@ def adamw_(
         step_size=lr / (1 - beta1**step) if bias_correction else lr,
         alpha=alpha,
     )
-    for device, columns in _by_device(masters, grads, exp_avgs, exp_avg_sqs, weights, slows).items():
-        backend_for(device).adamw_(AdamTensors(*columns), coefficients, _on(device, scaling))
+    _dispatch(
+        AdamTensors(masters, grads, exp_avgs, exp_avg_sqs, weights, slows),
+        lambda backend, device, part: backend.adamw_(AdamTensors(*part), coefficients, _on(device, scaling)),
+    )
 
 
-def _by_device(first, *others):  # type: ignore[no-untyped-def]
-    rows = defaultdict(list)
-    for row, tensor in enumerate(first):
-        rows[tensor.device].append(row)
-    return {
-        device: [None if column is None else [column[row] for row in chosen] for column in (first, *others)]
-        for device, chosen in rows.items()
-    }
+def _dispatch(columns: Columns, run: Callable[[Backend, torch.device, Any], T]) -> list[T]:
+    """Calls `run` on each part of the lists that one back end can take on one device."""
+    first, *others = columns
+    assert first is not None
+    if any(column is not None and len(column) != len(first) for column in others):
+        raise ValueError("the lists of tensors differ in length")
+    if not first:
+        return []
+    device = first[0].device
+    if (backend := backend_for(device)) is not REFERENCE:
+        # Nearly always one call takes everything, and sorting the tensors first would cost more than it.
+        with suppress(Irregular):
+            return [run(backend, device, columns)]
+
+    parts = defaultdict(list)
+    for index, tensor in enumerate(first):
+        row = (
+            [None if column is None else column[index] for column in columns] if others else [_dense(tensor)]
+        )
+        _check(row)
+        parts[tensor.device, is_regular(row)].append(row)
+    return [
+        run(
+            backend_for(device) if regular else REFERENCE,
+            device,
+            [None if column[0] is None else list(column) for column in zip(*rows, strict=True)],
+        )
+        for (device, regular), rows in parts.items()
+    ]
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """In the order of memory, which makes a transposed or channels-last tensor contiguous."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
+def _check(row: Sequence[torch.Tensor | None]) -> None:
+    tensors = [tensor for tensor in row if tensor is not None]
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        raise Refusal(
+            "A gradient is sparse, and only dense ones are supported. Set sparse=False on its layer."
+        )
+    if len({(tensor.numel(), tensor.device) for tensor in tensors}) > 1:
+        raise ValueError("tensors that are updated together differ in size or device")
 
 
 def _on(device: torch.device, scaling: GradScaling) -> GradScaling:
     if isinstance(scaling.clip, torch.Tensor):
-        return replace(scaling, clip=scaling.clip.to(device, torch.float32))
+        return replace(scaling, clip=_move(scaling.clip.float(), device))
     return scaling
+
+
+def _move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a move to the host has to wait for the GPU."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -54,6 +54,9 @@ class Reference:
                     rest[0].copy_(master)
 
 
+REFERENCE = Reference()
+
+
 def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching views of tensors of one shape, small enough for temporaries to cost little memory."""
     first = tensors[0]

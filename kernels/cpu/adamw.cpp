@@ -1,0 +1,45 @@
+// Pass two: unscale, clip, AdamW, Lookahead and the 16-bit copy.
+#include "threads.h"
+
+namespace {
+
+// The coefficients come by value, so that they stay in registers across the stores.
+void update_chunk(Chunk<ADAM_COLUMNS> chunk, const Scaling effective, const AdamStep step) {
+  const Operand masters{chunk[MASTER].data, FP32}, slows{chunk[SLOW].data, FP32};
+  const Operand exp_avgs{chunk[EXP_AVG].data, FP32}, exp_avg_sqs{chunk[EXP_AVG_SQ].data, FP32};
+  const Operand grads = chunk[GRAD], weights = chunk[WEIGHTS];
+  for_vectors(chunk.size, [&](int index, int count) INLINE_LAMBDA {
+#ifdef PF
+    prefetch(masters, index, PF);
+    prefetch(grads, index, PF);
+    prefetch(exp_avgs, index, PF);
+    prefetch(exp_avg_sqs, index, PF);
+#endif
+#ifdef PW
+    prefetch(weights, index, PW);
+#endif
+    Floats master = load(masters, index, count);
+    Floats exp_avg = load(exp_avgs, index, count), exp_avg_sq = load(exp_avg_sqs, index, count);
+    step.update(master, effective(load(grads, index, count)), exp_avg, exp_avg_sq);
+    if (slows.data) {
+      master = step.lookahead(load(slows, index, count), master);
+      store(slows, index, count, master);
+    }
+    store(masters, index, count, master);
+    store(exp_avgs, index, count, exp_avg);
+    store(exp_avg_sqs, index, count, exp_avg_sq);
+#ifdef NT
+    if (weights.data && count == LANES) { _mm_stream_si128((__m128i*)(weights.data + 2 * index), (__m128i)to_fp16(master)); return; }
+#endif
+    if (weights.data) store(weights, index, count, master);
+  });
+}
+
+}  // namespace
+
+extern "C" void adamw(ParallelFor parallel_for, const Row<ADAM_COLUMNS>* rows, i64 num_rows, i64 num_chunks,
+                      float unscale, float limit, float clip, const AdamStep* step) {
+  const Scaling scaling(unscale, limit, clip);
+  Table<ADAM_COLUMNS>{rows, num_rows, num_chunks}.for_chunks(
+      parallel_for, [&](Chunk<ADAM_COLUMNS> chunk, i64) { update_chunk(chunk, scaling, *step); });
+}

@@ -1,0 +1,123 @@
+// Vectors of the machine's width, through the vector extensions of GCC and Clang.
+// Only the square root and fp16 conversion need the instruction set's own names.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+constexpr int LANES = 8;
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+constexpr int LANES = 4;
+#else
+constexpr int LANES = 4;
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+
+typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef int Ints __attribute__((vector_size(LANES * 4)));
+typedef unsigned Words __attribute__((vector_size(LANES * 4)));
+typedef unsigned short Shorts __attribute__((vector_size(LANES * 2)));
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// GCC would do these in two halves.
+INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+#else
+INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+#endif
+INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
+
+#if defined(__AVX512F__)
+INLINE Floats root(Floats x) { return _mm512_sqrt_ps(x); }
+INLINE Floats from_fp16(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE Shorts to_fp16(Floats x) { return (Shorts)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__AVX2__)
+INLINE Floats root(Floats x) { return _mm256_sqrt_ps(x); }
+INLINE Floats from_fp16(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE Shorts to_fp16(Floats x) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__aarch64__)
+INLINE Floats root(Floats x) { return (Floats)vsqrtq_f32((float32x4_t)x); }
+INLINE Floats from_fp16(Shorts x) { return (Floats)vcvt_f32_f16((float16x4_t)x); }
+INLINE Shorts to_fp16(Floats x) { return (Shorts)vcvt_f16_f32((float32x4_t)x); }
+#else
+INLINE Floats root(Floats x) {
+  for (int lane = 0; lane < LANES; ++lane) x[lane] = sqrtf(x[lane]);
+  return x;
+}
+
+// An fp16 subnormal counts units of 2^-24, as does the mantissa of a float in [0.5, 1).
+constexpr unsigned ONE_HALF = 0x3f000000, EXPONENT_GAP = (127 - 15) << 23;
+
+INLINE Floats from_fp16(Shorts x) {
+  Words magnitude = widen(x) & 0x7fff, sign = (widen(x) & 0x8000) << 16;
+  Words bits = (magnitude << 13) + EXPONENT_GAP;
+  bits = magnitude >= 0x7c00 ? bits + EXPONENT_GAP : bits;
+  bits = magnitude < 0x400 ? (Words)((Floats)(magnitude + ONE_HALF) - 0.5f) : bits;
+  return (Floats)(bits | sign);
+}
+
+INLINE Shorts to_fp16(Floats x) {
+  Words magnitude = (Words)x & 0x7fffffff, sign = ((Words)x >> 16) & 0x8000;
+  Words bits = (magnitude - EXPONENT_GAP + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  bits = (Floats)magnitude < 0x1p-14f ? (Words)((Floats)magnitude + 0.5f) - ONE_HALF : bits;
+  bits = (Floats)magnitude >= 65520.0f ? Words{} + 0x7c00 : bits;
+  return narrow((x != x ? Words{} + 0x7e00 : bits) | sign);
+}
+#endif
+
+INLINE Floats from_bf16(Shorts x) { return (Floats)(widen(x) << 16); }
+
+INLINE Shorts to_bf16(Floats x) {
+  Words nearest_even = ((Words)x + 0x7fff + (((Words)x >> 16) & 1)) >> 16;
+  return narrow(x != x ? Words{} + 0x7fc0 : nearest_even);
+}
+
+// After `root`, which the shared arithmetic calls on vectors.
+#include "../common.h"
+
+// These move `count` elements at any alignment. Lanes past them load as zero.
+template <class Vector>
+INLINE Vector load_as(const char* data, int index, int count) {
+  constexpr int ITEM = sizeof(Vector) / LANES;
+  Vector vector{};
+  memcpy(&vector, data + index * ITEM, count * ITEM);
+  return vector;
+}
+
+template <class Vector>
+INLINE void store_as(char* data, int index, int count, Vector vector) {
+  constexpr int ITEM = sizeof(Vector) / LANES;
+  memcpy(data + index * ITEM, &vector, count * ITEM);
+}
+
+INLINE Floats load(Operand from, int index, int count = LANES) {
+  if (from.dtype == FP32) return load_as<Floats>(from.data, index, count);
+  Shorts bits = load_as<Shorts>(from.data, index, count);
+  return from.dtype == FP16 ? from_fp16(bits) : from_bf16(bits);
+}
+
+INLINE void store(Operand to, int index, int count, Floats values) {
+  if (to.dtype == FP32) return store_as(to.data, index, count, values);
+  store_as(to.data, index, count, to.dtype == FP16 ? to_fp16(values) : to_bf16(values));
+}
+
+// Hardware prefetchers stop at each page, and cannot keep one core busy on their own.
+INLINE void prefetch(Operand from, int index, int bytes_ahead) {
+  __builtin_prefetch((const void*)((size_t)from.data + index * (from.dtype == FP32 ? 4 : 2) + bytes_ahead));
+}
+
+// Calls `body(index, count)` on each whole vector of `size` elements, and then on the rest.
+template <class Body>
+INLINE void for_vectors(int size, Body body) {
+  int index = 0;
+  for (; index + LANES <= size; index += LANES) body(index, LANES);
+  if (index < size) body(index, size - index);
+}
+
+#define INLINE_LAMBDA __attribute__((always_inline))

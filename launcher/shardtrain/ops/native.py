@@ -1,0 +1,105 @@
+"""The passes on host tensors, through the C++ in kernels/cpu."""
+
+import ctypes
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int64, c_void_p, py_object
+from typing import Any
+
+import torch
+
+from shardtrain.ops.backend import (
+    AdamStep,
+    AdamTensors,
+    Columns,
+    GradScaling,
+    Irregular,
+    Tensors,
+    Unavailable,
+)
+from shardtrain.ops.table import Table, build_table, empty_rows, must_be_fp32
+
+_HOST = torch.device("cpu")
+_TABLE = (c_void_p, c_void_p, c_int64, c_int64)
+_Coefficients = c_float * len(AdamStep._fields)
+
+
+class _ExchangeApi(ctypes.Structure):
+    """The start of DLPack's DLPackExchangeAPI."""
+
+    _fields_ = (("major", c_int), ("minor", c_int), ("others", c_void_p * 4), ("describe", c_void_p))
+
+
+class NativeKernels:
+    name = "native"
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        try:
+            self._parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+        except AttributeError:
+            raise Unavailable("this torch does not share its threads. Install torch 2.11 or later.") from None
+        self._measure = ctypes.CFUNCTYPE(None, *_TABLE, c_double, c_float, c_double, c_void_p)(
+            ("measure", library)
+        )
+        self._scale = ctypes.CFUNCTYPE(None, *_TABLE, c_float, c_float, c_float)(("scale", library))
+        self._adamw = ctypes.CFUNCTYPE(None, *_TABLE, c_float, c_float, c_float, c_void_p)(("adamw", library))
+        # The passes release the GIL. This one keeps it.
+        self._fill_column = ctypes.PYFUNCTYPE(
+            c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
+        )(("fill_column", library))
+        self._describe = _dlpack_describer()
+
+    def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
+        record = torch.empty(3, dtype=torch.float64, device=_HOST)
+        self._run(
+            self._measure, [tensors], norm_type, scaling.stored_limit, scaling.unscale, record.data_ptr()
+        )
+        return record
+
+    def scale_(self, tensors: Tensors, scaling: GradScaling) -> None:
+        self._run(self._scale, [tensors], scaling.unscale, scaling.limit, float(scaling.clip))
+
+    def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None:
+        self._run(
+            self._adamw, tensors, scaling.unscale, scaling.limit, float(scaling.clip), _Coefficients(*step)
+        )
+
+    def table(self, columns: Columns) -> Table:
+        """What `build_table` gives, in a tenth of the time."""
+        if self._describe is None:
+            return build_table(columns, _HOST)
+        rows = empty_rows(columns)
+        extent = (rows.ctypes.data, len(rows), rows.strides[0])
+        for column, tensors in enumerate(columns):
+            if tensors is not None:
+                only_fp32 = must_be_fp32(column, len(columns))
+                try:
+                    num_chunks = self._fill_column(
+                        self._describe,
+                        ctypes.pythonapi.PyList_GetItem,
+                        list(tensors),
+                        *extent,
+                        column,
+                        only_fp32,
+                    )
+                except (RuntimeError, BufferError):  # torch cannot describe a tensor, such as a sparse one
+                    raise Irregular from None
+                if num_chunks < 0:
+                    raise Irregular
+        return Table(rows, num_chunks)
+
+    def _run(self, kernel: Any, columns: Columns, *arguments: object) -> None:
+        rows, num_chunks = self.table(columns)
+        kernel(self._parallel_for, rows.ctypes.data, len(rows), num_chunks, *arguments)
+
+
+def _dlpack_describer() -> int | None:
+    """The address of torch's `dltensor_from_py_object_no_sync`, if it has one in DLPack 1.x's form."""
+    open_capsule = ctypes.PYFUNCTYPE(POINTER(_ExchangeApi), py_object, c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    try:
+        api = open_capsule(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), b"dlpack_exchange_api")[
+            0
+        ]
+    except ValueError:
+        return None
+    return api.describe if api.major == 1 else None  # type: ignore[no-any-return]

@@ -1,0 +1,49 @@
+"""Compares a fused back end with plain torch on a small input, before it is trusted with a run."""
+
+import math
+
+import torch
+
+from shardtrain.ops.backend import AdamStep, AdamTensors, Backend, GradScaling
+from shardtrain.ops.reference import REFERENCE
+from shardtrain.ops.table import CHUNK
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_STEP = AdamStep(0.99, 0.1, 0.95, 0.05, 1.5, 1e-3, 0.2, 0.25)
+
+
+def failed_pass(backend: Backend, device: torch.device) -> str | None:
+    """The name of the first pass that disagrees. The reference runs on the host."""
+    expected = _results(REFERENCE, torch.device("cpu"))
+    for name, tensors in _results(backend, device).items():
+        for got, wanted in zip(tensors, expected[name], strict=True):
+            # Of the records, the counts are too small for this tolerance to hide a miss.
+            tolerance = max(torch.finfo(wanted.dtype).eps, 2e-6)
+            if not torch.allclose(got.cpu(), wanted, rtol=tolerance, atol=1e-6, equal_nan=True):
+                return name
+    return None
+
+
+def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Tensor]]:
+    generator = torch.Generator().manual_seed(0)  # not the run's own
+
+    def column(dtypes: tuple[torch.dtype, ...] = (torch.float32,) * 3) -> list[torch.Tensor]:
+        """Whole chunks, tails and misaligned starts, with some zeros."""
+        tensors = []
+        for offset, (size, dtype) in enumerate(zip((CHUNK + 5, 301, 77), dtypes, strict=True)):
+            values = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+            values[::7] = 0
+            tensors.append(values.to(device, dtype)[offset:])
+        return tensors
+
+    clip = torch.tensor(0.75, dtype=torch.float32, device=device)
+    scaling = GradScaling(unscale=0.5, clamp=0.8, clip=clip)
+    grads, faulty = column(_DTYPES), column(_DTYPES)
+    faulty[1][3] = math.inf
+    records = [backend.measure(grads, p, GradScaling(0.5)) for p in (1, 2, 2.5, math.inf)]
+    records.append(backend.measure(faulty, 2, scaling))
+    backend.scale_(faulty, scaling)
+    squares = [tensor.abs_() for tensor in column()]
+    adam = AdamTensors(column(), grads, column(), squares, column(_DTYPES), column())
+    backend.adamw_(adam, _STEP, scaling)
+    return {"statistics": records, "scaling": faulty, "AdamW": [t for tensors in adam for t in tensors or ()]}

@@ -1,0 +1,70 @@
+"""Lists of tensors as one table of addresses, so that any number of them take one launch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardtrain.ops.backend import Columns, Irregular
+
+# kernels/common.h reads the table, and has the same constants.
+CHUNK = 16384
+_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_STATE_COLUMNS = (0, 2, 3, 5)
+
+
+class Table(NamedTuple):
+    rows: NDArray[np.int64]
+    """Each is (first chunk, elements), then (address, dtype code) for every column."""
+    num_chunks: int
+
+
+def empty_rows(columns: Columns) -> NDArray[np.int64]:
+    return np.zeros((len(columns[0] or ()), 2 + 2 * len(columns)), np.int64)
+
+
+def must_be_fp32(column: int, num_columns: int) -> bool:
+    """Masters, moments and slow weights must. Gradients and working weights may have 16 bits."""
+    return num_columns > 1 and column in _STATE_COLUMNS
+
+
+def is_regular(row: Sequence[torch.Tensor | None]) -> bool:
+    """Whether tensors of one size and device can be a row of a table."""
+    return all(
+        tensor.is_contiguous()
+        and tensor.dtype in ((torch.float32,) if must_be_fp32(column, len(row)) else _DTYPE_CODES)
+        and (tensor.data_ptr() or not tensor.numel())
+        for column, tensor in enumerate(row)
+        if tensor is not None
+    )
+
+
+def build_table(columns: Columns, device: torch.device) -> Table:
+    """Raises `Irregular` unless every row is regular and on `device`."""
+    rows = empty_rows(columns)
+    for column, tensors in enumerate(columns):
+        if tensors is None:
+            continue
+        if not all(t.layout == torch.strided and t.is_contiguous() and t.device == device for t in tensors):
+            raise Irregular
+        sizes = [tensor.numel() for tensor in tensors]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        codes = [_DTYPE_CODES.get(tensor.dtype, -1) for tensor in tensors]
+        if column == 0:
+            rows[:, 1] = sizes
+        if (
+            -1 in codes
+            or (must_be_fp32(column, len(columns)) and any(codes))
+            or sizes != rows[:, 1].tolist()
+            # A subclass that only wraps other tensors has no memory of its own.
+            or (0 in addresses and any(size and not at for size, at in zip(sizes, addresses, strict=True)))
+        ):
+            raise Irregular
+        rows[:, 2 + 2 * column] = addresses
+        rows[:, 3 + 2 * column] = codes
+    chunks = -(rows[:, 1] // -CHUNK)
+    ends = chunks.cumsum()
+    rows[:, 0] = ends - chunks
+    return Table(rows, int(ends[-1]))
