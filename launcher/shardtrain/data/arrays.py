@@ -1,7 +1,7 @@
 """Integers in files, memory-mapped: the cache's own arrays, and users' token files."""
 
 import bisect
-import os
+import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.data.files import named
 
-# llm.c's header is 256 int32: a magic number, a version and the number of tokens.
-_LLM_C_HEADER_BYTES = 1024
-_LLM_C_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 _MAX_OPEN_FILES = 128
 
 
@@ -75,51 +72,37 @@ class Joined:
         return self._maps[index]
 
 
-def open_token_file(path: Path) -> ArrayFile:
-    """nanoGPT's bare uint16 .bin, llm.c's .bin with its header, or a .npy of integers."""
-    if path.suffix.lower() not in (".bin", ".npy"):
-        raise Refusal(f"{named(path)} is compressed, but token files are memory-mapped. Unpack it first.")
-    with path.open("rb") as file:
-        head = file.read(1 << 14)
-    size = path.stat().st_size
-    if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
-        return _open_npy(path)
-    if (magic := int.from_bytes(head[:4], "little")) in _LLM_C_FORMATS:
-        version, dtype = _LLM_C_FORMATS[magic]
-        found, length = (int.from_bytes(head[at : at + 4], "little") for at in (4, 8))
-        if found != version:
-            raise Refusal(
-                f"{named(path)} has version {found} of llm.c's header, and only {version} is known. "
-                "Save the tokens as .npy."
-            )
-        if size != (expected := _LLM_C_HEADER_BYTES + length * np.dtype(dtype).itemsize):
-            raise Refusal(
-                f"{named(path)} has {size:,} bytes, but its header promises {length:,} tokens in "
-                f"{expected:,}. Copy or download it again."
-            )
-        return ArrayFile(path, dtype, length, _LLM_C_HEADER_BYTES)
-    if size % 2:
-        raise Refusal(
-            f"{named(path)} has an odd number of bytes, so it does not hold uint16 tokens. "
-            "Copy it again if it was cut short, or save the tokens as .npy."
-        )
-    halves = np.frombuffer(head, "<u2")
-    if len(halves) > 64 and halves[1::2].max() <= 3 and halves[::2].max() > 31:
-        raise Refusal(
-            f"{named(path)} seems to hold 32-bit or 64-bit tokens, but a .bin with no header holds uint16. "
-            "Save the tokens as .npy, which records their type."
-        )
-    return ArrayFile.whole(path, "<u2")
+@dataclass(frozen=True)
+class Split:
+    """The tokens `span` of some files. With `starts`, the samples `span`, each of whole records."""
+
+    tokens: tuple[ArrayFile, ...]
+    span: range
+    starts: ArrayFile | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        if self.starts is None:
+            return len(self.span)
+        first, last = (Joined([self.starts]).read(at, at + 1)[0] for at in (self.span.start, self.span.stop))
+        return int(last - first)
+
+    def num_samples(self, seq_len: int) -> int:
+        return max(len(self.span) - 1, 0) // seq_len if self.starts is None else len(self.span)
 
 
-def _open_npy(path: Path) -> ArrayFile:
-    try:
-        array = np.lib.format.open_memmap(os.fspath(path), mode="r")
-    except (ValueError, EOFError) as error:
-        raise Refusal(
-            f"{named(path)} is not a whole .npy file of integers ({error}). Write it again with numpy.save."
-        ) from None
-    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-        found = array.dtype if array.flags.c_contiguous else "columns in place of rows"
-        raise Refusal(f"{named(path)} holds {found}, not tokens. Save array.astype('int32').ravel().")
-    return ArrayFile(path, array.dtype.str, array.size, array.offset)
+class Tally:
+    """What is known of a stream of tokens, however it is stored or divided into files."""
+
+    def __init__(self) -> None:
+        self.length = self.highest = 0
+        self.digest = hashlib.sha256()
+
+    def add(self, ids: NDArray[Any]) -> None:
+        if len(ids):
+            self.length += len(ids)
+            self.highest = max(self.highest, int(ids.max()))
+            self.digest.update(ids.astype("<i4", copy=False).data)
+
+    def facts(self) -> dict[str, Any]:
+        return {"length": self.length, "highest": self.highest, "hash": self.digest.hexdigest()}

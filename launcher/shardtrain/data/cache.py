@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -93,38 +94,48 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
 
 
 class Content:
-    """The digest of some files' bytes. It is remembered, so unchanged files are not read again."""
+    """Some files, as they were when this was made."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._files = files
+        self.files = files
         self._stamps = [_stamp(file) for file in files]
         self.num_bytes = sum(size for size, *_ in self._stamps)
+
+    @cached_property
+    def digest(self) -> str:
+        return str(self.remembered("digest", self._hash)["digest"])
+
+    def remembered(self, kind: str, read: Callable[[], Facts]) -> Facts:
+        """What `read` finds in the files. They are read again only after they change."""
+
+        def build(*_: Path) -> Facts:
+            facts = read()
+            self.check_unchanged()
+            return facts
+
         # A file written within a tick of the file system's clock could change again and keep its stamp.
         if time.time_ns() - max(changed for *_, changed in self._stamps) < _COARSEST_FILE_CLOCK_NS:
-            self.digest = self._hash()
-        else:
-            inputs = [list(map(str, files)), self._stamps]
-            self.digest = cached("digest", inputs, lambda _: {"digest": self._hash()})[1]["digest"]
+            return build()
+        return cached(kind, [list(map(str, self.files)), self._stamps], build)[1]
 
     def check_unchanged(self) -> None:
-        for file, stamp in zip(self._files, self._stamps, strict=True):
+        for file, stamp in zip(self.files, self._stamps, strict=True):
             if _stamp(file) != stamp:
                 raise Refusal(
                     f"{named(file)} changed while it was being read. Run again once it is complete."
                 )
 
-    def _hash(self) -> str:
+    def _hash(self) -> Facts:
         digests = []
         with activity("Checking the data", self.num_bytes) as advance:
-            for path in self._files:
+            for path in self.files:
                 digest = hashlib.sha256()
                 with path.open("rb") as file:
                     while block := file.read(1 << 20):
                         digest.update(block)
                         advance(len(block))
                 digests.append(digest.hexdigest())
-        self.check_unchanged()
-        return digest_of(digests)
+        return {"digest": digest_of(digests)}
 
 
 def _stamp(file: Path) -> tuple[int, int, int, int]:

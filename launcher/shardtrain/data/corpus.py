@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,44 +10,19 @@ from pathlib import Path
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
 from shardtrain.data import vocabularies
-from shardtrain.data.arrays import ArrayFile, Joined, open_token_file
-from shardtrain.data.cache import Content, Facts, cached, digest_of
-from shardtrain.data.documents import Documents
-from shardtrain.data.files import find, format_of, named, standard_library
+from shardtrain.data.arrays import ArrayFile, Split
+from shardtrain.data.cache import Facts, cached, digest_of
+from shardtrain.data.files import format_of
+from shardtrain.data.pretrained import load_tokenizer
 from shardtrain.data.settings import TextSettings, check
-from shardtrain.data.tokenizer import Ids, Tokenizer, load_tokenizer
-from shardtrain.data.tokenizing import (
-    STARTS_DTYPE,
-    STARTS_FILE,
-    TOKENS_FILE,
-    Tally,
-    write_records,
-    write_stream,
-)
+from shardtrain.data.source import Source, find_sources
+from shardtrain.data.token_files import open_token_files
+from shardtrain.data.tokenizer import Tokenizer
+from shardtrain.data.tokenizing import STARTS_DTYPE, STARTS_FILE, TOKENS_FILE, write_records, write_stream
 
-__all__ = ["Corpus", "Split", "Tokenizer", "load_tokenizer", "prepare"]
+__all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Split:
-    """The tokens `span` of some files. With `starts`, the samples `span`, each of whole records."""
-
-    tokens: tuple[ArrayFile, ...]
-    span: range
-    starts: ArrayFile | None = None
-
-    @property
-    def num_tokens(self) -> int:
-        if self.starts is None:
-            return len(self.span)
-        starts = Joined([self.starts]).read(self.span.start, self.span.start + 1)
-        stops = Joined([self.starts]).read(self.span.stop, self.span.stop + 1)
-        return int(stops[0] - starts[0])
-
-    def num_samples(self, seq_len: int) -> int:
-        return max(len(self.span) - 1, 0) // seq_len if self.starts is None else len(self.span)
 
 
 @dataclass(frozen=True)
@@ -74,29 +48,13 @@ class Corpus:
             load_tokenizer(self.tokenizer_folder).save(folder)
 
 
-class _Source:
-    """The files of `data.path`, or those of `data.val_path`."""
-
-    def __init__(self, key: str, files: list[Path], settings: TextSettings) -> None:
-        self.key = key
-        is_default = not files
-        self.files = files or standard_library()
-        self.content = Content(self.files)
-        self.documents = Documents(self.files, settings, is_default_corpus=is_default)
-        self.inputs = [self.content.digest, self.documents.recipe()]
-        formats = ", ".join(f"{count:,} {name}" for name, count in Counter(map(format_of, files)).items())
-        self.name = named(files[0]) if len(files) == 1 else f"{key} (files: {formats})"
-        if is_default:
-            self.name = "Python's standard library"
-
-
 def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
     """Tokenizes into the cache if need be. `vocab_size` is the model's, if it has one already."""
     check(settings)
-    sources = _sources(settings)
+    sources = find_sources(settings)
     if format_of(sources[0].files[0]) == "tokens":
         tokenizer_folder = None
-        found = [_token_files(source, vocab_size) for source in sources]
+        found = [open_token_files(source.content, vocab_size) for source in sources]
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
         tokenizer_folder, facts = _tokenizer(settings, sources, vocab_size)
@@ -113,59 +71,13 @@ def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
         f"Data: {sources[0].name}, {corpus.num_train_tokens:,} tokens for training "
         f"and {corpus.num_val_tokens:,} for validation, vocabulary {needed:,}."
     )
+    filled = train.num_tokens / (train.num_samples(settings.seq_len) * (settings.seq_len + 1))
+    if filled < 0.5 and not settings.pack:
+        log.info(f"Samples are {1 - filled:.0%} padding. A lower data.seq_len or data.pack=true is faster.")
     return corpus
 
 
-def _sources(settings: TextSettings) -> list[_Source]:
-    train, val = find("data.path", settings.path), find("data.val_path", settings.val_path)
-    held_out = {file.resolve() for file in val}
-    rest = [file for file in train if file.resolve() not in held_out] if val else train
-    if train and not rest:
-        log.warning("data.val_path holds all of data.path, so the validation loss is that of training data.")
-    elif len(rest) < len(train):
-        log.info(f"{len(train) - len(rest):,} file(s) of data.path are in data.val_path, and only validate.")
-    sources = [_Source("data.path", rest or train, settings)]
-    return [*sources, _Source("data.val_path", val, settings)] if val else sources
-
-
-def _token_files(source: _Source, vocab_size: int | None) -> tuple[Split, Facts]:
-    arrays = tuple(map(open_token_file, source.files))
-
-    def scan(_: Path) -> Facts:
-        tally = Tally()
-        with activity("Checking the tokens", sum(array.length for array in arrays)) as advance:
-            for array in arrays:
-                for block in _checked_blocks(array, vocab_size):
-                    tally.add(block)
-                    advance(len(block))
-        source.content.check_unchanged()
-        return tally.facts()
-
-    folder, facts = cached("scan", source.inputs, scan)
-    if vocab_size is not None and facts["highest"] >= vocab_size:
-        scan(folder)  # It was scanned for a larger model. This finds the token, and refuses it.
-    return Split(arrays, range(facts["length"])), facts
-
-
-def _checked_blocks(array: ArrayFile, vocab_size: int | None) -> Iterator[Ids]:
-    limit, at = vocab_size or 2**31, 0
-    for block in array.blocks():
-        if int(block.min()) < 0 or int(block.max()) >= limit:
-            wide = block.astype("int64")
-            index = int(((wide < 0) | (wide >= limit)).argmax())
-            fault = f"{named(array.path)}: the token at index {at + index:,} is {block[index]}"
-            if vocab_size is None or block[index] < 0:
-                raise Refusal(f"{fault}, which no vocabulary has. Save only token numbers in the file.")
-            highest = max(int(each.max()) for each in array.blocks())
-            raise Refusal(
-                f"{fault}, beyond model.vocab_size={vocab_size}. Set model.vocab_size to {highest + 1} "
-                "or more, or tokenize the data with this model's tokenizer."
-            )
-        at += len(block)
-        yield block
-
-
-def _tokenizer(settings: TextSettings, sources: list[_Source], vocab_size: int | None) -> tuple[Path, Facts]:
+def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | None) -> tuple[Path, Facts]:
     """The tokenizer's folder in the cache. Its facts spare a cache hit from loading it."""
     name = settings.tokenizer or "bpe"
     size = vocab_size or vocabularies.DEFAULT_BPE_SIZE
@@ -174,18 +86,17 @@ def _tokenizer(settings: TextSettings, sources: list[_Source], vocab_size: int |
     if name == "bpe":
         if size < vocabularies.NUM_BYTES:
             raise _too_many_tokens(settings, vocabularies.NUM_BYTES, vocab_size)
-        sources, inputs = sources[:1], [name, size, sources[0].inputs]
+        sources, inputs = sources[:1], [name, size, sources[0].inputs()]
     elif name == "chars":
-        inputs = [name, [source.inputs for source in sources]]
+        inputs = [name, [source.inputs() for source in sources]]
     else:
-        given = vocabularies.bytes_tokenizer() if name == "bytes" else load_tokenizer(name)
+        given = load_tokenizer(name)
         inputs = [given.digest, given.extras]
 
     def texts() -> Iterator[str]:
         for source in sources:
-            with activity("Reading the data", source.content.num_bytes) as advance:
-                yield from (piece.text for piece in source.documents.pieces(advance))
-            source.content.check_unchanged()
+            with source.reading("Reading the data") as pieces:
+                yield from (piece.text for piece in pieces)
 
     def build(folder: Path) -> Facts:
         if name == "bpe":
@@ -215,21 +126,24 @@ def _too_many_tokens(settings: TextSettings, size: int, vocab_size: int | None) 
     )
 
 
-def _tokenized(source: _Source, settings: TextSettings, tokenizer: Path, digest: str) -> tuple[Split, Facts]:
+def _tokenized(source: Source, settings: TextSettings, tokenizer: Path, digest: str) -> tuple[Split, Facts]:
     paired, documents = settings.prompt_field is not None, source.documents
 
     def build(folder: Path) -> Facts:
-        with activity("Tokenizing", source.content.num_bytes) as advance:
-            arguments = folder, documents.pieces(advance), load_tokenizer(tokenizer)
+        with source.reading("Tokenizing") as pieces:
+            arguments = folder, pieces, load_tokenizer(tokenizer)
             if paired:
                 facts = write_records(*arguments, seq_len=settings.seq_len, pack=settings.pack)
             else:
                 facts = write_stream(*arguments)
-        source.content.check_unchanged()
-        empty = {"count": documents.num_empty, "first": documents.first_empty}
-        return facts | {"documents": documents.count, "empty": empty}
+        if paired and facts["cut"]["count"]:
+            facts["cut"]["first"] = source.stored(facts["cut"]["first"])
+        left_out = {
+            kind: [count, source.stored(first)] for kind, (count, first) in documents.left_out.items()
+        }
+        return facts | {"documents": documents.count, "left_out": left_out}
 
-    inputs = [source.inputs, digest, [settings.seq_len, settings.pack] if paired else None]
+    inputs = [source.inputs(), digest, [settings.seq_len, settings.pack] if paired else None]
     folder, facts = cached("tokens", inputs, build)
     tokens = (ArrayFile.whole(folder / TOKENS_FILE, facts["dtype"]),)
     if not paired:
@@ -238,23 +152,19 @@ def _tokenized(source: _Source, settings: TextSettings, tokenizer: Path, digest:
     return Split(tokens, range(starts.length - 1), starts), facts
 
 
-def _report(source: _Source, facts: Facts, settings: TextSettings) -> None:
-    empty, cut = facts.get("empty"), facts.get("cut")
-    # The standard library's empty __init__.py files are not the user's concern.
-    if empty and empty["count"] and not source.documents.is_default_corpus:
-        log.warning(f"{source.key}: {empty['count']:,} empty document(s) left out (first: {empty['first']}).")
-    if cut and cut["count"]:
+def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
+    for kind, (count, first) in facts.get("left_out", {}).items():
+        log.warning(f"{source.key}: left out {count:,} {kind} (first: {source.place(first)}).")
+    if (cut := facts.get("cut")) and cut["count"]:
         prompts = f", {cut['prompts']:,} of them in the prompt" if cut["prompts"] else ""
         log.warning(
             f"{source.key}: {cut['count']:,} of {facts['documents']:,} records were cut to fit "
-            f"data.seq_len={settings.seq_len}{prompts} (first: {cut['first']}). "
+            f"data.seq_len={settings.seq_len}{prompts} (first: {source.place(cut['first'])}). "
             f"data.seq_len={cut['longest'] - 1} would hold them all."
         )
 
 
-def _divide(
-    settings: TextSettings, sources: list[_Source], splits: list[Split]
-) -> tuple[Split, Split | None]:
+def _divide(settings: TextSettings, sources: list[Source], splits: list[Split]) -> tuple[Split, Split | None]:
     for source, split in zip(sources, splits, strict=True):
         if not split.num_tokens:
             raise Refusal(f"{source.key}: {source.name} holds no text. Name a file that does.")

@@ -10,12 +10,13 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
-from shardtrain.data.files import named
+from shardtrain.data.files import Place, named
 
 _BLOCK_BYTES = 1 << 18
 # UTF-32's mark begins with UTF-16's, so it comes first.
@@ -44,9 +45,9 @@ def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[st
             decoder.setstate(state)
             valid = newlines.decode(_valid_start(decoder, block), final=True)
             binary = encoding == "utf-8" and b"\0" in block
-            raise _not_text(path, line + valid.count("\n"), None if binary else encoding) from None
+            raise _not_text(Place(path, line + valid.count("\n")), None if binary else encoding) from None
         if (nul := text.find("\0")) >= 0:
-            raise _not_text(path, line + text.count("\n", 0, nul), None)
+            raise _not_text(Place(path, line + text.count("\n", 0, nul)), None)
         line += text.count("\n")
         if text:
             yield text
@@ -68,21 +69,18 @@ def _encoding_of(head: bytes, chosen: str | None) -> str:
 
 
 def _valid_start(decoder: codecs.IncrementalDecoder, block: bytes) -> str:
-    decoded = []
-    try:
+    decoded = ""
+    with suppress(UnicodeError):
         for index in range(len(block)):
-            decoded.append(decoder.decode(block[index : index + 1]))
-    except UnicodeError:
-        pass
-    return "".join(decoded)
+            decoded += decoder.decode(block[index : index + 1])
+    return decoded
 
 
-def _not_text(path: Path, line: int, encoding: str | None) -> Refusal:
-    where = f"{named(path)}, line {line}"
+def _not_text(where: Place, encoding: str | None) -> Refusal:
     if encoding is None:
         return Refusal(
-            f"{where}: this is binary data, not text. Unpack an archive, save a spreadsheet as CSV, "
-            "or leave the file out with a glob such as 'folder/*.txt'."
+            f"{where}: the file has zero bytes, so it is not text. Unpack an archive, save a spreadsheet "
+            "as CSV and text as UTF-8, or leave the file out with a glob such as 'folder/*.txt'."
         )
     return Refusal(
         f"{where}: this is not valid {encoding.removesuffix('-sig').upper()}. Save the file as UTF-8, "
@@ -98,11 +96,11 @@ def _read_bytes(path: Path, advance: Advance) -> Iterator[bytes]:
             magic = raw.peek(10)
             stream: BinaryIO | io.BufferedIOBase = raw
             if magic.startswith(b"\x1f\x8b"):
-                stream = gzip.open(raw)
+                stream = gzip.GzipFile(fileobj=raw)
             elif magic.startswith(b"\xfd7zXZ\0"):
-                stream = lzma.open(raw)
+                stream = lzma.LZMAFile(raw)  # noqa: SIM115 (closing `raw` is enough)
             elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
-                stream = bz2.open(raw)
+                stream = bz2.BZ2File(raw)
             elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
                 stream, fault = _open_zstd(path, raw)
                 faults += (fault,)

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shardtrain.core.errors import Refusal
 
@@ -40,7 +40,18 @@ def named(path: Path) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def entries_of(key: str, value: Any) -> list[str]:
+class Place(NamedTuple):
+    """A line of a file, or a row of a Parquet file. Number 0 is the whole file."""
+
+    file: Path
+    number: int = 0
+
+    def __str__(self) -> str:
+        unit = "row" if format_of(self.file) == "Parquet" else "line"
+        return f"{named(self.file)}, {unit} {self.number}" if self.number else named(self.file)
+
+
+def _entries(key: str, value: Any) -> list[str]:
     """The entries of a setting that is unset, one path or a list of paths."""
     if value is None:
         return []
@@ -56,7 +67,7 @@ def entries_of(key: str, value: Any) -> list[str]:
 
 def find(key: str, value: Any) -> list[Path]:
     """Lists keep their order. Folders and globs are sorted, so that every host sees the same order."""
-    return [file for entry in entries_of(key, value) for file in _expand(key, entry)]
+    return [file for entry in _entries(key, value) for file in _expand(key, entry)]
 
 
 def _expand(key: str, entry: str) -> list[Path]:
@@ -94,7 +105,8 @@ def _why_missing(entry: str) -> str:
     siblings = os.listdir(missing.parent) if os.access(missing.parent, os.R_OK) else []
     by_lower = {name.lower(): name for name in siblings if name != missing.name}
     if nearest := difflib.get_close_matches(missing.name.lower(), by_lower, n=1):
-        return f"{fault} Did you mean {named(missing.parent / by_lower[nearest[0]] / Path(entry).relative_to(missing))}?"
+        meant = missing.parent / by_lower[nearest[0]] / Path(entry).relative_to(missing)
+        return f"{fault} Did you mean {named(meant)}?"
     return fault if os.path.isabs(entry) else f"{fault} Relative paths start from {os.getcwd()}."
 
 

@@ -11,8 +11,8 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED, MicroBatch
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
-from shardtrain.data.arrays import Joined
-from shardtrain.data.corpus import Corpus, Split
+from shardtrain.data.arrays import Joined, Split
+from shardtrain.data.corpus import Corpus
 from shardtrain.data.order import Permutation
 from shardtrain.data.settings import TextSettings
 

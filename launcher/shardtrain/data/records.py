@@ -2,7 +2,6 @@
 
 import csv
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -13,16 +12,14 @@ from typing import Any
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
 from shardtrain.data.decoding import read_text
-from shardtrain.data.files import format_of, named
-
-log = logging.getLogger(__name__)
+from shardtrain.data.files import Place, format_of, named
 
 MAX_RECORD_CHARACTERS = 1 << 24
 
 Fields = Mapping[str, str]
 """The wanted fields' names, by the key that set each."""
-Rows = Iterator[tuple[str, list[Any]]]
-"""Each record's place in its file, and its wanted values."""
+Rows = Iterator[tuple[Place, list[Any]]]
+"""Each record's place and its wanted values. A title above a table's header has no values."""
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 _MAX_TITLE_LINES = 20
@@ -30,25 +27,23 @@ _MAX_TITLE_LINES = 20
 
 def read_records(path: Path, fields: Fields, encoding: str | None, advance: Advance) -> Rows:
     """Every value comes as text."""
-    name, format = named(path), format_of(path)
+    format = format_of(path)
     if format == "Parquet":
         rows = _parquet_rows(path, fields, advance)
     elif format == "JSON":
-        rows = _json_rows(name, read_text(path, encoding, advance), fields)
+        rows = _json_rows(path, read_text(path, encoding, advance), fields)
     else:
         separators = "\t,;|" if format == "TSV" else ",;\t|"
-        rows = _table_rows(name, read_text(path, encoding, advance), fields, separators)
+        rows = _table_rows(path, read_text(path, encoding, advance), fields, separators)
     for where, values in rows:
-        yield where, [_as_text(where, *pair) for pair in zip(fields.values(), values, strict=True)]
+        yield where, [_as_text(where, *pair) for pair in zip(fields.values(), values, strict=False)]
 
 
-def _as_text(where: str, field: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if not isinstance(value, str | int | float | Decimal):
+def _as_text(where: Place, field: str, value: Any) -> str:
+    if not isinstance(value, (str, int, float, Decimal)):
         found = "null" if value is None else f"a {type(value).__name__}"
         raise Refusal(f"{where}: {field!r} is {found}, not text. Make it a string, or remove the record.")
-    text = str(value)
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
     if len(text) > MAX_RECORD_CHARACTERS:
         raise _too_long(where)
     if not text.isascii():
@@ -62,7 +57,7 @@ def _as_text(where: str, field: str, value: Any) -> str:
     return text
 
 
-def _too_long(where: str) -> Refusal:
+def _too_long(where: Place) -> Refusal:
     return Refusal(
         f"{where}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
         "Check for an unclosed quote, split the record, or save it as a .txt file, which has no limit."
@@ -73,11 +68,11 @@ def _plain(name: str) -> str:
     return name.strip().casefold()
 
 
-def _column(where: str, key: str, field: str, names: Sequence[str]) -> int:
+def _column(where: Place, key: str, field: str, names: Sequence[str]) -> int:
     """Where a field is among `names`. An exact match beats one in another letter case."""
-    found = [index for index, name in enumerate(names) if name == field] or [
-        index for index, name in enumerate(names) if _plain(name) == _plain(field)
-    ]
+    if names.count(field) == 1:
+        return names.index(field)
+    found = [index for index, name in enumerate(names) if _plain(name) == _plain(field)]
     if len(found) == 1:
         return found[0]
     shown = ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
@@ -90,9 +85,9 @@ def _column(where: str, key: str, field: str, names: Sequence[str]) -> int:
     )
 
 
-def _json_rows(name: str, chunks: Iterator[str], fields: Fields) -> Rows:
-    for line, record in _JsonStream(name, chunks).values():
-        where = f"{name}, line {line}"
+def _json_rows(path: Path, chunks: Iterator[str], fields: Fields) -> Rows:
+    for line, record in _JsonStream(path, chunks).values():
+        where = Place(path, line)
         if isinstance(record, dict):
             names = list(record)
             yield where, [record[names[_column(where, key, field, names)]] for key, field in fields.items()]
@@ -106,8 +101,8 @@ def _json_rows(name: str, chunks: Iterator[str], fields: Fields) -> Rows:
 class _JsonStream:
     """JSON Lines and JSON arrays alike, whatever the file's suffix: values in a row, or within [ ]."""
 
-    def __init__(self, name: str, chunks: Iterator[str]) -> None:
-        self._name, self._chunks = name, chunks
+    def __init__(self, path: Path, chunks: Iterator[str]) -> None:
+        self._path, self._chunks = path, chunks
         self._text, self._at, self._line = "", 0, 1
         # Numbers keep their spelling, as they would in a CSV file.
         self._decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -148,7 +143,7 @@ class _JsonStream:
                 # A record that only runs past the buffer fails at the buffer's end, or in its last string.
                 cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if cut_short and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
-                    raise _too_long(f"{self._name}, line {self._line}") from None
+                    raise _too_long(Place(self._path, self._line)) from None
                 if not (cut_short and self._read_more()):
                     fault = error.msg.removesuffix(" at").removesuffix(" starting")
                     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
@@ -176,26 +171,33 @@ class _JsonStream:
         return bool(more)
 
     def _broken(self, cause: str) -> Refusal:
-        return Refusal(f"{self._name}, line {self._line}: broken JSON: {cause}. Mend or remove that record.")
+        where = Place(self._path, self._line)
+        return Refusal(f"{where}: broken JSON: {cause}. Mend or remove that record.")
 
 
-def _table_rows(name: str, chunks: Iterator[str], fields: Fields, separators: str) -> Rows:
+def _table_rows(path: Path, chunks: Iterator[str], fields: Fields, separators: str) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = _lines(name, chunks)
-    head = list(islice(lines, _MAX_TITLE_LINES))
-    if not any(map(str.strip, head)) and len(head) < _MAX_TITLE_LINES:
+    lines = _lines(path, chunks)
+    head: list[str] = []
+    for line in lines:
+        if line.strip(separators + " \n"):
+            head += [line, *islice(lines, _MAX_TITLE_LINES)]
+            break
+        head.append("")
+    else:
         return
     above, separator = _find_header(head, fields.values(), separators)
-    if titles := sum(bool(line.strip(separators + " \n")) for line in head[:above]):
-        log.warning(f"{name}: the header is on line {above + 1}; {titles} line(s) above it are not read.")
+    for index, title in enumerate(head[:above]):
+        if title.strip(separators + " \n"):
+            yield Place(path, index + 1), []
     reader = csv.reader(chain(head[above:], lines), delimiter=separator, strict=True)
-    where = f"{name}, line {above + 1}"
+    where = Place(path, above + 1)
     try:
         header = next(reader)
         columns = [_column(where, key, field, header) for key, field in fields.items()]
         width = max(index + 1 for index, cell in enumerate(header) if cell.strip())
         while True:
-            where = f"{name}, line {above + reader.line_num + 1}"
+            where = Place(path, above + reader.line_num + 1)
             row = next(reader, None)
             if row is None:
                 return
@@ -220,19 +222,21 @@ def _table_rows(name: str, chunks: Iterator[str], fields: Fields, separators: st
 def _find_header(head: list[str], wanted: Iterable[str], separators: str) -> tuple[int, str]:
     """The first line, and the separator, that give the wanted fields. Failing that, the likeliest."""
     names = set(map(_plain, wanted))
-    splits = [
-        (index, separator, next(csv.reader([line[: 1 << 16]], delimiter=separator)))
-        for index, line in enumerate(head)
-        if line.strip()
-        for separator in separators
-    ] or [(0, separators[0], [])]
-    for index, separator, cells in splits:
-        if names <= set(map(_plain, cells)):
+    candidates = []
+    for index, line in enumerate(head):
+        for separator in separators if line.strip(separators + " \n") else "":
+            cells = set(map(_plain, next(csv.reader([line[: 1 << 16]], delimiter=separator)))) - {""}
+            candidates.append((index, separator, cells))
+    for index, separator, cells in candidates:
+        # Below a line that is as wide, a cell that reads "text" is data.
+        widths = [len(other) for at, by, other in candidates if at < index and by == separator]
+        if names <= cells and max(widths, default=0) < max(len(cells), 2):
             return index, separator
-    return max(splits[: len(separators)], key=lambda split: len(split[2]))[:2]
+    index, separator, _ = max(candidates[: len(separators)], key=lambda candidate: len(candidate[2]))
+    return index, separator
 
 
-def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
+def _lines(path: Path, chunks: Iterator[str]) -> Iterator[str]:
     rest, count = "", 0
     for chunk in chunks:
         *whole, last = chunk.split("\n")
@@ -241,7 +245,7 @@ def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
             rest, count = "", count + 1
         rest += last
         if len(rest) > MAX_RECORD_CHARACTERS:
-            raise _too_long(f"{name}, line {count + 1}")
+            raise _too_long(Place(path, count + 1))
     if rest:
         yield rest
 
@@ -255,12 +259,12 @@ def _parquet_rows(path: Path, fields: Fields, advance: Advance) -> Rows:
         # Without a buffer size, a whole row group is read at once.
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             names, total = file.schema_arrow.names, file.metadata.num_rows
-            columns = [names[_column(name, key, field, names)] for key, field in fields.items()]
+            columns = [names[_column(Place(path), key, field, names)] for key, field in fields.items()]
             for batch in file.iter_batches(batch_size=64, columns=columns, use_threads=False):
                 advance(size * (number + len(batch)) // total - size * number // total)
                 for values in zip(*(batch[column].to_pylist() for column in columns), strict=True):
                     number += 1
-                    yield f"{name}, row {number}", [v.decode() if isinstance(v, bytes) else v for v in values]
+                    yield Place(path, number), [v.decode() if isinstance(v, bytes) else v for v in values]
     except UnicodeDecodeError:
         raise Refusal(f"{name}, near row {number}: the text is not UTF-8. Save it as strings.") from None
     except (pyarrow.ArrowException, OSError) as error:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +16,10 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.documents import Piece
-from shardtrain.data.settings import check_tokenizer
 
 Ids = NDArray[np.int32]
 
 END_OF_TEXT = "<|endoftext|>"
-_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-_KEPT_SETTINGS = ("bos_token", "pad_token", "unk_token", "chat_template")
 
 
 def byte_symbols() -> list[str]:
@@ -59,7 +57,9 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a document that starts with `text`."""
-        return self.start_ids + self.encode_pieces([Piece(text, "", "The prompt")])[0].tolist()
+        if re.search("[\\ud800-\\udfff]", text):
+            raise Refusal("The prompt is not valid UTF-8. Set the terminal's encoding to UTF-8.")
+        return [*self.start_ids, *self.encode_pieces([Piece(text)])[0].tolist()]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
@@ -107,7 +107,13 @@ class Tokenizer:
         return backend
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        backend = self._backend
+        try:
+            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise Refusal(
+                f"data.tokenizer cannot encode the text ({error}). Use one that can, such as bpe or bytes."
+            ) from error
 
     @cached_property
     def _table(self) -> tuple[Ids, bool] | None:
@@ -143,77 +149,3 @@ class Tokenizer:
                 )
             parts += [ids, np.array([self.end_of_text_id], np.int32)]
         return np.concatenate(parts[:-1])
-
-
-def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
-    """Loads a folder with a tokenizer.json, such a file itself, or a name on the Hugging Face Hub."""
-    name = os.fspath(name_or_folder)
-    check_tokenizer(name)
-    read = _reader(name)
-    definition = read("tokenizer.json")
-    if definition is None:
-        raise Refusal(
-            f"data.tokenizer: {name} has no tokenizer.json. Name a folder that has one "
-            "(transformers' save_pretrained writes it), or use bpe, bytes or chars."
-        )
-    try:
-        settings = json.loads(read("tokenizer_config.json") or "{}")
-        if not settings.get("eos_token"):
-            settings = settings | json.loads(read("special_tokens_map.json") or "{}")
-        settings = {key: _content(settings.get(key)) for key in ("eos_token", *_KEPT_SETTINGS)}
-        end = settings.pop("eos_token") or _unnamed_end(definition, read("config.json"))
-    except (ValueError, AttributeError, KeyError, TypeError) as error:
-        raise Refusal(
-            f"data.tokenizer: a JSON file in {name} is broken ({error}). Copy or download it again."
-        ) from None
-    return Tokenizer(definition, end, {key: value for key, value in settings.items() if value})
-
-
-def _content(token: Any) -> Any:
-    return token["content"] if isinstance(token, dict) and "content" in token else token
-
-
-def _unnamed_end(definition: str, model_config: str | None) -> str:
-    """GPT-2's files give only the token's number, and a bare tokenizer.json gives nothing."""
-    added = {token["id"]: token["content"] for token in json.loads(definition)["added_tokens"]}
-    numbers = json.loads(model_config or "{}").get("eos_token_id")
-    number = numbers[0] if isinstance(numbers, list) else numbers
-    return str(added.get(number) or next((end for end in _USUAL_ENDS if end in added.values()), END_OF_TEXT))
-
-
-def _reader(name: str) -> Callable[[str], str | None]:
-    local = Path(name).expanduser()
-
-    def read(file: str) -> str | None:
-        if local.is_file():
-            path: Path | None = local if file == "tokenizer.json" else local.parent / file
-        else:
-            path = local / file if local.is_dir() else _download(name, file)
-        try:
-            return path.read_bytes().decode("utf-8-sig") if path and path.exists() else None
-        except (OSError, UnicodeDecodeError) as error:
-            raise Refusal(
-                f"data.tokenizer: {path} cannot be read ({error}). Name a tokenizer.json."
-            ) from None
-
-    return read
-
-
-def _download(name: str, file: str) -> Path | None:
-    import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    try:
-        # The local copy comes first: it needs no network, and the tokens do not change under a run.
-        if (cached := hub.try_to_load_from_cache(name, file)) is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hub.hf_hub_download(name, file))
-    except Exception as error:  # Which network errors come through depends on the library's version.
-        absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-        if absent or file != "tokenizer.json":
-            return None
-        raise Refusal(
-            f"data.tokenizer={name} is not a folder, and could not be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}). Check the name and the network, log in with `hf auth login` "
-            "for a gated model, or use bpe, bytes or chars."
-        ) from error

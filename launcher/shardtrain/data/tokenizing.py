@@ -4,13 +4,14 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shardtrain.data.arrays import Tally
 from shardtrain.data.cache import Facts
 from shardtrain.data.documents import Piece
+from shardtrain.data.files import Place
 from shardtrain.data.tokenizer import Ids, Tokenizer
 
 TOKENS_FILE = "tokens.bin"
@@ -18,23 +19,6 @@ STARTS_FILE = "starts.bin"
 STARTS_DTYPE = "<i8"
 
 _BATCH_CHARACTERS = 1 << 20
-
-
-class Tally:
-    """What is known of a stream of tokens, however it is stored or divided into files."""
-
-    def __init__(self) -> None:
-        self.length = self.highest = 0
-        self.digest = hashlib.sha256()
-
-    def add(self, ids: NDArray[Any]) -> None:
-        if len(ids):
-            self.length += len(ids)
-            self.highest = max(self.highest, int(ids.max()))
-            self.digest.update(ids.astype("<i4", copy=False).data)
-
-    def facts(self) -> Facts:
-        return {"length": self.length, "highest": self.highest, "hash": self.digest.hexdigest()}
 
 
 def write_stream(folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer) -> Facts:
@@ -61,7 +45,7 @@ def write_records(
     """Samples of whole records, and where each sample starts. A masked token is stored as its complement."""
     tally, boundaries = Tally(), hashlib.sha256()
     room = num_cut = num_prompts_cut = longest = 0
-    first_cut = ""
+    first_cut = None
     with (folder / TOKENS_FILE).open("wb") as tokens, (folder / STARTS_FILE).open("wb") as starts:
 
         def mark_boundary() -> None:
@@ -97,11 +81,11 @@ def _write(file: BinaryIO, ids: Ids, dtype: str, tally: Tally) -> None:
     file.write(ids.astype(dtype, copy=False).data)
 
 
-def _records(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[str, Ids, Ids]]:
+def _records(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Place | None, Ids, Ids]]:
     """Each record's place, its prompt, and its completion with the end-of-text token."""
     start, end = np.array(tokenizer.start_ids, np.int32), np.array([tokenizer.end_of_text_id], np.int32)
 
-    def finish(parts: list[tuple[Piece, Ids]]) -> tuple[str, Ids, Ids]:
+    def finish(parts: list[tuple[Piece, Ids]]) -> tuple[Place | None, Ids, Ids]:
         prompt = np.concatenate([start, *(ids for piece, ids in parts if piece.is_prompt)])
         completion = np.concatenate([*(ids for piece, ids in parts if not piece.is_prompt), end])
         # The first token of a sample is never a target, so something must come before the completion.
