@@ -1,1 +1,1 @@
-"""What a run shows and leaves behind. Nothing here imports torch."""
+"""What a run shows and writes: the display, metrics and pages."""

@@ -1,0 +1,103 @@
+"""Recognises the ranks that torchrun or srun started."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from shardtrain.core.errors import Refusal
+
+# SLURM numbers a batch script and an interactive shell as steps from here up.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class GivenRanks:
+    rank: int
+    world_size: int
+    local_rank: int
+    job_id: str
+    """The same on every rank, and after a restart or a requeue."""
+    restarts: int
+    address: str
+    """Of rank 0's host."""
+    port: int
+    one_host: bool
+
+
+def given_ranks() -> GivenRanks | None:
+    """None for a lone process, which starts its own ranks."""
+    given = _from_torchrun() or _from_srun()
+    if given and not 0 <= given.rank < given.world_size:
+        raise Refusal(
+            f"The environment makes this process rank {given.rank} of {given.world_size}. "
+            "Correct RANK and WORLD_SIZE, or unset them to let shardtrain start its own ranks."
+        )
+    return given
+
+
+def agree(key: str, value: str) -> str:
+    """Rank 0's value. Every given rank must call this, in the same order.
+
+    When torchrun restarts the ranks, they get the value of the first try, and so find its run folder.
+    """
+    given = given_ranks()
+    if given is None:
+        return value
+    from shardtrain.launch.star import join
+
+    return join(given).agree(key, value)
+
+
+def _from_torchrun() -> GivenRanks | None:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return None
+    rank, world_size = _number("RANK"), _number("WORLD_SIZE")
+    return GivenRanks(
+        rank=rank,
+        world_size=world_size,
+        local_rank=_number("LOCAL_RANK", 0),
+        job_id=os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none"),
+        restarts=_number("TORCHELASTIC_RESTART_COUNT", 0),
+        address=os.environ["MASTER_ADDR"],
+        port=_number("MASTER_PORT"),
+        one_host=_number("LOCAL_WORLD_SIZE", 1) == world_size,
+    )
+
+
+def _from_srun() -> GivenRanks | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too. Only the tasks of srun have a step.
+    steps = {"SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"}
+    if "SLURM_PROCID" not in os.environ or steps.isdisjoint(os.environ):
+        return None
+    step = _number("SLURM_STEP_ID", _number("SLURM_STEPID", 0))
+    world_size = _number("SLURM_STEP_NUM_TASKS", _number("SLURM_NTASKS", 1))
+    if step >= _FIRST_SPECIAL_STEP or world_size == 1:
+        return None
+    job = _number("SLURM_JOB_ID", 0)
+    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "localhost")
+    one_host = first_host(hosts) == hosts
+    return GivenRanks(
+        rank=_number("SLURM_PROCID"),
+        world_size=world_size,
+        local_rank=_number("SLURM_LOCALID", 0),
+        job_id=str(job),
+        restarts=_number("SLURM_RESTART_COUNT", 0),
+        address=os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_host else first_host(hosts)),
+        # Below the ports that Linux hands out, and different for jobs and steps that share a host.
+        port=_number("MASTER_PORT", 20000 + (job * 31 + step) % 10000),
+        one_host=one_host and "MASTER_ADDR" not in os.environ,
+    )
+
+
+def first_host(hosts: str) -> str:
+    """`gpu[07-09,12],login` gives `gpu07`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+def _number(name: str, default: int | None = None) -> int:
+    value = os.environ.get(name, default)
+    try:
+        return int("" if value is None else value)
+    except ValueError:
+        found = "is not set" if value is None else f"is {value!r}"
+        raise Refusal(f"The environment variable {name} {found}. Set it to a whole number.") from None

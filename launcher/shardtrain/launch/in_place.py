@@ -1,0 +1,112 @@
+"""A job on ranks that torchrun or srun started: this process is one of them."""
+
+import base64
+import gc
+import importlib
+import logging
+import os
+import pickle
+import socket
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.rank import Pulse
+from shardtrain.launch import worker
+from shardtrain.launch.cluster import GivenRanks
+from shardtrain.launch.devices import allowed_cores
+from shardtrain.launch.failures import Failure
+from shardtrain.launch.star import join
+from shardtrain.launch.watcher import Watcher
+
+if TYPE_CHECKING:
+    from shardtrain.launch.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def run(job: "Job", given: GivenRanks) -> Any:
+    star = join(given)
+    check_same(star.share({"the number of ranks": str(job.world_size), **job.fingerprint}))
+    if job.world_size != given.world_size:
+        raise Refusal(
+            f"parallel.dp × tp × pp is {job.world_size}, but the launcher started {given.world_size} ranks. "
+            "Set parallel.dp=auto, or start as many ranks as the layout has."
+        )
+    if job.max_restarts and os.environ.get("TORCHELASTIC_MAX_RESTARTS") != str(job.max_restarts):
+        logger.warning(
+            "trainer.max_restarts has no effect on ranks that another launcher started. "
+            "Use torchrun --max-restarts, or sbatch --requeue."
+        )
+    cores = f"{socket.gethostname()} {allowed_cores()}"
+    num_sharing = star.share(cores).count(cores)
+    # `srun --gpus-per-task=1` shows each rank only its own GPU.
+    own_gpu = job.device == "cuda" and "SLURM_PROCID" in os.environ and torch.cuda.device_count() == 1
+    pulse = Pulse()
+    with _surroundings(star.interface()), Watcher(job, star, pulse).watching() as watcher:
+        outcome: Failure | str
+        try:
+            with watcher.interruptible():
+                result = worker.work(
+                    job,
+                    star.store(),
+                    pulse,
+                    rank=given.rank,
+                    gpu=0 if own_gpu else given.local_rank,
+                    num_sharing_cores=num_sharing,
+                    restarts=star.restarts,
+                )
+            outcome = base64.b64encode(pickle.dumps(result if given.rank == 0 else None)).decode()
+        except BaseException as error:
+            outcome = worker.explain(error, job, given.rank)
+        verdict = watcher.verdict_after(outcome)
+        _disconnect()
+    if isinstance(verdict, Failure):
+        if given.rank != 0:  # The launcher ends all ranks when one exits, and rank 0 has yet to speak.
+            time.sleep(0.5)
+        raise verdict.error()
+    return pickle.loads(base64.b64decode(verdict))
+
+
+def check_same(fingerprints: Sequence[Mapping[str, str]]) -> None:
+    first = fingerprints[0]
+    for rank, other in enumerate(fingerprints):
+        for name in {**first, **other}:
+            if first.get(name) != other.get(name):
+                here, there = (str(one.get(name, "unset"))[:200] for one in (first, other))
+                raise Refusal(
+                    f"The ranks disagree on {name}: rank 0 has {here}, and rank {rank} has {there}. "
+                    "Give every host the same command, config files, data and version of shardtrain."
+                )
+
+
+@contextmanager
+def _surroundings(interface: str | None) -> Iterator[None]:
+    """Sets up what a forked rank gets, and puts it back for the caller."""
+    folder, threads, excepthook = os.getcwd(), torch.get_num_threads(), sys.excepthook
+    choose = interface is not None and "GLOO_SOCKET_IFNAME" not in os.environ
+    if choose:
+        os.environ["GLOO_SOCKET_IFNAME"] = str(interface)
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        sys.excepthook = excepthook
+        torch.set_num_threads(threads)
+        if choose:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def _disconnect() -> None:
+    """A group's sockets close only with its last reference, and closing them frees the waiting peers."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()

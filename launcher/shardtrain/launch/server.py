@@ -1,0 +1,72 @@
+"""The fork server. It loads torch once, and has no thread and no CUDA context, so that it can fork."""
+
+import gc
+import importlib
+import os
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from shardtrain.launch.failures import Failure
+from shardtrain.launch.local import ACCEPTED, Request
+
+# Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
+_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.agent")
+
+
+def main() -> NoReturn:
+    channel, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    connection = Connection(os.dup(channel.fileno()))
+    fault = _load()
+    with suppress(EOFError, ConnectionError):
+        while streams := _next_streams(channel, connection, parent):
+            connection.send(ACCEPTED)
+            request = connection.recv()
+            connection.send(fault or _serve(request, streams, channel, connection, parent))
+            for stream in streams:
+                os.close(stream)
+            while connection.recv() is not ACCEPTED:
+                pass  # A signal that came too late.
+    os._exit(0)
+
+
+def _load() -> Failure | None:
+    # Collecting while importing finds nothing, and collecting after a fork would copy every page.
+    gc.disable()
+    # With this, a library that asks whether CUDA is available does not initialise it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    try:
+        for name in _PRELOAD:
+            importlib.import_module(name)
+    except Exception as error:
+        return Failure(f"torch cannot be loaded ({type(error).__name__}: {error}). Install it again.", 2)
+    gc.freeze()
+    gc.enable()
+    return None
+
+
+def _next_streams(channel: socket.socket, connection: Connection, parent: int) -> list[int]:
+    """Waits for a job. A child of the parent may hold the socket open, so its end is not enough to go by."""
+    while os.getppid() == parent:
+        if connection.poll(1):
+            return socket.recv_fds(channel, 1, 3)[1]
+    return []
+
+
+def _serve(
+    request: Request, streams: list[int], channel: socket.socket, connection: Connection, parent: int
+) -> Failure | bytes:
+    from shardtrain.launch.agent import run_with_restarts
+    from shardtrain.launch.supervisor import Caller
+
+    try:
+        return run_with_restarts(request, Caller(connection, channel, parent, streams))
+    except (EOFError, ConnectionError):
+        raise
+    except Exception as error:
+        return Failure(
+            f"The ranks could not be started: {traceback.format_exception_only(error)[-1].strip()}"
+        )

@@ -1,0 +1,193 @@
+"""A plain connection from each given rank to rank 0.
+
+Collectives cannot carry news of a failure, since they are what hangs. These sockets can, and they close
+the moment a rank dies, on any back end.
+"""
+
+import fcntl
+import ipaddress
+import json
+import os
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch.distributed as dist
+
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.launch.cluster import GivenRanks
+from shardtrain.launch.worker import loopback_interface
+
+JOIN_SECONDS = 600.0
+LOST = object()
+"""Arrives in place of a message from a rank that is gone."""
+
+_SIOCGIFADDR = 0x8915
+
+
+@cache
+def join(given: GivenRanks) -> "Star":
+    """Connects once for all the jobs of this process."""
+    try:
+        return Star(given)
+    except (OSError, dist.DistError) as error:
+        raise Refusal(
+            f"Rank {given.rank} could not meet the other ranks at {given.address}:{given.port} "
+            f"({str(error).splitlines()[0]}). Check that all {given.world_size} have started, that "
+            "every host reaches MASTER_ADDR, and that MASTER_PORT is free."
+        ) from error
+
+
+class Star:
+    def __init__(self, given: GivenRanks) -> None:
+        self.rank = given.rank
+        self.round = 0
+        self.peers: dict[int, Connection] = {}
+        self._given = given
+        self._addresses: list[str] = []
+        self._agreements: Counter[str] = Counter()
+        self._host = "127.0.0.1" if given.one_host or given.address == "localhost" else given.address
+        self._store = self._open_store()
+        # torchrun keeps its store over a restart. A fresh token keeps the dead ranks' keys out of sight.
+        self._token = self._accept_peers() if self.rank == 0 else self._reach_hub()
+        # torchrun's agents count only their own failures.
+        self.restarts: int = max(self.share(given.restarts))
+
+    def store(self) -> dist.Store:
+        return dist.PrefixStore(f"shardtrain/{self._token}/{self.round}", self._store)
+
+    def send(self, message: Any) -> None:
+        """From rank 0 to all others, or from another to rank 0."""
+        for connection in self.peers.values():
+            with suppress(OSError):  # `receive` reports the loss.
+                connection.send_bytes(json.dumps([self.round, message]).encode())
+
+    def receive(self, ranks: Iterable[int], seconds: float) -> dict[int, Any]:
+        """The next message of this round from each of `ranks` that has sent one."""
+        senders: dict[Any, int] = {self.peers[rank]: rank for rank in ranks}
+        messages = {}
+        for rank in map(senders.__getitem__, wait(list(senders), seconds)):
+            try:
+                sent_in, message = json.loads(self.peers[rank].recv_bytes())
+            except (EOFError, OSError):
+                sent_in, message = self.round, LOST
+            if sent_in == self.round:
+                messages[rank] = message
+        return messages
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's value. It waits for as long as the others live: one may be tokenizing for hours."""
+        self.round += 1
+        if self.rank != 0:
+            self.send(value)
+        heard: dict[int, Any] = {}
+        while missing := self.peers.keys() - heard.keys():
+            heard |= self.receive(missing, 1)
+            for rank in (rank for rank, message in heard.items() if message is LOST):
+                self.close()
+                raise ShardtrainError(f"Rank {rank} ended before the job began. Its own output says why.")
+        if self.rank != 0:
+            return list(heard[0])
+        values = [value, *(heard[rank] for rank in sorted(heard))]
+        self.send(values)
+        return values
+
+    def agree(self, key: str, value: str) -> str:
+        if self.rank == 0:
+            self._agreements[key] += 1
+            name = f"shardtrain/agreed/{key}/{self._agreements[key]}"
+            if self.restarts and self._store.check([name]):
+                value = json.loads(self._store.get(name))
+            self._store.set(name, json.dumps(value))
+        return str(self.share(value)[0])
+
+    def interface(self) -> str | None:
+        """The network interface on which the ranks have reached each other. Every rank must call it.
+
+        Left to itself gloo goes by the host's name, which many systems resolve to loopback.
+        """
+        mine = next((address for address in self._addresses if not _is_loopback(address)), None)
+        hub = self.share(mine)[0]
+        if not (address := mine or hub):
+            return loopback_interface()
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            for _, name in socket.if_nameindex():
+                with suppress(OSError):
+                    answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                    if socket.inet_ntoa(answer[20:24]) == address:
+                        return name
+        return None
+
+    def close(self) -> None:
+        """Lets every rank know that this one is gone."""
+        for connection in self.peers.values():
+            with socket.socket(fileno=os.dup(connection.fileno())) as link, suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+    def _listen(self, port: int) -> socket.socket:
+        if _is_loopback(self._host):
+            family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+            return socket.create_server((self._host, port), family=family, backlog=4096)
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
+        return socket.create_server(("", port), backlog=4096)
+
+    def _open_store(self) -> dist.Store:
+        serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        return dist.TCPStore(
+            self._host,
+            self._given.port,
+            is_master=serves,
+            timeout=timedelta(seconds=JOIN_SECONDS),
+            wait_for_workers=False,
+            master_listen_fd=self._listen(self._given.port).detach() if serves else None,
+        )
+
+    def _accept_peers(self) -> str:
+        token = secrets.token_hex(16)
+        with self._listen(0) as listener:
+            listener.settimeout(JOIN_SECONDS)
+            self._store.set("shardtrain/hub", f"{listener.getsockname()[1]} {token}")
+            while len(self.peers) < self._given.world_size - 1:
+                link, _ = listener.accept()
+                with link, suppress(OSError, ValueError):
+                    link.settimeout(10)
+                    offered, rank = link.recv(64).decode().split()
+                    if offered == token:
+                        link.sendall(b"!")
+                        self._keep(int(rank), link)
+        return token
+
+    def _reach_hub(self) -> str:
+        deadline = time.monotonic() + JOIN_SECONDS
+        while time.monotonic() < deadline:
+            # Until rank 0 has started again, the key may be that of an earlier try.
+            port, token = self._store.get("shardtrain/hub").decode().split()
+            with suppress(OSError), socket.create_connection((self._host, int(port)), 30) as link:
+                link.sendall(f"{token} {self.rank}".encode())
+                if link.recv(1) == b"!":
+                    self._keep(0, link)
+                    return token
+            time.sleep(0.1)
+        raise TimeoutError("rank 0 did not answer")
+
+    def _keep(self, rank: int, link: socket.socket) -> None:
+        link.settimeout(None)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._addresses.append(link.getsockname()[0].removeprefix("::ffff:"))
+        self.peers[rank] = Connection(link.detach())
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False
