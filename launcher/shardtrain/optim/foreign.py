@@ -25,12 +25,9 @@ _NOT_ELEMENTWISE = {
 
 
 def _rehearse(
-    optimizer: Optimizer,
-    group: Group,
-    params: Sequence[torch.Tensor],
-    grads: Sequence[Sequence[torch.Tensor]],
-) -> Optimizer:
-    """A copy of `optimizer` that has taken a step on `params` for each entry of `grads`, with no hooks."""
+    optimizer: Optimizer, group: Group, param: torch.Tensor, grads: Sequence[torch.Tensor], seed: int = 0
+) -> dict[str, Any]:
+    """Steps `param` by each of `grads` with a copy of `optimizer`, and returns the state that it kept."""
     double = object.__new__(type(optimizer))
     shallow = (list, dict, set, torch.Tensor)
     vars(double).update(
@@ -39,19 +36,19 @@ def _rehearse(
     vars(double).pop("step", None)  # An LR scheduler's wrapper, bound to the original.
     double._optimizer_step_pre_hooks.clear()
     double._optimizer_step_post_hooks.clear()
-    double.state, double.param_groups = defaultdict(dict), [{**group, "params": list(params)}]
-    with torch.random.fork_rng(devices=[]):
-        for step_grads in grads:
-            for param, grad in zip(params, step_grads, strict=True):
-                param.grad = grad.clone()
+    double.state, double.param_groups = defaultdict(dict), [{**group, "params": [param]}]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for grad in grads:
+            param.grad = grad
             double.step()
-    return double
+    return dict(double.state[param])
 
 
 def fresh_state(optimizer: Optimizer, group: Group, master: torch.Tensor) -> dict[str, Any]:
     """The state that a lazy optimizer would keep for `master`, with arbitrary values."""
-    stand_in = Layout.of(master).attach(master.clone())
-    return dict(_rehearse(optimizer, group, [stand_in], [[torch.ones_like(master)]]).state[stand_in])
+    stand_in = Layout.of(master).attach(master.detach().clone())
+    return _rehearse(optimizer, group, stand_in, [torch.ones_like(master)])
 
 
 def refuse_unless_shardable(optimizer: Optimizer) -> None:
@@ -79,22 +76,25 @@ class _WatchedAxis(Axis):
 
 
 def _depends_on_cut(optimizer: Optimizer) -> bool:
-    """Whether a small matrix ends up different when cut in two, with no sum asked of the other ranks."""
-    generator = torch.Generator().manual_seed(0)
-    values = torch.randn(4, 4, 3, generator=generator, device="cpu")
+    """Whether a small matrix ends up different when cut up, with no sum asked of the other ranks."""
+    values = torch.randn(4, 4, 3, generator=torch.Generator().manual_seed(0), device="cpu")
     start, *grads = values * torch.tensor([[0.1], [1.0], [3.0], [9.0]], device="cpu")
     group = {**optimizer.param_groups[0], "lr": 0.1}  # A warm-up may have the real rate at 0.
     axis = _WatchedAxis(size=2)
-    whole = replace(Layout.whole("probe", start.shape), axes=(axis,))
+    whole = replace(Layout.whole("trial", start.shape), axes=(axis,))
+    corner = whole.rows(0, 2).select(1, [range(2)])
 
-    def result(layout: Layout) -> torch.Tensor:
+    def result(layout: Layout, seed: int) -> torch.Tensor:
         param = layout.attach(layout.take(start))
-        _rehearse(optimizer, group, [param], [[layout.take(grad)] for grad in grads])
-        return param
+        _rehearse(optimizer, group, param, [layout.take(grad) for grad in grads], seed)
+        return param[:2, :2]
 
     try:
-        uncut, cut = result(whole), torch.cat([result(whole.rows(0, 1)), result(whole.rows(1, 4))])
+        uncut, again, cut = result(whole, seed=0), result(whole, seed=1), result(corner, seed=0)
     except Exception:
         log.debug("Could not try %s on a small matrix.", type(optimizer).__name__, exc_info=True)
         return False
-    return not axis.sums and not torch.allclose(uncut, cut, rtol=1e-4, atol=1e-6, equal_nan=True)
+    # Nothing can be told of an optimizer that adds noise.
+    return (
+        not axis.sums and torch.equal(uncut, again) and not torch.allclose(uncut, cut, rtol=1e-4, atol=1e-6)
+    )

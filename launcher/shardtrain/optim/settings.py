@@ -242,7 +242,10 @@ class GroupRule:
         for key in ("lr_scale", "weight_decay"):
             if (value := getattr(self, key)) is not None:
                 _require(f"{key} of the parameter group {self.match!r}", value, NOT_NEGATIVE)
+        if not isinstance(self.frozen, bool | None):
+            raise Refusal(f"frozen of the parameter group {self.match!r} must be true or false.")
         if self.lr_scale is None and self.weight_decay is None and self.frozen is None:
             raise Refusal(
-                f"The parameter group {self.match!r} changes nothing. Give it lr_scale, weight_decay or frozen."
+                f"The parameter group {self.match!r} changes nothing. "
+                "Give it lr_scale, weight_decay or frozen."
             )

@@ -144,7 +144,7 @@ class Updater:
             if layout is None or name == _SLOW:
                 raise Refusal(
                     f"{type(self.optimizer).__name__} keeps {name!r} for {shard.layout.name} in a form that "
-                    "cannot be saved. State must be a number, a tensor shaped like its parameter, or a tensor "
+                    "cannot be saved. State must be a number, a tensor shaped like its parameter, or one "
                     f"with a Layout attached, under any name but {_SLOW!r}."
                 )
             tensors[name] = layout.attach(value) if value.dim() else value

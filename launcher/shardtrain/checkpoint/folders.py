@@ -1,0 +1,88 @@
+"""The life of a step's folder. A kill at any moment leaves every name that readers see complete."""
+
+import errno
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+_PARTIAL, _REPLACED, _DELETED = ".partial", ".replaced", ".deleted"
+_NAME = re.compile(r"step_([0-9]{8,})(\.partial|\.replaced|\.deleted)?")
+
+
+def step_folder(folder: Path, step: int) -> Path:
+    return folder / f"step_{step:08d}"
+
+
+def partial_folder(folder: Path, step: int) -> Path:
+    return step_folder(folder, step).with_suffix(_PARTIAL)
+
+
+def committed(folder: Path) -> dict[int, Path]:
+    """Newest first. One that was moved aside counts until its replacement has taken its name."""
+    found = dict(_listing(folder, _REPLACED)) | dict(_listing(folder, ""))
+    return dict(sorted(found.items(), reverse=True))
+
+
+def begin(folder: Path, step: int) -> None:
+    """Clears what killed saves left, and makes a fresh folder to write in."""
+    for left_step, path in _listing(folder, _REPLACED):
+        if not os.path.lexists(step_folder(folder, left_step)):
+            path.rename(step_folder(folder, left_step))
+    for suffix in (_PARTIAL, _REPLACED, _DELETED):
+        for _, path in _listing(folder, suffix):
+            _remove(path)
+    partial_folder(folder, step).mkdir(parents=True)
+    _sync(folder.parent)
+
+
+def commit(folder: Path, step: int) -> None:
+    """Gives the partial folder, whose files are synced, its final name."""
+    target, partial = step_folder(folder, step), partial_folder(folder, step)
+    _sync(partial)
+    if os.path.lexists(target):
+        target.rename(target.with_suffix(_REPLACED))
+    partial.rename(target)
+    _sync(folder)
+    # The next save tries again, and this one has succeeded.
+    with suppress(OSError):
+        _remove(target.with_suffix(_REPLACED))
+
+
+def abandon(folder: Path, step: int) -> None:
+    shutil.rmtree(partial_folder(folder, step), ignore_errors=True)
+
+
+def delete(path: Path) -> None:
+    """Renames first, so that a folder half deleted is never taken for a damaged checkpoint."""
+    doomed = path.rename(path.with_suffix(_DELETED))
+    _sync(path.parent)
+    _remove(doomed)
+
+
+def _listing(folder: Path, suffix: str) -> list[tuple[int, Path]]:
+    try:
+        matches = [_NAME.fullmatch(name) for name in os.listdir(folder)]
+    except FileNotFoundError:
+        return []
+    return [(int(match[1]), folder / match[0]) for match in matches if match and (match[2] or "") == suffix]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)

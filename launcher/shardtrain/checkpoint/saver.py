@@ -1,0 +1,137 @@
+"""Saves checkpoints in the background."""
+
+import copy
+import errno
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_saver import save as save_with
+
+from shardtrain.checkpoint import folders
+from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.checkpoint.writer import Planner, Writer
+from shardtrain.core.axis import Axis
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.progress import activity
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """Every rank builds one and makes the same calls. A failed save raises on all ranks in the same call."""
+
+    def __init__(self, folder: str | os.PathLike[str], world: Axis, keep: int | None) -> None:
+        if keep is not None and keep < 1:
+            raise Refusal(f"checkpoint.keep must be 1 or more, or null to keep all, not {keep}.")
+        self.folder = Path(folder).absolute()
+        self._world, self._keep = world, keep
+        self._group = None
+        if world.group is not None and world.size > 1:
+            # Collectives from two threads on one group would meet in any order.
+            self._group = dist.new_group(dist.get_process_group_ranks(world.group), backend="gloo")
+        else:
+            warnings.filterwarnings("ignore", "torch.distributed is .*to save in a single process")
+        self._running: tuple[threading.Thread, Snapshot] | None = None
+        self._failure: ShardtrainError | None = None
+
+    def save(self, step: int, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> None:
+        """Starts a save, after the last has ended. `tensors` must not change until `release` or `close`."""
+        self.close()
+        snapshot = Snapshot(tensors)
+        writer = Writer(self.folder, step, self._world.rank, snapshot, copy.deepcopy(dict(values)))
+        # A daemon, so that a rank whose peers have died can still exit.
+        thread = threading.Thread(target=self._write, args=(step, snapshot, writer), name="save", daemon=True)
+        thread.start()
+        self._running = thread, snapshot
+
+    def release(self) -> None:
+        """Returns when the tensors may change. It costs nothing while no save is under way."""
+        if self._running is not None:
+            thread, snapshot = self._running
+            snapshot.release()
+            # Ranks must agree that the save is over, or one would raise and leave the rest waiting.
+            if not self._world.all_reduce(torch.tensor([int(thread.is_alive())], device="cpu")):
+                self.close()
+
+    def close(self) -> None:
+        """Waits for the save under way to be committed. More saves may follow."""
+        if self._running is None:
+            return
+        thread, _ = self._running
+        if thread.is_alive():
+            with activity("Saving a checkpoint"):
+                thread.join()
+        failure, self._running, self._failure = self._failure, None, None
+        if failure is not None:
+            raise failure
+
+    def _write(self, step: int, snapshot: Snapshot, writer: Writer) -> None:
+        leads = self._world.rank == 0
+        try:
+            save_with(
+                {},
+                storage_writer=writer,
+                planner=Planner(snapshot),
+                process_group=self._group,
+                no_dist=self._group is None,
+            )
+        except (CheckpointException, Exception) as error:
+            self._failure = ShardtrainError(
+                f"Could not save step {step} in {self.folder}: {_explain(error)} "
+                "Earlier checkpoints are whole."
+            )
+            self._failure.__cause__ = error
+            if leads:
+                folders.abandon(self.folder, step)
+        else:
+            if leads:
+                log.debug("Saved %s.", folders.step_folder(self.folder, step))
+                self._prune(step)
+        finally:
+            snapshot.forget(snapshot.shapes)
+
+    def _prune(self, newest: int) -> None:
+        """Later steps are left alone: they are from before a resume, and must not crowd this one out."""
+        if self._keep is None:
+            return
+        num_kept = 1
+        try:
+            for step, path in folders.committed(self.folder).items():
+                if step < newest and num_kept < self._keep:
+                    num_kept += _looks_whole(path)
+                elif step < newest:
+                    folders.delete(path)
+        except OSError as error:
+            log.warning("Could not delete an old checkpoint: %s. Delete it by hand to free the space.", error)
+
+
+def _looks_whole(path: Path) -> bool:
+    try:
+        Checkpoint.open(path).verify_sizes()
+    except Refusal:
+        return False
+    return True
+
+
+def _explain(error: BaseException) -> str:
+    rank = 0
+    if isinstance(error, CheckpointException):
+        rank = min(error.failures)
+        error = error.failures[rank][0]
+    where = f" on rank {rank}" if rank else ""
+    if not isinstance(error, OSError) or not error.strerror:
+        return f"{str(error).rstrip('.')}{where}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the disk is full{where}. Free some space or lower checkpoint.keep, then resume."
+    if error.errno == errno.ENOENT and rank:
+        return f"rank {rank} cannot see that folder. Put hydra.run.dir on a file system that all hosts share."
+    return f"{error.strerror}{where}. Make that folder writable, then resume."

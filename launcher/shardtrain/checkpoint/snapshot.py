@@ -1,0 +1,89 @@
+"""Holds a rank's part of the state still while it is written, copying no more of it than it must."""
+
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import torch
+
+from shardtrain.checkpoint.manifest import Entry
+from shardtrain.core.layout import Layout
+
+CHUNK_BYTES = 4 * 2**20
+"""The unit of checksums, and so the most that a reader reads beyond either end of what it needs."""
+COPY_BYTES = 256 * 2**20
+"""The most host memory that a rank spends so that training need not wait for the disk."""
+
+Block = tuple[torch.Size, torch.Tensor]
+"""A view of a local tensor, after the logical index of its first element."""
+PieceId = tuple[str, torch.Size]
+
+
+def blocks_of(tensor: torch.Tensor) -> Iterator[Block]:
+    layout, local = Layout.of(tensor), torch.atleast_1d(tensor.detach())
+    if local.shape != layout.local_shape:
+        raise ValueError(
+            f"{layout.name} has the shape {list(local.shape)}, but its Layout {layout.local_shape}"
+        )
+    for rectangle in layout.rectangles():
+        yield torch.Size(side.start for side in rectangle.logical), local[rectangle.local]
+
+
+def _cut(start: torch.Size, block: torch.Tensor) -> Iterator[Block]:
+    if block.nbytes <= CHUNK_BYTES:
+        yield start, block
+        return
+    dim = next(dim for dim, size in enumerate(block.shape) if size > 1)
+    length = max(1, CHUNK_BYTES * block.shape[dim] // block.nbytes)
+    for index, part in enumerate(block.split(length, dim)):
+        yield from _cut(torch.Size([*start[:dim], start[dim] + index * length, *start[dim + 1 :]]), part)
+
+
+class Snapshot:
+    """Views of the live tensors. The writer takes pieces from the front, `release` from the back."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.entries = {
+            key: Entry(Layout.of(tensor).shape, str(tensor.dtype).removeprefix("torch."))
+            for key, tensor in tensors.items()
+        }
+        self._pieces = {
+            (key, start): piece
+            for key, tensor in tensors.items()
+            if Layout.of(tensor).counts
+            for block in blocks_of(tensor)
+            for start, piece in _cut(*block)
+        }
+        self.shapes = {piece_id: piece.shape for piece_id, piece in self._pieces.items()}
+        self._live = set(self._pieces)
+        self._changed = threading.Condition()
+
+    def drain(self, wanted: Collection[PieceId]) -> Iterator[tuple[PieceId, torch.Tensor]]:
+        """Yields the wanted pieces. Each stays as it is until the next is asked for."""
+        self.forget([piece_id for piece_id in self.shapes if piece_id not in wanted])
+        for piece_id in self.shapes:
+            with self._changed:
+                piece = self._pieces.pop(piece_id, None)
+            if piece is not None:
+                yield piece_id, piece
+                self.forget([piece_id])
+
+    def forget(self, piece_ids: Iterable[PieceId]) -> None:
+        with self._changed:
+            for piece_id in piece_ids:
+                self._pieces.pop(piece_id, None)
+                self._live.discard(piece_id)
+            self._changed.notify_all()
+
+    def release(self) -> None:
+        """Returns once the live tensors will not be read again."""
+        room = COPY_BYTES
+        for piece_id in reversed(self.shapes):
+            with self._changed:
+                if piece_id in self._live and (piece := self._pieces.get(piece_id)) is not None:
+                    room -= piece.nbytes
+                    if room < 0:
+                        break
+                    self._pieces[piece_id] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    self._live.remove(piece_id)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._live)
