@@ -138,10 +138,8 @@ def _tokenized(source: Source, settings: TextSettings, tokenizer: Path, digest: 
                 facts = write_stream(*arguments)
         if paired and facts["cut"]["count"]:
             facts["cut"]["first"] = source.stored(facts["cut"]["first"])
-        left_out = {
-            kind: [count, source.stored(first)] for kind, (count, first) in documents.left_out.items()
-        }
-        return facts | {"documents": documents.count, "left_out": left_out}
+        notes = {kind: [count, source.stored(first)] for kind, (count, first) in documents.notes.items()}
+        return facts | {"documents": documents.count, "notes": notes}
 
     inputs = [source.inputs(), digest, [settings.seq_len, settings.pack] if paired else None]
     folder, facts = cached("tokens", inputs, build)
@@ -153,8 +151,8 @@ def _tokenized(source: Source, settings: TextSettings, tokenizer: Path, digest: 
 
 
 def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
-    for kind, (count, first) in facts.get("left_out", {}).items():
-        log.warning(f"{source.key}: left out {count:,} {kind} (first: {source.place(first)}).")
+    for kind, (count, first) in facts.get("notes", {}).items():
+        log.warning(f"{source.key}: {count:,} {kind} (first: {source.place(first)}).")
     if (cut := facts.get("cut")) and cut["count"]:
         prompts = f", {cut['prompts']:,} of them in the prompt" if cut["prompts"] else ""
         log.warning(

@@ -46,8 +46,9 @@ def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[st
             valid = newlines.decode(_valid_start(decoder, block), final=True)
             binary = encoding == "utf-8" and b"\0" in block
             raise _not_text(Place(path, line + valid.count("\n")), None if binary else encoding) from None
-        if (nul := text.find("\0")) >= 0:
-            raise _not_text(Place(path, line + text.count("\n", 0, nul)), None)
+        # Scraped text has a stray NUL now and then. Archives and damaged files have many.
+        if text.count("\0") > 1 + len(text) // 100:
+            raise _not_text(Place(path, line + text.count("\n", 0, text.index("\0"))), None)
         line += text.count("\n")
         if text:
             yield text
@@ -79,7 +80,7 @@ def _valid_start(decoder: codecs.IncrementalDecoder, block: bytes) -> str:
 def _not_text(where: Place, encoding: str | None) -> Refusal:
     if encoding is None:
         return Refusal(
-            f"{where}: the file has zero bytes, so it is not text. Unpack an archive, save a spreadsheet "
+            f"{where}: this is binary data, not text. Unpack an archive, save a spreadsheet "
             "as CSV and text as UTF-8, or leave the file out with a glob such as 'folder/*.txt'."
         )
     return Refusal(

@@ -35,10 +35,9 @@ class Piece(NamedTuple):
         """Where `text[index]` came from, for a message."""
         if self.where is None:
             return "The prompt"
-        file, number = self.where
-        return str(
-            Place(file, number + (self.text.count("\n", 0, index) if format_of(file) == "text" else 0))
-        )
+        if format_of(self.where.file) != "text":
+            return str(self.where)
+        return str(Place(self.where.file, self.where.number + self.text.count("\n", 0, index)))
 
 
 @dataclass
@@ -49,8 +48,8 @@ class Documents:
     settings: TextSettings
     is_default_corpus: bool = False
     count: int = 0
-    left_out: dict[str, tuple[int, Place]] = field(default_factory=dict)
-    """For each kind of thing that gave no tokens, how many there were, and the first."""
+    notes: dict[str, tuple[int, Place]] = field(default_factory=dict)
+    """For each thing that the user should hear of, how often it happened, and where first."""
 
     def recipe(self) -> list[object]:
         """All that decides the pieces, apart from the files' bytes."""
@@ -60,7 +59,7 @@ class Documents:
         return [formats, fields, template, settings.encoding, self.is_default_corpus]
 
     def pieces(self, advance: Advance) -> Iterator[Piece]:
-        self.count, self.left_out = 0, {}
+        self.count, self.notes = 0, {}
         for file in self.files:
             before = self.count
             for piece in self._file_pieces(file, advance):
@@ -68,11 +67,11 @@ class Documents:
                 yield piece
             # The standard library's empty __init__.py files are not the user's concern.
             if self.count == before and not self.is_default_corpus:
-                self._leave_out("file(s) with no text", Place(file))
+                self._note("file(s) have no text", Place(file))
 
-    def _leave_out(self, kind: str, where: Place) -> None:
-        count, first = self.left_out.get(kind, (0, where))
-        self.left_out[kind] = count + 1, first
+    def _note(self, kind: str, where: Place) -> None:
+        count, first = self.notes.get(kind, (0, where))
+        self.notes[kind] = count + 1, first
 
     def _fields(self) -> dict[str, str]:
         prompt, completion = self.settings.prompt_field, self.settings.completion_field
@@ -90,8 +89,11 @@ class Documents:
             return
         for where, values in read_records(file, self._fields(), self.settings.encoding, advance):
             if not any(values):
-                self._leave_out("empty record(s)" if values else "line(s) above a table's header", where)
+                kind = "empty record(s)" if values else "line(s) above a table's header"
+                self._note(f"{kind} were left out", where)
                 continue
+            if not all(values):
+                self._note(f"record(s) have an empty {'completion' if values[0] else 'prompt'}", where)
             prompt, body = apply_template(self.settings.template, *values) if values[1:] else ("", values[0])
             for text, lead in cut([prompt]):
                 yield Piece(text, lead, where, is_prompt=True, starts_document=not lead)

@@ -45,10 +45,13 @@ class Place(NamedTuple):
 
     file: Path
     number: int = 0
+    record: int = 0
+    """Within a JSON array, which may be all on one line."""
 
     def __str__(self) -> str:
         unit = "row" if format_of(self.file) == "Parquet" else "line"
-        return f"{named(self.file)}, {unit} {self.number}" if self.number else named(self.file)
+        within = [f"{name} {at}" for name, at in ((unit, self.number), ("record", self.record)) if at]
+        return ", ".join([named(self.file), *within])
 
 
 def _entries(key: str, value: Any) -> list[str]:

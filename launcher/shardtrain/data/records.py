@@ -86,8 +86,7 @@ def _column(where: Place, key: str, field: str, names: Sequence[str]) -> int:
 
 
 def _json_rows(path: Path, chunks: Iterator[str], fields: Fields) -> Rows:
-    for line, record in _JsonStream(path, chunks).values():
-        where = Place(path, line)
+    for where, record in _JsonStream(path, chunks).values():
         if isinstance(record, dict):
             names = list(record)
             yield where, [record[names[_column(where, key, field, names)]] for key, field in fields.items()]
@@ -103,11 +102,11 @@ class _JsonStream:
 
     def __init__(self, path: Path, chunks: Iterator[str]) -> None:
         self._path, self._chunks = path, chunks
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._at, self._line, self._record = "", 0, 1, 0
         # Numbers keep their spelling, as they would in a CSV file.
         self._decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
-    def values(self) -> Iterator[tuple[int, Any]]:
+    def values(self) -> Iterator[tuple[Place, Any]]:
         if self._peek() != "[":
             while self._peek():
                 yield self._value()
@@ -116,12 +115,13 @@ class _JsonStream:
         while (character := self._peek()) != "]":
             if not character:
                 raise self._broken("the file ends before the array's closing ]")
+            self._record += 1
             yield self._value()
             if self._peek() == ",":
                 self._at += 1
             elif self._peek() not in ("]", ""):
-                raise self._broken("a comma is missing before this record")
-        self._at += 1
+                raise self._broken("a comma is missing after it")
+        self._at, self._record = self._at + 1, 0
         if self._peek():
             raise self._broken("there is more after the array's closing ]")
 
@@ -133,7 +133,7 @@ class _JsonStream:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def _value(self) -> tuple[int, Any]:
+    def _value(self) -> tuple[Place, Any]:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
@@ -143,7 +143,7 @@ class _JsonStream:
                 # A record that only runs past the buffer fails at the buffer's end, or in its last string.
                 cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
                 if cut_short and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
-                    raise _too_long(Place(self._path, self._line)) from None
+                    raise _too_long(self._place()) from None
                 if not (cut_short and self._read_more()):
                     fault = error.msg.removesuffix(" at").removesuffix(" starting")
                     near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
@@ -151,9 +151,12 @@ class _JsonStream:
             else:
                 # A number could go on in the next chunk.
                 if end < len(self._text) - 2 or not self._read_more():
-                    line = self._line
+                    where = self._place()
                     self._move(end)
-                    return line, value
+                    return where, value
+
+    def _place(self) -> Place:
+        return Place(self._path, self._line, self._record)
 
     def _move(self, end: int) -> None:
         self._line += self._text.count("\n", self._at, end)
@@ -171,8 +174,7 @@ class _JsonStream:
         return bool(more)
 
     def _broken(self, cause: str) -> Refusal:
-        where = Place(self._path, self._line)
-        return Refusal(f"{where}: broken JSON: {cause}. Mend or remove that record.")
+        return Refusal(f"{self._place()}: broken JSON: {cause}. Mend or remove that record.")
 
 
 def _table_rows(path: Path, chunks: Iterator[str], fields: Fields, separators: str) -> Rows:
@@ -190,7 +192,9 @@ def _table_rows(path: Path, chunks: Iterator[str], fields: Fields, separators: s
     for index, title in enumerate(head[:above]):
         if title.strip(separators + " \n"):
             yield Place(path, index + 1), []
-    reader = csv.reader(chain(head[above:], lines), delimiter=separator, strict=True)
+    # A cell's leading space is part of its text, unless the header shows it to be part of the separator.
+    spaced = 0 < head[above].count(separator) == head[above].count(separator + " ")
+    reader = csv.reader(chain(head[above:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     where = Place(path, above + 1)
     try:
         header = next(reader)
@@ -225,7 +229,8 @@ def _find_header(head: list[str], wanted: Iterable[str], separators: str) -> tup
     candidates = []
     for index, line in enumerate(head):
         for separator in separators if line.strip(separators + " \n") else "":
-            cells = set(map(_plain, next(csv.reader([line[: 1 << 16]], delimiter=separator)))) - {""}
+            row = csv.reader([line[: 1 << 16]], delimiter=separator, skipinitialspace=True)
+            cells = set(map(_plain, next(row))) - {""}
             candidates.append((index, separator, cells))
     for index, separator, cells in candidates:
         # Below a line that is as wide, a cell that reads "text" is data.

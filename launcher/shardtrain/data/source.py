@@ -41,10 +41,10 @@ class Source:
 
     def stored(self, place: Place) -> list[int]:
         """A place as the cache keeps it, where it also serves copies of the files under other names."""
-        return [self.files.index(place.file), place.number]
+        return [self.files.index(place.file), place.number, place.record]
 
     def place(self, stored: list[int]) -> Place:
-        return Place(self.files[stored[0]], stored[1])
+        return Place(self.files[stored[0]], *stored[1:])
 
 
 def find_sources(settings: TextSettings) -> list[Source]:
