@@ -34,7 +34,7 @@ def format_of(path: Path) -> Format:
     return _FORMATS.get(path.suffix.lower(), "text")
 
 
-def named(path: Path) -> str:
+def named(path: Path | str) -> str:
     """A file's name for a message: short, and with no character that a terminal would act on."""
     name = str(path).removeprefix(os.getcwd() + os.sep)
     return name if name.isprintable() else ascii(name)
@@ -78,24 +78,29 @@ def _expand(key: str, entry: str) -> list[Path]:
     matches = [expanded] if os.path.exists(expanded) else glob.glob(expanded, recursive=True)
     if not matches:
         raise Refusal(f"{key}: {_why_missing(expanded)}")
-    files = {file for match in matches for file in _walk(key, Path(os.path.abspath(match)))}
+    files: dict[tuple[int, int, str], str] = {}
+    for file in sorted(file for match in matches for file in _walk(key, os.path.abspath(match))):
+        # A link to a folder can lead to one file by two routes.
+        folder, name = os.path.split(file)
+        status = os.stat(folder)
+        files.setdefault((status.st_dev, status.st_ino, name), file)
     if not files:
-        raise Refusal(f"{key}: {named(Path(entry))} holds no files, apart from any hidden ones.")
-    return sorted(files)
+        raise Refusal(f"{key}: {named(entry)} holds no files, apart from any hidden ones.")
+    return list(map(Path, files.values()))
 
 
-def _walk(key: str, path: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
+def _walk(key: str, path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     if not os.access(path, os.R_OK):
         cause = "permission is denied" if os.path.exists(path) else "it is a broken link"
         raise Refusal(f"{key}: {named(path)} cannot be read: {cause}.")
-    if path.is_file():
+    if os.path.isfile(path):
         yield path
-    elif not path.is_dir():
+    elif not os.path.isdir(path):
         raise Refusal(f"{key}: {named(path)} is a pipe or a device. Save the data to a file, and name that.")
     elif (real := os.path.realpath(path)) not in above:
-        for child in path.iterdir():
-            if not child.name.startswith(".") and child.name not in _LITTER:
-                yield from _walk(key, child, (*above, real))
+        for name in os.listdir(path):
+            if not name.startswith(".") and name not in _LITTER:
+                yield from _walk(key, os.path.join(path, name), (*above, real))
 
 
 def _why_missing(entry: str) -> str:

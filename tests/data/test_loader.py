@@ -1,0 +1,205 @@
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shardtrain.core.axis import Axis
+from shardtrain.core.batch import IGNORED
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.data.corpus import load_tokenizer, prepare
+from shardtrain.data.loader import Loader, text_datasets
+from shardtrain.data.order import Permutation
+from shardtrain.data.settings import TextSettings
+
+LAYOUTS = [(1, 12), (1, 1), (2, 3), (3, 2), (4, 1)]
+
+
+def loaders(dataset, dp=1, micro_batch_size=1, **options):
+    options = {"seed": 0, "shuffle": True, "batch_size": 12} | options
+    return [
+        Loader(dataset, micro_batch_size=micro_batch_size, data=Axis(dp, r), **options) for r in range(dp)
+    ]
+
+
+def in_order(batches_by_rank):
+    return sorted(
+        (micro for batch in batches_by_rank for micro in batch), key=lambda micro: micro.first_sample
+    )
+
+
+def counting(num_tokens, **settings):
+    np.save("count.npy", np.arange(num_tokens))
+    settings = TextSettings(**{"path": "count.npy", "seq_len": 4, "val_fraction": 0} | settings)
+    return text_datasets(prepare(settings, None), settings)
+
+
+class Noisy:
+    def __len__(self):
+        return 17
+
+    def __getitem__(self, index):
+        noise = torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
+        return {"index": index, "nested": {"noise": noise}, "num_targets": index + 1}
+
+
+def test_a_permutation_is_one_at_every_size():
+    for size in [*range(1, 70), 255, 256, 257, 1025]:
+        assert sorted(map(Permutation(size, size), range(size))) == list(range(size))
+
+
+def test_a_permutation_is_even_and_needs_no_table():
+    orders = Counter(tuple(map(Permutation(4, seed), range(4))) for seed in range(1200))
+    chi_square = sum((count - 50) ** 2 / 50 for count in orders.values())
+    assert len(orders) == 24 and chi_square < 50  # The 99.9th percentile for 23 degrees of freedom.
+    places = np.array(list(map(Permutation(10**15, 0), range(2000)))) / 10**15
+    assert np.histogram(places, 10, (0, 1))[0].min() > 150
+    assert abs(np.corrcoef(places[:-1], places[1:])[0, 1]) < 0.08
+
+
+def test_unshuffled_samples_are_windows_in_order_that_wrap_around():
+    train, val = counting(32, val_fraction=0.3)
+    (micro,) = loaders(train, 1, 3, batch_size=3, shuffle=False)[0].batch(4)
+    assert micro.inputs["input_ids"].tolist() == [[16, 17, 18, 19], [0, 1, 2, 3], [4, 5, 6, 7]]
+    assert torch.equal(micro.targets, micro.inputs["input_ids"] + 1)
+    assert (micro.num_targets, micro.first_sample, micro.targets.dtype) == (12, 4, torch.int64)
+    assert val.micro_batch(range(len(val)), 2, 0).targets.tolist() == [[23, 24, 25, 26], [27, 28, 29, 30]]
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order():
+    train, _ = counting(81)
+
+    def epochs(seed):
+        (micro,) = loaders(train, 1, 60, batch_size=60, seed=seed)[0].batch(0)
+        return (micro.inputs["input_ids"][:, 0] // 4).view(3, 20).tolist()
+
+    orders = epochs(0) + epochs(1)
+    assert all(sorted(order) == list(range(20)) for order in orders)
+    assert len(set(map(tuple, orders))) == 6
+
+
+@pytest.mark.parametrize(("dp", "micro_batch_size"), LAYOUTS)
+def test_a_batch_depends_on_its_position_alone(dp, micro_batch_size):
+    cases = [(counting(81)[0], lambda m: m.targets), (Noisy(), lambda m: m.inputs["nested"]["noise"])]
+    for dataset, values in cases:
+        (stream,) = loaders(dataset, 1, 60, batch_size=60)[0].batch(0)
+        ranks = loaders(dataset, dp, micro_batch_size)
+        for position in (41, 0, 12, 41):
+            micros = in_order(rank.batch(position) for rank in ranks)
+            assert [m.first_sample for m in micros] == list(range(position, position + 12, micro_batch_size))
+            assert torch.equal(torch.cat(list(map(values, micros))), values(stream)[position : position + 12])
+    assert len(values(stream).unique()) == 180
+
+
+@pytest.mark.parametrize(("dp", "micro_batch_size"), LAYOUTS)
+@pytest.mark.parametrize(("limit", "expected"), [(None, range(17)), (99, range(17)), (5, [0, 3, 6, 10, 13])])
+def test_evaluation_counts_each_sample_once(dp, micro_batch_size, limit, expected):
+    def evaluated(dataset):
+        by_rank = [list(rank.evaluation(limit)) for rank in loaders(dataset, dp, micro_batch_size)]
+        assert len(set(map(len, by_rank))) == 1
+        assert {len(batch) for batches in by_rank for batch in batches} == {12 // dp // micro_batch_size}
+        return in_order(batch for batches in by_rank for batch in batches)
+
+    micros = evaluated(counting(69)[0])
+    assert {m.targets.shape for m in micros} == {(micro_batch_size, 4)}
+    targets = torch.cat([m.targets for m in micros])
+    assert targets[targets != IGNORED].tolist() == [4 * index + n for index in expected for n in (1, 2, 3, 4)]
+    assert sum(m.num_targets for m in micros) == 4 * len(expected)
+
+    micros = evaluated(Noisy())
+    assert all(len(m.inputs["index"]) for m in micros)
+    assert [index for m in micros if m.num_targets for index in m.inputs["index"].tolist()] == list(expected)
+    assert sum(m.num_targets for m in micros) == sum(index + 1 for index in expected)
+
+
+def test_a_users_batch_is_weighted_by_num_targets_or_else_by_samples():
+    def first(dataset, **options):
+        return loaders(dataset, 1, 3, shuffle=False, **options)[0].batch(0)[0]
+
+    assert (first(Noisy()).num_targets, set(first(Noisy()).inputs)) == (6, {"index", "nested"})
+    assert first(Noisy(), pass_num_targets=True).inputs["num_targets"].tolist() == [1, 2, 3]
+    assert (first([{"x": 1.0}]).num_targets, first([{"x": 1.0}]).targets) == (3, None)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "error", "message"),
+    [
+        (iter([]), Refusal, "not a map-style dataset"),
+        ([], Refusal, "has no samples"),
+        ([(1, 2)], ShardtrainError, r"list\[0\] is a tuple, not a dict"),
+        ([{"x": torch.ones(2)}, {"x": torch.ones(3)}], ShardtrainError, r"'x' of samples \[0, 1\]"),
+        ([{"x": 1}, {"x": 1, "y": 2}], ShardtrainError, "one lacks 'y'"),
+        ([{"num_targets": 0.5}], ShardtrainError, "whole number"),
+        ([{"num_targets": -1}], ShardtrainError, "whole number"),
+    ],
+)
+def test_faults_in_a_users_dataset(dataset, error, message):
+    with pytest.raises(error, match=message):
+        loaders(dataset, 1, 2, shuffle=False)[0].batch(0)
+
+
+def paired(pairs, **settings):
+    Path("pairs.jsonl").write_text("".join(json.dumps({"q": q, "a": a}) + "\n" for q, a in pairs))
+    fixed = {"path": "pairs.jsonl", "prompt_field": "q", "completion_field": "a"}
+    settings = TextSettings(**fixed | {"tokenizer": "bytes", "seq_len": 8, "val_fraction": 0} | settings)
+    corpus = prepare(settings, None)
+    return corpus, *text_datasets(corpus, settings)
+
+
+def shown(dataset):
+    """Each sample's inputs and targets: $ ends a text, _ is padding, and . does not count."""
+    micro = dataset.micro_batch(range(len(dataset)), len(dataset), 0)
+    assert micro.num_targets == (micro.targets != IGNORED).sum()
+    signs = {255: "$", 0: "_", IGNORED: "."}
+    rows = torch.stack([micro.inputs["input_ids"], micro.targets], 1).tolist()
+    return [tuple("".join(signs.get(token) or chr(token) for token in side) for side in row) for row in rows]
+
+
+def test_only_the_completion_and_its_end_count():
+    corpus, train, val = paired([("ab", "CD"), ("", "E"), ("f", ""), ("ghij", "KLMN")], val_fraction=0.25)
+    assert shown(train) == [("abCD____", ".CD$...."), ("$E______", "E$......"), ("f_______", "$.......")]
+    assert shown(val) == [("ghijKLMN", "...KLMN$")]
+    assert (corpus.num_train_tokens, corpus.num_val_tokens) == (10, 9)
+    assert shown(paired([("a", "B")], template="q{prompt}\\n: {completion}!")[1]) == [
+        ("qa\n: B!_", "... B!$.")
+    ]
+
+
+def test_packing_keeps_records_whole():
+    _, train, _ = paired([("ab", "CD"), ("e", "FG"), ("h", "I"), ("jklm", "NOP")], pack=True)
+    assert shown(train) == [("abCD$eFG", ".CD$.FG$"), ("hI______", "I$......"), ("jklmNOP_", "...NOP$.")]
+
+
+def test_a_record_cut_for_length_keeps_a_target_and_is_reported_every_time(caplog):
+    pairs = [("ab", "C"), ("abc", "DEFGHIJKL"), ("abcdefghijk", "L"), ("abcdefghijk", "LMNOPQRSTU")]
+    for _ in ("cold", "cached"):
+        caplog.clear()
+        assert shown(paired(pairs)[1])[1:] == [
+            ("abcDEFGH", "..DEFGHI"),
+            ("efghijkL", "......L$"),
+            ("hijkLMNO", "...LMNOP"),
+        ]
+        assert (
+            "3 of 4 records were cut to fit data.seq_len=8, 2 of them in the prompt "
+            "(first: pairs.jsonl, line 2). data.seq_len=21 would hold them all."
+        ) in caplog.text
+    caplog.clear()
+    paired(pairs, seq_len=21)
+    assert "cut" not in caplog.text
+
+
+def test_the_mask_and_the_packing_are_in_the_hash():
+    cases = [([("ab", "c")] * 2, False), ([("a", "bc")] * 2, False), ([("a", "bc")] * 2, True)]
+    assert len({paired(pairs, pack=pack)[0].hash for pairs, pack in cases}) == 3
+
+
+def test_a_prompt_has_the_tokens_that_sampling_will_give_it():
+    corpus, train, _ = paired([("say some", "thing nice"), ("something", " something")] * 9, tokenizer="bpe")
+    tokenizer = load_tokenizer(corpus.tokenizer_folder)
+    micro = train.micro_batch([0], 1, 0)
+    prompt, targets = tokenizer.encode("say some"), micro.targets[0].tolist()
+    assert micro.inputs["input_ids"][0, : len(prompt)].tolist() == prompt
+    assert tokenizer.decode([token for token in targets if token != IGNORED]) == "thing nice<|endoftext|>"

@@ -1,0 +1,91 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from shardtrain.core.errors import Refusal
+from shardtrain.data.settings import TextSettings, apply_template, check, unused_keys
+
+PAIR = {"prompt_field": "q", "completion_field": "a"}
+
+
+@pytest.fixture(autouse=True)
+def files(own_folder):
+    Path("corpus").mkdir()
+    Path("empty").mkdir()
+    for name in ("corpus/story.txt", "rows.jsonl", "train.bin"):
+        Path(name).touch()
+    os.mkfifo("pipe")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"path": "corpus/Storry.txt"},
+            "data.path: corpus/Storry.txt does not exist. Did you mean corpus/story.txt",
+        ),
+        ({"val_path": "corpos/story.txt"}, "data.val_path: .* Did you mean corpus/story.txt"),
+        ({"path": "zzz/*.csv"}, "matches no file. Relative paths start from /"),
+        ({"path": "\x1b[2Jzzz"}, r"'\\x1b\[2Jzzz' matches no file"),
+        ({"path": "s3://bucket/a.txt"}, "is a URL"),
+        ({"path": "empty"}, "holds no files"),
+        ({"path": "pipe"}, "is a pipe"),
+        ({"path": []}, "names no file"),
+        ({"path": ""}, "names no file"),
+        ({"path": {"a": "b"}}, "names no file"),
+        ({"seq_len": 0}, "data.seq_len=0"),
+        ({"val_fraction": 1.0}, "data.val_fraction=1.0"),
+        ({"val_fraction": float("nan")}, "data.val_fraction=nan"),
+        ({"encoding": "cp1525"}, "Did you mean cp1252"),
+        ({"encoding": "base64"}, "not a known encoding"),
+        ({"tokenizer": "char"}, "Did you mean chars"),
+        ({"tokenizer": "./missing"}, "is not a folder"),
+        ({"path": "rows.jsonl", "prompt_field": "q"}, "data.completion_field is not"),
+        ({"path": "rows.jsonl", "prompt_field": "q", "completion_field": "q"}, "are both 'q'"),
+        ({"path": "rows.jsonl", "template": "{completion}{prompt}", **PAIR}, "data.template"),
+        ({"path": "corpus", **PAIR}, "story.txt has no fields"),
+        (PAIR, "the default corpus has no fields"),
+        ({"path": ["train.bin", "corpus"]}, "mixes token files"),
+        ({"val_path": "train.bin"}, "mixes token files .*the default corpus"),
+    ],
+)
+def test_refusals(settings, message):
+    with pytest.raises(Refusal, match=message):
+        check(TextSettings(**settings))
+
+
+def test_it_is_a_structured_config_whose_path_may_be_a_list():
+    config = OmegaConf.merge(TextSettings, OmegaConf.from_dotlist(["path=[corpus,rows.jsonl]", "seq_len=8"]))
+    settings = OmegaConf.to_object(config)
+    assert settings == TextSettings(path=["corpus", "rows.jsonl"], seq_len=8)
+    assert unused_keys(TextSettings(**config)) == unused_keys(settings)
+
+
+def test_unused_keys():
+    def unused(**settings):
+        return set(unused_keys(TextSettings(**settings)))
+
+    assert unused() == {"text_field", "template", "pack", "encoding"}
+    assert unused(path="rows.jsonl") == {"template", "pack"}
+    assert unused(path="rows.jsonl", val_path="rows.jsonl", **PAIR) == {"text_field", "val_fraction"}
+    assert unused(path="train.bin") == {"text_field", "template", "pack", "tokenizer", "encoding"}
+
+
+def test_a_template_leaves_the_records_own_text_alone():
+    masked, counted = apply_template("Q: {prompt}\\nA: {completion}.", "{completion} \\n ", "{prompt}")
+    assert (masked, counted) == ("Q: {completion} \\n \nA:", " {prompt}.")
+    assert apply_template("{prompt}{completion}", "a ", "b") == ("a ", "b")
+
+
+def test_settings_import_nothing_heavy_and_preparing_needs_no_torch():
+    script = (
+        "import sys, shardtrain.data.settings\n"
+        "assert not {'numpy', 'tokenizers', 'torch'} & set(sys.modules)\n"
+        "import shardtrain.data.corpus\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
