@@ -9,15 +9,10 @@ void update_chunk(Chunk<ADAM_COLUMNS> chunk, const Scaling effective, const Adam
   const Operand exp_avgs{chunk[EXP_AVG].data, FP32}, exp_avg_sqs{chunk[EXP_AVG_SQ].data, FP32};
   const Operand grads = chunk[GRAD], weights = chunk[WEIGHTS];
   for_vectors(chunk.size, [&](int index, int count) INLINE_LAMBDA {
-#ifdef PF
-    prefetch(masters, index, PF);
-    prefetch(grads, index, PF);
-    prefetch(exp_avgs, index, PF);
-    prefetch(exp_avg_sqs, index, PF);
-#endif
-#ifdef PW
-    prefetch(weights, index, PW);
-#endif
+    prefetch(masters, index, 1024);
+    prefetch(grads, index, 1024);
+    prefetch(exp_avgs, index, 1024);
+    prefetch(exp_avg_sqs, index, 1024);
     Floats master = load(masters, index, count);
     Floats exp_avg = load(exp_avgs, index, count), exp_avg_sq = load(exp_avg_sqs, index, count);
     step.update(master, effective(load(grads, index, count)), exp_avg, exp_avg_sq);
@@ -28,11 +23,9 @@ void update_chunk(Chunk<ADAM_COLUMNS> chunk, const Scaling effective, const Adam
     store(masters, index, count, master);
     store(exp_avgs, index, count, exp_avg);
     store(exp_avg_sqs, index, count, exp_avg_sq);
-#ifdef NT
-    if (weights.data && count == LANES) { _mm_stream_si128((__m128i*)(weights.data + 2 * index), (__m128i)to_fp16(master)); return; }
-#endif
-    if (weights.data) store(weights, index, count, master);
+    if (weights.data) stream(weights, index, count, master);
   });
+  end_streaming();
 }
 
 }  // namespace

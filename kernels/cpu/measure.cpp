@@ -44,7 +44,7 @@ Scan scan(char* data, int size, int limit) {
   for (const int paired = size - size % PAIR; index < paired;) {
     Floats even{}, odd{};
     for (const int stop = index + SPAN < paired ? index + SPAN : paired; index < stop; index += PAIR) {
-      prefetch(from, index, 2048);
+      prefetch(from, index, 4096);
       even += terms(index, LANES);
       odd += terms(index + LANES, LANES);
     }

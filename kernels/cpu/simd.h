@@ -19,6 +19,7 @@ constexpr int LANES = 4;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int Ints __attribute__((vector_size(LANES * 4)));
@@ -107,6 +108,25 @@ INLINE void store(Operand to, int index, int count, Floats values) {
   store_as(to.data, index, count, to.dtype == FP16 ? to_fp16(values) : to_bf16(values));
 }
 
+// For an operand that is only written: on x86 this spares reading each line first. Follow with `end_streaming`.
+INLINE void stream(Operand to, int index, int count, Floats values) {
+#if defined(__AVX2__)
+  if (to.dtype != FP32 && count == LANES && (size_t)to.data % 16 == 0) {
+    const Shorts bits = to.dtype == FP16 ? to_fp16(values) : to_bf16(values);
+    for (int lane = 0; lane < LANES; lane += 8)
+      _mm_stream_si128((__m128i*)(to.data + 2 * (index + lane)), _mm_loadu_si128((const __m128i*)&bits + lane / 8));
+    return;
+  }
+#endif
+  store(to, index, count, values);
+}
+
+INLINE void end_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Hardware prefetchers stop at each page, and cannot keep one core busy on their own.
 INLINE void prefetch(Operand from, int index, int bytes_ahead) {
   __builtin_prefetch((const void*)((size_t)from.data + index * (from.dtype == FP32 ? 4 : 2) + bytes_ahead));
@@ -119,5 +139,3 @@ INLINE void for_vectors(int size, Body body) {
   for (; index + LANES <= size; index += LANES) body(index, LANES);
   if (index < size) body(index, size - index);
 }
-
-#define INLINE_LAMBDA __attribute__((always_inline))
