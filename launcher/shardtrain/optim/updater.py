@@ -1,7 +1,7 @@
 """Applies an optimizer to shards: unscale, clip, update, Lookahead and the 16-bit copy."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -110,10 +110,11 @@ class Updater:
             self._after_load.append(partial(self._slow[shard].copy_, shard.master.detach()))
         return tensors
 
-    def reset_slow(self) -> None:
+    def reset_slow(self, shards: Collection[Shard] | None = None) -> None:
         """Restarts Lookahead from the masters, after they were overwritten."""
         for shard, slow in self._slow.items():
-            slow.copy_(shard.master.detach())
+            if shards is None or shard in shards:
+                slow.copy_(shard.master.detach())
 
     def _group(self, shard: Shard) -> Group:
         # By position, because `load_state_dict` replaces the groups.
