@@ -168,6 +168,10 @@ def test_only_the_completion_and_its_end_count():
     ]
 
 
+def test_a_completion_that_already_ends_the_text_does_so_once():
+    assert shown(paired([("a", "B<|endoftext|>")])[1]) == [("aB______", "B$......")]
+
+
 def test_packing_keeps_records_whole():
     _, train, _ = paired([("ab", "CD"), ("e", "FG"), ("h", "I"), ("jklm", "NOP")], pack=True)
     assert shown(train) == [("abCD$eFG", ".CD$.FG$"), ("hI______", "I$......"), ("jklmNOP_", "...NOP$.")]

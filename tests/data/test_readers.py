@@ -131,6 +131,11 @@ def test_a_named_encoding(documents_in):
     assert documents_in("a.txt", encoding="cp1252") == ["one\ntwo\ncafé €"]
 
 
+def test_a_stray_nul_and_a_cells_own_leading_space_are_text(documents_in):
+    Path("a.csv").write_text("id,text\n1, one\0\n")
+    assert documents_in("a.csv") == [" one\0"]
+
+
 GOOD = b'{"text": "fine"}\n'
 
 

@@ -153,6 +153,13 @@ def test_a_tokenizer_that_cannot_be_loaded(prepared):
         prepared("a.txt", tokenizer=".")
 
 
+@pytest.mark.parametrize("name", ["bpe", "chars"])
+def test_no_text_to_learn_from(name, prepared):
+    Path("a.txt").touch()
+    with pytest.raises(Refusal, match="holds no text"):
+        prepared("a.txt", tokenizer=name)
+
+
 def test_bpe_learns_from_a_bounded_sample_of_all_the_data():
     sample = vocabularies.bpe_sample((f"{number:1000}" for number in range(10_000)), 1024)
     assert 400_000 < sum(map(len, sample)) <= 512 * 1024

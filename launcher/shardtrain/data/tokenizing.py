@@ -88,6 +88,8 @@ def _records(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Pl
     def finish(parts: list[tuple[Piece, Ids]]) -> tuple[Place | None, Ids, Ids]:
         prompt = np.concatenate([start, *(ids for piece, ids in parts if piece.is_prompt)])
         completion = np.concatenate([*(ids for piece, ids in parts if not piece.is_prompt), end])
+        if len(completion) > 1 and completion[-2] == end[0]:  # A chat template may end the text itself.
+            completion = completion[:-1]
         # The first token of a sample is never a target, so something must come before the completion.
         return parts[0][0].where, prompt if len(prompt) else end, completion
 
