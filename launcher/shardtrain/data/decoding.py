@@ -64,7 +64,7 @@ def _encoding_of(head: bytes, chosen: str | None) -> str:
         return chosen
     # UTF-8 text has no zero bytes. In UTF-16, spaces, digits and Latin letters all have one, on one side.
     even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(8 * min(even, odd), len(head) // 32):
+    if max(even, odd) > max(8 * min(even, odd), len(head) // 32, 1):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 
