@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.elastic.agent.server.api import (
     RunResult,
     SimpleElasticAgent,
@@ -10,7 +10,7 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerSpec,
     WorkerState,
 )
-from torch.distributed.elastic.events import Event, EventSource
+from torch.distributed.elastic.events.api import Event, EventSource
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
@@ -32,7 +32,7 @@ class _Alone(StaticTCPRendezvous):
         super().__init__("127.0.0.1", 0, rank=0, world_size=1, run_id="shardtrain", timeout=0)
 
     def next_rendezvous(self) -> RendezvousInfo:
-        return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo(self.master_addr, self.master_port))
+        return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(self.master_addr, self.master_port))
 
 
 class _Agent(SimpleElasticAgent):

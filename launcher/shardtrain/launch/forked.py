@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import signals, worker
@@ -87,10 +87,10 @@ def run(
         os._exit(0)
 
 
-def _store(job: "Job", rank: int, listener: socket.socket) -> dist.Store:
+def _store(job: "Job", rank: int, listener: socket.socket) -> Store:
     with listener:
         address, port = listener.getsockname()
-        return dist.TCPStore(
+        return TCPStore(
             address,
             port,
             is_master=rank == 0,

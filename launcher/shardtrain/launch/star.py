@@ -20,6 +20,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.cluster import GivenRanks
@@ -60,8 +61,8 @@ class Star:
         # torchrun's agents count only their own failures.
         self.restarts: int = max(self.share(given.restarts))
 
-    def store(self) -> dist.Store:
-        return dist.PrefixStore(f"shardtrain/{self._token}/{self.round}", self._store)
+    def store(self) -> Store:
+        return PrefixStore(f"shardtrain/{self._token}/{self.round}", self._store)
 
     def send(self, message: Any) -> None:
         """From rank 0 to all others, or from another to rank 0."""
@@ -139,9 +140,9 @@ class Star:
             return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
         return socket.create_server(("", port), backlog=4096)
 
-    def _open_store(self) -> dist.Store:
+    def _open_store(self) -> Store:
         serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        return dist.TCPStore(
+        return TCPStore(
             self._host,
             self._given.port,
             is_master=serves,
@@ -174,7 +175,7 @@ class Star:
                 link.sendall(f"{token} {self.rank}".encode())
                 if link.recv(1) == b"!":
                     self._keep(0, link)
-                    return token
+                    return str(token)
             time.sleep(0.1)
         raise TimeoutError("rank 0 did not answer")
 

@@ -89,7 +89,8 @@ class Attempt:
         if (pid := os.fork()) == 0:
             try:
                 inherited = (process.reports for process in self._ranks)
-                for end in (self._caller.connection, self._caller.channel, ours, *inherited):
+                self._caller.channel.close()
+                for end in (self._caller.connection, ours, *inherited):
                     end.close()
                 forked.adopt(self._request, self._caller.streams, server, stacks_in)
                 forked.run(self._job, rank, self._restarts, listener, pulse, theirs)
@@ -175,8 +176,9 @@ class Attempt:
         for rank, process in enumerate(self._ranks):
             stacks = process.read_stacks(max(deadline - time.monotonic(), 0))
             log_stack(self._job.log_file, rank, stacks or "It did not answer.")
-            frame = re.search(r'Current thread.*\n +File "(.*)", line (\d+) in (.*)', stacks)
-            place = f"at {frame[1]}:{frame[2]} in {frame[3]}" if frame else "no answer"
+            # The innermost frame of each thread. The main thread comes last.
+            frames = re.findall(r'hread 0x.*\n +File "(.*)", line (\d+) in (.*)', stacks)
+            place = "at {}:{} in {}".format(*frames[-1]) if frames else "with no answer"
             place = "finished" if process.outcome is not None else place
             places.setdefault(f"suspended {place}" if suspended[rank] else place, []).append(str(rank))
         # Most ranks wait in the same collective. The odd one out is the likely cause, so it comes first.

@@ -108,12 +108,15 @@ class Watcher:
         while True:
             if (own := self._look()) is not None:
                 outcomes.setdefault(0, own)
+                deadline = min(deadline, time.monotonic() + self._job.timeout + GRACE_SECONDS)
             for rank, message in self._star.receive(
                 self._star.peers.keys() - outcomes, _POLL_SECONDS
             ).items():
                 outcomes[rank] = _decoded(message, rank)
             failed = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
             if len(outcomes) == self._job.world_size or time.monotonic() > deadline:
+                if not failed and len(outcomes) < self._job.world_size:
+                    failed.append(failures.from_stall(self._job.timeout, self._job.log_file))
                 verdict = failures.cause(failed) if failed else outcomes[0]
                 self._star.send(_encoded(verdict))
                 return verdict

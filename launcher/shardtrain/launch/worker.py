@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Pulse, Rank
@@ -36,7 +37,7 @@ def collective_timeout(job: "Job") -> timedelta:
 
 def work(
     job: "Job",
-    store: dist.Store,
+    store: Store,
     pulse: Pulse,
     *,
     rank: int,

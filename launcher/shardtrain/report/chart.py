@@ -1,7 +1,7 @@
 """Line charts as inline SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
@@ -47,12 +47,12 @@ def chart(title: str, series: Sequence[Series], width: int = 480, legend: str = 
     known = [(step, value) for one in series for step, value in one.points if value is not None]
     if not known:
         return ""
-    steps, values = zip(*known, strict=True)
+    steps, values = [step for step, _ in known], [value for _, value in known]
     first, last = min(steps), max(max(steps), min(steps) + 1)
     # On a linear scale, one run that diverges would flatten all the others.
     middle = min(_median(one) for one in series)
     logarithmic = min(values) > 0 and max(values) > 30 * middle
-    scale = math.log10 if logarithmic else float
+    scale: Callable[[float], float] = math.log10 if logarithmic else float
     low, high = scale(min(values)), scale(max(values))
     margin = max((high - low) * 0.04, abs(high) * 1e-3) or 1
     low, high = low - margin, high + margin

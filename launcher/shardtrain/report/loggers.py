@@ -1,9 +1,9 @@
 """The optional loggers. Each is a context manager that yields a function to log with."""
 
-import hashlib
 import importlib.util
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +12,7 @@ from typing import Any
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.report.records import RunHeader
+from shardtrain.report.run_files import replace_file
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +45,14 @@ def _wandb(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
     import wandb
 
     run_dir = Path(header.run_dir).absolute()
+    # Kept in the folder, so that a resumed run continues the same charts.
+    id_file = run_dir / "wandb" / "run_id"
+    if not id_file.exists():
+        replace_file(id_file, [secrets.token_hex(8).encode()])
     try:
         run = wandb.init(
             dir=run_dir,
-            id=hashlib.blake2b(bytes(run_dir), digest_size=8).hexdigest(),
+            id=id_file.read_text().strip(),
             resume="allow",
             config=dict(config),
             settings=wandb.Settings(silent=True, console="off"),
@@ -61,10 +66,14 @@ def _wandb(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
         logger.info("Weights & Biases: %s", run.url)
     # Its own step counter drops what a resumed run logs again, so ours travels as a metric.
     run.define_metric("*", step_metric="step")
-    with run:
+    exit_code = 1
+    try:
         yield lambda step, metrics: run.log(
             {"step": step, **{name: value for name, value in metrics.items() if math.isfinite(value)}}
         )
+        exit_code = 0
+    finally:
+        run.finish(exit_code)  # As a context manager, it would print the traceback of a failure.
 
 
 LOGGERS: dict[str, Callable[[RunHeader, Mapping[str, Any]], AbstractContextManager[Log]]] = {

@@ -1,0 +1,45 @@
+"""What the command does in a process that torchrun or srun started."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from shardtrain.core.errors import ShardtrainError
+from shardtrain.launch.cluster import agree, given_ranks
+from shardtrain.launch.job import Job, run
+from shardtrain.report.console import print_error
+
+
+def main(folder, jobs):
+    """Runs the jobs as a sweep does, and leaves a line for each."""
+    given, status = given_ranks(), 0
+    name = agree("folder", f"chosen by rank {given.rank} on try {given.restarts}")
+    for options in jobs:
+        options = {"world_size": given.world_size, "payload": {}, **options}
+        options["payload"] = {"folder": str(folder), **options["payload"]}
+        sweep = options.pop("sweep", True)
+        target = f"launch.targets:{options.pop('target')}"
+        try:
+            result = run(Job(target, device="cpu", log_file=Path(folder, "log"), **options))
+        except ShardtrainError as error:
+            result, status = str(error), error.exit_status
+            if given.rank == 0:
+                print_error(result)
+            if not sweep:
+                break
+        with Path(folder, f"results{given.rank}").open("a") as file:
+            print(json.dumps([name, result]), file=file)
+    sys.exit(status)
+
+
+def as_task(environment, folder, jobs):
+    output = os.open(Path(folder, "output"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.update(environment)
+    main(folder, jobs)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

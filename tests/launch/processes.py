@@ -1,0 +1,23 @@
+"""Watches processes that a test has started."""
+
+import time
+from pathlib import Path
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+
+
+def noted_pids(folder):
+    """Each rank's id and its parent's, as `targets.note_pids` left them."""
+    return [tuple(map(int, path.read_text().split())) for path in sorted(folder.glob("pids*"))]
