@@ -147,6 +147,13 @@ def test_format_1_still_opens():
     torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
 
 
+def test_the_documented_reader_needs_only_numpy():
+    page, names = (Path(__file__).parents[2] / "docs" / "checkpoint-format.md").read_text(), {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    read = [names["read"](FIXTURE / "step_00000007", key).tolist() for key in ("matrix", "count")]
+    assert read == [counting((4, 3)).tolist(), 7]
+
+
 def test_metadata_is_read_without_torch():
     program = (
         "import sys; from shardtrain.checkpoint.stored import newest_sound;"

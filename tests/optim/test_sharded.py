@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +47,12 @@ class RowNormalized(torch.optim.Optimizer):
                 param.sub_((param.grad / scale).view_as(param), alpha=group["lr"])
 
 
+def documented(params, lr):
+    page, names = (Path(__file__).parents[2] / "docs" / "optimizers.md").read_text(), {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    return names["NormalizedSGD"](params, lr)
+
+
 OPTIMIZERS = {
     "adamw": AdamW,
     "sgd": partial(SGD, momentum=0.9, weight_decay=0.1),
@@ -57,6 +64,7 @@ OPTIMIZERS = {
     "torch-adamw": torch.optim.AdamW,
     "torch-nadam": torch.optim.NAdam,
     "user": RowNormalized,
+    "documented": documented,
 }
 # Logical shape, the dim that tensor ranks split (None: each holds it all), and the matrices fused in it.
 PARAMETERS = {

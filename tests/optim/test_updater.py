@@ -130,6 +130,13 @@ def test_step_hooks_see_one_step_with_true_gradients(kind):
     assert seen == [(1, None), pytest.approx(0.9)] and a.master.grad is None
 
 
+def test_momentum_can_be_turned_on_after_state_was_allocated():
+    updater, shards = setup(SGD)
+    updater.optimizer.param_groups[0]["momentum"] = 0.5
+    step(updater, shards, 2)
+    assert shards[0].master.unique().item() == pytest.approx(0.75)
+
+
 def test_a_subclass_keeps_its_own_step():
     class Twice(AdamW):
         def step(self):

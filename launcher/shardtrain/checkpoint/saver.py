@@ -134,4 +134,4 @@ def _explain(error: BaseException) -> str:
         return f"the disk is full{where}. Free some space or lower checkpoint.keep, then resume."
     if error.errno == errno.ENOENT and rank:
         return f"rank {rank} cannot see that folder. Put hydra.run.dir on a file system that all hosts share."
-    return f"{error.strerror}{where}. Make that folder writable, then resume."
+    return f"{error.strerror}{where}. Check that folder's disk, permissions and size limits, then resume."

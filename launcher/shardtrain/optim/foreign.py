@@ -29,10 +29,10 @@ def _rehearse(
 ) -> dict[str, Any]:
     """Steps `param` by each of `grads` with a copy of `optimizer`, and returns the state that it kept."""
     double = object.__new__(type(optimizer))
-    shallow = (list, dict, set, torch.Tensor)
-    vars(double).update(
-        {k: copy.copy(v) if isinstance(v, shallow) else v for k, v in vars(optimizer).items()}
-    )
+    for name, value in vars(optimizer).items():
+        if isinstance(value, torch.Tensor):
+            value = value.clone()
+        vars(double)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
     vars(double).pop("step", None)  # An LR scheduler's wrapper, bound to the original.
     double._optimizer_step_pre_hooks.clear()
     double._optimizer_step_post_hooks.clear()

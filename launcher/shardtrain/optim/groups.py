@@ -103,7 +103,7 @@ def _takes_weight_decay(optimizer: Callable[..., Any]) -> bool:
 
 
 def _embeddings_and_head(model: nn.Module) -> set[nn.Parameter]:
-    """The head is what the Plan splits by token; failing that, the last Linear as wide as a table."""
+    """The head is what the Plan splits by token, or the widest Linear that fits a table, or the last."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     plan = Plan.of(model)
     styles = plan.styles(model) if plan else {}
@@ -111,5 +111,6 @@ def _embeddings_and_head(model: nn.Module) -> set[nn.Parameter]:
     if all(module in tables for module in heads):
         linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
         sizes = {table.num_embeddings for table in tables}
-        heads = sorted(linears, key=lambda layer: layer.out_features * (layer.out_features in sizes))[-1:]
+        linears.sort(key=lambda layer: layer.out_features if layer.out_features in sizes else 0)
+        heads = [*linears[-1:]]
     return {param for module in (*tables, *heads) for param in module.parameters()}

@@ -49,10 +49,10 @@ class Settings:
         known = [entry.name for entry in fields(cls) if entry.name != "_target_"]
         for key in given:
             if key not in known:
-                raise Refusal(
-                    f"{cls.section}.{key} is not a setting of {cls._target_}. {suggest(key, known)}"
-                )
-        settings = cls(**{key: list(v) if OmegaConf.is_list(v) else v for key, v in given.items()})
+                name = cls.__name__.removesuffix("Settings")
+                raise Refusal(f"{cls.section}.{key} is not a setting of {name}. {suggest(key, known)}")
+        plain: dict[str, Any] = {key: list(v) if OmegaConf.is_list(v) else v for key, v in given.items()}
+        settings = cls(**plain)
         settings.check()
         return {key: value for key, value in asdict(settings).items() if key in known}
 
@@ -78,7 +78,7 @@ def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
         cls.__annotations__ = {key: types[key] for key in defaults}
         for key, value in defaults.items():
             setattr(cls, key, field(default_factory=value.copy) if isinstance(value, list) else value)
-        (OPTIMIZERS if cls.section == "optimizer" else SCHEDULES)[cls._target_] = cls
+        (OPTIMIZERS if cls.section == "optimizer" else SCHEDULES)[defaults["_target_"]] = cls
         return cls
 
     return decorate

@@ -18,6 +18,8 @@ class SGD(ShardOptimizer):
             if group["weight_decay"]:
                 grad = grad.add(param, alpha=group["weight_decay"])
             if momentum := group["momentum"]:
+                if "momentum_buffer" not in state:  # A scheduler may turn momentum on.
+                    state["momentum_buffer"] = param.new_zeros(param.shape)
                 velocity = state["momentum_buffer"].mul_(momentum).add_(grad)
                 grad = grad.add(velocity, alpha=momentum) if group["nesterov"] else velocity
             param.sub_(grad, alpha=group["lr"])

@@ -107,7 +107,7 @@ class Updater:
         if self.lookahead_k and _SLOW in saved:
             tensors[_SLOW] = self._slow[shard]
         elif self.lookahead_k:
-            self._after_load.append(partial(self._slow[shard].copy_, shard.master.detach()))
+            self._after_load.append(partial(self.reset_slow, [shard]))
         return tensors
 
     def reset_slow(self, shards: Collection[Shard] | None = None) -> None:
