@@ -1,7 +1,8 @@
 """Faults that the user can fix. Each is shown as one message, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import count
 
 
 class ShardtrainError(Exception):
@@ -21,3 +22,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def nearest(value: int, works: Callable[[int], bool]) -> int:
+    """The positive number closest to `value` that works, the smaller of two. One must exist."""
+    candidates = (number for distance in count() for number in (value - distance, value + distance))
+    return next(number for number in candidates if number > 0 and works(number))

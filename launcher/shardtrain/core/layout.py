@@ -1,7 +1,7 @@
 """Which part of a logical tensor a rank holds."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, product
 from typing import NamedTuple, TypeVar
@@ -38,6 +38,8 @@ class Layout:
     """Another rank of `axes` holds the same elements, and adds them to sums in this one's place."""
     axes: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
     """The ranks that together hold one whole tensor."""
+    partial_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
+    """Ranks, apart from the data axis, whose gradients for these same elements must be added up."""
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> "Layout":
@@ -131,6 +133,17 @@ class Layout:
             axis.all_reduce(flat)
         totals = flat.split([partial.numel() for _, partial in partials])
         return [total.view(p.shape).to(p.dtype) for total, (_, p) in zip(totals, partials, strict=True)]
+
+
+WeightSource = Callable[[Layout], torch.Tensor]
+"""Gives the initial values of just the part of a parameter that a Layout describes."""
+
+
+def even_split(total: int, parts: int, index: int) -> range:
+    """Part `index` of `range(total)`. Earlier parts take the remainder."""
+    size, remainder = divmod(total, parts)
+    start = index * size + min(index, remainder)
+    return range(start, start + size + (index < remainder))
 
 
 def _placed(spans: tuple[range, ...]) -> list[tuple[slice, slice]]:

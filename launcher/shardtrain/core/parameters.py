@@ -1,0 +1,37 @@
+"""Naming a model's parameters and changing what they hold."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import nn
+
+from shardtrain.core.layout import Layout
+
+
+def name_parameters(named: Iterable[tuple[str, nn.Parameter]]) -> None:
+    """Gives a whole Layout to each parameter that has none. The name then survives any splitting."""
+    for name, parameter in named:
+        if not Layout.of(parameter).name:
+            Layout.whole(name, parameter.shape).attach(parameter)
+
+
+def rebind(parameter: nn.Parameter, data: torch.Tensor) -> None:
+    """Points a parameter at `data` and keeps its identity, so that ties and optimizers stay valid."""
+    if parameter.is_meta == data.is_meta:
+        parameter.data = data
+        return
+    # Through `.data`, so that writes to the bucket do not count as in-place edits of the parameter.
+    replacement = nn.Parameter(data.data, parameter.requires_grad)
+    replacement.__dict__.update(parameter.__dict__)
+    torch.utils.swap_tensors(parameter, replacement)
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The blocks of a model that has no Plan: the members of its outermost module lists."""
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    for child in module.children():
+        if is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            if next(child.parameters(), None) is not None:
+                yield child
+        else:
+            yield from repeated_blocks(child)

@@ -1,0 +1,51 @@
+"""An account of the bytes that a rank holds between steps."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+KINDS = ("weights", "gradients", "masters", "optimizer state")
+
+
+class Bytes(NamedTuple):
+    device: int
+    host: int
+
+
+@dataclass(frozen=True)
+class MemoryUsage:
+    """`entries[parameter][kind]`. Memory that serves as two kinds is counted under the first."""
+
+    entries: dict[str, dict[str, Bytes]]
+
+    @classmethod
+    def count(cls, holdings: Iterable[tuple[str, str, bool, torch.Tensor]]) -> "MemoryUsage":
+        """Takes (parameter, kind, whether offloaded, tensor), with views after what they view."""
+        entries: dict[str, dict[str, Bytes]] = {}
+        counted: set[tuple[str, torch.device, int]] = set()
+        for name, kind, offloaded, tensor in holdings:
+            entry = entries.setdefault(name, dict.fromkeys(KINDS, Bytes(0, 0)))
+            storage = name, tensor.device, tensor.untyped_storage().data_ptr()
+            if storage not in counted:
+                counted.add(storage)
+                size = Bytes(0, tensor.nbytes) if offloaded else Bytes(tensor.nbytes, 0)
+                entry[kind] = _add([entry[kind], size])
+        return cls(entries)
+
+    @property
+    def by_kind(self) -> dict[str, Bytes]:
+        return {kind: _add(entry[kind] for entry in self.entries.values()) for kind in KINDS}
+
+    @property
+    def by_parameter(self) -> dict[str, Bytes]:
+        return {name: _add(entry.values()) for name, entry in self.entries.items()}
+
+    @property
+    def total(self) -> Bytes:
+        return _add(self.by_kind.values())
+
+
+def _add(sizes: Iterable[Bytes]) -> Bytes:
+    return Bytes(*map(sum, zip(Bytes(0, 0), *sizes, strict=True)))

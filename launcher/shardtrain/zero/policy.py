@@ -1,0 +1,17 @@
+"""How the store shards and places its state."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Policy:
+    stage: int
+    """0 shards nothing, 1 the masters and optimizer state, 2 gradients too, 3 the working weights too."""
+    dtype: torch.dtype
+    device: torch.device
+    offload: bool = False
+    offload_params: bool = False
+    bucket_size: int = 2**23
+    """Elements in a bucket. A larger parameter gets one to itself."""
