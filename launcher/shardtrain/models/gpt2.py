@@ -1,0 +1,111 @@
+"""GPT-2 (Radford et al., 2019). Shapes: B samples, T positions, C channels, H heads of D channels."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from shardtrain.core.plan import Plan
+from shardtrain.models.initial import transformer_distribution
+
+
+class Embed(nn.Module):
+    def __init__(self, vocab_size: int, context_length: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(context_length, width)
+        self.dropout = dropout
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(input_ids.size(1), device=input_ids.device)
+        return F.dropout(self.tokens(input_ids) + self.positions(positions), self.dropout, self.training)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, num_heads: int, dropout: float) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, width)
+        self.head_width, self.dropout = width // num_heads, dropout
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv(x).unflatten(2, (3, -1, self.head_width)).unbind(2)  # 3 × [B, T, H, D]
+        q, k, v = (part.transpose(1, 2) for part in heads)  # [B, H, T, D]
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=True)
+        output: torch.Tensor = self.output(y.transpose(1, 2).flatten(2))  # [B, T, C]
+        return output
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.down(F.gelu(self.up(x), approximate="tanh"))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, num_heads: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = Attention(width, num_heads, dropout)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = MLP(width)
+        self.dropout = dropout
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + F.dropout(self.attention(self.attention_norm(x)), self.dropout, self.training)
+        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
+
+
+class Head(nn.Module):
+    def __init__(self, norm: nn.Module, width: int, vocab_size: int) -> None:
+        super().__init__()
+        self.norm = norm
+        self.output = nn.Linear(width, vocab_size, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.output(self.norm(x))  # [B, T, vocabulary]
+        return logits
+
+
+class GPT2(nn.Module):
+    def __init__(
+        self,
+        num_layers: int,
+        num_heads: int,
+        width: int,
+        context_length: int,
+        vocab_size: int,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.num_heads = num_heads
+        self.embed = Embed(vocab_size, context_length, width, dropout)
+        self.blocks = nn.ModuleList(Block(width, num_heads, dropout) for _ in range(num_layers))
+        self.head = Head(nn.LayerNorm(width), width, vocab_size)
+        self.head.output.weight = self.embed.tokens.weight
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        x: torch.Tensor = self.embed(input_ids)
+        for block in (*self.blocks, self.head):
+            x = block(x)
+        return x
+
+    def initial_distribution(self, name: str) -> tuple[float, float]:
+        return transformer_distribution(name, len(self.blocks))
+
+    def plan(self) -> Plan:
+        return Plan(
+            blocks=["embed", "blocks.*", "head"],
+            tensor={
+                "embed.tokens": Plan.vocabulary(),
+                "blocks.*.attention.qkv": Plan.column(heads=self.num_heads, fused=3),
+                "blocks.*.attention.output": Plan.row(heads=self.num_heads),
+                "blocks.*.mlp.up": Plan.column(),
+                "blocks.*.mlp.down": Plan.row(),
+                "head.output": Plan.vocabulary(),
+            },
+        )

@@ -1,0 +1,123 @@
+"""Llama (Touvron et al., 2023). Shapes: B samples, T positions, C channels, H heads of D channels."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from shardtrain.core.plan import Plan
+from shardtrain.models.gpt2 import Head
+from shardtrain.models.initial import transformer_distribution
+
+
+def rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    """Rotary positions. Channel i pairs with channel i + D/2."""
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, width: int, num_heads: int, num_kv_heads: int, rope_theta: float, dropout: float
+    ) -> None:
+        super().__init__()
+        self.head_width, self.rope_theta, self.dropout = width // num_heads, rope_theta, dropout
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, num_kv_heads * self.head_width, bias=False)
+        self.value = nn.Linear(width, num_kv_heads * self.head_width, bias=False)
+        self.output = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (
+            layer(x).unflatten(2, (-1, self.head_width)).transpose(1, 2)  # [B, H, T, D]
+            for layer in (self.query, self.key, self.value)
+        )
+        # Not a buffer: it must stay fp32 whatever the model is cast to.
+        frequencies = self.rope_theta ** -(
+            torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
+        )
+        angles = torch.arange(q.size(2), device=x.device)[:, None] * frequencies  # [T, D/2]
+        q, k, dropout = rotate(q, angles), rotate(k, angles), self.dropout * self.training
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True)
+        output: torch.Tensor = self.output(y.transpose(1, 2).flatten(2))  # [B, T, C]
+        return output
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, mlp_width: int) -> None:
+        super().__init__()
+        self.gate = nn.Linear(width, mlp_width, bias=False)
+        self.up = nn.Linear(width, mlp_width, bias=False)
+        self.down = nn.Linear(mlp_width, width, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.down(F.silu(self.gate(x)) * self.up(x))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, attention: Attention, mlp: MLP, width: int, norm_eps: float, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(width, norm_eps)
+        self.attention = attention
+        self.mlp_norm = nn.RMSNorm(width, norm_eps)
+        self.mlp = mlp
+        self.dropout = dropout
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + F.dropout(self.attention(self.attention_norm(x)), self.dropout, self.training)
+        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
+
+
+class Llama(nn.Module):
+    def __init__(
+        self,
+        num_layers: int,
+        num_heads: int,
+        width: int,
+        context_length: int,
+        vocab_size: int,
+        dropout: float = 0.0,
+        num_kv_heads: int | None = None,
+        mlp_width: int | None = None,
+        rope_theta: float = 10_000.0,
+        norm_eps: float = 1e-5,
+        tie_embeddings: bool = False,
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
+        self.context_length = context_length
+        mlp_width = mlp_width or -(-8 * width // (3 * 64)) * 64
+        self.embed = nn.Embedding(vocab_size, width)
+        self.blocks = nn.ModuleList()
+        for _ in range(num_layers):
+            attention = Attention(width, num_heads, self.num_kv_heads, rope_theta, dropout)
+            self.blocks.append(Block(attention, MLP(width, mlp_width), width, norm_eps, dropout))
+        self.head = Head(nn.RMSNorm(width, norm_eps), width, vocab_size)
+        if tie_embeddings:
+            self.head.output.weight = self.embed.weight
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        x: torch.Tensor = self.embed(input_ids)
+        for block in (*self.blocks, self.head):
+            x = block(x)
+        return x
+
+    def initial_distribution(self, name: str) -> tuple[float, float]:
+        return transformer_distribution(name, len(self.blocks))
+
+    def plan(self) -> Plan:
+        return Plan(
+            blocks=["embed", "blocks.*", "head"],
+            tensor={
+                "embed": Plan.vocabulary(),
+                "blocks.*.attention.query": Plan.column(heads=self.num_heads),
+                "blocks.*.attention.key": Plan.column(heads=self.num_kv_heads),
+                "blocks.*.attention.value": Plan.column(heads=self.num_kv_heads),
+                "blocks.*.attention.output": Plan.row(heads=self.num_heads),
+                "blocks.*.mlp.gate": Plan.column(),
+                "blocks.*.mlp.up": Plan.column(),
+                "blocks.*.mlp.down": Plan.row(),
+                "head.output": Plan.vocabulary(),
+            },
+        )

@@ -1,0 +1,58 @@
+"""Cross-entropy over logits that may be split by token. It never gathers them, or widens them whole."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardtrain.core.axis import Axis
+from shardtrain.core.batch import IGNORED
+
+# Logits are widened a slab at a time: one that stays in cache on a CPU, and few launches on a GPU.
+_SLAB_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The ranks that share the logits, and the token that this rank's begin with."""
+
+    axis: Axis = Axis()  # noqa: RUF009 (immutable)
+    first_token: int = 0
+
+    def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """The fp32 sum over counted targets, the same on every rank of the axis."""
+        loss: torch.Tensor = _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), self)
+        return loss
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary
+    ) -> torch.Tensor:
+        counted = targets != IGNORED  # [N]
+        index = targets - vocabulary.first_token
+        here = (index >= 0) & (index < logits.size(1))
+        index = index.masked_fill(~here, 0).unsqueeze(1)  # [N, 1]
+        local_totals = torch.cat([logits[rows].float().logsumexp(1) for rows in _slabs(logits)])
+        local_picked = logits.gather(1, index).squeeze(1).float().masked_fill(~here, 0)
+        totals, picked = vocabulary.axis.all_gather(torch.stack([local_totals, local_picked])).unbind(1)
+        log_total = totals.logsumexp(0)  # [N]
+        ctx.save_for_backward(logits, log_total, index, here, counted)
+        return (log_total - picked.sum(0)).masked_fill(~counted, 0).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        logits, log_total, index, here, counted = ctx.saved_tensors
+        weight, one_hot = (counted * grads[0]).unsqueeze(1), here.float().unsqueeze(1)
+        result = torch.empty_like(logits)
+        for rows in _slabs(logits):
+            probabilities = (logits[rows].float() - log_total[rows, None]).exp_()
+            result[rows] = probabilities.scatter_add_(1, index[rows], -one_hot[rows]).mul_(weight[rows])
+        return result, None, None
+
+
+def _slabs(logits: torch.Tensor) -> Iterator[slice]:
+    height = max(_SLAB_ELEMENTS[logits.device.type] // logits.size(1), 1)
+    return (slice(start, start + height) for start in range(0, len(logits), height))
