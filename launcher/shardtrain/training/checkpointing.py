@@ -1,0 +1,63 @@
+"""What a checkpoint holds of a trainer, and when one may be resumed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from shardtrain.checkpoint.loading import load
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.core.errors import Refusal
+from shardtrain.training.master_state import WEIGHTS
+from shardtrain.training.trainer import Trainer
+
+BUFFERS = "buffers"
+
+
+def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
+    # Copies, because the next forward pass may change buffers while they are being written.
+    buffers = {key: buffer.clone() for key, buffer in _buffers(trainer).items()}
+    return trainer.optimizer.masters.tensors() | buffers
+
+
+def saved_values(trainer: Trainer) -> dict[str, Any]:
+    """There is no random state: every draw follows from the seed and the position."""
+    return {"position": trainer.position, **trainer.optimizer.masters.counters()}
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) -> None:
+    """`fixed` holds, by config key, what must not have changed since the save."""
+    for key, value in fixed.items():
+        if (saved := checkpoint.values["fixed"].get(key, value)) != value:
+            now = "The data has changed" if key == "data" else f"{key} is {value}, but was {saved}"
+            raise Refusal(
+                f"{now} {'since' if key == 'data' else 'when'} {checkpoint.path} was saved, so this would not "
+                f"be the same run. Put {'the data and its settings' if key == 'data' else 'it'} back, "
+                "or start a new run."
+            )
+    _check_shapes(trainer, checkpoint)
+    entries = {key: (entry.shape, entry.dtype) for key, entry in checkpoint.entries.items()}
+    trainer.optimizer.masters.restore(entries, checkpoint.values, lambda tensors: load(checkpoint, tensors))
+    trainer.optimizer.zero_grad()
+    load(checkpoint, _buffers(trainer))
+    trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
+
+
+def _buffers(trainer: Trainer) -> dict[str, torch.Tensor]:
+    return {f"{BUFFERS}/{name}": buffer for name, buffer in trainer.buffers(saved_only=True).items()}
+
+
+def _check_shapes(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    prefix, ours = f"{WEIGHTS}/", trainer.model.shapes
+    saved = {
+        key.removeprefix(prefix): tuple(e.shape)
+        for key, e in checkpoint.entries.items()
+        if key.startswith(prefix)
+    }
+    for name in {**ours, **saved}:
+        if ours.get(name) != saved.get(name):
+            here, there = (list(shapes[name]) if name in shapes else "absent" for shapes in (ours, saved))
+            raise Refusal(
+                f"{checkpoint.path} is of another model: {name} is {there} there and {here} here. "
+                "Use the model settings that it was saved with."
+            )
