@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+DEVELOPER := $(VENV)/.developer
+CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
+
+.PHONY: run test test-layouts test-faults test-gpu lint bench-kernels bench-memory
+
+run: $(READY)
+	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
+
+test: $(DEVELOPER)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-layouts: $(DEVELOPER)
+	$(BIN)/pytest -q -m layouts $(ARGS)
+
+test-faults: $(DEVELOPER)
+	$(BIN)/pytest -q -m faults $(ARGS)
+
+test-gpu: $(DEVELOPER)
+	$(BIN)/pytest -q -rs -m gpu $(ARGS)
+	@if [ -n "$$($(BIN)/python -c '$(CUDA_MAJOR)')" ]; then $(BIN)/python benchmarks/kernels.py; \
+	else echo "Skipped the kernel benchmark: torch sees no GPU."; fi
+
+lint: $(DEVELOPER)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-kernels: $(READY)
+	$(BIN)/python benchmarks/kernels.py $(ARGS)
+
+bench-memory: $(READY)
+	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+# torch comes first: it decides which CuPy fits.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	cuda=$$($(BIN)/python -W ignore -c '$(CUDA_MAJOR)'); $(BIN)/pip install -q -e ".$${cuda:+[cuda$$cuda]}"
+	touch $@
+
+$(DEVELOPER): $(READY)
+	$(BIN)/pip install -q -e ".[test,lint]"
+	touch $@

@@ -1,0 +1,2 @@
+# Your own module. Pass its arguments with +model.NAME=VALUE.
+_target_: ???

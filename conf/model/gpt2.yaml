@@ -1,0 +1,7 @@
+_target_: shardtrain.models.gpt2.GPT2
+num_layers: 4
+num_heads: 4
+width: 128
+context_length: 256
+vocab_size: null  # the tokenizer's
+dropout: 0.0

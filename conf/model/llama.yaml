@@ -1,0 +1,12 @@
+_target_: shardtrain.models.llama.Llama
+num_layers: 4
+num_heads: 4
+num_kv_heads: null  # as many as num_heads
+width: 128
+mlp_width: null  # 8/3 of width, rounded up to a multiple of 64
+context_length: 256
+vocab_size: null  # the tokenizer's
+dropout: 0.0
+rope_theta: 10000.0
+norm_eps: 1.0e-5
+tie_embeddings: false

@@ -1,0 +1,52 @@
+"""The `shardtrain` command."""
+
+import logging
+import signal
+import sys
+from importlib import import_module
+
+from shardtrain.core.errors import Refusal, ShardtrainError, suggest
+from shardtrain.core.rank import Interrupted
+from shardtrain.launch.cluster import given_ranks
+from shardtrain.report.console import logging_to, print_error
+
+log = logging.getLogger(__name__)
+
+COMMANDS = {
+    "resume": "RUN [OVERRIDES]  Continue a run from its newest sound checkpoint.",
+    "verify": "[OVERRIDES]  Check that a layout computes what one plain process computes.",
+    "prepare": "[OVERRIDES]  Tokenize the data into the cache.",
+    "doctor": " Show devices, versions and which kernels will run.",
+}
+
+
+def main() -> int:
+    # Given ranks all meet the same fault, and the user should read of it once.
+    speaks = True
+    try:
+        given = given_ranks()
+        speaks = given is None or given.rank == 0
+        with logging_to(None, visible=speaks):
+            try:
+                return _dispatch(sys.argv[1:])
+            except Interrupted as stop:
+                log.info(str(stop))
+                return stop.exit_status
+    except ShardtrainError as error:
+        if speaks:
+            print_error(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = "train"
+    if arguments and arguments[0].isalpha():
+        name, *arguments = arguments
+        if name not in (*COMMANDS, "train"):
+            raise Refusal(
+                f"{name} is not a command, and an override is written key=value. {suggest(name, COMMANDS)}"
+            )
+    status: int = import_module(f"shardtrain.cli.{name}").main(arguments)
+    return status

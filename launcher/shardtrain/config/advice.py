@@ -1,0 +1,45 @@
+"""Warnings about settings that are valid but do not do what the user meant."""
+
+from collections.abc import Iterable, Iterator
+
+from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.schema import Config
+from shardtrain.data.settings import TextSettings, unused_keys
+from shardtrain.optim.settings import ScheduleSettings
+
+
+def warnings_for(config: Config, arrangement: Arrangement, overridden: Iterable[str]) -> Iterator[str]:
+    """`overridden` holds the keys that the user set on the command line."""
+    idle = _idle_keys(config, arrangement)
+    for key in dict.fromkeys(overridden):
+        if reason := idle.get(key) or idle.get(key.partition(".")[0]):
+            yield f"{key} has no effect: {reason}."
+    schedule, steps = config.lr_schedule, config.trainer.steps
+    if isinstance(schedule, ScheduleSettings) and schedule.warmup_steps > steps:
+        yield (
+            f"lr_schedule.warmup_steps={schedule.warmup_steps} is longer than trainer.steps={steps}, "
+            "so the learning rate never reaches optimizer.lr."
+        )
+
+
+def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
+    parallel, data = config.parallel, config.data
+    has_validation = data.val_fraction > 0 or getattr(data, "val_path", None) is not None
+    cases = [
+        (config.trainer.precision != "fp16", "only trainer.precision=fp16 scales the loss", ["scaler"]),
+        (
+            arrangement.dp == 1 and config.trainer.offload == "none",
+            "with parallel.dp=1 there is no other rank to share the state with",
+            ["parallel.zero"] * (parallel.zero > 0),
+        ),
+        (parallel.zero == 0, "with parallel.zero=0 every rank is a replica", ["parallel.replicas"]),
+        (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] * parallel.sequence),
+        (parallel.pp == 1, "parallel.pp is 1", ["parallel.schedule", "parallel.virtual_stages"]),
+        (config.lookahead.k == 0, "lookahead.k=0 turns Lookahead off", ["lookahead.alpha"]),
+        (config.checkpoint.every == 0, "checkpoint.every=0 saves nothing", ["checkpoint.keep"]),
+        (not has_validation, "there is no validation data", ["trainer.eval_every", "trainer.eval_samples"]),
+    ]
+    idle = {key: reason for applies, reason, keys in cases if applies for key in keys}
+    if isinstance(data, TextSettings):
+        idle |= {f"data.{key}": reason for key, reason in unused_keys(data).items()}
+    return idle

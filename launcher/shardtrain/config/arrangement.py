@@ -1,0 +1,173 @@
+"""Settles what `auto` means, and refuses sizes that do not fit together."""
+
+from dataclasses import dataclass
+
+from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.errors import Refusal, nearest
+from shardtrain.data.settings import TextSettings
+from shardtrain.models.settings import TransformerSettings
+
+# Enough work to fill the device, and little enough that activations stay a small part of memory.
+_TOKENS_PER_MICRO_BATCH = {"cpu": 1024, "cuda": 8192}
+_SAMPLES_PER_MICRO_BATCH = 64
+# With this many micro-batches per stage, a pipeline idles less than a fifth of the time.
+_MICRO_BATCHES_PER_STAGE = 4
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    device: str
+    dp: int
+    tp: int
+    pp: int
+    virtual_stages: int
+    micro_batch_size: int
+
+    @property
+    def world_size(self) -> int:
+        return self.dp * self.tp * self.pp
+
+
+def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Arrangement:
+    """`num_gpus` are those visible on this host. `given_ranks` were started by torchrun or srun."""
+    _check_policies(config)
+    parallel = config.parallel
+    virtual_stages = _virtual_stages(config)
+    _check_model(config, virtual_stages)
+    device = config.trainer.device if config.trainer.device != AUTO else "cuda" if num_gpus else "cpu"
+    if device == "cuda" and not num_gpus:
+        raise Refusal(
+            "trainer.device=cuda, but torch sees no GPU. `shardtrain doctor` says why; "
+            "trainer.device=cpu trains without one."
+        )
+    dp = _data_ranks(config, num_gpus if device == "cuda" else None, given_ranks)
+    if parallel.zero and dp % parallel.replicas:
+        raise Refusal(
+            f"parallel.replicas={parallel.replicas} does not divide parallel.dp={dp}. "
+            f"Try parallel.replicas={nearest(parallel.replicas, lambda n: dp % n == 0)}."
+        )
+    return Arrangement(
+        device, dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device)
+    )
+
+
+def describe(config: Config, arrangement: Arrangement) -> str:
+    parallel, trainer = config.parallel, config.trainer
+    num_micro_batches = trainer.batch_size // arrangement.dp // arrangement.micro_batch_size
+    parts = {
+        f"dp {arrangement.dp} × tp {arrangement.tp} × pp {arrangement.pp}": True,
+        f"ZeRO-{parallel.zero}": True,
+        f"{parallel.replicas} replicas": parallel.zero and parallel.replicas > 1,
+        "sequence parallel": parallel.sequence and parallel.tp > 1,
+        parallel.schedule: parallel.pp > 1,
+        f"{arrangement.virtual_stages} virtual stages": arrangement.virtual_stages > 1,
+        f"offload {trainer.offload}" + " with weights" * trainer.offload_params: trainer.offload != "none",
+        "recompute": trainer.recompute,
+        f"{num_micro_batches} × {arrangement.micro_batch_size} samples a rank": True,
+    }
+    return ", ".join(part for part, applies in parts.items() if applies)
+
+
+def _check_policies(config: Config) -> None:
+    if config.trainer.offload_params and (config.parallel.zero < 3 or config.trainer.offload == "none"):
+        missing = ["parallel.zero=3"] * (config.parallel.zero < 3)
+        missing += ["trainer.offload=cpu"] * (config.trainer.offload == "none")
+        raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
+    if isinstance(config.model, TransformerSettings) and not isinstance(config.data, TextSettings):
+        raise Refusal(
+            "With data=custom the model must return its own loss, and the built-in ones return logits. "
+            "Add model=custom model._target_=..., or give token files as data.path."
+        )
+
+
+def _virtual_stages(config: Config) -> int:
+    parallel = config.parallel
+    if parallel.schedule == "1f1b" and parallel.virtual_stages not in (AUTO, 1):
+        raise Refusal(
+            f"parallel.virtual_stages={parallel.virtual_stages} contradicts parallel.schedule=1f1b, which runs "
+            "one stage a rank. Add parallel.schedule=interleaved."
+        )
+    if parallel.pp == 1:
+        return 1
+    if isinstance(parallel.virtual_stages, int):
+        return parallel.virtual_stages
+    return 2 if parallel.schedule == "interleaved" else 1
+
+
+def _check_model(config: Config, virtual_stages: int) -> None:
+    model, data, tp, pp = config.model, config.data, config.parallel.tp, config.parallel.pp
+    if isinstance(data, TextSettings) and config.parallel.sequence and data.seq_len % tp:
+        raise Refusal(
+            f"parallel.sequence=true needs parallel.tp={tp} to divide data.seq_len={data.seq_len}. "
+            f"Try data.seq_len={nearest(data.seq_len, lambda n: n % tp == 0)}."
+        )
+    if not isinstance(model, TransformerSettings) or not isinstance(data, TextSettings):
+        return
+    if data.seq_len > model.context_length:
+        raise Refusal(
+            f"data.seq_len={data.seq_len} is longer than model.context_length={model.context_length}. "
+            f"Set data.seq_len={model.context_length}, or raise model.context_length."
+        )
+    if not model.splits_into(tp):
+        raise Refusal(
+            f"parallel.tp={tp} does not divide {model.describe_heads()}. "
+            f"Try parallel.tp={nearest(min(tp, model.num_heads), model.splits_into)}."
+        )
+    if pp * virtual_stages > model.num_layers:
+        stages = f"parallel.pp={pp}" + f" × {virtual_stages} virtual stages" * (virtual_stages > 1)
+        fix = f"parallel.pp={model.num_layers}" * (pp > model.num_layers)
+        fix += f" parallel.virtual_stages={max(model.num_layers // pp, 1)}" * (virtual_stages > 1)
+        raise Refusal(f"{stages} is more stages than model.num_layers={model.num_layers}. Try {fix.strip()}.")
+
+
+def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -> int:
+    dp, tp, pp = config.parallel.dp, config.parallel.tp, config.parallel.pp
+    available = given_ranks or num_gpus
+    if available is None:
+        return dp if isinstance(dp, int) else 1
+    ranks = dp if isinstance(dp, int) else max(available // (tp * pp), 1)
+    needed = ranks * tp * pp
+    if needed == available or (needed < available and given_ranks is None and dp != AUTO):
+        return ranks
+    there = f"the launcher started {available}" if given_ranks else f"{available} GPUs are visible"
+    if available % (tp * pp) == 0 or (given_ranks is None and available > tp * pp):
+        fix = f"Try parallel.dp={available // (tp * pp)}"
+    else:
+        fix = f"Make parallel.tp × parallel.pp divide {available}"
+    rehearse = "" if given_ranks else ", or rehearse with trainer.device=cpu"
+    raise Refusal(f"parallel.dp={ranks} × tp={tp} × pp={pp} is {needed} ranks, but {there}. {fix}{rehearse}.")
+
+
+def _micro_batch_size(config: Config, dp: int, device: str) -> int:
+    batch, given, pp = config.trainer.batch_size, config.trainer.micro_batch_size, config.parallel.pp
+    schedule = config.parallel.schedule
+
+    def fits(batch_size: int, size: int) -> bool:
+        count, left = divmod(batch_size, dp * size)
+        return not left and count >= pp and (schedule == "1f1b" or count % pp == 0)
+
+    sizes = [size for size in range(1, batch // dp + 1) if fits(batch, size)]
+    if isinstance(given, int) and given in sizes:
+        return given
+    if given == AUTO and sizes:
+        limit = _SAMPLES_PER_MICRO_BATCH
+        if isinstance(config.data, TextSettings):
+            limit = _TOKENS_PER_MICRO_BATCH[device] // config.data.seq_len
+        if pp > 1:
+            limit = min(limit, batch // (dp * pp * _MICRO_BATCHES_PER_STAGE))
+        return max((size for size in sizes if size <= limit), default=sizes[0])
+
+    size = given if isinstance(given, int) else 1
+    if batch % (dp * size):
+        divisor = f"parallel.dp={dp}" + f" × trainer.micro_batch_size={size}" * (given != AUTO)
+        fault = f"trainer.batch_size={batch} is not a multiple of {divisor}"
+    else:
+        needs = f"at least {pp}" if schedule == "1f1b" else f"a multiple of {pp}"
+        fault = (
+            f"parallel.pp={pp} with the {schedule} schedule needs {needs} micro-batches a rank, "
+            f"and trainer.batch_size={batch} gives {batch // (dp * size)}"
+        )
+    fixes = [f"trainer.batch_size={nearest(batch, lambda n: fits(n, size))}"]
+    if sizes:
+        fixes.insert(0, f"trainer.micro_batch_size={min(sizes, key=lambda n: abs(n - size))}")
+    raise Refusal(f"{fault}. Try {' or '.join(fixes)}.")

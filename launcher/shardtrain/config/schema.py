@@ -1,0 +1,163 @@
+"""Every key with its type, default and limits. Nothing in the schema imports torch."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from shardtrain.core.errors import Refusal
+from shardtrain.data.settings import TextSettings
+from shardtrain.models.settings import TransformerSettings
+from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
+from shardtrain.report.loggers import check_loggers
+from shardtrain.training.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
+from shardtrain.training.scaler import ScalerSettings
+
+AUTO = "auto"
+
+
+def _at_least(least: int, section: str, **values: int | str | None) -> None:
+    for key, value in values.items():
+        if isinstance(value, str) and value != AUTO:
+            raise Refusal(f"{section}.{key} must be a whole number or auto, not {value}.")
+        if isinstance(value, int) and value < least:
+            raise Refusal(f"{section}.{key} must be {least} or more, not {value}.")
+
+
+@dataclass
+class Parallel:
+    dp: int | str = AUTO
+    tp: int = 1
+    pp: int = 1
+    zero: int = 1
+    replicas: int = 1
+    sequence: bool = False
+    schedule: str = "1f1b"
+    virtual_stages: int | str = AUTO
+    bucket_size: int = 2**23
+
+    def check(self) -> None:
+        _at_least(1, "parallel", dp=self.dp, tp=self.tp, pp=self.pp, replicas=self.replicas)
+        _at_least(1, "parallel", virtual_stages=self.virtual_stages, bucket_size=self.bucket_size)
+        check_choice("parallel.zero", str(self.zero), tuple("0123"))
+        check_choice("parallel.schedule", self.schedule, ("1f1b", "interleaved", "zero_bubble"))
+
+
+@dataclass
+class Trainer:
+    steps: int = 100
+    batch_size: int = 12
+    micro_batch_size: int | str = AUTO
+    precision: str = "fp32"
+    offload: str = "none"
+    offload_params: bool = False
+    device: str = AUTO
+    kernels: str = AUTO
+    recompute: bool = False
+    eval_every: int = 500
+    eval_samples: int | None = 256
+    max_skipped: int = 10
+    timeout: float = 1800.0
+    max_restarts: int = 0
+
+    def check(self) -> None:
+        _at_least(1, "trainer", steps=self.steps, batch_size=self.batch_size, max_skipped=self.max_skipped)
+        _at_least(1, "trainer", micro_batch_size=self.micro_batch_size, eval_samples=self.eval_samples)
+        _at_least(0, "trainer", eval_every=self.eval_every, max_restarts=self.max_restarts)
+        check_choice("trainer.precision", self.precision, PRECISIONS)
+        check_choice("trainer.offload", self.offload, OFFLOADS)
+        check_choice("trainer.device", self.device, (AUTO, "cpu", "cuda"))
+        check_choice("trainer.kernels", self.kernels, (AUTO, "fused", "torch"))
+        if not 0 < self.timeout < math.inf:
+            raise Refusal(f"trainer.timeout must be a number of seconds above 0, not {self.timeout}.")
+
+
+@dataclass
+class Clip:
+    max_norm: float | None = 1.0
+    norm_type: float = 2.0
+    value: float | None = None
+
+    def check(self) -> None:
+        check_limit("clip.max_norm", self.max_norm)
+        check_limit("clip.value", self.value)
+        parse_norm_type("clip.norm_type", self.norm_type)
+
+
+@dataclass
+class Lookahead:
+    k: int = 0
+    alpha: float = 0.5
+
+    def check(self) -> None:
+        _at_least(0, "lookahead", k=self.k)
+        if not 0 <= self.alpha <= 1:
+            raise Refusal(f"lookahead.alpha must be from 0 to 1, not {self.alpha}.")
+
+
+@dataclass
+class Checkpoints:
+    every: int = 1000
+    keep: int | None = 3
+    resume: str | None = None
+
+    def check(self) -> None:
+        _at_least(0, "checkpoint", every=self.every)
+        _at_least(1, "checkpoint", keep=self.keep)
+
+
+@dataclass
+class Settings:
+    """All that is not chosen by a config group."""
+
+    seed: int = 0
+    parallel: Parallel = field(default_factory=Parallel)
+    trainer: Trainer = field(default_factory=Trainer)
+    clip: Clip = field(default_factory=Clip)
+    scaler: ScalerSettings = field(default_factory=ScalerSettings)
+    lookahead: Lookahead = field(default_factory=Lookahead)
+    checkpoint: Checkpoints = field(default_factory=Checkpoints)
+    param_groups: list[GroupRule] = field(default_factory=list)
+    loggers: list[str] = field(default_factory=list)
+
+    def check(self) -> None:
+        for part in self.parallel, self.trainer, self.clip, self.scaler, self.lookahead, self.checkpoint:
+            part.check()
+        for rule in self.param_groups:
+            rule.check()
+        check_loggers(self.loggers)
+
+
+@dataclass
+class UserTarget:
+    """A class or function of the user's, and the arguments to call it with."""
+
+    _target_: str
+    arguments: dict[str, Any]
+
+
+@dataclass
+class UserData(UserTarget):
+    val_fraction: float = 0.1
+    shuffle: bool = True
+
+    def check(self) -> None:
+        if not 0 <= self.val_fraction < 1:
+            raise Refusal(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
+
+
+@dataclass(kw_only=True)
+class Config(Settings):
+    model: TransformerSettings | UserTarget
+    data: TextSettings | UserData
+    optimizer: OptimizerSettings | UserTarget
+    lr_schedule: ScheduleSettings | UserTarget
+
+    def as_dict(self) -> dict[str, Any]:
+        """In the form that the user writes, so that parsing it gives this config again."""
+        return {key: _section_dict(value) for key, value in asdict(self).items()}
+
+
+def _section_dict(section: Any) -> Any:
+    if not isinstance(section, dict) or "arguments" not in section:
+        return section
+    return {key: value for key, value in section.items() if key != "arguments"} | section["arguments"]
