@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from shardtrain.core.errors import ShardtrainError
-from shardtrain.launch.cluster import agree, given_ranks
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.launch.cluster import agree, given_ranks, together
 from shardtrain.launch.job import Job, run
 from shardtrain.report.console import print_error
 
@@ -21,6 +21,9 @@ def main(folder, jobs):
         sweep = options.pop("sweep", True)
         target = f"launch.targets:{options.pop('target')}"
         try:
+            with together():
+                if "lacks" in options:
+                    raise Refusal(f"{options['lacks']} does not exist.")
             result = run(Job(target, device="cpu", log_file=Path(folder, "log"), **options))
         except ShardtrainError as error:
             result, status = str(error), error.exit_status

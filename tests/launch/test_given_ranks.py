@@ -74,6 +74,13 @@ def test_ranks_that_differ_are_refused(tmp_path):
     assert len(output.splitlines()) == 1
 
 
+def test_a_refusal_on_one_host_is_told_by_rank_0(tmp_path):
+    job = {"target": "describe"}
+    outcome = srun(tmp_path, [job, job], [{**job, "lacks": "a.txt"}, job])
+    assert outcome == ([2, 2], "error: On rank 1: a.txt does not exist.\n")
+    assert results(tmp_path, 0)[1][1][0]["total"] == 3
+
+
 def test_a_layout_of_another_size_is_refused(tmp_path):
     statuses, output = srun(tmp_path, *[[{"target": "describe", "world_size": 4}]] * 2)
     assert statuses == [2, 2]

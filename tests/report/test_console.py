@@ -44,11 +44,20 @@ def test_redirected_progress_is_plain_lines(capsys, monkeypatch):
             now[0] += console.PLAIN_PROGRESS_SECONDS / 40
             advance(1)
     assert capsys.readouterr().err.splitlines() == [
-        "Tokenizing ...",
         "Tokenizing: 40%, 15.0 s left",
         "Tokenizing: 80%, 5.0 s left",
         "Tokenizing: done in 25.0 s",
     ]
+
+
+def test_only_slow_work_is_announced(capsys, monkeypatch):
+    with logging_to(None, visible=True):
+        with activity("Quick"):
+            pass
+        monkeypatch.setattr(console, "QUIET_SECONDS", 0.01)
+        with activity("Slow"):
+            time.sleep(0.3)
+            assert capsys.readouterr().err == "Slow ...\n"
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from shardtrain.core.errors import Refusal
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.launch.failures import Failure
 
 # SLURM numbers a batch script and an interactive shell as steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -38,7 +41,8 @@ def given_ranks() -> GivenRanks | None:
 def agree(key: str, value: str) -> str:
     """Rank 0's value. Every given rank must call this, in the same order.
 
-    When torchrun restarts the ranks, they get the value of the first try, and so find its run folder.
+    When torchrun restarts the ranks, they get the first try's value unless that was empty, and so find
+    its run folder.
     """
     given = given_ranks()
     if given is None:
@@ -46,6 +50,26 @@ def agree(key: str, value: str) -> str:
     from shardtrain.launch.star import join
 
     return join(given).agree(key, value)
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Raises on every given rank a ShardtrainError that any of them meets, as one host may lack a file."""
+    given = given_ranks()
+    if given is None:
+        yield
+        return
+    from shardtrain.launch.star import join
+
+    fault = None
+    try:
+        yield
+    except ShardtrainError as error:
+        fault = str(error), error.exit_status
+    faults = join(given).share(fault)
+    for rank, (message, exit_status) in ((rank, one) for rank, one in enumerate(faults) if one):
+        where = "" if all(faults) else f"On rank {rank}: "
+        raise Failure(where + message, exit_status).error()
 
 
 def _from_torchrun() -> GivenRanks | None:

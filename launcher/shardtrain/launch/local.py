@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 ACCEPTED = None
-"""The server's first answer. Warnings follow as text, and then a Failure or the pickled result."""
+"""Opens and closes the talk about a job. Between the two, the parent sends a Request and perhaps a signal's
+number, and the server sends warnings as text, and then a Failure or the pickled result."""
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.server import main; main()"
 # torch and its libraries read these as they load, so a server that loaded under other values is stale.

@@ -62,6 +62,10 @@ def _serve(
     from shardtrain.launch.agent import run_with_restarts
     from shardtrain.launch.supervisor import Caller
 
+    # Our own modules are safe to share, and load once for all ranks and jobs. A user's may change on disk.
+    if request.job.target.startswith("shardtrain."):
+        with suppress(Exception):  # A rank will meet the same fault, and report it.
+            importlib.import_module(request.job.target.partition(":")[0])
     try:
         return run_with_restarts(request, Caller(connection, channel, parent, streams))
     except (EOFError, ConnectionError):

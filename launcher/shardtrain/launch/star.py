@@ -93,7 +93,7 @@ class Star:
             heard |= self.receive(missing, 1)
             for rank in (rank for rank, message in heard.items() if message is LOST):
                 self.close()
-                raise ShardtrainError(f"Rank {rank} ended before the job began. Its own output says why.")
+                raise ShardtrainError(f"Rank {rank} ended before the job began. Look at its host's output.")
         if self.rank != 0:
             return list(heard[0])
         values = [value, *(heard[rank] for rank in sorted(heard))]
@@ -105,7 +105,7 @@ class Star:
             self._agreements[key] += 1
             name = f"shardtrain/agreed/{key}/{self._agreements[key]}"
             if self.restarts and self._store.check([name]):
-                value = json.loads(self._store.get(name))
+                value = json.loads(self._store.get(name)) or value
             self._store.set(name, json.dumps(value))
         return str(self.share(value)[0])
 

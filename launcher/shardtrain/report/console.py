@@ -5,6 +5,7 @@ All of it goes to stderr, which leaves stdout to a command's results.
 
 import logging
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -91,9 +92,13 @@ class _Activity:
     @contextmanager
     def shown(self, visible: bool) -> Iterator[progress.Advance]:
         self._plain = visible and not screen.is_terminal(sys.stderr)
-        logger.log(logging.INFO if self._plain else logging.DEBUG, "%s ...", self._description)
         with ExitStack() as stack:
-            if visible and not self._plain:
+            if self._plain:
+                notice = threading.Timer(QUIET_SECONDS, logger.info, ("%s ...", self._description))
+                notice.start()
+                stack.callback(notice.join)
+                stack.callback(notice.cancel)
+            elif visible:
                 stack.enter_context(screen.showing(self._draw, sys.stderr))
             yield self._advance
         seconds = time.monotonic() - self._start
