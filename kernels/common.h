@@ -54,7 +54,7 @@ INLINE const Row<COLUMNS>* find_row(const Row<COLUMNS>* rows, i64 num_rows, i64 
 }
 
 // Without the sign, floats order as their bits do, and NaN comes last. Bits also escape flush-to-zero.
-constexpr int MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000;
+enum : int { MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000 };
 
 // Statistics of some elements. Their norm is scale × sum^(1/p), a form in which no power overflows.
 struct Partial {

@@ -12,7 +12,7 @@ INLINE To bit_cast(From from) {
   return to;
 }
 
-INLINE Ints magnitudes(Operand from, int index, int count) { return (Ints)load(from, index, count) & MAGNITUDE; }
+INLINE Ints magnitudes(Operand from, int index, int count) { return (Ints)load(from, index, count) & int(MAGNITUDE); }
 INLINE Ints smaller(Ints a, Ints b) { return a < b ? a : b; }
 INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
@@ -24,8 +24,6 @@ struct Scan {
 
 template <Dtype DTYPE, bool SQUARE>
 Scan scan(char* data, int size, int limit) {
-  // An fp32 sum takes 16 terms before it moves to float64, which bounds a norm's error by 6e-7.
-  constexpr int PAIR = 2 * LANES, SPAN = 16 * PAIR;
   const Operand from{data, DTYPE};
   Ints largest{}, zeros{};
   double totals[LANES] = {};
@@ -40,16 +38,25 @@ Scan scan(char* data, int size, int limit) {
     for (int lane = 0; lane < LANES; ++lane) totals[lane] += sums[lane];
   };
 
-  int index = 0;
-  for (const int paired = size - size % PAIR; index < paired;) {
-    Floats even{}, odd{};
-    for (const int stop = index + SPAN < paired ? index + SPAN : paired; index < stop; index += PAIR) {
-      prefetch(from, index, 4096);
-      even += terms(index, LANES);
-      odd += terms(index + LANES, LANES);
+  // Reads `streams` equal parts in step, as far as they divide, and returns how far that is.
+  // An fp32 sum takes 8 pairs before it moves to float64, which bounds a norm's error by 6e-7.
+  auto sweep = [&](int streams, int bytes_ahead) INLINE_LAMBDA {
+    constexpr int PAIR = 2 * LANES, SPAN = 8 * PAIR;
+    const int part = size / (streams * PAIR) * PAIR;
+    for (int index = 0; index < part;) {
+      Floats sums{};
+      for (const int stop = index + SPAN / streams < part ? index + SPAN / streams : part; index < stop; index += PAIR)
+        for (int stream = 0; stream < streams; ++stream) {
+          const int at = stream * part + index;
+          prefetch(from, at, bytes_ahead);
+          sums += terms(at, LANES) + terms(at + LANES, LANES);
+        }
+      add(sums);
     }
-    add(even + odd);
-  }
+    return streams * part;
+  };
+  // One core draws more from memory through several streams, if they are long.
+  int index = size == CHUNK ? sweep(4, 512) : sweep(1, 4096);
   for (; index < size; index += LANES) add(terms(index, size - index < LANES ? size - index : LANES));
 
   Scan result{0, 0, size - index};  // the padding is not to count as zeros
@@ -63,7 +70,7 @@ Scan scan(char* data, int size, int limit) {
 
 int count_nonfinite(Operand from, int size) {
   Ints counts{};
-  for_vectors(size, [&](int index, int count) INLINE_LAMBDA { counts -= magnitudes(from, index, count) >= INFINITE; });
+  for_vectors(size, [&](int index, int count) INLINE_LAMBDA { counts -= magnitudes(from, index, count) >= int(INFINITE); });
   int total = 0;
   for (int lane = 0; lane < LANES; ++lane) total += counts[lane];
   return total;

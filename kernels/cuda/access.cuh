@@ -13,6 +13,13 @@ INLINE Chunk<COLUMNS> own_chunk(const Row<COLUMNS>* rows, i64 num_rows) {
   return Chunk<COLUMNS>(find_row(rows, num_rows, blockIdx.x), blockIdx.x);
 }
 
+// An address read from the table could be in any memory space, until the compiler is told.
+template <class T>
+INLINE T* global(const char* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<T*>(const_cast<char*>(address));
+}
+
 // Elements of each dtype, as they are stored.
 struct Fp32 {
   float value;
@@ -60,7 +67,7 @@ struct Pack {
 
   static INLINE Pack load_whole(const char* data, int index) {
     Pack pack;
-    const Bits bits = *reinterpret_cast<const Bits*>(data + index * sizeof(Element));
+    const Bits bits = *global<Bits>(data + index * sizeof(Element));
     memcpy(&pack, &bits, sizeof bits);
     return pack;
   }
@@ -71,7 +78,7 @@ struct Pack {
     Pack pack{};
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (index + i < size) pack.items[i] = reinterpret_cast<const Element*>(data)[index + i];
+      if (index + i < size) pack.items[i] = global<Element>(data)[index + i];
     return pack;
   }
 
@@ -79,29 +86,30 @@ struct Pack {
     if (is_whole(data, index, size)) {
       Bits bits;
       memcpy(&bits, this, sizeof bits);
-      *reinterpret_cast<Bits*>(data + index * sizeof(Element)) = bits;
+      *global<Bits>(data + index * sizeof(Element)) = bits;
       return;
     }
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      if (index + i < size) reinterpret_cast<Element*>(data)[index + i] = items[i];
+      if (index + i < size) global<Element>(data)[index + i] = items[i];
   }
 };
 
 // Calls `body(pack, index)` on this thread's 16-byte packs of one operand, in order.
 // With one stream to read, a thread needs several loads in flight to cover the memory's latency.
-template <class Element, class Body>
+template <class Element, int DEPTH = 4, class Body>
 INLINE void for_packs(const char* data, int size, Body body) {
   using Packed = Pack<Element>;
-  constexpr int STRIDE = THREADS * Packed::SIZE, DEPTH = 4;
+  constexpr int STRIDE = THREADS * Packed::SIZE;
   int index = threadIdx.x * Packed::SIZE;
-  for (; Packed::is_whole(data, index + (DEPTH - 1) * STRIDE, size); index += DEPTH * STRIDE) {
+  for (; DEPTH > 1 && Packed::is_whole(data, index + (DEPTH - 1) * STRIDE, size); index += DEPTH * STRIDE) {
     Packed packs[DEPTH];
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) packs[i] = Packed::load_whole(data, index + i * STRIDE);
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i) body(packs[i], index + i * STRIDE);
   }
+#pragma unroll 1
   for (; index < size; index += STRIDE) body(Packed::load(data, index, size), index);
 }
 

@@ -21,6 +21,7 @@ INLINE Partial join_as(Partial a, Partial b, double p) {
 template <Norm NORM>
 INLINE Partial join_block(Partial own, double p) {
   __shared__ Partial warps[32];
+#pragma unroll 1
   for (int distance = 16; distance > 0; distance /= 2) {
     auto theirs = [=](auto value) { return __shfl_down_sync(0xffffffff, value, distance); };
     Partial other = nothing<NORM>();
@@ -33,6 +34,7 @@ INLINE Partial join_block(Partial own, double p) {
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = own;
   __syncthreads();
   if (threadIdx.x == 0)
+#pragma unroll 1
     for (u32 warp = 1; warp < blockDim.x / 32; ++warp) own = join_as<NORM>(own, warps[warp], p);
   return own;
 }
@@ -73,7 +75,8 @@ INLINE void measure_chunk(const Row<1>* rows, i64 num_rows, double p, float limi
   Partial own = nothing<NORM>();
   int nonzeros = 0, nonfinite = 0, largest = 0;
   with_type(grad, [&](auto element) {
-    for_packs<decltype(element)>(grad.data, chunk.size, [&](auto pack, int) {
+    constexpr int DEPTH = NORM == GENERAL ? 1 : 4;  // powers are bound by arithmetic, not memory
+    for_packs<decltype(element), DEPTH>(grad.data, chunk.size, [&](auto pack, int) {
       constexpr int N = decltype(pack)::SIZE;
       int bits[N], largest_here = 0;
 #pragma unroll

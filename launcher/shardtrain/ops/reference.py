@@ -8,9 +8,12 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch.nn.functional import pad
 
 from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Tensors
 
+_ROW = 1024
+"""Sums go row by row, because torch cuts one long sum by the number of threads."""
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -73,7 +76,12 @@ def _norm(magnitudes: torch.Tensor, norm_type: float) -> torch.Tensor:
     if norm_type == math.inf:
         return largest
     # Relative to the largest, no power overflows. Zero, infinity and NaN are their own norm.
-    norm = largest * torch.linalg.vector_norm(magnitudes / largest, norm_type)
+    ratios = (magnitudes / largest).flatten()
+    if len(ratios) > _ROW:
+        ratios = torch.linalg.vector_norm(
+            pad(ratios, (0, -len(ratios) % _ROW)).view(-1, _ROW), norm_type, dim=1
+        )
+    norm = largest * torch.linalg.vector_norm(ratios, norm_type)
     return torch.where(norm.isnan(), largest, norm)
 
 
@@ -90,7 +98,9 @@ def _measure(piece: torch.Tensor, norm_type: float, scaling: GradScaling) -> tor
 
 def _effective(grad: torch.Tensor, scaling: GradScaling) -> torch.Tensor:
     grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
-    clip = torch.as_tensor(scaling.clip, dtype=grad.real.dtype)
+    clip = scaling.clip
+    if not isinstance(clip, torch.Tensor):
+        clip = torch.tensor(clip, dtype=grad.real.dtype, device="cpu")
     if scaling.clamp is None:
         return grad * (clip * scaling.unscale)
     return (grad * scaling.unscale).clamp_(-scaling.clamp, scaling.clamp).mul_(clip)

@@ -1,0 +1,233 @@
+"""Times the fused passes beside their baselines, and prints Markdown tables.
+
+Contenders take turns on the same tensors. A time is the median over the rounds, and a ratio is the
+median of the rounds' ratios, so that a drift in the machine's speed cancels.
+"""
+
+import argparse
+import contextlib
+import logging
+import math
+import platform
+import random
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from shardtrain import ops
+from shardtrain.core.errors import Refusal
+from shardtrain.ops.compiler import instruction_set
+
+LR, BETAS, EPS, DECAY = 1e-4, (0.9, 0.95), 1e-8, 0.1
+
+
+def gpt2_shapes(width=768):
+    norm = [(width,), (width,)]
+    linears = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    block = norm * 2 + linears + [shape[:1] for shape in linears]
+    return [(50257, width), (1024, width), *block * 12, *norm]
+
+
+def small_shapes():
+    sizes = random.Random(0)
+    return [(sizes.randint(64, 8192),) for _ in range(2000)]
+
+
+WORKLOADS = {"GPT-2 small": gpt2_shapes(), "2,000 small": small_shapes()}
+
+
+class Contenders:
+    """One set of tensors, as views into flat buffers like the trainer's, and each way to step them."""
+
+    def __init__(self, shapes, device):
+        sizes = [math.prod(shape) for shape in shapes]
+
+        def views(flat):
+            return [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
+
+        self.flat = torch.randn(sum(sizes), device=device).mul_(1e-3)
+        self.spare = torch.empty_like(self.flat) if device.type == "cuda" else None
+        self.grads, self.masters = views(self.flat), views(self.flat * 20)
+        self.exp_avgs, self.exp_avg_sqs = views(self.flat.clone()), views(self.flat.square())
+        self.weights = views(self.flat.half())
+        self.steps = [torch.full((), 100.0, device=device) for _ in shapes]
+        self.one, self.found_inf = torch.ones((), device=device), torch.zeros((), device=device)
+        for master, grad in zip(self.masters, self.grads, strict=True):
+            master.grad = grad
+
+    def read(self):
+        self.flat.sum()
+
+    def copy(self):
+        self.spare.copy_(self.flat)
+
+    def measure(self):
+        return ops.measure(self.grads, scaling=ops.GradScaling(0.5))
+
+    def update(self, clip=0.9):
+        ops.adamw_(
+            self.masters, self.grads, self.exp_avgs, self.exp_avg_sqs, weights=self.weights,
+            lr=LR, betas=BETAS, eps=EPS, weight_decay=DECAY, step=100,
+            scaling=ops.GradScaling(0.5, clip=clip),
+        )  # fmt: skip
+
+    def both(self):
+        self.update(ops.clip_factor(self.measure()[0], 1.0))
+
+    def torch_adamw(self):
+        """The kernel behind AdamW(fused=True), spared the optimizer's Python."""
+        torch._fused_adamw_(
+            self.masters, self.grads, self.exp_avgs, self.exp_avg_sqs, [], self.steps,
+            lr=LR, beta1=BETAS[0], beta2=BETAS[1], eps=EPS, weight_decay=DECAY, amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def torch_step(self):
+        # A scale of 1 costs the same as any other, and keeps the gradients from shrinking round by round.
+        torch._amp_foreach_non_finite_check_and_unscale_(self.grads, self.found_inf, self.one)
+        torch.nn.utils.clip_grad_norm_(self.masters, 1.0, foreach=True)
+        torch.stack([grad.count_nonzero() for grad in self.grads]).sum()
+        self.torch_adamw()
+        torch._foreach_copy_(self.weights, self.masters)
+
+    def deepspeed_step(self, cpu_adam):
+        with contextlib.redirect_stdout(sys.stderr):
+            optimizer = cpu_adam(self.masters, lr=LR, betas=BETAS, eps=EPS, weight_decay=DECAY)
+        for master, exp_avg, exp_avg_sq in zip(self.masters, self.exp_avgs, self.exp_avg_sqs, strict=True):
+            optimizer.state[master] = {"step": 100, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        return optimizer.step
+
+
+def race(contenders, seconds, device):
+    """Seconds per call for each contender, round by round, in an order that changes."""
+    # On a GPU calls are queued back to back, as in training, where the host runs ahead.
+    calls, finish = (10, torch.cuda.synchronize) if device.type == "cuda" else (1, lambda: None)
+    order, shuffler = list(contenders), random.Random(0)
+    times = {name: [] for name in order}
+    deadline = time.perf_counter() + seconds
+    while len(times[order[0]]) < 6 or time.perf_counter() < deadline:
+        shuffler.shuffle(order)
+        for name in order:
+            finish()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contenders[name]()
+            finish()
+            times[name].append((time.perf_counter() - start) / calls)
+    return {name: rounds[1:] for name, rounds in times.items()}  # the first warms up
+
+
+def ratio(times, numerator, denominator):
+    return statistics.median(a / b for a, b in zip(times[numerator], times[denominator], strict=True))
+
+
+def milliseconds(name):
+    return lambda times: f"{1e3 * statistics.median(times[name]):.3g}"
+
+
+def against(target, numerator, denominator, factor=1.0):
+    def cell(times):
+        value, bound = factor * ratio(times, numerator, denominator), float(target[2:])
+        met = value <= bound if target[0] == "≤" else value >= bound
+        return f"{value:.2f}" + ("" if met else " (missed)")
+
+    return target, cell
+
+
+def print_table(results, rows):
+    print("", " | ".join(["|", "Target", *results]) + " |", "|---" * (len(results) + 2) + "|", sep="\n")
+    for label, (target, cell) in rows.items():
+        print("| " + " | ".join([label, target, *map(cell, results.values())]) + " |")
+    print(flush=True)
+
+
+def find_cpu_adam():
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            from deepspeed.ops.adam import DeepSpeedCPUAdam
+    except ImportError:
+        return None
+    return DeepSpeedCPUAdam
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def on_host(seconds):
+    device, cpu_adam, results = torch.device("cpu"), find_cpu_adam(), {}
+    ops.select("fused", [device])
+    all_threads = torch.get_num_threads()
+    for workload, shapes in WORKLOADS.items():
+        case = Contenders(shapes, device)
+        contenders = {
+            "Plain read (torch's sum of the flat buffer)": case.read,
+            "Statistics": case.measure,
+            "torch's fused AdamW": case.torch_adamw,
+            **({"DeepSpeed's CPUAdam": case.deepspeed_step(cpu_adam)} if cpu_adam else {}),
+            "Update with fp16 copy": case.update,
+            "torch's five passes": case.torch_step,
+            "Both passes": case.both,
+        }
+        for threads in sorted({1, all_threads}):
+            torch.set_num_threads(threads)
+            results[f"{workload}, {threads} thread{'s' * (threads > 1)}"] = race(contenders, seconds, device)
+    read, measure, *baselines, update, theirs, both = contenders
+    rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
+    rows["Statistics ÷ plain read"] = against("≤ 1.1", measure, read)
+    rows |= {f"Update ÷ {baseline}": against("≤ 1.07", update, baseline) for baseline in baselines}
+    rows["torch's five passes ÷ both"] = against("≥ 2.3", theirs, both)
+    print(f"{processor()}, {instruction_set()}, torch {torch.__version__}")
+    print_table(results, rows)
+    if cpu_adam is None:
+        print("DeepSpeed is not installed, so CPUAdam was not measured. `pip install deepspeed` adds it.")
+
+
+def on_gpu(seconds):
+    device, results = torch.device("cuda"), {}
+    ops.select("fused", [device])
+    for workload, shapes in WORKLOADS.items():
+        case = Contenders(shapes, device)
+        contenders = {
+            "Copy": case.copy,
+            "Statistics": case.measure,
+            "Update with fp16 copy": case.update,
+            "torch's fused AdamW": case.torch_adamw,
+            "torch's five passes": case.torch_step,
+            "Both passes": case.both,
+        }
+        results[workload] = race(contenders, seconds, device)
+    copy, measure, update, _, theirs, both = contenders
+    rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
+    # For each element a copy moves 8 bytes, the statistics 4 and the update 30.
+    rows["Statistics' share of copy bandwidth"] = against("≥ 0.9", copy, measure, 4 / 8)
+    rows["Update's share of copy bandwidth"] = against("≥ 0.9", copy, update, 30 / 8)
+    rows["torch's five passes ÷ both"] = against("≥ 2.3", theirs, both)
+    print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
+    print_table(results, rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--seconds", type=float, default=20, help="time to spend on each column (default: 20)"
+    )
+    seconds = parser.parse_args().seconds
+    logging.basicConfig(format="%(message)s")
+    try:
+        on_host(seconds)
+        if torch.cuda.is_available():
+            on_gpu(seconds / 4)
+        else:
+            print("There is no GPU, so the CUDA kernels were not measured.")
+    except Refusal as refusal:
+        sys.exit(str(refusal))
+
+
+if __name__ == "__main__":
+    main()
