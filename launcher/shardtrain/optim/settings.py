@@ -6,7 +6,7 @@ Defaults stand once, in conf/optimizer and conf/lr_schedule.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, ClassVar, TypeVar, get_type_hints
+from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints
 
 from omegaconf import OmegaConf
 
@@ -18,6 +18,9 @@ POSITIVE: Limit = ("a finite number above 0", lambda value: 0 < value < math.inf
 NOT_NEGATIVE: Limit = ("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
 BELOW_ONE: Limit = ("at least 0 and below 1", lambda value: 0 <= value < 1)
 SHARE: Limit = ("from 0 to 1", lambda value: 0 <= value <= 1)
+NOT_POSITIVE: Limit = ("a finite number, 0 or less", lambda value: -math.inf < value <= 0)
+ITERATIONS: Limit = ("from 1 to 99", lambda value: 1 <= value <= 99)
+LR_ADJUSTMENT: Limit = ("match_rms_adamw or original", lambda value: value in ("match_rms_adamw", "original"))
 
 
 def _several(count: int, limit: Limit) -> Limit:
@@ -40,7 +43,10 @@ def _require(key: str, value: Any, limit: Limit) -> None:
 
 @dataclass
 class Settings:
+    """A subclass gives a key its limit as `Annotated[type, limit]`."""
+
     section: ClassVar[str]
+    limits: ClassVar[dict[str, Limit]]
     _target_: str
 
     @classmethod
@@ -58,9 +64,7 @@ class Settings:
 
     def check(self) -> None:
         """Raises a Refusal that names the first bad key."""
-
-    def _limit(self, **limits: Limit) -> None:
-        for key, limit in limits.items():
+        for key, limit in self.limits.items():
             _require(f"{self.section}.{key}", getattr(self, key), limit)
 
 
@@ -74,7 +78,8 @@ def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
 
     def decorate(cls: SettingsT) -> SettingsT:
         defaults: Any = OmegaConf.to_container(OmegaConf.load(shipped("conf") / cls.section / f"{name}.yaml"))
-        types = get_type_hints(cls)
+        types, annotated = get_type_hints(cls), get_type_hints(cls, include_extras=True)
+        cls.limits = {key: limit for key in defaults for limit in getattr(annotated[key], "__metadata__", ())}
         cls.__annotations__ = {key: types[key] for key in defaults}
         for key, value in defaults.items():
             setattr(cls, key, field(default_factory=value.copy) if isinstance(value, list) else value)
@@ -87,21 +92,20 @@ def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
 @dataclass
 class OptimizerSettings(Settings):
     section = "optimizer"
-    lr: float
-    weight_decay: float
-
-    def check(self) -> None:
-        self._limit(lr=NOT_NEGATIVE, weight_decay=NOT_NEGATIVE)
+    lr: Annotated[float, NOT_NEGATIVE]
+    weight_decay: Annotated[float, NOT_NEGATIVE]
 
 
 @dataclass
 class _AdamSettings(OptimizerSettings):
-    betas: list[float]
-    eps: float
+    betas: Annotated[list[float], _several(2, BELOW_ONE)]
+    eps: Annotated[float, POSITIVE]
 
-    def check(self) -> None:
-        super().check()
-        self._limit(betas=_several(2, BELOW_ONE), eps=POSITIVE)
+
+@dataclass
+class _FactoredSettings(OptimizerSettings):
+    eps: Annotated[list[float], _several(2, POSITIVE)]
+    d: Annotated[float, POSITIVE]
 
 
 @dataclass
@@ -125,80 +129,45 @@ class LAMBSettings(_AdamSettings):
 @dataclass
 @_defaults_from("sgd")
 class SGDSettings(OptimizerSettings):
-    momentum: float
+    momentum: Annotated[float, BELOW_ONE]
     nesterov: bool
 
     def check(self) -> None:
         super().check()
-        self._limit(momentum=BELOW_ONE)
         if self.nesterov and not self.momentum:
             raise Refusal("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
 
 
 @dataclass
 @_defaults_from("adafactor")
-class AdafactorSettings(OptimizerSettings):
-    beta2_decay: float
-    eps: list[float]
-    d: float
-
-    def check(self) -> None:
-        super().check()
-        self._limit(
-            beta2_decay=("a finite number, 0 or less", lambda value: -math.inf < value <= 0),
-            eps=_several(2, POSITIVE),
-            d=POSITIVE,
-        )
+class AdafactorSettings(_FactoredSettings):
+    beta2_decay: Annotated[float, NOT_POSITIVE]
 
 
 @dataclass
 @_defaults_from("came")
-class CAMESettings(OptimizerSettings):
-    betas: list[float]
-    eps: list[float]
-    d: float
-
-    def check(self) -> None:
-        super().check()
-        self._limit(betas=_several(3, BELOW_ONE), eps=_several(2, POSITIVE), d=POSITIVE)
+class CAMESettings(_FactoredSettings):
+    betas: Annotated[list[float], _several(3, BELOW_ONE)]
 
 
 @dataclass
 @_defaults_from("muon")
 class MuonSettings(_AdamSettings):
-    momentum: float
+    momentum: Annotated[float, BELOW_ONE]
     nesterov: bool
-    ns_steps: int
-    adjust_lr_fn: str
-
-    def check(self) -> None:
-        super().check()
-        self._limit(
-            momentum=BELOW_ONE,
-            ns_steps=("from 1 to 99", lambda value: 1 <= value <= 99),
-            adjust_lr_fn=(
-                "match_rms_adamw or original",
-                lambda value: value in ("match_rms_adamw", "original"),
-            ),
-        )
+    ns_steps: Annotated[int, ITERATIONS]
+    adjust_lr_fn: Annotated[str, LR_ADJUSTMENT]
 
 
 @dataclass
 class ScheduleSettings(Settings):
     section = "lr_schedule"
-    warmup_steps: int
-
-    def check(self) -> None:
-        self._limit(warmup_steps=NOT_NEGATIVE)
+    warmup_steps: Annotated[int, NOT_NEGATIVE]
 
 
 @dataclass
 class _DecaySettings(ScheduleSettings):
-    min_ratio: float
-
-    def check(self) -> None:
-        super().check()
-        self._limit(min_ratio=SHARE)
+    min_ratio: Annotated[float, SHARE]
 
 
 @dataclass
@@ -222,11 +191,7 @@ class CosineSettings(_DecaySettings):
 @dataclass
 @_defaults_from("wsd")
 class WSDSettings(_DecaySettings):
-    decay_fraction: float
-
-    def check(self) -> None:
-        super().check()
-        self._limit(decay_fraction=SHARE)
+    decay_fraction: Annotated[float, SHARE]
 
 
 @dataclass
