@@ -1,0 +1,69 @@
+"""`shardtrain verify [OVERRIDES]`."""
+
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from shardtrain.cli.overrides import load_config, parser_with_overrides
+from shardtrain.config.arrangement import describe
+from shardtrain.config.request import Request, prepare_corpus
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.paths import cache_root
+from shardtrain.launch import job as launch
+from shardtrain.launch.cluster import given_ranks
+from shardtrain.launch.devices import num_visible_gpus
+from shardtrain.report import screen, text
+from shardtrain.verify.findings import TOLERANCES, Findings
+from shardtrain.verify.shrink import rehearsal
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = parser_with_overrides("verify")
+    parser.add_argument("--steps", type=int, default=3, help="how many updates to compare (default: 3)")
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.steps < 1:
+        raise Refusal(f"--steps must be 1 or more, not {flags.steps}.")
+    if given_ranks() is not None:
+        raise Refusal("`shardtrain verify` starts its own ranks. Run it without torchrun or srun.")
+    config, sizes = rehearsal(load_config(flags), num_visible_gpus())
+    if config.checkpoint.resume is not None:
+        log.info("Starting from the initial weights, not from checkpoint.resume.")
+    launch.warm_up()
+    log_file = cache_root() / "verify.log"
+    log_file.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        request = Request(config, sizes, prepare_corpus(config), Path(folder), os.getcwd())
+        log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
+        target, payload = "shardtrain.verify.rank_main:verify_rank", (request, flags.steps)
+        steps: list[Findings] = launch.run(
+            launch.Job(target, payload, sizes.world_size, sizes.device, log_file, config.trainer.timeout)
+        )
+    _print_table(steps)
+    for findings in steps:
+        if mismatches := findings.mismatches(TOLERANCES[config.trainer.precision]):
+            raise ShardtrainError(f"Mismatch at step {findings.step}: {'; '.join(mismatches)}.")
+    screen.print_line("Verified: this layout computes what one plain fp32 process computes.", sys.stdout)
+    return 0
+
+
+def _print_table(steps: list[Findings]) -> None:
+    rows = [["step", "loss", "diff", "grad norm", "diff", "zeros", "diff", "worst update", "worst gradient"]]
+    for findings in steps:
+        worst = max(findings.gradients, key=findings.gradients.__getitem__)
+        rows.append(
+            [
+                str(findings.step),
+                *(f"{findings.loss.layout:.6f}", f"{findings.loss.difference:.1e}"),
+                *(f"{findings.norm.layout:.6f}", f"{findings.norm.difference:.1e}"),
+                *(f"{findings.zeros.layout}", f"{findings.zeros.layout - findings.zeros.plain}"),
+                f"{max(findings.updates.values()):.1e}",
+                f"{findings.gradients[worst]:.1e} {text.inert(worst)}",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        screen.print_line("  ".join(map(str.ljust, row, widths)).rstrip(), sys.stdout)

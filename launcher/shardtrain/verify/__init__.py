@@ -1,0 +1,1 @@
+"""Checks a layout against one plain PyTorch process."""

@@ -1,0 +1,93 @@
+"""The whole batch through the whole model in fp32, with no mesh, store or fused kernel in its passes."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from shardtrain.config import objects
+from shardtrain.config.request import Request
+from shardtrain.core.axis import Axis
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout
+from shardtrain.data.loader import Loader
+
+
+class Reference:
+    def __init__(self, request: Request) -> None:
+        self._config = config = request.config
+        model, source = objects.build_model(request)
+        if source is not None:
+            for name, parameter in model.named_parameters():
+                values = source(Layout.whole(name, parameter.shape)).view(parameter.shape)
+                torch.utils.swap_tensors(parameter, nn.Parameter(values.float(), parameter.requires_grad))
+        self.model = model.float()
+        silence_dropout(self.model)
+        self.parameters = dict(self.model.named_parameters())
+        self._optimizer = objects.build_optimizer(config, objects.build_groups(config, self.model))
+        self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
+        self._loader = Loader(
+            objects.build_datasets(request)[0],
+            seed=config.seed,
+            shuffle=config.data.shuffle,
+            batch_size=config.trainer.batch_size,
+            micro_batch_size=config.trainer.batch_size,
+            data=Axis(),
+            pass_num_targets=objects.takes_num_targets(self.model),
+        )
+
+    def loss_and_gradients(self, position: int) -> tuple[float, dict[str, torch.Tensor]]:
+        (batch,) = self._loader.batch(position)
+        inputs = tree_map_only(
+            torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, batch.inputs
+        )
+        random_state = torch.get_rng_state()
+        if batch.targets is None:
+            output = self.model(**inputs)
+            loss = output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
+        else:
+            output = self.model(inputs["input_ids"])
+            loss = F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), batch.targets.flatten())
+        if not torch.equal(random_state, torch.get_rng_state()):
+            raise Refusal(
+                f"{type(self.model).__name__} draws random numbers in its forward pass, and no two layouts "
+                "draw the same. Turn its dropout or noise off to verify it."
+            )
+        self.model.zero_grad()
+        loss.backward()
+        return loss.item(), {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def norm(self, gradients: Mapping[str, torch.Tensor]) -> float:
+        clip = self._config.clip
+        clamped = (grad.clamp(-clip.value, clip.value) if clip.value else grad for grad in gradients.values())
+        norms = [
+            torch.linalg.vector_norm(g, clip.norm_type, dtype=torch.float64) for g in clamped if g.numel()
+        ]
+        return float(torch.linalg.vector_norm(torch.stack(norms), clip.norm_type))
+
+    @torch.no_grad()
+    def update(self, gradients: Mapping[str, torch.Tensor], step: int, lr: float) -> None:
+        """Takes the layout's gradients: on its own, Adam would grow rounding noise into a false alarm."""
+        clip, lookahead = self._config.clip, self._config.lookahead
+        factor = min(1.0, clip.max_norm / (self.norm(gradients) + 1e-6)) if clip.max_norm else 1.0
+        for name, parameter in self.parameters.items():
+            grad = gradients.get(name)
+            if grad is not None and clip.value:
+                grad = grad.clamp(-clip.value, clip.value)
+            parameter.grad = None if grad is None else grad * factor
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        self._optimizer.step()
+        if lookahead.k and step % lookahead.k == 0:
+            for name, slow in self._slow.items():
+                self.parameters[name].copy_(slow.lerp_(self.parameters[name], lookahead.alpha))
+
+
+def silence_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = 0.0
+        elif isinstance(module, nn.MultiheadAttention):
+            module.dropout = 0.0

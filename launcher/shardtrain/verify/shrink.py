@@ -1,0 +1,90 @@
+"""Cuts a run down until this machine can rehearse it, keeping the way it is split."""
+
+import logging
+import os
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import replace
+
+from shardtrain.config.arrangement import Arrangement, arrange
+from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.errors import Refusal
+from shardtrain.data.settings import TextSettings
+from shardtrain.models.settings import LlamaSettings, TransformerSettings
+
+log = logging.getLogger(__name__)
+
+_MAX_RANKS = 16
+_BYTES_PER_RANK = 300 * 2**20
+# A few seconds of a laptop's time for each step.
+_MAX_FLOPS = 4e11
+_ASSUMED_VOCABULARY = 50_000
+
+
+def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
+    """Says what it changes."""
+    config = deepcopy(config)
+    parallel, trainer = config.parallel, config.trainer
+    if num_gpus < parallel.tp * parallel.pp * (1 if parallel.dp == AUTO else int(parallel.dp)):
+        if num_gpus or trainer.device == "cuda":
+            log.info(f"Running on CPU ranks, because this machine has {num_gpus} GPUs.")
+        trainer.device = "cpu"
+    sizes = arrange(config, num_gpus)
+    changes = list(_fewer_ranks(config, sizes))
+    if isinstance(config.model, TransformerSettings):
+        if config.model.dropout:
+            log.info("Dropout is off, because its masks depend on the layout.")
+            config.model.dropout = 0.0
+        changes += _less_work(config, config.model, sizes)
+    if changes:
+        log.info(f"Shrunk to fit this machine: {', '.join(changes)}.")
+    return config, arrange(config, num_gpus)
+
+
+def _fewer_ranks(config: Config, sizes: Arrangement) -> Iterator[str]:
+    parallel = config.parallel
+    parallel.dp, config.trainer.micro_batch_size = sizes.dp, sizes.micro_batch_size
+    if sizes.device == "cpu" and sizes.world_size > _MAX_RANKS and sizes.dp > 2:
+        replicas = min(parallel.replicas, 2) if parallel.zero else 1
+        dp = replicas * min(sizes.dp // (parallel.replicas if parallel.zero else 1), 2)
+        config.trainer.batch_size = config.trainer.batch_size // sizes.dp * dp
+        parallel.dp, parallel.replicas = dp, replicas
+        yield f"parallel.dp={dp}" + f" parallel.replicas={replicas}" * (replicas > 1)
+    ranks = int(parallel.dp) * sizes.tp * sizes.pp
+    if sizes.device == "cpu" and ranks * _BYTES_PER_RANK > _memory():
+        raise Refusal(
+            f"{ranks} ranks do not fit in this machine's memory. Verify a smaller parallel.tp or parallel.pp."
+        )
+
+
+def _less_work(config: Config, model: TransformerSettings, sizes: Arrangement) -> Iterator[str]:
+    data, trainer, dp = config.data, config.trainer, int(config.parallel.dp)
+    assert isinstance(data, TextSettings)
+
+    def fits() -> bool:
+        parameters = (
+            12 * model.num_layers * model.width + (model.vocab_size or _ASSUMED_VOCABULARY)
+        ) * model.width
+        # Each data rank's state and its copy of the gradients, and the plain process's own.
+        held = parameters * (32 * dp + 40)
+        return held < _memory() / 2 and 6 * parameters * trainer.batch_size * data.seq_len < _MAX_FLOPS
+
+    if not fits() and (batch_size := dp * sizes.pp * 2) < trainer.batch_size:
+        trainer.batch_size, trainer.micro_batch_size = batch_size, 1
+        yield f"trainer.batch_size={batch_size} trainer.micro_batch_size=1"
+    # A shorter sample could lose a record's whole completion.
+    if not fits() and data.prompt_field is None and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.seq_len:
+        data.seq_len = seq_len
+        yield f"data.seq_len={seq_len}"
+    if not fits() and (num_layers := max(sizes.pp * sizes.virtual_stages, 2)) < model.num_layers:
+        config.model = model = replace(model, num_layers=num_layers)
+        yield f"model.num_layers={num_layers}"
+    if not fits() and (width := 8 * model.num_heads) < model.width:
+        config.model = model = replace(model, width=width)
+        if isinstance(model, LlamaSettings):
+            model.mlp_width = None
+        yield f"model.width={width}"
+
+
+def _memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,140 @@
+"""Every layout gives the loss curve of one plain PyTorch process."""
+
+import random
+from itertools import combinations, product
+
+import pytest
+from support.ranks import on_ranks
+from support.runs import SGD, assert_matches_plain, request_for, small_model, train_here, write_tokens
+
+OPTIONS = {
+    "parallel.dp": [1, 2, 3, 4],
+    "parallel.tp": [1, 2, 3],
+    "parallel.pp": [1, 2],
+    "parallel.sequence": [False, True],
+    "parallel.zero": [0, 1, 2, 3],
+    "parallel.replicas": [1, 2],
+    "parallel.schedule": ["1f1b", "interleaved", "zero_bubble"],
+    "offload": ["none", "cpu", "params"],
+    "trainer.precision": ["fp32", "fp16", "bf16"],
+    "trainer.recompute": [False, True],
+    "model": ["gpt2", "llama"],
+}
+EVERYTHING = dict(
+    zip(OPTIONS, [2, 2, 2, True, 3, 1, "zero_bubble", "cpu", "fp16", False, "gpt2"], strict=True)
+)
+
+
+def world_size(case):
+    return case["parallel.dp"] * case["parallel.tp"] * case["parallel.pp"]
+
+
+def all_cases(max_ranks):
+    """Only those where every option that is on has an effect."""
+    for values in product(*OPTIONS.values()):
+        case = dict(zip(OPTIONS, values, strict=True))
+        dp, tp, pp, sequence, zero, replicas, schedule, offload = values[:8]
+        if (
+            world_size(case) <= max_ranks
+            and (tp > 1 or not sequence)
+            and (replicas == 1 or (zero and dp % replicas == 0))
+            and (pp > 1 or schedule == "1f1b")
+            and (offload != "params" or zero == 3)
+        ):
+            yield case
+
+
+def covering_all_pairs():
+    def pairs(case):
+        return set(combinations(case.items(), 2))
+
+    rng, chosen = random.Random(0), [EVERYTHING]
+    pool = [(case, pairs(case)) for case in rng.sample(list(all_cases(12)), 2500)]
+    missing = set().union(*(covered for _, covered in pool)) - pairs(EVERYTHING)
+    while missing:
+        case, covered = max(pool, key=lambda entry: len(entry[1] & missing) / (6 + world_size(entry[0])))
+        chosen.append(case)
+        missing -= covered
+    return chosen
+
+
+def overrides_for(case, tokens):
+    case = dict(case)
+    offload = case.pop("offload")
+    return [
+        *small_model(tokens),
+        *SGD,
+        *(f"{key}={value}" for key, value in case.items()),
+        f"trainer.offload={'none' if offload == 'none' else 'cpu'}",
+        f"trainer.offload_params={offload == 'params'}",
+        f"trainer.batch_size={case['parallel.dp'] * 4}",
+        f"trainer.micro_batch_size={3 - case['parallel.pp']}",
+        # One key-value head, so that every tensor split replicates it.
+        *["model.num_kv_heads=1", "model.mlp_width=37"] * (case["model"] == "llama"),
+    ]
+
+
+def case_id(case):
+    return "-".join(
+        f"{key.rpartition('.')[2]}={value}" for key, value in case.items() if value != OPTIONS[key][0]
+    )
+
+
+def check(overrides, steps):
+    request = request_for(overrides)
+    assert_matches_plain(request, on_ranks(request.arrangement.world_size, train_here, request, steps), steps)
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    return write_tokens(tmp_path_factory.mktemp("data"))
+
+
+PAIRWISE = covering_all_pairs()
+
+
+def test_the_cases_cover_every_pair_of_options():
+    covered = {pair for case in PAIRWISE for pair in combinations(case.items(), 2)}
+    assert covered == {pair for case in all_cases(12) for pair in combinations(case.items(), 2)}
+
+
+@pytest.mark.parametrize("case", PAIRWISE, ids=case_id)
+def test_pairs_of_options(case, tokens):
+    check(overrides_for(case, tokens), steps=3)
+
+
+@pytest.mark.layouts
+@pytest.mark.parametrize("case", random.Random(1).sample(list(all_cases(16)), 150), ids=case_id)
+def test_a_wide_sample_of_layouts(case, tokens):
+    check(overrides_for(case, tokens), steps=10)
+
+
+@pytest.mark.parametrize("dp", [1, 2, 3])
+def test_zero_offload_and_accumulation_over_ten_steps(dp, tokens):
+    base = request_for([*small_model(tokens), *SGD, "model.num_layers=1", f"parallel.dp={dp}"])
+
+    def run_all():
+        from dataclasses import replace
+
+        results = []
+        for zero, offload, count in product([0, 1, 2], ["none", "cpu"], [1, 2]):
+            base.config.parallel.zero, base.config.trainer.offload = zero, offload
+            sizes = replace(base.arrangement, micro_batch_size=12 // dp // count)
+            results.append(train_here(replace(base, arrangement=sizes), 10))
+        return results
+
+    for results in zip(*on_ranks(dp, run_all), strict=True):
+        assert_matches_plain(base, results, 10)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.pp=3 model.num_layers=5 trainer.micro_batch_size=3",
+        "parallel.pp=2 parallel.schedule=zero_bubble parallel.virtual_stages=2 parallel.dp=2 parallel.zero=2",
+        "parallel.tp=4 model=llama model.num_heads=4 model.num_kv_heads=2 model.tie_embeddings=true",
+        "parallel.tp=2 model=llama model.num_kv_heads=2 parallel.pp=2 model.tie_embeddings=true",
+    ],
+)
+def test_odd_splits(layout, tokens):
+    check([*small_model(tokens), *SGD, *layout.split()], steps=4)
