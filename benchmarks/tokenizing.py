@@ -45,7 +45,7 @@ def write_input(path: Path, megabytes: int) -> None:
         import pyarrow
         import pyarrow.parquet
 
-        # One row group, the hardest case for a reader.
+        # The default row groups hold a million rows, so there is only one: the hardest case for a reader.
         texts = pyarrow.chunked_array(map(pyarrow.array, paragraphs(megabytes)))
         pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path)
         return
