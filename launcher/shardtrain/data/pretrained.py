@@ -68,14 +68,18 @@ def _read(path: Path) -> str:
 def _download(name: str) -> Path:
     """The folder in Hugging Face's cache."""
     import huggingface_hub as hub
-    from huggingface_hub import utils
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
 
     # The local copy comes first: it needs no network, and the tokens do not change between runs.
     local = [hub.try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
     if isinstance(local[0], str) and (local[1] is not None or hub.constants.HF_HUB_OFFLINE):
         return Path(local[0]).parent
-    were_shown = not utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
     try:
         with activity(f"Fetching the tokenizer of {name}"):
             return Path(hub.snapshot_download(name, allow_patterns=["tokenizer.json", *_COMPANIONS]))
@@ -87,4 +91,4 @@ def _download(name: str) -> Path:
         ) from error
     finally:
         if were_shown:
-            utils.enable_progress_bars()
+            enable_progress_bars()
