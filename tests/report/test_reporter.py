@@ -52,7 +52,7 @@ def test_redirected_output_is_plain(tmp_path, capsys):
     out = capsys.readouterr().out
     assert out.startswith(r"\x1b[31m[bold]x  124,439,808 parameters")
     assert "\x1b" not in out
-    assert "on host     475 MiB: gradients 237 MiB, masters 237 MiB" in out
+    assert "on host     475 MiB  gradients 237 MiB  masters 237 MiB" in out
     assert re.search(r"^step 3/3  loss 3\.3333 .* tokens/s 2\.05k .* MFU 50\.0%  loss scale 65536", out, re.M)
     assert out.endswith("step 3/3  val loss 2.5000\n")
 

@@ -52,7 +52,8 @@ class Display:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        for line in _header_lines(self._header):
+        width = screen.console_on(sys.stdout).width if self._live else MAX_WIDTH
+        for line in _header_lines(self._header, width):
             screen.print_line(line, sys.stdout)
         if not self._live:
             yield
@@ -154,7 +155,7 @@ def _row(label: str, *parts: str | Text | tuple[str, str]) -> Text:
     return Text.assemble((label.ljust(_LABEL), "dim"), *parts)
 
 
-def _header_lines(header: RunHeader) -> Iterator[Text]:
+def _header_lines(header: RunHeader, width: int) -> Iterator[Text]:
     title = (text.inert(header.title), f"bold {screen.ACCENT}")
     yield Text.assemble(title, f"  {header.parameters:,} parameters")
     yield _row("layout", text.inert(header.layout))
@@ -162,6 +163,13 @@ def _header_lines(header: RunHeader) -> Iterator[Text]:
     for side, place in enumerate(("device", "host")):
         sizes = {kind: held[side] for kind, held in header.memory.items() if held[side]}
         if sizes:
-            parts = ", ".join(f"{kind} {text.size(held)}" for kind, held in sizes.items())
-            yield _row(f"on {place}", text.size(sum(sizes.values())), (f": {parts}", "dim"))
+            line = _row(f"on {place}", text.size(sum(sizes.values())))
+            for kind, held in sizes.items():
+                part = f"{kind} {text.size(held)}"
+                if len(line) + 2 + len(part) >= width:
+                    yield line
+                    line = _row("", (part, "dim"))
+                else:
+                    line.append(f"  {part}", "dim")
+            yield line
     yield _row("folder", text.inert(str(header.run_dir)))
