@@ -46,8 +46,10 @@ def resolved(composed: DictConfig) -> dict[str, Any]:
     return dict(values)
 
 
-def parse(values: Mapping[str, Any], folder: str) -> Config:
-    """Relative paths and the user's modules are looked for in `folder`."""
+def parse(
+    values: Mapping[str, Any], folder: str, *, modules: str | None = None, check_data: bool = True
+) -> Config:
+    """Relative paths are looked for in `folder`, and so are the user's modules unless `modules` is given."""
     for key in values:
         if key not in _field_names(Config):
             raise unknown_key(key, [*flat_keys(values), "+recipe"])
@@ -60,8 +62,9 @@ def parse(values: Mapping[str, Any], folder: str) -> Config:
     settings.check()
     if settings.checkpoint.resume not in (None, AUTO):
         settings.checkpoint.resume = _absolute(settings.checkpoint.resume, folder)
-    chosen = {group: _target(group, values[group], folder) for group in BUILT_IN}
-    return Config(**vars(settings), **chosen, data=_data(values["data"], folder))
+    modules = modules or folder
+    chosen = {group: _target(group, values[group], modules) for group in BUILT_IN}
+    return Config(**vars(settings), **chosen, data=_data(values["data"], folder, modules, check_data))
 
 
 def flat_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -92,15 +95,15 @@ def _target(group: str, values: Mapping[str, Any], folder: str) -> Any:
     return settings
 
 
-def _user_target(group: str, values: Mapping[str, Any], folder: str) -> tuple[str, dict[str, Any]]:
-    """Finds the top-level module without importing it, which would import torch."""
+def _user_target(group: str, values: Mapping[str, Any], folder: str | None) -> tuple[str, dict[str, Any]]:
+    """Finds the top-level module, if given a folder, without importing it, which would import torch."""
     target = values.get("_target_")
     if not isinstance(target, str) or not all(map(str.isidentifier, target.split("."))) or "." not in target:
         raise Refusal(
             f"{group}._target_ must name a class with its module, like my_file.MyClass, not {target}."
         )
     module = target.partition(".")[0]
-    if not (module in sys.modules or PathFinder.find_spec(module, [folder]) or find_spec(module)):
+    if folder and not (module in sys.modules or PathFinder.find_spec(module, [folder]) or find_spec(module)):
         raise Refusal(
             f"{group}._target_={target}: there is no module {module} in {folder} or among the installed "
             f"packages. Run from the folder that holds {module}.py, or install it."
@@ -108,9 +111,9 @@ def _user_target(group: str, values: Mapping[str, Any], folder: str) -> tuple[st
     return target, {key: value for key, value in values.items() if key != "_target_"}
 
 
-def _data(values: Mapping[str, Any], folder: str) -> text.TextSettings | UserData:
+def _data(values: Mapping[str, Any], folder: str, modules: str, check: bool) -> text.TextSettings | UserData:
     if "_target_" in values:
-        target, arguments = _user_target("data", values, folder)
+        target, arguments = _user_target("data", values, modules if check else None)
         ours = {key: arguments.pop(key) for key in ("val_fraction", "shuffle") if key in arguments}
         dataset = _typed(UserData, {"_target_": target, "arguments": arguments, **ours}, "data.")
         dataset.check()
@@ -120,7 +123,8 @@ def _data(values: Mapping[str, Any], folder: str) -> text.TextSettings | UserDat
     name = settings.tokenizer
     if name not in (None, *text.BUILT_IN_TOKENIZERS) and os.path.exists(path := _absolute(name, folder)):
         settings.tokenizer = path
-    text.check(settings)
+    if check:
+        text.check(settings)
     return settings
 
 
