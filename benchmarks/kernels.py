@@ -62,6 +62,10 @@ class Contenders:
     def read(self):
         self.flat.sum()
 
+    def read_each(self):
+        for grad in self.grads:
+            grad.sum()
+
     def copy(self):
         self.spare.copy_(self.flat)
 
@@ -166,7 +170,8 @@ def on_host(seconds):
     for workload, shapes in WORKLOADS.items():
         case = Contenders(shapes, device)
         contenders = {
-            "Plain read (torch's sum of the flat buffer)": case.read,
+            "Read as one flat buffer": case.read,
+            "Read tensor by tensor": case.read_each,
             "Statistics": case.measure,
             "torch's fused AdamW": case.torch_adamw,
             **({"DeepSpeed's CPUAdam": case.deepspeed_step(cpu_adam)} if cpu_adam else {}),
@@ -177,9 +182,10 @@ def on_host(seconds):
         for threads in sorted({1, all_threads}):
             torch.set_num_threads(threads)
             results[f"{workload}, {threads} thread{'s' * (threads > 1)}"] = race(contenders, seconds, device)
-    read, measure, *baselines, update, theirs, both = contenders
+    read, read_each, measure, *baselines, update, theirs, both = contenders
     rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
-    rows["Statistics ÷ plain read"] = against("≤ 1.1", measure, read)
+    rows["Statistics ÷ flat read"] = against("≤ 1.1", measure, read)
+    rows["Statistics ÷ read by tensor"] = against("≤ 1.1", measure, read_each)
     rows |= {f"Update ÷ {baseline}": against("≤ 1.07", update, baseline) for baseline in baselines}
     rows["torch's five passes ÷ both"] = against("≥ 2.3", theirs, both)
     print(f"{processor()}, {instruction_set()}, torch {torch.__version__}")
@@ -215,7 +221,7 @@ def on_gpu(seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--seconds", type=float, default=20, help="time to spend on each column (default: 20)"
+        "--seconds", type=float, default=15, help="time to spend on each column (default: 15)"
     )
     seconds = parser.parse_args().seconds
     logging.basicConfig(format="%(message)s")

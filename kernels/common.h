@@ -1,6 +1,6 @@
 // What the host and CUDA kernels share: the table they walk and the arithmetic on one element.
 // The includer defines INLINE. Both builds forbid fused multiply-add, so that each operation rounds
-// once and an element's result is the same in a vector, in a tail, on a GPU and in ops/reference.py.
+// once and an element's result is the same in a vector, in a tail and on a GPU.
 #ifndef SHARDTRAIN_COMMON_H
 #define SHARDTRAIN_COMMON_H
 

@@ -12,9 +12,19 @@ INLINE To bit_cast(From from) {
   return to;
 }
 
-INLINE Ints magnitudes(Operand from, int index, int count) { return (Ints)load(from, index, count) & int(MAGNITUDE); }
+INLINE Ints magnitudes(Operand from, int index, int count) {
+  return (Ints)load(from, index, count) & int(MAGNITUDE);
+}
 INLINE Ints smaller(Ints a, Ints b) { return a < b ? a : b; }
 INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+// One core draws more from memory through several streams. Called along one stream, this asks for
+// the next four pages in step.
+INLINE void prefetch_across_pages(const char* address) {
+  constexpr size_t LINE = 64, PAGE = 4096, PAGES = 4, GROUP = PAGES * PAGE;
+  const size_t line = (size_t)address % GROUP / LINE, next_group = ((size_t)address / GROUP + 1) * GROUP;
+  __builtin_prefetch((const void*)(next_group + line % PAGES * PAGE + line / PAGES * LINE), 0, 2);
+}
 
 struct Scan {
   double sum;   // of clamped magnitudes or their squares, worked out in fp32
@@ -23,7 +33,7 @@ struct Scan {
 };
 
 template <Dtype DTYPE, bool SQUARE>
-Scan scan(char* data, int size, int limit) {
+Scan scan(char* data, int size, int limit, bool memory_goes_on) {
   const Operand from{data, DTYPE};
   Ints largest{}, zeros{};
   double totals[LANES] = {};
@@ -40,23 +50,27 @@ Scan scan(char* data, int size, int limit) {
 
   // Reads `streams` equal parts in step, as far as they divide, and returns how far that is.
   // An fp32 sum takes 8 pairs before it moves to float64, which bounds a norm's error by 6e-7.
-  auto sweep = [&](int streams, int bytes_ahead) INLINE_LAMBDA {
-    constexpr int PAIR = 2 * LANES, SPAN = 8 * PAIR;
+  auto sweep = [&](int streams, bool across_pages) INLINE_LAMBDA {
+    constexpr int PAIR = 2 * LANES, SPAN = 8 * PAIR, ITEM = DTYPE == FP32 ? 4 : 2;
     const int part = size / (streams * PAIR) * PAIR;
     for (int index = 0; index < part;) {
       Floats sums{};
-      for (const int stop = index + SPAN / streams < part ? index + SPAN / streams : part; index < stop; index += PAIR)
+      for (const int stop = index + SPAN / streams < part ? index + SPAN / streams : part; index < stop;
+           index += PAIR)
         for (int stream = 0; stream < streams; ++stream) {
           const int at = stream * part + index;
-          prefetch(from, at, bytes_ahead);
+          for (int line = at; line < at + PAIR; line += 64 / ITEM) {
+            if (across_pages) prefetch_across_pages(data + line * ITEM);
+            else prefetch(from, line, 2048 / streams);
+          }
           sums += terms(at, LANES) + terms(at + LANES, LANES);
         }
       add(sums);
     }
     return streams * part;
   };
-  // One core draws more from memory through several streams, if they are long.
-  int index = size == CHUNK ? sweep(4, 512) : sweep(1, 4096);
+  // A short tensor cannot feed four streams, but a run of them in one bucket can.
+  int index = size == CHUNK ? sweep(4, false) : memory_goes_on ? sweep(1, true) : sweep(1, false);
   for (; index < size; index += LANES) add(terms(index, size - index < LANES ? size - index : LANES));
 
   Scan result{0, 0, size - index};  // the padding is not to count as zeros
@@ -70,7 +84,8 @@ Scan scan(char* data, int size, int limit) {
 
 int count_nonfinite(Operand from, int size) {
   Ints counts{};
-  for_vectors(size, [&](int index, int count) INLINE_LAMBDA { counts -= magnitudes(from, index, count) >= int(INFINITE); });
+  for_vectors(size, [&](int index, int count)
+                        INLINE_LAMBDA { counts -= magnitudes(from, index, count) >= int(INFINITE); });
   int total = 0;
   for (int lane = 0; lane < LANES; ++lane) total += counts[lane];
   return total;
@@ -79,7 +94,8 @@ int count_nonfinite(Operand from, int size) {
 // ratio^p for a ratio in [0, 1], to 1e-9. Unlike `pow` it has no branches, so loops over it vectorise.
 INLINE double power(double ratio, double p) {
   using u64 = unsigned long long;
-  constexpr double LN2 = 0.6931471805599453, ROUNDER = 0x1.8p52;  // adding it leaves an integer in the low bits
+  constexpr double LN2 = 0.6931471805599453,
+                   ROUNDER = 0x1.8p52;  // adding it leaves an integer in the low bits
   // ratio = m × 2^e with m near 1, and ln m = 2 atanh(s).
   u64 biased = bit_cast<u64>(ratio * 1.4142135623730951) >> 52;
   double e = bit_cast<double>(bit_cast<u64>(ROUNDER) + biased) - (ROUNDER + 1023);
@@ -90,7 +106,8 @@ INLINE double power(double ratio, double p) {
   exponent = exponent < -1000 ? -1000 : exponent;
   // 2^exponent = 2^n × exp(r) with r near 0.
   double n = exponent + ROUNDER, r = (exponent - (n - ROUNDER)) * LN2, exp = 0;
-  for (double factorial : {40320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0}) exp = exp * r + 1 / factorial;
+  for (double factorial : {40320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0})
+    exp = exp * r + 1 / factorial;
   return bit_cast<double>(bit_cast<u64>(exp) + (bit_cast<u64>(n) << 52));
 }
 
@@ -102,7 +119,8 @@ double relative_powers(Operand from, int size, int largest, double p) {
   for (int start = 0; start < size; start += SPAN) {
     float clamped[SPAN] = {};
     for_vectors(size - start < SPAN ? size - start : SPAN, [&](int index, int count) INLINE_LAMBDA {
-      store_as((char*)clamped, index, LANES, smaller(magnitudes(from, start + index, count), Ints{} + largest));
+      store_as((char*)clamped, index, LANES,
+               smaller(magnitudes(from, start + index, count), Ints{} + largest));
     });
     for (int i = 0; i < SPAN; ++i) totals[i] += power(clamped[i] / scale, p);
   }
@@ -111,17 +129,20 @@ double relative_powers(Operand from, int size, int largest, double p) {
 }
 
 template <bool SQUARE>
-Scan scan(Operand from, int size, int limit) {
-  if (from.dtype == FP32) return scan<FP32, SQUARE>(from.data, size, limit);
-  return (from.dtype == FP16 ? scan<FP16, SQUARE> : scan<BF16, SQUARE>)(from.data, size, limit);
+auto scan_for(Dtype dtype) {
+  return dtype == FP32 ? scan<FP32, SQUARE> : dtype == FP16 ? scan<FP16, SQUARE> : scan<BF16, SQUARE>;
 }
 
-Partial measure_chunk(Operand from, int size, double p, int limit) {
-  const Scan found = p == 2 ? scan<true>(from, size, limit) : scan<false>(from, size, limit);
+// `next` is where the following tensor starts. It steers prefetching, and has no effect on the result.
+Partial measure_chunk(Operand from, int size, double p, int limit, const char* next) {
+  const bool memory_goes_on = (size_t)next - (size_t)from.data < size_t(size) * 4 + 4096;
+  const auto scan = p == 2 ? scan_for<true>(from.dtype) : scan_for<false>(from.dtype);
+  const Scan found = scan(from.data, size, limit, memory_goes_on);
   const int nonfinite = found.largest >= INFINITE ? count_nonfinite(from, size) : 0;
   const int largest = found.largest > INFINITE || found.largest < limit ? found.largest : limit;
   const float scale = bit_cast<float>(largest);
-  if ((p == 1 || p == 2) && scale > 0x1p-40f && scale < 0x1p50f) return {1, found.sum, found.zeros, nonfinite};
+  if ((p == 1 || p == 2) && scale > 0x1p-40f && scale < 0x1p50f)
+    return {1, found.sum, found.zeros, nonfinite};
   const bool is_the_norm = scale == 0 || largest >= INFINITE || isinf(p);
   return {scale, is_the_norm ? 1 : relative_powers(from, size, largest, p), found.zeros, nonfinite};
 }
@@ -133,7 +154,8 @@ extern "C" void measure(ParallelFor parallel_for, const Row<1>* rows, i64 num_ro
                         float limit, double unscale, double* record) {
   Partial* partials = new Partial[num_chunks];
   Table<1>{rows, num_rows, num_chunks}.for_chunks(parallel_for, [&](Chunk<1> chunk, i64 number) {
-    partials[number] = measure_chunk(chunk[0], chunk.size, p, bit_cast<int>(limit));
+    const char* next = chunk.row + 1 < rows + num_rows ? chunk.row[1].operands[0].data : nullptr;
+    partials[number] = measure_chunk(chunk[0], chunk.size, p, bit_cast<int>(limit), next);
   });
   Partial total{};
   for (i64 number = 0; number < num_chunks; ++number) total = join(total, partials[number], p);

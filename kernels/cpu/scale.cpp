@@ -1,8 +1,8 @@
 // Scales and clamps gradients in place.
 #include "threads.h"
 
-extern "C" void scale(ParallelFor parallel_for, const Row<1>* rows, i64 num_rows, i64 num_chunks, float unscale,
-                      float limit, float clip) {
+extern "C" void scale(ParallelFor parallel_for, const Row<1>* rows, i64 num_rows, i64 num_chunks,
+                      float unscale, float limit, float clip) {
   const Scaling scaling(unscale, limit, clip);
   if (scaling.changes_nothing()) return;
   Table<1>{rows, num_rows, num_chunks}.for_chunks(parallel_for, [&](Chunk<1> chunk, i64) {

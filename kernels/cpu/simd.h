@@ -108,13 +108,15 @@ INLINE void store(Operand to, int index, int count, Floats values) {
   store_as(to.data, index, count, to.dtype == FP16 ? to_fp16(values) : to_bf16(values));
 }
 
-// For an operand that is only written: on x86 this spares reading each line first. Follow with `end_streaming`.
+// For an operand that is only written: on x86 this spares reading each line first. Follow with
+// `end_streaming`.
 INLINE void stream(Operand to, int index, int count, Floats values) {
 #if defined(__AVX2__)
   if (to.dtype != FP32 && count == LANES && (size_t)to.data % 16 == 0) {
     const Shorts bits = to.dtype == FP16 ? to_fp16(values) : to_bf16(values);
     for (int lane = 0; lane < LANES; lane += 8)
-      _mm_stream_si128((__m128i*)(to.data + 2 * (index + lane)), _mm_loadu_si128((const __m128i*)&bits + lane / 8));
+      _mm_stream_si128((__m128i*)(to.data + 2 * (index + lane)),
+                       _mm_loadu_si128((const __m128i*)&bits + lane / 8));
     return;
   }
 #endif

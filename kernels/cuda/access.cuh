@@ -50,9 +50,16 @@ INLINE void with_type(Operand operand, Body body) {
   else body(Bf16{});
 }
 
-template <int BYTES> struct Wide;
-template <> struct Wide<16> { using Type = uint4; };
-template <> struct Wide<8> { using Type = uint2; };
+template <int BYTES>
+struct Wide;
+template <>
+struct Wide<16> {
+  using Type = uint4;
+};
+template <>
+struct Wide<8> {
+  using Type = uint2;
+};
 
 // N elements, moved by one instruction unless they are misaligned or cross the end of the chunk.
 template <class Element, int N = 16 / sizeof(Element)>

@@ -31,11 +31,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i)
-      step.update(master.items[i].value, effective(grad[i]), exp_avg.items[i].value, exp_avg_sq.items[i].value);
+      step.update(master.items[i].value, effective(grad[i]), exp_avg.items[i].value,
+                  exp_avg_sq.items[i].value);
     if (slows.data) {
       const State slow = State::load(slows.data, index, size);
 #pragma unroll
-      for (int i = 0; i < WIDTH; ++i) master.items[i].set(step.lookahead(slow.items[i].get(), master.items[i].get()));
+      for (int i = 0; i < WIDTH; ++i)
+        master.items[i].set(step.lookahead(slow.items[i].get(), master.items[i].get()));
       master.store(slows.data, index, size);
     }
 

@@ -108,14 +108,14 @@ INLINE void join_chunks(const Partial* partials, i64 num_chunks, double p, doubl
 }
 
 // `limit` clamps the stored values.
-#define KERNELS(name, NORM)                                                                       \
-  extern "C" __global__ void __launch_bounds__(THREADS)                                           \
-      measure_##name(const Row<1>* rows, i64 num_rows, double p, float limit, Partial* partials) { \
-    measure_chunk<NORM>(rows, num_rows, p, limit, partials);                                      \
-  }                                                                                               \
-  extern "C" __global__ void __launch_bounds__(1024, 1)                                           \
+#define KERNELS(name, NORM)                                                                            \
+  extern "C" __global__ void __launch_bounds__(THREADS)                                                \
+      measure_##name(const Row<1>* rows, i64 num_rows, double p, float limit, Partial* partials) {     \
+    measure_chunk<NORM>(rows, num_rows, p, limit, partials);                                           \
+  }                                                                                                    \
+  extern "C" __global__ void __launch_bounds__(1024, 1)                                                \
       join_##name(const Partial* partials, i64 num_chunks, double p, double unscale, double* record) { \
-    join_chunks<NORM>(partials, num_chunks, p, unscale, record);                                  \
+    join_chunks<NORM>(partials, num_chunks, p, unscale, record);                                       \
   }
 
 KERNELS(one, ONE)

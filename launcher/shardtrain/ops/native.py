@@ -102,4 +102,4 @@ def _dlpack_describer() -> int | None:
         ]
     except ValueError:
         return None
-    return api.describe if api.major == 1 else None  # type: ignore[no-any-return]
+    return api.describe if api.major == 1 else None

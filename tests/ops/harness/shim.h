@@ -19,9 +19,15 @@
 #define __shared__ static
 #define __builtin_assume(fact)
 
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) uint2 { unsigned x, y; };
-struct Index { unsigned x; };
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct Index {
+  unsigned x;
+};
 static thread_local Index threadIdx, blockIdx;
 static Index blockDim;
 
@@ -80,20 +86,25 @@ void launch(void (*kernel)(Parameters...), unsigned first_block, unsigned blocks
 }
 
 template <class... Parameters>
-auto positions(void (*)(Parameters...)) { return std::index_sequence_for<Parameters...>{}; }
+auto positions(void (*)(Parameters...)) {
+  return std::index_sequence_for<Parameters...>{};
+}
 
 // The kernel's parameters as NumPy's kinds and sizes, with "u8" for a pointer.
 template <class... Parameters>
 const char* signature(void (*)(Parameters...)) {
   static char text[2 * sizeof...(Parameters) + 1];
   char* end = text;
-  ((*end++ = std::is_pointer_v<Parameters> ? 'u' : std::is_floating_point_v<Parameters> ? 'f' : 'i',
-    *end++ = '0' + sizeof(Parameters)), ...);
+  ((*end++ = std::is_pointer_v<Parameters>          ? 'u'
+             : std::is_floating_point_v<Parameters> ? 'f'
+                                                    : 'i',
+    *end++ = '0' + sizeof(Parameters)),
+   ...);
   return text;
 }
 
-#define EXPORT(kernel)                                                                                \
-  extern "C" const char* signature_##kernel() { return signature(kernel); }                           \
+#define EXPORT(kernel)                                                                                   \
+  extern "C" const char* signature_##kernel() { return signature(kernel); }                              \
   extern "C" void launch_##kernel(unsigned first, unsigned blocks, unsigned threads, void** arguments) { \
-    launch(kernel, first, blocks, threads, arguments, positions(kernel));                             \
+    launch(kernel, first, blocks, threads, arguments, positions(kernel));                                \
   }
