@@ -23,6 +23,8 @@ from shardtrain.config import run_folder
 from shardtrain.config.compose import Composer, composing, key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
+from shardtrain.launch.cluster import together
+from shardtrain.launch.job import warm_up
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.run_files import replace_file
 from shardtrain.report.sweep import SweepJob, report_sweep
@@ -62,17 +64,26 @@ def main(arguments: list[str]) -> int:
 
 def _single(composer: Composer, overrides: list[str]) -> dict[str, Any]:
     # Before Hydra makes the run's folder, so that a typo leaves nothing behind.
-    with logging_to(None, visible=False):
+    with logging_to(None, visible=False), together():
         check_job(composer.load(overrides))
+    warm_up()
+
+    def task(job: DictConfig) -> dict[str, Any] | ShardtrainError:
+        try:
+            return _run(composer, job)
+        except ShardtrainError as error:
+            return error  # Raised inside, Hydra would add a line of its own.
+
     try:
         with composer.refusing(overrides):
-            job = composer.hydra.run(composer.config_name, lambda job: _run(composer, job), overrides)
+            result = composer.hydra.run(composer.config_name, task, overrides).return_value
     except OSError as error:
         raise Refusal(
             f"Cannot write {error.filename}: {error.strerror}. Choose another hydra.run.dir."
         ) from error
-    summary: dict[str, Any] = job.return_value
-    return summary
+    if isinstance(result, ShardtrainError):
+        raise result
+    return dict(result)
 
 
 def _sweep(composer: Composer, overrides: list[str]) -> int:

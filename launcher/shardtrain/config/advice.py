@@ -33,6 +33,7 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
             ["parallel.zero"] * (parallel.zero > 0),
         ),
         (parallel.zero == 0, "with parallel.zero=0 every rank is a replica", ["parallel.replicas"]),
+        (config.trainer.offload != "disk", "trainer.offload is not disk", ["trainer.offload_dir"]),
         (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] * parallel.sequence),
         (parallel.pp == 1, "parallel.pp is 1", ["parallel.schedule", "parallel.virtual_stages"]),
         (config.lookahead.k == 0, "lookahead.k=0 turns Lookahead off", ["lookahead.alpha"]),

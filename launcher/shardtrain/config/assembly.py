@@ -50,7 +50,7 @@ def assembled(
     config, sizes = request.config, request.arrangement
     offloads = config.trainer.offload != "none"
     kernels = ops.select(config.trainer.kernels, [device, *[torch.device("cpu")] * offloads])  # type: ignore[arg-type]
-    if offloads and device.type == "cpu":
+    if config.trainer.offload == "cpu" and device.type == "cpu":
         log.info("There is no GPU here, so offload runs the same copies but frees no memory.")
 
     with activity("Building the model"):
@@ -65,6 +65,8 @@ def assembled(
             sequence=config.parallel.sequence,
             virtual_stages=sizes.virtual_stages,
             recompute=config.trainer.recompute,
+            compiled=config.trainer.compile,
+            defers_weight_gradients=sizes.pp > 1 and config.parallel.schedule == "zero_bubble",
         )
         local = set(model.placement.parameters)
         inner = objects.build_optimizer(
@@ -78,6 +80,9 @@ def assembled(
             zero=config.parallel.zero,
             offload=config.trainer.offload,
             offload_params=config.trainer.offload_params,
+            offload_dir=config.trainer.offload_dir or request.run_dir
+            if config.trainer.offload == "disk"
+            else None,
             bucket_size=config.parallel.bucket_size,
             max_norm=config.clip.max_norm,
             norm_type=config.clip.norm_type,

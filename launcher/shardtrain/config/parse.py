@@ -63,6 +63,7 @@ def parse(
     if settings.checkpoint.resume not in (None, AUTO):
         settings.checkpoint.resume = _absolute(settings.checkpoint.resume, folder)
     modules = modules or folder
+    settings.trainer.offload_dir = _absolute(settings.trainer.offload_dir, folder)
     chosen = {group: _target(group, values[group], modules) for group in BUILT_IN}
     return Config(**vars(settings), **chosen, data=_data(values["data"], folder, modules, check_data))
 

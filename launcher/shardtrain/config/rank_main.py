@@ -23,11 +23,14 @@ from shardtrain.config.schema import AUTO, UserTarget
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Rank
+from shardtrain.data.settings import TextSettings
+from shardtrain.models.settings import TransformerSettings
 from shardtrain.report.records import RunHeader
 from shardtrain.report.reporter import Reporter
 from shardtrain.report.run_files import rewind_metrics, write_summary
 from shardtrain.training.checkpointing import restore
 from shardtrain.training.loop import Loop
+from shardtrain.training.profiling import peak_flops
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +50,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             eval_every=config.trainer.eval_every,
             save_every=config.checkpoint.every,
             max_skipped=config.trainer.max_skipped,
+            trace=run_dir / "profile" / f"rank{mesh.world.rank}.json" if config.trainer.profile else None,
             also_saved={"fixed": fixed, "config": _saved_config(request)},
         )
         if start is not None:
@@ -109,18 +113,30 @@ def _saved_config(request: Request) -> str:
 
 def _header(request: Request, assembly: Assembly, rank: Rank) -> RunHeader:
     trainer, device = assembly.trainer, rank.device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    peak = peak_flops(name, request.config.trainer.precision)
     return RunHeader(
         title=assembly.model_name,
         layout=describe(request.config, request.arrangement),
         precision=request.config.trainer.precision,
-        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        device=name,
         kernels=assembly.kernels,
         parameters=trainer.model.num_parameters,
         memory=trainer.optimizer.memory_usage().by_kind,
         first_step=trainer.step + 1,
         total_steps=request.config.trainer.steps,
         run_dir=request.run_dir,
+        flops_per_token=_flops_per_token(request, trainer.model.num_multiplied),
+        peak_flops=peak and peak * trainer.mesh.world.size,
     )
+
+
+def _flops_per_token(request: Request, num_multiplied: int) -> float | None:
+    """As in PaLM's appendix B: the weights' products, and attention's, in forward and backward."""
+    model, data = request.model, request.config.data
+    if not isinstance(model, TransformerSettings) or not isinstance(data, TextSettings):
+        return None
+    return 6 * num_multiplied + 12 * model.num_layers * model.width * data.seq_len
 
 
 def _summary(request: Request, assembly: Assembly, loop: Loop, rank: Rank, status: str) -> dict[str, Any]:

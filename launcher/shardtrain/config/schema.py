@@ -50,9 +50,12 @@ class Trainer:
     precision: str = "fp32"
     offload: str = "none"
     offload_params: bool = False
+    offload_dir: str | None = None
     device: str = AUTO
     kernels: str = AUTO
     recompute: bool = False
+    compile: bool = False
+    profile: bool = False
     eval_every: int = 500
     eval_samples: int | None = 256
     max_skipped: int = 10

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardtrain.core.phases import phase
+
 T = TypeVar("T")
 
 
@@ -18,9 +20,11 @@ class Pending:
         self._works = works
 
     def wait(self) -> None:
-        for work in self._works:
-            work.wait()
-        self._works = ()
+        if self._works:
+            with phase("waiting for other ranks"):
+                for work in self._works:
+                    work.wait()
+            self._works = ()
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,9 @@ class Axis:
         if self.size == 1:
             return tensor.unsqueeze(0)
         stacked = tensor.new_empty((self.size, *tensor.shape))
-        dist.all_gather(list(stacked.unbind()), tensor.contiguous(), self.group)
+        Pending(
+            dist.all_gather(list(stacked.unbind()), tensor.contiguous(), self.group, async_op=True)
+        ).wait()
         return stacked
 
     def all_gather_objects(self, value: T) -> list[T]:
@@ -86,17 +92,29 @@ class Axis:
             )
         )
 
-    def start_exchange(self, flat: torch.Tensor, cuts: Sequence[int]) -> tuple[torch.Tensor, Pending]:
-        """Sends `flat[cuts[r]:cuts[r + 1]]` to rank r. Returns what arrives here, a row per sender.
+    def start_exchange(
+        self, flat: torch.Tensor, cuts: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor, Pending]:
+        """Sends `flat[cuts[r]:cuts[r + 1]]` to rank r. Returns this rank's part, and a row from each peer.
 
-        Summing the rows completes a reduce-scatter. Done so, a 16-bit wire format still gets an fp32
-        sum, the order of the sum is fixed, and gloo sends half the bytes.
+        Adding them up completes a reduce-scatter. Done so, a 16-bit wire format still gets an fp32 sum,
+        the order of the sum is fixed, and gloo sends half the bytes.
         """
-        if self.size == 1:
-            return flat.unsqueeze(0), Pending()
-        sizes = [stop - start for start, stop in pairwise(cuts)]
-        rows = flat.new_empty(self.size, sizes[self.rank])
-        work = dist.all_to_all_single(
-            rows.view(-1), flat, [sizes[self.rank]] * self.size, sizes, self.group, async_op=True
-        )
-        return rows, Pending(work)
+        parts = [flat[start:stop] for start, stop in pairwise(cuts)]
+        own, peers = parts[self.rank], [rank for rank in range(self.size) if rank != self.rank]
+        others = flat.new_empty(len(peers), own.numel())
+        if flat.is_cuda and peers:
+            nothing = flat[:0]
+            received = [*others[: self.rank], nothing, *others[self.rank :]]
+            sent = [*parts[: self.rank], nothing, *parts[self.rank + 1 :]]
+            return own, others, Pending(dist.all_to_all(received, sent, self.group, async_op=True))
+        # gloo's all-to-all would copy this rank's own part too.
+        works = [
+            dist.irecv(row, group=self.group, group_src=peer)
+            for row, peer in zip(others, peers, strict=True)
+            if row.numel()
+        ]
+        works += [
+            dist.isend(parts[peer], group=self.group, group_dst=peer) for peer in peers if parts[peer].numel()
+        ]
+        return own, others, Pending(*works)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 from shardtrain.core.axis import Axis
-from shardtrain.pipeline.deferred import DeferredGradients
+from shardtrain.core.gradient import Gradient
 from shardtrain.pipeline.relay import Boundary
 
 Forward = Callable[[int, int, torch.Tensor | None], torch.Tensor]
@@ -22,10 +22,10 @@ class GradientSink(Protocol):
     ) -> AbstractContextManager[None]: ...
 
     def diverted(
-        self, destination: Callable[[nn.Parameter, torch.Tensor], None]
+        self, destination: Callable[[nn.Parameter, Gradient], None]
     ) -> AbstractContextManager[None]: ...
 
-    def receive(self, parameter: nn.Parameter, grad: torch.Tensor) -> None: ...
+    def receive(self, parameter: nn.Parameter, gradient: Gradient, *, whole: bool) -> None: ...
 
 
 class Schedule:
@@ -98,7 +98,7 @@ class _Stage(pipelining.PipelineStage):
             root, index, num_stages, device, inputs, gives.example(), group=axis.group, dw_builder=builder
         )
         self._sink = sink
-        self._deferred = DeferredGradients(root) if defer else None
+        self._owed: list[tuple[nn.Parameter, Gradient]] = []
         self._micro_batch = 0
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
@@ -113,22 +113,22 @@ class _Stage(pipelining.PipelineStage):
         super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
     def backward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
-        if self._deferred is None:
+        if self.dw_builder is None:
             collecting = self._sink.backward(self.submod, discard=self._micro_batch in self.discarded)
         else:
-            collecting = self._sink.diverted(self._deferred.keep)
+            collecting = self._sink.diverted(lambda *owed: self._owed.append(owed))
         with collecting:
             return _unwrapping(super().backward_maybe_with_nosync, *args, **kwargs)
 
     def _weight_pass(self) -> Callable[[], None]:
-        assert self._deferred is not None
-        owed, discard = self._deferred.take()[::-1], self._micro_batch in self.discarded
+        """Zero-bubble: the weight gradients that the input pass just put off."""
+        owed, self._owed = self._owed[::-1], []
+        discard = self._micro_batch in self.discarded
 
         def run() -> None:
             with self._sink.backward(self.submod, discard=discard, by_hand=True):
                 while owed:
-                    parameter, compute = owed.pop()
-                    self._sink.receive(parameter, compute())
+                    self._sink.receive(*owed.pop(), whole=True)
 
         return run
 

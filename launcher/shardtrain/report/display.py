@@ -160,8 +160,8 @@ def _header_lines(header: RunHeader, width: int) -> Iterator[Text]:
     yield Text.assemble(title, f"  {header.parameters:,} parameters")
     yield _row("layout", text.inert(header.layout))
     yield _row("compute", f"{header.precision} on {header.device}, {' + '.join(header.kernels)} kernels")
-    for side, place in enumerate(("device", "host")):
-        sizes = {kind: held[side] for kind, held in header.memory.items() if held[side]}
+    for side, place in enumerate(("device", "host", "disk")):
+        sizes = {kind: size for kind, held in header.memory.items() if (size := sum(held[side : side + 1]))}
         if sizes:
             line = _row(f"on {place}", text.size(sum(sizes.values())))
             for kind, held in sizes.items():

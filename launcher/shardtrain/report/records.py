@@ -13,8 +13,8 @@ class RunHeader:
     device: str
     kernels: list[str]
     parameters: int
-    memory: Mapping[str, tuple[int, int]]
-    """For each kind of state, rank 0's bytes on the device and on the host."""
+    memory: Mapping[str, tuple[int, ...]]
+    """For each kind of state, rank 0's bytes on the device, on the host and on disk."""
     first_step: int
     """The first step that this run takes: 1, unless it resumes."""
     total_steps: int

@@ -29,9 +29,9 @@ def join(x: torch.Tensor, axis: Axis) -> torch.Tensor:
 
 def add_up_and_cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     parts = torch.stack(x.chunk(axis.size, SEQUENCE_DIM))
-    rows, pending = axis.start_exchange(parts.view(-1), range(0, parts.numel() + 1, parts[0].numel()))
+    own, others, pending = axis.start_exchange(parts.view(-1), range(0, parts.numel() + 1, parts[0].numel()))
     pending.wait()
-    return rows.view_as(parts).sum(0)
+    return (own + others.sum(0)).view_as(parts[0])
 
 
 class _Pair(torch.autograd.Function):

@@ -22,15 +22,17 @@ class Vocabulary:
 
     def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The fp32 sum over counted targets, the same on every rank of the axis."""
-        loss: torch.Tensor = _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), self)
+        reusable = getattr(logits.grad_fn, "output_is_unsaved", False)
+        loss: torch.Tensor = _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), self, reusable)
         return loss
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary
+        ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary, reusable: bool
     ) -> torch.Tensor:
+        ctx.reusable = reusable
         counted = targets != IGNORED  # [N]
         index = targets - vocabulary.first_token
         here = (index >= 0) & (index < logits.size(1))
@@ -43,14 +45,15 @@ class _CrossEntropy(torch.autograd.Function):
         return (log_total - picked.sum(0)).masked_fill(~counted, 0).sum()
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         logits, log_total, index, here, counted = ctx.saved_tensors
         weight, one_hot = (counted * grads[0]).unsqueeze(1), here.float().unsqueeze(1)
-        result = torch.empty_like(logits)
+        # Where nothing else needs the logits, their gradient takes their place.
+        result = logits.detach() if ctx.reusable else torch.empty_like(logits)
         for rows in _slabs(logits):
             probabilities = (logits[rows].float() - log_total[rows, None]).exp_()
             result[rows] = probabilities.scatter_add_(1, index[rows], -one_hot[rows]).mul_(weight[rows])
-        return result, None, None
+        return result, None, None, None
 
 
 def _slabs(logits: torch.Tensor) -> Iterator[slice]:

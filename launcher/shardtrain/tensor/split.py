@@ -1,10 +1,10 @@
 """Splits a model's layers over the tensor axis, as its Plan says."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.axis import Axis
@@ -90,7 +90,9 @@ class _Splitter:
             )
         (tokens,) = self._spans(name, layer.num_embeddings, Style("vocabulary"))
         self._assign(layer.weight, Layout.of(layer.weight).select(0, [tokens]))
-        layer.forward = partial(_embed, layer, tokens, self._axis)  # type: ignore[method-assign]
+        padding = layer.padding_idx
+        layer.padding_idx = padding - tokens.start if padding is not None and padding in tokens else None
+        layer.forward = partial(_embed, layer.forward, tokens, self._axis)  # type: ignore[method-assign]
 
     def _split_outputs(self, name: str, layer: nn.Linear, style: Style) -> None:
         spans = self._spans(name, layer.out_features, style)
@@ -178,9 +180,9 @@ def _uneven_heads(name: str, heads: int, tp: int) -> Refusal:
 
 
 @torch.compiler.disable
-def _embed(layer: nn.Embedding, tokens: range, axis: Axis, ids: torch.Tensor) -> torch.Tensor:
+def _embed(
+    look_up: Callable[[torch.Tensor], torch.Tensor], tokens: range, axis: Axis, ids: torch.Tensor
+) -> torch.Tensor:
     elsewhere = (ids < tokens.start) | (ids >= tokens.stop)
-    padding = layer.padding_idx
-    padding = padding - tokens.start if padding is not None and padding in tokens else None
-    found = F.embedding((ids - tokens.start).masked_fill(elsewhere, 0), layer.weight, padding)
+    found = look_up((ids - tokens.start).masked_fill(elsewhere, 0))
     return communicate(found.masked_fill(elsewhere[..., None], 0), axis, forward=add_up, backward=keep)

@@ -5,6 +5,7 @@ import math
 import shlex
 import signal
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from shardtrain.core.rank import Interrupted, Rank
 from shardtrain.report.reporter import Reporter
 from shardtrain.training.checkpointing import saved_tensors, saved_values
 from shardtrain.training.outcome import Outcome, Verdict
+from shardtrain.training.profiling import profiled
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,15 +36,21 @@ class Loop:
     save_every: int
     max_skipped: int
     also_saved: Mapping[str, Any]
+    trace: Path | None
+    """Where to write the profile of one step."""
     losses: dict[str, float | None] = field(default_factory=lambda: {"loss": None, "val_loss": None})
     """The latest of each."""
     saved_step: int = 0
 
     def run(self, reporter: Reporter | None) -> None:
         trainer, bad_batches = self.trainer, 0
+        # The first two steps allocate, compile and learn the order of blocks.
+        profile_after = min(trainer.step + 2, self.steps - 1)
         while trainer.step < self.steps:
             self._stop_if_asked()
-            record, outcome = trainer.attempt(before_update=self.saver.release)
+            trace = self.trace if trainer.step == profile_after else None
+            with profiled(trace, self.rank.device) if trace else nullcontext():
+                record, outcome = trainer.attempt(before_update=self.saver.release)
             if reporter:
                 reporter.step(record)
             if outcome.verdict in (Verdict.BAD_BATCH, Verdict.NO_GRADIENTS):

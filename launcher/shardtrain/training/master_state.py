@@ -1,6 +1,7 @@
 """The lasting state behind a MixedPrecisionOptimizer: how it is set up, counted, saved and restored."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -10,9 +11,12 @@ from torch import nn
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.parameters import name_parameters
+from shardtrain.core.shard import Shard
+from shardtrain.ops import GradScaling
 from shardtrain.optim.updater import Updater
 from shardtrain.training.placement import Placement
 from shardtrain.training.scaler import LossScaler
+from shardtrain.zero.bucket import Bucket
 from shardtrain.zero.memory import MemoryUsage
 from shardtrain.zero.policy import Policy
 from shardtrain.zero.store import Store
@@ -68,6 +72,26 @@ class MasterState:
         self.store.add(new, set(new))
         self._hand_over_masters()
 
+    def update(self, used: Collection[Shard], scaling: GradScaling) -> None:
+        """Pass two, bucket by bucket, so that each one's copies and gather overlap the update of the next."""
+        self.store.prepare_update()
+        self.follow_edited_weights()
+        buckets, spill = [bucket for bucket in self.store.buckets if bucket.shards], self.store.spill
+        batches = [[shard for shard in bucket.shards if shard in used] for bucket in buckets]
+        streaming = (
+            spill.streaming([b.partition for b in buckets]) if spill else nullcontext(lambda index: None)
+        )
+        with streaming as write_back:
+
+            def publish(index: int) -> None:
+                buckets[index].weights.publish()
+                self._spill_state(buckets[index])
+                write_back(index)
+
+            self._updater.step(batches, scaling, publish)
+        for bucket in buckets:
+            bucket.weights.wait()
+
     def follow_edited_weights(self) -> None:
         """Takes into the masters what the user wrote into the model, as `model.load_state_dict` does."""
         for parameter, shard in self.store.shards.items():
@@ -91,7 +115,10 @@ class MasterState:
             for tensor in self._updater.state(shard).values()
             if tensor.ndim
         )
-        return MemoryUsage.count(chain(*(bucket.holdings() for bucket in self.store.buckets), state))
+        holdings = chain(*(bucket.holdings() for bucket in self.store.buckets), state)
+        return MemoryUsage.count(
+            holdings, self.store.spill.holds if self.store.spill else lambda tensor: False
+        )
 
     def whole_weights(self) -> dict[str, torch.Tensor]:
         self.follow_edited_weights()
@@ -187,7 +214,15 @@ class MasterState:
         self._versions.update((parameter, parameter._version) for parameter in new)
         for group in self._optimizer.param_groups:
             group["params"] = [shards[p].master if p in shards else p for p in group["params"]]
-        self._updater.add(shards[parameter] for parameter in new)
+        for bucket in dict.fromkeys(map(self.store.bucket_of, new)):
+            self._updater.add(bucket.shards)
+            self._spill_state(bucket)
+
+    def _spill_state(self, bucket: Bucket) -> None:
+        """Also after an update, when a torch optimizer first makes its state."""
+        if self.store.spill is not None:
+            state = [tensor for shard in bucket.shards for tensor in self._updater.state(shard).values()]
+            self.store.spill.move(bucket.partition, state)
 
 
 def join(layout: Layout, local: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         zero: int = 0,
         offload: str = "none",
         offload_params: bool = False,
+        offload_dir: str | Path | None = None,
         bucket_size: int = Policy.bucket_size,
         max_norm: float | None = None,
         norm_type: float | str = 2.0,
@@ -57,11 +59,14 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
             raise Refusal(
                 f"zero must be from 0 to 3, and offload_params needs zero=3 and offload. It is {zero}."
             )
+        if (offload == "disk") != (offload_dir is not None):
+            raise Refusal('offload="disk" and offload_dir go together. Give both or neither.')
         placement = (
             model if isinstance(model, Placement) else Placement.of_own_loop(model, process_group, zero)
         )
         dtype = _working_dtype(precision, placement.parameters)
-        policy = Policy(zero, dtype, placement.device, offload != "none", offload_params, bucket_size)
+        folder = None if offload_dir is None else Path(offload_dir)
+        policy = Policy(zero, dtype, placement.device, offload != "none", offload_params, folder, bucket_size)
 
         self.scaler = scaler or (LossScaler() if dtype == torch.float16 else None)
         self.last_step: Outcome | None = None
@@ -120,7 +125,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._prepare_backward()
         wanted = inputs if inputs is None else [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
         activations_only = wanted is not None and self.store.shards.keys().isdisjoint(wanted)
-        with self.store.diverted(lambda parameter, grad: None) if activations_only else self.store.backward():
+        with self.store.diverted(lambda *_: None) if activations_only else self.store.backward():
             torch.autograd.backward(tensor, grad, retain_graph=retain_graph, inputs=wanted)
 
     @contextmanager
@@ -235,17 +240,10 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._scaling, self._sealed = replace(self._scaling, clip=clip), True
 
     def _update(self, totals: Totals) -> None:
-        """Pass two, bucket by bucket, so that each one's gather overlaps the update of the next."""
-        self.store.prepare_update()
-        self.masters.follow_edited_weights()
         scaling = self._scaling
         if self.store.policy.offload:
             scaling = replace(scaling, clip=float(scaling.clip))
-        buckets = [bucket for bucket in self.store.buckets if bucket.shards]
-        batches = [[shard for shard in bucket.shards if shard in totals.used] for bucket in buckets]
-        self._updater.step(batches, scaling, lambda index: buckets[index].weights.publish())
-        for bucket in buckets:
-            bucket.weights.wait()
+        self.masters.update(totals.used, scaling)
 
 
 def _working_dtype(precision: str | None, parameters: Sequence[nn.Parameter]) -> torch.dtype:

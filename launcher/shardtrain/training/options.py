@@ -6,7 +6,7 @@ from collections.abc import Collection
 from shardtrain.core.errors import Refusal, suggest
 
 PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-OFFLOADS = ("none", "cpu")
+OFFLOADS = ("none", "cpu", "disk")
 
 
 def check_choice(key: str, value: str, choices: Collection[str]) -> None:

@@ -1,7 +1,7 @@
 """Turns a plain model into this rank's part of it."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +15,10 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks
 from shardtrain.core.plan import Plan
-from shardtrain.pipeline.split import split_pipeline
+from shardtrain.pipeline.split import block_cost, split_pipeline
 from shardtrain.tensor.loss import Vocabulary
 from shardtrain.tensor.split import split_tensors
+from shardtrain.training.direct import DirectGradients
 from shardtrain.training.placement import Placement
 from shardtrain.zero.store import Structure
 
@@ -43,11 +44,14 @@ class ParallelModel:
     """This rank's pipeline stages by number. With no pipeline, the model itself is stage 0."""
     num_stages: int
     vocabulary: Vocabulary
+    direct: DirectGradients
     placement: Placement
     buffers: Mapping[str, tuple[nn.Module, str]]
     """Where each buffer of this rank's stages is, by logical name. A module may replace the tensor."""
     shapes: Mapping[str, tuple[int, ...]]
     """The logical shape of every parameter, on whichever rank it is."""
+    num_multiplied: int
+    """The weights of the whole model that each token is multiplied by."""
 
     @property
     def num_parameters(self) -> int:
@@ -63,6 +67,8 @@ def parallelize(
     sequence: bool = False,
     virtual_stages: int = 1,
     recompute: bool = False,
+    compiled: bool = False,
+    defers_weight_gradients: bool = False,
 ) -> ParallelModel:
     """`model` is on the meta device if there is a `source` of weights, and on the host if not."""
     plan = Plan.of(model)
@@ -77,18 +83,27 @@ def parallelize(
         mesh.tensor.broadcast(tensor.data)
         mesh.pipeline.broadcast(tensor.data)
 
-    vocabulary, roots = Vocabulary(), {0: model}
+    vocabulary, roots, direct = Vocabulary(), {0: model}, DirectGradients(())
     if plan is None:
         blocks = middle = list(repeated_blocks(model))
     else:
         blocks = [model.get_submodule(name) for name in plan.block_names(model)]
         middle = blocks[1:-1] or blocks
+        # A direct layer would cut a compiled graph in two.
+        fused = (
+            {m for block in middle for m in block.modules()}
+            if compiled and not defers_weight_gradients
+            else ()
+        )
+        direct = DirectGradients(module for module in model.modules() if module not in fused)
         vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
     if mesh.pipeline.size > 1:
         stages = split_pipeline(blocks, mesh, virtual_stages)
         roots = {stage: Stage([blocks[number] for number in numbers]) for stage, numbers in stages.items()}
     if recompute:
-        _recompute(middle, model)
+        _wrap(middle, model, "recompute", lambda forward: partial(checkpoint, forward, use_reentrant=False))
+    if compiled:
+        _wrap(middle or [model], model, "compile", torch.compile)
 
     modules = {module for root in roots.values() for module in root.modules()}
     local = {parameter for root in roots.values() for parameter in root.parameters()}
@@ -105,18 +120,27 @@ def parallelize(
         for name, _ in module.named_buffers(prefix, recurse=False)
         if module in modules
     }
-    return ParallelModel(roots, len(roots) * mesh.pipeline.size, vocabulary, placement, buffers, shapes)
+    return ParallelModel(
+        roots,
+        len(roots) * mesh.pipeline.size,
+        vocabulary,
+        direct,
+        placement,
+        buffers,
+        shapes,
+        block_cost(model),
+    )
 
 
-def _recompute(blocks: Sequence[nn.Module], model: nn.Module) -> None:
+def _wrap(blocks: Sequence[nn.Module], model: nn.Module, key: str, wrapper: Callable[[Any], Any]) -> None:
     if not blocks:
         raise Refusal(
-            f"trainer.recompute=true found no blocks in {type(model).__name__}. "
+            f"trainer.{key}=true found no blocks in {type(model).__name__}. "
             "Keep its layers in an nn.ModuleList or nn.Sequential, or give it a Plan."
         )
     for block in dict.fromkeys(blocks):
-        # Inside `forward`, so that ZeRO-3's hooks do not fire again during backward.
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        # Inside `forward`, so that ZeRO-3's hooks are neither traced nor fired again during backward.
+        block.forward = wrapper(block.forward)
 
 
 def _check(model: nn.Module, plan: Plan | None, mesh: Mesh) -> None:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.phases import phase
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.pipeline.relay import Boundary, relay
 from shardtrain.training.mixed_precision import MixedPrecisionOptimizer
@@ -31,6 +32,7 @@ class Passes:
         self._model, self._optimizer, self._schedule_name, self._seed = model, optimizer, schedule, seed
         self._store, self._mesh = optimizer.store, model.placement.mesh
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
+        model.direct.sink = self._store.receive
         self._schedule: Schedule | None = None
         self._input_shapes: list[torch.Size] = []
 
@@ -38,7 +40,8 @@ class Passes:
         """Leaves the gradients of the mean loss over the global batch's `num_targets` with the optimizer."""
 
         def forward(stage: int, number: int, x: torch.Tensor | None) -> torch.Tensor:
-            output = self._forward(stage, batch[number], x)
+            with phase("forward"):
+                output = self._forward(stage, batch[number], x)
             is_loss = stage == self._model.num_stages - 1
             return self._optimizer.scale_loss(output / num_targets) if is_loss else output
 

@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from shardtrain.core.batch import MicroBatch
+from shardtrain.core.phases import phase
 from shardtrain.report.records import StepRecord
 from shardtrain.training.mixed_precision import MixedPrecisionOptimizer
 from shardtrain.training.outcome import Outcome, Verdict
@@ -42,14 +43,18 @@ class Trainer:
         step, lr = self.step + 1, self._learning_rate(self.step + 1)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
-        batch = self._batches.batch(self.position)
+        with phase("data"):
+            batch = self._batches.batch(self.position)
         num_targets = int(self.mesh.data.all_reduce(torch.tensor(sum(micro.num_targets for micro in batch))))
         buffers = {name: tensor.clone() for name, tensor in self.buffers().items()}
 
         if num_targets:
-            self._passes.train(batch, num_targets)
+            # Forward passes name themselves inside.
+            with phase("backward"):
+                self._passes.train(batch, num_targets)
         before_update()
-        updated = self.optimizer.step()
+        with phase("statistics and update"):
+            updated = self.optimizer.step()
 
         outcome = self.optimizer.last_step
         assert outcome is not None

@@ -33,7 +33,8 @@ def wide_matmuls(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
         yield
         return
     replacements = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
-    replacements |= {"mm": partial(_product, None), "addmm": _product}
+    replacements |= {"mm": partial(_product, None), "addmm": _product, "addmm_": _product_into}
+    replacements |= {"mm.out": partial(_product, None), "addmm.out": _product}
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -79,12 +80,20 @@ def _widened(name: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _product(
-    bias: torch.Tensor | None, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
+    bias: torch.Tensor | None,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """beta × bias + alpha × a @ b, in tiles along the longest of the three dims."""
     (height, depth), width = a.shape, b.size(1)
-    result = a.new_empty(height, width)
-    added = None if bias is None or beta == 0 else bias.float().expand(height, width)
+    result = a.new_empty(height, width) if out is None else out
+    if result.shape != (height, width):
+        result.resize_(height, width)
+    added = None if bias is None or beta == 0 else bias.expand(height, width)
 
     def finish(index: tuple[slice, ...], total: torch.Tensor) -> None:
         if alpha != 1:
@@ -111,6 +120,10 @@ def _product(
             total.addmm_(_float(a[:, tile]), _float(b[tile]))
         finish((), total)
     return result
+
+
+def _product_into(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: float) -> torch.Tensor:
+    return _product(total, a, b, out=total, **factors)
 
 
 def _float(matrix: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from shardtrain.core.streams import HostLink
 from shardtrain.zero.gradients import Gradients
 from shardtrain.zero.partition import Partition
 from shardtrain.zero.policy import Policy
+from shardtrain.zero.spill import Spill
 from shardtrain.zero.weights import Weights
 
 
@@ -25,6 +26,7 @@ class Bucket:
         mesh: Mesh,
         policy: Policy,
         link: HostLink,
+        spill: Spill | None,
         *,
         trainable: bool,
         source: WeightSource | None,
@@ -32,7 +34,7 @@ class Bucket:
         self.parameters = parameters
         self._policy = policy
         self.partition = partition = Partition([Layout.of(parameter) for parameter in parameters], mesh)
-        self.weights = Weights(partition, mesh.shard, policy, link, trainable)
+        self.weights = Weights(partition, mesh.shard, policy, link, spill, trainable)
         self.gradients = Gradients(partition, mesh, policy, link) if trainable else None
         masters = partition.owned_views(self.weights.master)
         self.masters = [layout.attach(m) for layout, m in zip(partition.owned_layouts, masters, strict=True)]

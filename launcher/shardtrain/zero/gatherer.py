@@ -96,16 +96,18 @@ class Gatherer:
     def _leave_root(self, root: nn.Module, args: Any, output: Any) -> None:
         self._root_call = call = self._stack.pop()
         self._last_order[root] = self._tape.blocks
-        self._prefetch([])
         self._lockstep.drain()
         if not torch.is_grad_enabled():
+            self._prefetch([])
             self._residency.release(call.buckets)
 
     def _enter_block(self, block: nn.Module, args: Any) -> None:
         self._push(self._blocks[block])
         self._tape.blocks.append(block)
         following = self._tape.expected[len(self._tape.blocks) :]
-        self._prefetch(self._blocks[following[0]] if following else [])
+        # The last block is the first that backward needs.
+        after_last = self._blocks[block] if self._tape.expected and torch.is_grad_enabled() else []
+        self._prefetch(self._blocks[following[0]] if following else after_last)
         self._residency.wait(self._blocks[block])
 
     def _leave_block(self, block: nn.Module, args: Any, output: Any) -> Any:

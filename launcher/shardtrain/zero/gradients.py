@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from shardtrain import ops
+from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.streams import HostLink, Transfer
 from shardtrain.zero.partition import Partition
@@ -56,16 +57,9 @@ class Gradients:
     def has_unsent(self) -> bool:
         return bool(self._written) and not self.complete
 
-    def collect(self, index: int, grad: torch.Tensor) -> None:
-        """Takes over one parameter's gradient."""
+    def collect(self, index: int, gradient: Gradient) -> None:
         self.reopen()
-        grad = grad.detach().to_dense()
-        if self.full is None and len(self._partition.layouts) == 1:
-            self.full = grad.reshape(-1)
-        elif index in self._written:
-            self._partition.view(self._buffer(), index).add_(grad)
-        else:
-            self._partition.view(self._buffer(), index).copy_(grad)
+        gradient.write(self._partition.view(self._buffer(), index), add=index in self._written)
         self._written.add(index)
 
     def reopen(self) -> None:
@@ -88,12 +82,12 @@ class Gradients:
         self.reopen()
         total, upload = self._running_total()
         if exchange:
-            rows, pending = self._shard_axis.start_exchange(self._take_buffer(), self._partition.cuts)
+            own, others, pending = self._shard_axis.start_exchange(self._take_buffer(), self._partition.cuts)
             yield
             pending.wait()
             upload.wait()
-            self._add(rows, total)
-            del rows, pending
+            self._add(own, others, total)
+            del own, others, pending
         else:
             upload.wait()
             if not self._owned_has_sum:
@@ -142,15 +136,11 @@ class Gradients:
         total = torch.empty(self.owned.shape, device=self._policy.device)
         return total, self._link.copy(total, self.owned) if self._owned_has_sum else Transfer()
 
-    def _add(self, rows: torch.Tensor, total: torch.Tensor) -> None:
-        if self.lasting and len(rows) == 1:
-            return
-        if len(rows) > _MAX_ROWS_ADDED_SINGLY:
-            rows = rows.sum(0, keepdim=True, dtype=torch.float32)
-        # A lasting buffer's own row already holds what earlier passes gave.
-        replace_total = self.lasting or not self._owned_has_sum
-        for number, row in enumerate(rows):
-            if replace_total and number == 0:
-                total.copy_(row)
-            else:
-                total.add_(row)
+    def _add(self, own: torch.Tensor, others: torch.Tensor, total: torch.Tensor) -> None:
+        # In a lasting buffer, this rank's part is the total already.
+        if not self.lasting:
+            Dense(own).write(total, add=self._owned_has_sum)
+        if len(others) > _MAX_ROWS_ADDED_SINGLY:
+            others = others.sum(0, keepdim=True, dtype=torch.float32)
+        for row in others:
+            Dense(row).write(total, add=True)

@@ -1,6 +1,6 @@
 """An account of the bytes that a rank holds between steps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ KINDS = ("weights", "gradients", "masters", "optimizer state")
 class Bytes(NamedTuple):
     device: int
     host: int
+    disk: int = 0
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class MemoryUsage:
     entries: dict[str, dict[str, Bytes]]
 
     @classmethod
-    def count(cls, holdings: Iterable[tuple[str, str, bool, torch.Tensor]]) -> "MemoryUsage":
+    def count(
+        cls, holdings: Iterable[tuple[str, str, bool, torch.Tensor]], on_disk: Callable[[torch.Tensor], bool]
+    ) -> "MemoryUsage":
         """Takes (parameter, kind, whether offloaded, tensor), with views after what they view."""
         entries: dict[str, dict[str, Bytes]] = {}
         counted: set[tuple[str, torch.device, int]] = set()
@@ -30,8 +33,8 @@ class MemoryUsage:
             storage = name, tensor.device, tensor.untyped_storage().data_ptr()
             if storage not in counted:
                 counted.add(storage)
-                size = Bytes(0, tensor.nbytes) if offloaded else Bytes(tensor.nbytes, 0)
-                entry[kind] = _add([entry[kind], size])
+                place = "disk" if on_disk(tensor) else "host" if offloaded else "device"
+                entry[kind] = _add([entry[kind], Bytes(0, 0)._replace(**{place: tensor.nbytes})])
         return cls(entries)
 
     @property

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
-
+from shardtrain.core.gradient import Gradient
+from shardtrain.core.phases import phase
 from shardtrain.zero.bucket import Bucket
 from shardtrain.zero.gradients import Gradients, Measure
 from shardtrain.zero.lockstep import Lockstep
@@ -51,13 +51,14 @@ class Reducer:
                 current.awaited[bucket.gradients] = set(range(len(bucket.parameters)))
         current.due = list(current.scope)
 
-    def receive(self, gradients: Gradients, index: int, grad: torch.Tensor | None) -> None:
-        """`grad` is None for a gradient that came but must not count."""
+    def collect(self, gradients: Gradients, index: int, gradient: Gradient) -> None:
+        if gradients.lasting and gradients in self._under_way:
+            self._settle()
+        gradients.collect(index, gradient)
+
+    def arrived(self, gradients: Gradients, index: int) -> None:
+        """All of a parameter's gradient has been collected."""
         assert self._pass is not None
-        if grad is not None:
-            if gradients.lasting and gradients in self._under_way:
-                self._settle()
-            gradients.collect(index, grad)
         self._pass.awaited.get(gradients, set()).discard(index)
         due = self._pass.due
         while self._pass.by_arrival and due and not self._pass.awaited[due[-1]]:
@@ -101,14 +102,15 @@ class Reducer:
         self._start(gradients, exchange=True, final=self._pass.final)
 
     def _start(self, gradients: Gradients, *, exchange: bool, final: bool) -> None:
-        # Each older reduction moves one phase on, which bounds the buffers that are alive at once.
+        # Each older reduction moves one step on, which bounds the buffers that are alive at once.
         self._under_way[gradients] = gradients.reduce(exchange=exchange, final=final, measure=self.measure)
         self._advance()
 
     def _advance(self) -> None:
-        for gradients, phases in list(self._under_way.items()):
-            if next(phases, StopIteration) is StopIteration:
-                del self._under_way[gradients]
+        with phase("reducing gradients"):
+            for gradients, steps in list(self._under_way.items()):
+                if next(steps, StopIteration) is StopIteration:
+                    del self._under_way[gradients]
 
     def _settle(self) -> None:
         while self._under_way:

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardtrain import ops
 from shardtrain.core.axis import Axis
+from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.shard import Shard
@@ -20,6 +21,7 @@ from shardtrain.zero.lockstep import Lockstep
 from shardtrain.zero.partition import pack
 from shardtrain.zero.policy import Policy
 from shardtrain.zero.reducer import Reducer
+from shardtrain.zero.spill import Spill
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,11 @@ class Store:
         """Those that got a gradient on this rank."""
         self.sync = True
         """Whether a backward pass completes the sums, as the last one before an update should."""
-        self._divert: Callable[[nn.Parameter, torch.Tensor], None] | None = None
+        self._divert: Callable[[nn.Parameter, Gradient], None] | None = None
         self._places: dict[nn.Parameter, tuple[Bucket, int]] = {}
         self._link = HostLink(policy.device)
         self._discarding = False
+        self.spill = None if policy.offload_dir is None else Spill(policy.offload_dir)
 
         may_diverge = policy.stage == 3 and not structure.same_path
         self._lockstep = Lockstep(mesh.data if may_diverge else Axis(), policy.device)
@@ -78,9 +81,16 @@ class Store:
         def kind(parameter: nn.Parameter) -> tuple[object, ...]:
             return parameter in trainable, Layout.of(parameter).partial_over, *homes.get(parameter, ())
 
+        if self.spill is not None:
+            # The masters. The optimizer's state is checked as it is moved.
+            self.spill.check_room(
+                sum(4 * p.numel() for p in parameters if p in trainable) // self.mesh.shard.size
+            )
         for members in pack(parameters, kind, self.policy.bucket_size):
             trains = members[0] in trainable
-            bucket = Bucket(members, self.mesh, self.policy, self._link, trainable=trains, source=source)
+            bucket = Bucket(
+                members, self.mesh, self.policy, self._link, self.spill, trainable=trains, source=source
+            )
             self.buckets.append(bucket)
             self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))
             if bucket.gradients is not None:
@@ -93,6 +103,9 @@ class Store:
     def masters(self) -> dict[nn.Parameter, torch.Tensor]:
         """The most exact copy of this rank's rows of each parameter, frozen ones too."""
         return {parameter: bucket.masters[index] for parameter, (bucket, index) in self._places.items()}
+
+    def bucket_of(self, parameter: nn.Parameter) -> Bucket:
+        return self._places[parameter][0]
 
     def owned_rows(self, parameter: nn.Parameter) -> torch.Tensor:
         bucket, index = self._places[parameter]
@@ -120,7 +133,7 @@ class Store:
             self._discarding = False
 
     @contextmanager
-    def diverted(self, destination: Callable[[nn.Parameter, torch.Tensor], None]) -> Iterator[None]:
+    def diverted(self, destination: Callable[[nn.Parameter, Gradient], None]) -> Iterator[None]:
         """Wraps a backward pass whose gradients go to `destination`, to be handed in later."""
         self._divert = destination
         if self._gatherer is not None:
@@ -132,12 +145,20 @@ class Store:
             self.free_weights()
         self._lockstep.drain()
 
-    def receive(self, parameter: nn.Parameter, grad: torch.Tensor) -> None:
+    def receive(self, parameter: nn.Parameter, gradient: Gradient | None, *, whole: bool = False) -> None:
+        """Adds to a parameter's gradient. `whole` says that no more will come in this pass."""
+        if self._divert is not None:
+            if gradient is not None:
+                self._divert(parameter, gradient)
+            return
+        self._join_backward()
         bucket, index = self._places[parameter]
         assert bucket.gradients is not None
-        if not self._discarding:
+        if gradient is not None and not self._discarding:
             self.used.add(bucket.shards[index])
-        self.reducer.receive(bucket.gradients, index, None if self._discarding else grad)
+            self.reducer.collect(bucket.gradients, index, gradient)
+        if whole:
+            self.reducer.arrived(bucket.gradients, index)
 
     def complete_gradients(self) -> None:
         """Takes in gradients that were set by hand, and finishes every sum."""
@@ -189,13 +210,7 @@ class Store:
     def _take_gradient(self, parameter: torch.Tensor) -> None:
         assert isinstance(parameter, nn.Parameter)
         grad, parameter.grad = parameter.grad, None
-        if grad is None:
-            return
-        if self._divert is not None:
-            self._divert(parameter, grad)
-        else:
-            self._join_backward()
-            self.receive(parameter, grad)
+        self.receive(parameter, None if grad is None else Dense(grad.detach().to_dense()), whole=True)
 
     def _join_backward(self) -> None:
         """Opens a pass for a plain `loss.backward()`, to close when autograd finishes."""
@@ -215,7 +230,7 @@ class Store:
         self.reducer.close()
 
     def _buckets_of(self, parameters: Iterable[nn.Parameter]) -> list[Bucket]:
-        wanted = {self._places[parameter][0] for parameter in parameters}
+        wanted = {self.bucket_of(parameter) for parameter in parameters if parameter in self._places}
         return [bucket for bucket in self.buckets if bucket in wanted]
 
     def _make_gatherer(self, structure: Structure) -> Gatherer:

@@ -6,6 +6,7 @@ from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.streams import HostLink, Transfer
 from shardtrain.zero.partition import Partition
 from shardtrain.zero.policy import Policy
+from shardtrain.zero.spill import Spill
 
 
 class Weights:
@@ -15,7 +16,13 @@ class Weights:
     """
 
     def __init__(
-        self, partition: Partition, axis: Axis, policy: Policy, link: HostLink, trainable: bool
+        self,
+        partition: Partition,
+        axis: Axis,
+        policy: Policy,
+        link: HostLink,
+        spill: Spill | None,
+        trainable: bool,
     ) -> None:
         self._partition, self._axis, self._link = partition, axis, link
         self._transient = policy.stage == 3
@@ -28,10 +35,15 @@ class Weights:
             self.owned = link.host_zeros(numel, dtype)
         else:
             self.owned = self.full.new_zeros(numel) if self._transient else self.full[partition.owned]
-        staged = trainable and policy.offload and not policy.offload_params
-        self.updated = link.host_zeros(numel, dtype) if staged else self.owned
-        exact = dtype == torch.float32 or not trainable
-        self.master = self.updated if exact else torch.zeros(numel, device=self.updated.device)
+        self.updated = self.master = self.owned
+        if trainable and policy.offload and not policy.offload_params:
+            staging = spill.zeros(partition, numel, dtype) if spill else link.host_zeros(numel, dtype)
+            self.updated = self.master = staging
+        if trainable and dtype != torch.float32:
+            wide = torch.float32
+            self.master = (
+                spill.zeros(partition, numel, wide) if spill else self.updated.new_zeros(numel, dtype=wide)
+            )
 
     def publish(self) -> None:
         """Starts carrying new values to wherever the forward pass reads them. `wait` completes it."""

@@ -1,0 +1,14 @@
+"""Names for the parts of a step, which the profiler reports."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+PREFIX = "shardtrain: "
+
+
+def phase(name: str) -> AbstractContextManager[object]:
+    """Costs next to nothing unless the profiler is running."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(PREFIX + name)
+    return nullcontext()
