@@ -97,6 +97,15 @@ class Contenders:
         self.torch_adamw()
         torch._foreach_copy_(self.weights, self.masters)
 
+    def passes(self):
+        return {
+            "Statistics": self.measure,
+            "Update with fp16 copy": self.update,
+            "Both passes": self.both,
+            "torch's five passes": self.torch_step,
+            "torch's fused AdamW": self.torch_adamw,
+        }
+
     def deepspeed_step(self, cpu_adam):
         with contextlib.redirect_stdout(sys.stderr):
             optimizer = cpu_adam(self.masters, lr=LR, betas=BETAS, eps=EPS, weight_decay=DECAY)
@@ -172,17 +181,13 @@ def on_host(seconds):
         contenders = {
             "Read as one flat buffer": case.read,
             "Read tensor by tensor": case.read_each,
-            "Statistics": case.measure,
-            "torch's fused AdamW": case.torch_adamw,
+            **case.passes(),
             **({"DeepSpeed's CPUAdam": case.deepspeed_step(cpu_adam)} if cpu_adam else {}),
-            "Update with fp16 copy": case.update,
-            "torch's five passes": case.torch_step,
-            "Both passes": case.both,
         }
         for threads in sorted({1, all_threads}):
             torch.set_num_threads(threads)
             results[f"{workload}, {threads} thread{'s' * (threads > 1)}"] = race(contenders, seconds, device)
-    read, read_each, measure, *baselines, update, theirs, both = contenders
+    read, read_each, measure, update, both, theirs, *baselines = contenders
     rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
     rows["Statistics ÷ flat read"] = against("≤ 1.1", measure, read)
     rows["Statistics ÷ read by tensor"] = against("≤ 1.1", measure, read_each)
@@ -199,16 +204,9 @@ def on_gpu(seconds):
     ops.select("fused", [device])
     for workload, shapes in WORKLOADS.items():
         case = Contenders(shapes, device)
-        contenders = {
-            "Copy": case.copy,
-            "Statistics": case.measure,
-            "Update with fp16 copy": case.update,
-            "torch's fused AdamW": case.torch_adamw,
-            "torch's five passes": case.torch_step,
-            "Both passes": case.both,
-        }
+        contenders = {"Copy": case.copy, **case.passes()}
         results[workload] = race(contenders, seconds, device)
-    copy, measure, update, _, theirs, both = contenders
+    copy, measure, update, both, theirs, _ = contenders
     rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
     # For each element a copy moves 8 bytes, the statistics 4 and the update 30.
     rows["Statistics' share of copy bandwidth"] = against("≥ 0.9", copy, measure, 4 / 8)
