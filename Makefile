@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PEER ?= .venv-deepspeed
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 
-.PHONY: run test test-layouts test-faults test-gpu lint bench-kernels bench-memory
+.PHONY: run test test-layouts test-faults test-gpu lint bench bench-kernels bench-memory
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -30,8 +31,11 @@ lint: $(DEVELOPER)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-kernels: $(READY)
-	$(BIN)/python benchmarks/kernels.py $(ARGS)
+bench: $(READY) $(PEER)/.deepspeed
+	$(BIN)/python benchmarks/peers/compare.py --deepspeed-python $(abspath $(PEER))/bin/python $(ARGS)
+
+bench-kernels: $(PEER)/.deepspeed
+	PATH="$(abspath $(PEER))/bin:$$PATH" python benchmarks/kernels.py $(ARGS)
 
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory.py $(ARGS)
@@ -45,4 +49,10 @@ $(READY): pyproject.toml
 
 $(DEVELOPER): $(READY)
 	$(BIN)/pip install -q -e ".[test,lint]"
+	touch $@
+
+# DeepSpeed stays out of our own venv. shardtrain goes in beside it, to be measured in the same process.
+$(PEER)/.deepspeed: pyproject.toml
+	$(MAKE) VENV=$(PEER) $(PEER)/.ready
+	$(PEER)/bin/pip install -q deepspeed==0.20.3 ninja
 	touch $@
