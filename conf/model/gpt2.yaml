@@ -5,3 +5,4 @@ width: 128
 context_length: 256
 vocab_size: null  # the tokenizer's
 dropout: 0.0
+pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout

@@ -10,3 +10,4 @@ dropout: 0.0
 rope_theta: 10000.0
 norm_eps: 1.0e-5
 tie_embeddings: false
+pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout

@@ -16,6 +16,9 @@ COMMANDS = {
     "resume": "RUN [OVERRIDES]  Continue a run from its newest sound checkpoint.",
     "verify": "[OVERRIDES]  Check that a layout computes what one plain process computes.",
     "prepare": "[OVERRIDES]  Tokenize the data into the cache.",
+    "eval": "RUN [--data PATH]  Print a run's loss and perplexity.",
+    "sample": "RUN --prompt TEXT  Generate text.",
+    "export": "RUN OUT  Write a folder that transformers loads.",
     "doctor": " Show devices, versions and which kernels will run.",
 }
 

@@ -17,10 +17,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from shardtrain.cli.job import check_job, is_leader, run_job
+from shardtrain.cli.job import check_job, check_sweep_folder, is_leader, run_job
 from shardtrain.cli.main import COMMANDS
 from shardtrain.config import run_folder
 from shardtrain.config.compose import Composer, composing, key_of
+from shardtrain.config.pretrained import fetch_pretrained, restores
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.cluster import together
@@ -115,6 +116,7 @@ def _sweep(composer: Composer, overrides: list[str]) -> int:
 
     try:
         with composer.refusing(overrides):
+            check_sweep_folder(composer.compose(overrides, RunMode.MULTIRUN))
             composer.hydra.multirun(composer.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
     except SystemExit as stop:
         raise stop.__cause__ or stop from None
@@ -135,6 +137,8 @@ def _run(composer: Composer, job: DictConfig) -> dict[str, Any]:
         run_folder.write_yaml(run_dir / run_folder.HYDRA / "overrides.yaml", overrides)
 
     config = composer.config(job, overrides, hydra.runtime.cwd)
+    if not restores(config, run_dir):
+        fetch_pretrained(config)
     return run_job(config, run_dir, hydra.runtime.cwd, map(key_of, overrides), on_new_run=record_hydra)
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from shardtrain.config.schema import AUTO, Config
+from shardtrain.config.schema import AUTO, Config, UserTarget
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.data.settings import TextSettings
-from shardtrain.models.settings import TransformerSettings
+from shardtrain.models.settings import ForeignSettings, TransformerSettings
 
 # Enough work to fill the device, and little enough that activations stay a small part of memory.
 _TOKENS_PER_MICRO_BATCH = {"cpu": 1024, "cuda": 8192}
@@ -73,7 +73,7 @@ def _check_policies(config: Config) -> None:
         missing = ["parallel.zero=3"] * (config.parallel.zero < 3)
         missing += ["trainer.offload=cpu"] * (config.trainer.offload == "none")
         raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
-    if isinstance(config.model, TransformerSettings) and not isinstance(config.data, TextSettings):
+    if not isinstance(config.model, UserTarget) and not isinstance(config.data, TextSettings):
         raise Refusal(
             "With data=custom the model must return its own loss, and the built-in ones return logits. "
             "Add model=custom model._target_=..., or give token files as data.path."
@@ -100,6 +100,11 @@ def _check_model(config: Config, virtual_stages: int) -> None:
         raise Refusal(
             f"parallel.sequence=true needs parallel.tp={tp} to divide data.seq_len={data.seq_len}. "
             f"Try data.seq_len={nearest(data.seq_len, lambda n: n % tp == 0)}."
+        )
+    if isinstance(model, ForeignSettings) and tp * pp > 1:
+        raise Refusal(
+            f"parallel.{'tp' if tp > 1 else 'pp'} needs a Plan, and model.pretrained={model.pretrained} runs "
+            "through transformers, which gives none. Use parallel.dp with parallel.zero=3."
         )
     if not isinstance(model, TransformerSettings) or not isinstance(data, TextSettings):
         return

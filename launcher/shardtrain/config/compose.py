@@ -24,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
+from shardtrain.config.pretrained import adopt_pretrained
 from shardtrain.config.schema import Config, Settings
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.paths import shipped
@@ -35,6 +36,13 @@ log = logging.getLogger(__name__)
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def unreadable_override(override: str) -> Refusal:
+    return Refusal(
+        f"Cannot read the override {override}. Write it as key=value, and quote a value that has "
+        f"""spaces or special characters, as in "key='a b'"."""
+    )
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class Composer:
         for override in overrides:
             if key_of(override) in GROUPS and not override.startswith("~"):
                 self._drop_strays(values, key_of(override), override.partition("=")[2], overrides)
+        adopt_pretrained(values, {key_of(o): o.partition("=")[2] for o in overrides}, folder)
         return parse(values, folder)
 
     @contextmanager
@@ -70,10 +79,7 @@ class Composer:
                 f"There is no {group or 'config'} named {option}. {suggest(option, choices)}"
             ) from error
         except OverrideParseException as error:
-            raise Refusal(
-                f"Cannot read the override {error.override}. Write it as key=value, and quote a value that has "
-                f"""spaces or special characters, as in "key='a b'"."""
-            ) from error
+            raise unreadable_override(error.override) from error
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
             raise self._explain(error, overrides) from error
 

@@ -4,41 +4,64 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
-from hydra.errors import InstantiationException
-from hydra.utils import get_object, instantiate
+from hydra.utils import get_object
 from torch import nn
 from torch.utils.data import Subset
 
+from shardtrain.config.pretrained import pretrained_name, restores
 from shardtrain.config.request import Request
 from shardtrain.config.schema import Config, UserData
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.layout import WeightSource
+from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.data.loader import text_datasets
+from shardtrain.models import foreign, hub
+from shardtrain.models.importing import imported_weights
 from shardtrain.models.initial import seeded_weights
+from shardtrain.models.pretrained import locate_parameters
+from shardtrain.models.settings import ForeignSettings
 from shardtrain.optim.groups import parameter_groups
 
 _HOST = torch.device("cpu")
 
 
 def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
-    """A model that can draw any part of its weights is built on the meta device, and any other on the host."""
-    if request.working_folder not in sys.path:
-        sys.path.append(request.working_folder)
-    seed = request.config.seed
-    draws_parts = hasattr(_locate("model", request.model), "initial_distribution")
+    """A model that comes with a source of weights is on the meta device, and any other on the host."""
+    settings, seed = request.model, request.config.seed
+    model = bare_model(settings, seed, request.working_folder)
+    source: WeightSource | None = None
+    if (name := pretrained_name(request.config)) is None:
+        describe: Any = getattr(model, "initial_distribution", None)
+        source = describe and seeded_weights(describe, seed)
+    elif restores(request.config, request.run_dir):
+        source = _zeros
+    elif isinstance(settings, ForeignSettings):
+        model, source = foreign.with_weights(model, name)
+    else:
+        tensors = hub.stored_tensors(name)
+        places = locate_parameters(asdict(settings), tensors)
+        source = imported_weights(model, tensors, places, head=model.get_parameter("head.output.weight"))
+    foreign.keep_frequencies_exact(model)
+    return model.train(), source
+
+
+def bare_model(settings: Any, seed: int, working_folder: str) -> nn.Module:
+    """Its parameters are on the meta device, unless only its constructor can give them values."""
+    if working_folder not in sys.path:
+        sys.path.append(working_folder)
     seed_everything(seed, _HOST)
+    if isinstance(settings, ForeignSettings):
+        return foreign.build(settings.config, settings.dropout)
+    draws_parts = hasattr(_locate("model", settings), "initial_distribution")
     with torch.device("meta") if draws_parts else _HOST:
-        model = _instantiate("model", request.model)
+        model = _instantiate("model", settings)
     if not isinstance(model, nn.Module):
-        raise Refusal(
-            f"model._target_={request.model._target_} gave a {type(model).__name__}, not an nn.Module."
-        )
-    describe: Any = getattr(model, "initial_distribution", None)
-    return model.train(), seeded_weights(describe, seed) if draws_parts else None
+        raise Refusal(f"model._target_={settings._target_} gave a {type(model).__name__}, not an nn.Module.")
+    return model
 
 
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
@@ -83,6 +106,10 @@ def takes_num_targets(model: nn.Module) -> bool:
     return "num_targets" in inspect.signature(model.forward).parameters
 
 
+def _zeros(layout: Layout) -> torch.Tensor:
+    return torch.zeros(layout.local_shape)
+
+
 def _locate(group: str, settings: Any) -> Any:
     try:
         return get_object(settings._target_)
@@ -91,16 +118,31 @@ def _locate(group: str, settings: Any) -> Any:
         raise Refusal(f"{group}._target_={settings._target_} cannot be imported: {cause!r}.") from error
 
 
+def _built(value: Any) -> Any:
+    """Calls nested `_target_`s. Hydra's `instantiate` would interpolate text, which can make new ones."""
+    if isinstance(value, list):
+        return [_built(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    given = {key: item for key, item in value.items() if key not in ("_convert_", "_recursive_")}
+    if value.get("_recursive_", True):
+        given = {key: _built(item) for key, item in given.items()}
+    if "_target_" not in given:
+        return given
+    target, args = get_object(str(given.pop("_target_"))), given.pop("_args_", [])
+    return partial(target, *args, **given) if given.pop("_partial_", False) else target(*args, **given)
+
+
 def _instantiate(group: str, settings: Any, *args: Any, **kwargs: Any) -> Any:
     values = asdict(settings)
-    given = values.get("arguments", {key: value for key, value in values.items() if key != "_target_"})
+    given = values.get("arguments", {k: v for k, v in values.items() if k not in ("_target_", "pretrained")})
     target = _locate(group, settings)
     try:
-        arguments = instantiate(given, _convert_="all") if given else {}
+        arguments = _built(given)
         return target(*args, **arguments, **kwargs)
     except ShardtrainError:
         raise
-    except (InstantiationException, TypeError, ValueError, OSError) as error:
+    except (ImportError, TypeError, ValueError, OSError) as error:
         raise Refusal(
             f"{group}._target_={settings._target_} could not be built: {error}. Its arguments are "
             f"{', '.join(given) or 'none'}; add one with +{group}.NAME=VALUE, or remove one with ~{group}.NAME."

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.config.arrangement import Arrangement
-from shardtrain.config.schema import Config
+from shardtrain.config.schema import Config, UserTarget
 from shardtrain.data.corpus import Corpus, prepare
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.settings import TransformerSettings
@@ -34,5 +34,5 @@ def prepare_corpus(config: Config) -> Corpus | None:
     if not isinstance(config.data, TextSettings):
         return None
     model = config.model
-    size = model.vocab_size if isinstance(model, TransformerSettings) else model.arguments.get("vocab_size")
+    size = model.arguments.get("vocab_size") if isinstance(model, UserTarget) else model.vocab_size
     return prepare(config.data, size if isinstance(size, int) else None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
-from shardtrain.models.settings import TransformerSettings
+from shardtrain.models.settings import ForeignSettings, TransformerSettings
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
 from shardtrain.report.loggers import check_loggers
 from shardtrain.training.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
@@ -150,10 +150,14 @@ class UserData(UserTarget):
 
 @dataclass(kw_only=True)
 class Config(Settings):
-    model: TransformerSettings | UserTarget
+    model: TransformerSettings | ForeignSettings | UserTarget
     data: TextSettings | UserData
     optimizer: OptimizerSettings | UserTarget
     lr_schedule: ScheduleSettings | UserTarget
+
+    @property
+    def has_user_code(self) -> bool:
+        return any(isinstance(section, UserTarget) for section in vars(self).values())
 
     def as_dict(self) -> dict[str, Any]:
         """In the form that the user writes, so that parsing it gives this config again."""

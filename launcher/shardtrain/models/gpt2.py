@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.plan import Plan
+from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.initial import transformer_distribution
 
 
@@ -15,9 +16,9 @@ class Embed(nn.Module):
         self.positions = nn.Embedding(context_length, width)
         self.dropout = dropout
 
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        positions = torch.arange(input_ids.size(1), device=input_ids.device)
-        return F.dropout(self.tokens(input_ids) + self.positions(positions), self.dropout, self.training)
+    def forward(self, input_ids: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
+        x = self.tokens(input_ids) + self.positions(positions(input_ids.size(1), cache, input_ids.device))
+        return F.dropout(x, self.dropout, self.training)
 
 
 class Attention(nn.Module):
@@ -27,11 +28,10 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width)
         self.head_width, self.dropout = width // num_heads, dropout
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
         heads = self.qkv(x).unflatten(2, (3, -1, self.head_width)).unbind(2)  # 3 × [B, T, H, D]
         q, k, v = (part.transpose(1, 2) for part in heads)  # [B, H, T, D]
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=True)
-        output: torch.Tensor = self.output(y.transpose(1, 2).flatten(2))  # [B, T, C]
+        output: torch.Tensor = self.output(attend(q, k, v, self.dropout * self.training, cache))  # [B, T, C]
         return output
 
 
@@ -55,8 +55,8 @@ class Block(nn.Module):
         self.mlp = MLP(width)
         self.dropout = dropout
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x)), self.dropout, self.training)
+    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
+        x = x + F.dropout(self.attention(self.attention_norm(x), cache), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
@@ -88,11 +88,12 @@ class GPT2(nn.Module):
         self.head = Head(nn.LayerNorm(width), width, vocab_size)
         self.head.output.weight = self.embed.tokens.weight
 
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        x: torch.Tensor = self.embed(input_ids)
-        for block in (*self.blocks, self.head):
-            x = block(x)
-        return x
+    def forward(self, input_ids: torch.Tensor, caches: list[KeyValues] | None = None) -> torch.Tensor:
+        x = self.embed(input_ids, caches[0] if caches else None)
+        for number, block in enumerate(self.blocks):
+            x = block(x, caches[number] if caches else None)
+        logits: torch.Tensor = self.head(x)
+        return logits
 
     def initial_distribution(self, name: str) -> tuple[float, float]:
         return transformer_distribution(name, len(self.blocks))

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.plan import Plan
+from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.gpt2 import Head
 from shardtrain.models.initial import transformer_distribution
+from shardtrain.models.settings import default_mlp_width
 
 
 def rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
@@ -27,19 +29,16 @@ class Attention(nn.Module):
         self.value = nn.Linear(width, num_kv_heads * self.head_width, bias=False)
         self.output = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
         q, k, v = (
             layer(x).unflatten(2, (-1, self.head_width)).transpose(1, 2)  # [B, H, T, D]
             for layer in (self.query, self.key, self.value)
         )
         # Not a buffer: it must stay fp32 whatever the model is cast to.
-        frequencies = self.rope_theta ** -(
-            torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
-        )
-        angles = torch.arange(q.size(2), device=x.device)[:, None] * frequencies  # [T, D/2]
-        q, k, dropout = rotate(q, angles), rotate(k, angles), self.dropout * self.training
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=True)
-        output: torch.Tensor = self.output(y.transpose(1, 2).flatten(2))  # [B, T, C]
+        exponents = torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
+        angles = positions(q.size(2), cache, x.device)[:, None] * (1 / self.rope_theta**exponents)  # [T, D/2]
+        q, k = rotate(q, angles), rotate(k, angles)
+        output: torch.Tensor = self.output(attend(q, k, v, self.dropout * self.training, cache))  # [B, T, C]
         return output
 
 
@@ -64,8 +63,8 @@ class Block(nn.Module):
         self.mlp = mlp
         self.dropout = dropout
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x)), self.dropout, self.training)
+    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
+        x = x + F.dropout(self.attention(self.attention_norm(x), cache), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
@@ -87,7 +86,7 @@ class Llama(nn.Module):
         super().__init__()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.context_length = context_length
-        mlp_width = mlp_width or -(-8 * width // (3 * 64)) * 64
+        mlp_width = mlp_width or default_mlp_width(width)
         self.embed = nn.Embedding(vocab_size, width)
         self.blocks = nn.ModuleList()
         for _ in range(num_layers):
@@ -97,11 +96,12 @@ class Llama(nn.Module):
         if tie_embeddings:
             self.head.output.weight = self.embed.weight
 
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        x: torch.Tensor = self.embed(input_ids)
-        for block in (*self.blocks, self.head):
-            x = block(x)
-        return x
+    def forward(self, input_ids: torch.Tensor, caches: list[KeyValues] | None = None) -> torch.Tensor:
+        x = self.embed(input_ids)
+        for number, block in enumerate(self.blocks):
+            x = block(x, caches[number] if caches else None)
+        logits: torch.Tensor = self.head(x)
+        return logits
 
     def initial_distribution(self, name: str) -> tuple[float, float]:
         return transformer_distribution(name, len(self.blocks))

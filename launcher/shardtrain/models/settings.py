@@ -4,6 +4,18 @@ from dataclasses import dataclass
 
 from shardtrain.core.errors import Refusal, nearest
 
+FOREIGN = "shardtrain.models.foreign.build"
+
+
+def _check_dropout(dropout: float) -> None:
+    if not 0 <= dropout < 1:
+        raise Refusal(f"model.dropout must be at least 0 and below 1, not {dropout}.")
+
+
+def default_mlp_width(width: int) -> int:
+    """Llama's: 8/3 of the width, rounded up to a multiple of 64."""
+    return -(-8 * width // (3 * 64)) * 64
+
 
 @dataclass
 class TransformerSettings:
@@ -14,11 +26,12 @@ class TransformerSettings:
     context_length: int
     vocab_size: int | None = None
     dropout: float = 0.0
+    pretrained: str | None = None
+    """Where the first weights come from. The sizes above have been read from there."""
 
     def check(self) -> None:
         self._check_positive("num_layers", "num_heads", "width", "context_length", "vocab_size")
-        if not 0 <= self.dropout < 1:
-            raise Refusal(f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        _check_dropout(self.dropout)
         if self.width % self.num_heads:
             heads = nearest(self.num_heads, lambda n: self.width % n == 0)
             raise Refusal(
@@ -68,7 +81,24 @@ class LlamaSettings(TransformerSettings):
         return f"{super().describe_heads()} with model.num_kv_heads={self.num_kv_heads or self.num_heads}"
 
 
-MODELS: dict[str, type[TransformerSettings]] = {
+@dataclass
+class ForeignSettings:
+    """A pretrained model that transformers runs."""
+
+    _target_: str
+    pretrained: str
+    vocab_size: int | None
+    context_length: int | None
+    dropout: float
+    config: str
+    """The text of its config.json."""
+
+    def check(self) -> None:
+        _check_dropout(self.dropout)
+
+
+MODELS: dict[str, type[TransformerSettings | ForeignSettings]] = {
+    FOREIGN: ForeignSettings,
     "shardtrain.models.gpt2.GPT2": TransformerSettings,
     "shardtrain.models.llama.Llama": LlamaSettings,
 }

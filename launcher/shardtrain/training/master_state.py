@@ -233,5 +233,6 @@ def join(layout: Layout, local: torch.Tensor, device: torch.device) -> torch.Ten
 def _move_buffers(root: nn.Module, policy: Policy) -> None:
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            dtype = policy.dtype if buffer.is_floating_point() else buffer.dtype
+            follows = buffer.is_floating_point() and name not in getattr(module, "fp32_buffers", ())
+            dtype = policy.dtype if follows else buffer.dtype
             setattr(module, name, buffer.to(policy.device, dtype))

@@ -7,7 +7,8 @@ from copy import deepcopy
 from dataclasses import replace
 
 from shardtrain.config.arrangement import Arrangement, arrange
-from shardtrain.config.schema import AUTO, Config
+from shardtrain.config.pretrained import fetch_pretrained, pretrained_name
+from shardtrain.config.schema import AUTO, Config, UserTarget
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.settings import LlamaSettings, TransformerSettings
@@ -31,10 +32,14 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
         trainer.device = "cpu"
     sizes = arrange(config, num_gpus)
     changes = list(_fewer_ranks(config, sizes))
+    if pretrained_name(config) and config.checkpoint.resume is not None:
+        log.info("Starting from model.pretrained, not from checkpoint.resume.")
+        config.checkpoint.resume = None
+    fetch_pretrained(config)
+    if not isinstance(config.model, UserTarget) and config.model.dropout:
+        log.info("Dropout is off, because its masks depend on the layout.")
+        config.model.dropout = 0.0
     if isinstance(config.model, TransformerSettings):
-        if config.model.dropout:
-            log.info("Dropout is off, because its masks depend on the layout.")
-            config.model.dropout = 0.0
         changes += _less_work(config, config.model, sizes)
     if changes:
         log.info(f"Shrunk to fit this machine: {', '.join(changes)}.")
@@ -80,7 +85,9 @@ def _less_work(config: Config, model: TransformerSettings, sizes: Arrangement) -
         config.model = model = replace(model, num_layers=num_layers)
         yield f"model.num_layers={num_layers}"
     if not fits() and (width := 8 * model.num_heads) < model.width:
-        config.model = model = replace(model, width=width)
+        if model.pretrained:
+            yield "random weights"
+        config.model = model = replace(model, width=width, pretrained=None)
         if isinstance(model, LlamaSettings):
             model.mlp_width = None
         yield f"model.width={width}"

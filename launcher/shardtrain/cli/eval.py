@@ -1,0 +1,84 @@
+"""`shardtrain eval RUN [--data PATH] [--json]`."""
+
+import json
+import logging
+import math
+import os
+import sys
+from dataclasses import replace
+
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
+from shardtrain.config.arrangement import arrange
+from shardtrain.config.compose import key_of
+from shardtrain.config.request import Request, prepare_corpus
+from shardtrain.config.saved import SavedRun
+from shardtrain.config.schema import Config, Parallel
+from shardtrain.core.errors import Refusal
+from shardtrain.data.files import find, format_of
+from shardtrain.data.settings import TextSettings
+from shardtrain.report import screen, text
+
+log = logging.getLogger(__name__)
+
+_USES = ("model", "data", "trainer.device", "trainer.eval_samples", "trainer.micro_batch_size")
+
+
+def main(arguments: list[str]) -> int:
+    parser = run_parser("eval")
+    parser.add_argument("--data", help="a file, folder or glob to score whole (default: the validation data)")
+    parser.add_argument("--json", action="store_true", help="print loss, perplexity and tokens as JSON")
+    flags = parser.parse_intermixed_args(arguments)
+    run, checkpoint = open_run(["eval", *arguments], flags, uses=_USES, check_data=flags.data is None)
+    keys = set(map(key_of, flags.overrides))
+    config = run.config if flags.data is None else _on_other_data(run, flags.data, keys)
+    request = _request(config, run, checkpoint)
+    changed = flags.data is not None or any(key.startswith("data.") for key in keys)
+    if request.corpus and not changed and checkpoint.values["fixed"].get("data") != request.corpus.hash:
+        log.warning("The data has changed since training, so this is not the run's own validation set.")
+
+    # Only now, so that refusals do not wait for torch.
+    from shardtrain.config.scoring import score
+
+    loss, count = score(run, checkpoint, request, held_out=flags.data is None)
+    is_text = request.corpus is not None
+    perplexity = math.exp(loss) if is_text and loss < 700 else None
+    if flags.json:
+        result = {"loss": loss if math.isfinite(loss) else None, "perplexity": perplexity, "tokens": count}
+        line = json.dumps(result | {"step": checkpoint.step})
+    else:
+        line = f"step {checkpoint.step}  loss {text.loss(loss)}"
+        line += f"  perplexity {perplexity or math.inf:.6g}  tokens" if is_text else "  targets"
+        line += f" {count:,}"
+    screen.print_line(line, sys.stdout)
+    return 0
+
+
+def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
+    data, trainer = run.config.data, run.config.trainer
+    if not isinstance(data, TextSettings):
+        raise Refusal(
+            "--data takes text, and this run has data=custom. Change its arguments: data.NAME=VALUE."
+        )
+    path = os.path.abspath(os.path.expanduser(path))
+    data = replace(data, path=path, val_path=None, val_fraction=0)
+    if data.prompt_field and {format_of(file) for file in find("--data", path)} <= {"text", "tokens"}:
+        log.info("--data has no fields, so all of its tokens count.")
+        data = replace(data, prompt_field=None, completion_field=None)
+    if "trainer.eval_samples" not in overridden:
+        trainer = replace(trainer, eval_samples=None)
+    return replace(run.config, data=data, trainer=trainer)
+
+
+def _request(config: Config, run: SavedRun, checkpoint: Checkpoint) -> Request:
+    """For one process. Its micro-batches are no larger than the run's own."""
+    if isinstance(data := config.data, TextSettings) and tokenizer_name(run) is None:
+        files = find("--data", data.path)
+        if not files or format_of(files[0]) != "tokens":
+            raise Refusal(
+                f"{checkpoint.path} has no tokenizer beside it. "
+                "Name the one that it was trained with: data.tokenizer=NAME_OR_FOLDER."
+            )
+    trainer = replace(config.trainer, offload_params=False)
+    config = replace(config, parallel=Parallel(dp=1), trainer=replace(trainer, device="cpu"))
+    return Request(config, arrange(config, 0), prepare_corpus(config), run.run_dir, run.working_folder)

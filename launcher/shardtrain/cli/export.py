@@ -1,0 +1,76 @@
+"""`shardtrain export RUN OUT`."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
+from shardtrain.config.compose import key_of
+from shardtrain.config.saved import SavedRun
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.data.corpus import Tokenizer, load_tokenizer
+from shardtrain.data.settings import TextSettings
+from shardtrain.training.options import PRECISIONS, check_choice
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    parser = run_parser("export", ("out", "a new or empty folder"))
+    parser.add_argument("--dtype", default="fp32", help="fp32, fp16 or bf16 (default: fp32)")
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.dtype not in PRECISIONS.values():
+        check_choice("--dtype", flags.dtype, PRECISIONS)
+    out = flags.out.expanduser().resolve()
+    run, checkpoint = open_run(["export", *arguments], flags, uses=("model", "data.tokenizer"))
+    tokenizer = _tokenizer(run, is_named="data.tokenizer" in map(key_of, flags.overrides))
+    with _all_or_nothing(out) as folder:
+        # Only now, so that refusals do not wait for torch.
+        from shardtrain.config.exporting import export
+
+        export(run, checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)
+    log.info(f"Exported step {checkpoint.step} to {out}")
+    return 0
+
+
+def _tokenizer(run: SavedRun, *, is_named: bool) -> Tokenizer | None:
+    """A run on token files kept none. Its config may name one, which need not exist."""
+    try:
+        if name := tokenizer_name(run):
+            return load_tokenizer(name)
+    except Refusal:
+        if is_named or run.tokenizer_folder:
+            raise
+    if isinstance(run.config.data, TextSettings):
+        log.warning("This run has no tokenizer to export. To add one: data.tokenizer=NAME_OR_FOLDER")
+    return None
+
+
+@contextmanager
+def _all_or_nothing(out: Path) -> Iterator[Path]:
+    try:
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise Refusal(f"{out} is there already, and nothing is overwritten. Name a new or empty folder.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
+    except OSError as error:
+        raise Refusal(f"Cannot write {out}: {error.strerror}. Name another folder.") from error
+    try:
+        # Made inside the private one, so that it has the usual permissions.
+        (folder := scratch / "export").mkdir()
+        yield folder
+        for file in folder.glob("*.safetensors"):
+            file.chmod(folder.stat().st_mode & 0o666)
+        os.replace(folder, out)
+    except (OSError, SafetensorError) as error:
+        raise ShardtrainError(
+            f"Cannot write {out}: {error}. Free some space, or name another folder."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,40 @@
+"""What `eval`, `sample` and `export` share: naming a run, and finding its tokenizer."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.cli.overrides import command_parser
+from shardtrain.config.compose import key_of
+from shardtrain.config.run_folder import open_checkpoint
+from shardtrain.config.saved import SavedRun, load_run, locate
+from shardtrain.data.settings import BUILT_IN_TOKENIZERS
+
+log = logging.getLogger(__name__)
+
+
+def run_parser(command: str, *positionals: tuple[str, str]) -> argparse.ArgumentParser:
+    parser = command_parser(command)
+    for name, about in (("run", "a run's folder, or a step's"), *positionals):
+        parser.add_argument(name, type=Path, metavar=name.upper(), help=about)
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, over the run's config")
+    return parser
+
+
+def open_run(
+    command: list[str], flags: argparse.Namespace, *, uses: tuple[str, ...], check_data: bool = False
+) -> tuple[SavedRun, Checkpoint]:
+    """`command` is all that was typed. `uses` holds the keys and sections that matter to it."""
+    rest = [word for word in command if word not in flags.overrides]
+    run = load_run(flags.run, flags.overrides, ["shardtrain", *rest], check_data=check_data)
+    for key in map(key_of, flags.overrides):
+        if key not in uses and key.partition(".")[0] not in uses and not key.endswith("._target_"):
+            log.warning(f"{key} has no effect: `shardtrain {command[0]}` does not use it.")
+    return run, open_checkpoint(locate(flags.run)[1] or run.run_dir)
+
+
+def tokenizer_name(run: SavedRun) -> str | None:
+    """None if the run kept no tokenizer, and names none that could be loaded again."""
+    name: str | None = getattr(run.config.data, "tokenizer", None)
+    return None if name in BUILT_IN_TOKENIZERS and name != "bytes" else name

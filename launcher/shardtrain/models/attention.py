@@ -1,0 +1,41 @@
+"""Causal attention, and the cache that lets it go on from where it stopped."""
+
+import torch
+import torch.nn.functional as F
+
+
+class KeyValues:
+    """What one layer has seen so far, as [B, H, T, D]."""
+
+    def __init__(self) -> None:
+        self._held: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @property
+    def length(self) -> int:
+        return self._held[0].size(2) if self._held else 0
+
+    def extend(self, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        if self._held:
+            k, v = torch.cat([self._held[0], k], dim=2), torch.cat([self._held[1], v], dim=2)
+        self._held = k, v
+        return k, v
+
+
+def positions(length: int, cache: KeyValues | None, device: torch.device) -> torch.Tensor:
+    """Of the next `length` tokens."""
+    start = cache.length if cache else 0
+    return torch.arange(start, start + length, device=device)
+
+
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, cache: KeyValues | None
+) -> torch.Tensor:
+    """From [B, H, T, D] to [B, T, C]. There may be fewer heads of keys and values than of queries."""
+    mask = None
+    if cache:
+        # `is_causal` would line the new queries up with the first keys, not the last.
+        mask = q.new_ones(q.size(2), cache.length + q.size(2), dtype=torch.bool).tril(cache.length)
+        k, v = cache.extend(k, v)
+    grouped = k.size(1) < q.size(1)
+    y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    return y.transpose(1, 2).flatten(2)

@@ -1,0 +1,19 @@
+# @package _global_
+# Fine-tunes a Hugging Face model. Give model.pretrained and data.path, and for records their fields.
+model:
+  pretrained: ???
+data:
+  seq_len: 512
+parallel:
+  zero: 2
+trainer:
+  steps: 200
+  batch_size: 16
+  eval_every: 50
+checkpoint:
+  every: 100
+optimizer:
+  lr: 5.0e-5
+  weight_decay: 0.0
+lr_schedule:
+  warmup_steps: 5
