@@ -41,7 +41,7 @@ class Saver:
         else:
             warnings.filterwarnings("ignore", "torch.distributed is .*to save in a single process")
         self._running: tuple[threading.Thread, Snapshot] | None = None
-        self._failure: ShardtrainError | None = None
+        self._failure: Exception | None = None
 
     def save(self, step: int, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> None:
         """Starts a save, after the last has ended. `tensors` must not change until `release` or `close`."""
@@ -85,11 +85,7 @@ class Saver:
                 no_dist=self._group is None,
             )
         except (CheckpointException, Exception) as error:
-            self._failure = ShardtrainError(
-                f"Could not save step {step} in {self.folder}: {_explain(error)} "
-                "Earlier checkpoints are whole."
-            )
-            self._failure.__cause__ = error
+            self._failure = _failure(error, step, self.folder)
             if leads:
                 folders.abandon(self.folder, step)
         else:
@@ -120,6 +116,16 @@ def _looks_whole(path: Path) -> bool:
     except Refusal:
         return False
     return True
+
+
+def _failure(error: BaseException, step: int, folder: Path) -> Exception:
+    if isinstance(error, RuntimeError):
+        return error  # A collective broke. The rank that died is the cause, and a restart may mend it.
+    failure = ShardtrainError(
+        f"Could not save step {step} in {folder}: {_explain(error)} Earlier checkpoints are whole."
+    )
+    failure.__cause__ = error
+    return failure
 
 
 def _explain(error: BaseException) -> str:

@@ -2,24 +2,33 @@
 
 import json
 import logging
+import os
+import shlex
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
+from shardtrain.checkpoint.folders import committed
 from shardtrain.config import run_folder
 from shardtrain.config.advice import warnings_for
 from shardtrain.config.arrangement import Arrangement, arrange
 from shardtrain.config.request import Request, prepare_corpus
+from shardtrain.config.saved import foreign_targets
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
-from shardtrain.launch.cluster import agree, given_ranks
+from shardtrain.launch.cluster import agree, given_ranks, together, was_restarted
 from shardtrain.launch.devices import num_visible_gpus
 from shardtrain.report.console import logging_to
 from shardtrain.report.page import write_run_page
-from shardtrain.report.run_files import iterate_metrics, read_summary, write_summary
+from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +39,24 @@ def is_leader() -> bool:
     return given is None or given.rank == 0
 
 
-def check_job(config: Config) -> Arrangement:
+def check_job(config: Config, run_dir: Path | None = None) -> Arrangement:
     """Every refusal that needs neither the data nor torch."""
-    given = given_ranks()
-    if config.checkpoint.resume not in (None, AUTO):
-        source = Path(str(config.checkpoint.resume))
-        if not run_folder.is_step_folder(source):
-            run_folder.checkpoints_folder(source)
+    given, source = given_ranks(), config.checkpoint.resume
+    # A run with a checkpoint of its own no longer needs the one that it began from.
+    if source not in (None, AUTO) and not (run_dir and run_folder.has_checkpoint(run_dir)):
+        run_folder.check_source(Path(str(source)))
     return arrange(
         config, num_visible_gpus() if config.trainer.device != "cpu" else 0, given and given.world_size
     )
+
+
+def check_sweep_folder(composed: DictConfig) -> None:
+    """Hydra writes its own record there before any job can object, and our table follows."""
+    folder = OmegaConf.select(composed, "hydra.sweep.dir", throw_on_resolution_failure=False)
+    continuing = was_restarted() or OmegaConf.select(composed, "checkpoint.resume") == AUTO
+    with together():
+        if folder is not None:
+            run_folder.check_sweep(Path(str(folder)).absolute(), continuing=continuing)
 
 
 def run_job(
@@ -48,21 +65,33 @@ def run_job(
     working_folder: str,
     overridden: Iterable[str],
     *,
-    continuing: bool = False,
+    resuming: bool = False,
     on_new_run: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Returns the summary."""
-    arrangement, given = check_job(config), given_ranks()
-    continuing = continuing or config.checkpoint.resume == AUTO or bool(given and given.restarts)
-    log_file = run_dir / run_folder.LOG
-    with _claimed(run_dir, continuing), logging_to(log_file, visible=is_leader(), rank=given and given.rank):
+    """Returns the summary. With `resuming`, the config is the one that `run_dir` had saved."""
+    given, log_file = given_ranks(), run_dir / run_folder.LOG
+    continuing = was_restarted() or resuming or config.checkpoint.resume in (AUTO, str(run_dir))
+    if config.checkpoint.resume == str(run_dir):
+        config = replace(config, checkpoint=replace(config.checkpoint, resume=AUTO))
+    with together():
+        arrangement = check_job(config, run_dir)
+    with (
+        _claimed(run_dir, continuing),
+        _closing_up(run_dir, config, resuming),
+        logging_to(log_file, visible=is_leader(), rank=given and given.rank),
+    ):
         for warning in warnings_for(config, arrangement, overridden):
             log.warning(warning)
         launch.warm_up()
-        request = Request(config, arrangement, prepare_corpus(config), run_dir, working_folder)
-        if is_leader() and not run_folder.has_progress(run_dir):
-            on_new_run()
-            run_folder.record_request(request)
+        with together():
+            if is_leader() and not run_folder.has_progress(run_dir):
+                if continuing and run_folder.is_run(run_dir):
+                    log.warning(run_folder.STARTS_AGAIN)
+                # Before the data, so that a run that dies while tokenizing can be resumed too.
+                if not resuming:
+                    run_folder.record_config(run_dir, config, working_folder)
+                    on_new_run()
+            request = Request(config, arrangement, prepare_corpus(config), run_dir, working_folder)
         job = launch.Job(
             "shardtrain.config.rank_main:train_rank",
             request,
@@ -72,19 +101,19 @@ def run_job(
             config.trainer.timeout,
             config.trainer.max_restarts,
             _fingerprint(request),
+            imports_from_cwd=config.has_user_code,
         )
-        try:
-            summary: dict[str, Any] = launch.run(job)
-        except ShardtrainError as error:
-            if is_leader() and not isinstance(error, Refusal):
-                # The disk may be the cause, and the first error is the one to show.
-                with suppress(ShardtrainError):
-                    _finish(run_dir, _unfinished_summary(run_dir, error))
-            raise
+        summary: dict[str, Any] = launch.run(job)
         if is_leader():
             _finish(run_dir, summary)
             log.info(f"Done. The run is in {run_dir}")
         return summary
+
+
+def program() -> str:
+    """What to type to run this installation, which need not be on the PATH."""
+    script = shutil.which("shardtrain", path=sysconfig.get_path("scripts"))
+    return script if script and not shutil.which("shardtrain") else "shardtrain"
 
 
 @contextmanager
@@ -99,6 +128,50 @@ def _claimed(run_dir: Path, continuing: bool) -> Iterator[None]:
         if objection := agree(f"claim {run_dir.name}", objection):
             raise Refusal(objection)
         yield
+
+
+@contextmanager
+def _closing_up(run_dir: Path, config: Config, resuming: bool) -> Iterator[None]:
+    """Records a job that ends early and says how to go on, or leaves a run that refused it as it was."""
+    log_file, summary_file = run_dir / run_folder.LOG, run_dir / SUMMARY
+    had_run = resuming or run_folder.has_progress(run_dir)
+    log_before, summary_before = _stat(log_file), _stat(summary_file)
+    try:
+        yield
+    except ShardtrainError as error:
+        if isinstance(error, Refusal):
+            with suppress(ShardtrainError):
+                agree("the log is quiet", "")
+        if not is_leader():
+            raise
+        # The ranks write a summary as soon as they have accepted the run.
+        began = _stat(summary_file) != summary_before
+        # The disk may be the cause, and the first error is the one to show.
+        with suppress(ShardtrainError, OSError):
+            if began or not (isinstance(error, Refusal) or run_folder.is_completed(run_dir)):
+                _finish(run_dir, _unfinished_summary(run_dir, error))
+            elif isinstance(error, Refusal) and had_run and log_before:
+                os.truncate(log_file, log_before[0])
+            elif isinstance(error, Refusal) and had_run:
+                log_file.unlink()
+        if not isinstance(error, Refusal):
+            error.args = (f"{error}{_way_on(run_dir, config, error)}",)
+        raise
+
+
+def _stat(file: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return file.stat().st_size, file.stat().st_mtime_ns
+    return None
+
+
+def _way_on(run_dir: Path, config: Config, error: ShardtrainError) -> str:
+    targets = [f"{key}={target}" for key, target in foreign_targets(config.as_dict())]
+    command = shlex.join([program(), "resume", str(run_dir), *targets])
+    if isinstance(error, Interrupted):
+        return f" To go on:\n{command}"
+    steps = committed(run_dir / run_folder.CHECKPOINTS)
+    return f"\nThe checkpoint of step {max(steps)} is kept. To go on from it:\n{command}" if steps else ""
 
 
 def _fingerprint(request: Request) -> dict[str, str]:
@@ -120,8 +193,8 @@ def _unfinished_summary(run_dir: Path, error: ShardtrainError) -> dict[str, Any]
     for line in iterate_metrics(run_dir):
         if "val_loss" in line:
             summary["val_loss"] = line["val_loss"]
-        elif not line["skipped"]:
-            summary |= {"steps": line["step"], "loss": line["loss"]}
+        elif not line.get("skipped"):
+            summary |= {"steps": line["step"], "loss": line.get("loss")}
     return summary
 
 

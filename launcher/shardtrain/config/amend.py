@@ -6,9 +6,10 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 
-from shardtrain.config.compose import composing, key_of
+from shardtrain.config.compose import composing, key_of, unreadable_override
 from shardtrain.config.parse import BUILT_IN, GROUPS, flat_keys, unknown_key
 from shardtrain.config.schema import Settings
 from shardtrain.core.errors import Refusal
@@ -34,8 +35,10 @@ def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, A
 def read_override(text: str) -> Override:
     if text.startswith("-"):
         raise Refusal(f"{text} is not a flag here. Settings are written key=value.")
-    with composing() as composer, composer.refusing([]):
-        override = OverridesParser.create().parse_override(text)
+    try:
+        override = OverridesParser.create().parse_overrides([text])[0]
+    except OverrideParseException as error:
+        raise unreadable_override(text) from error
     if override.is_sweep_override():
         raise Refusal(f"{text} gives several values. Give one, or write a list as [a,b].")
     if "${" in text:

@@ -40,12 +40,12 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
     start = _starting_point(request, mesh.world)
     with assembled(request, mesh, rank.device, rank.heartbeat) as assembly:
         trainer, fixed = assembly.trainer, _fixed_settings(request, assembly)
+        _check_same_data(assembly.num_samples, mesh.world)
         loop = Loop(
             trainer,
             assembly.validate,
             Saver(run_dir / run_folder.CHECKPOINTS, mesh.world, config.checkpoint.keep),
             rank,
-            run_dir,
             steps=config.trainer.steps,
             eval_every=config.trainer.eval_every,
             save_every=config.checkpoint.every,
@@ -56,14 +56,16 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
         if start is not None:
             restore(trainer, start, fixed)
             loop.losses = start.values["losses"]
-            loop.saved_step = start.step if start.path.is_relative_to(run_dir) else 0
+            loop.saved_step = start.step if start.path.parent == loop.saver.folder else 0
             log.info(f"Resumed after step {start.step}, from {start.path}.")
+            if start.step == config.trainer.steps:
+                log.info(f"All {start.step} steps are done. To train on, raise trainer.steps.")
         # The folder changes only once every rank has accepted the checkpoint.
         summary = _summary(request, assembly, loop, rank, "running")
         reporter = None
         if mesh.world.rank == 0:
             run_folder.record_request(request)
-            rewind_metrics(run_dir, trainer.step)
+            rewind_metrics(run_dir, loop.saved_step)
             write_summary(run_dir, summary)
             reporter = Reporter(_header(request, assembly, rank), config.loggers, config.as_dict())
         with reporter or nullcontext():
@@ -76,10 +78,10 @@ def _starting_point(request: Request, world: Axis) -> Checkpoint | None:
     source, found = request.config.checkpoint.resume, None
     if world.rank == 0:
         found = newest_sound(request.run_dir / run_folder.CHECKPOINTS)
+        if found is None and run_folder.has_progress(request.run_dir):
+            log.warning(run_folder.STARTS_AGAIN)
         if found is None and source not in (None, AUTO):
             found = run_folder.open_checkpoint(Path(str(source)))
-        if found is None and run_folder.has_progress(request.run_dir):
-            log.warning("This run ended before its first checkpoint, so it starts again from step 1.")
     path = world.all_gather_objects(found and found.path)[0]
     checkpoint = None if path is None else Checkpoint.open(path)
     steps = request.config.trainer.steps
@@ -87,9 +89,17 @@ def _starting_point(request: Request, world: Axis) -> Checkpoint | None:
         raise Refusal(
             f"{path} is past trainer.steps={steps}. Set trainer.steps to {checkpoint.step} or more."
         )
-    if checkpoint is not None and checkpoint.step == steps:
-        log.info(f"All {steps} steps are done. To train on, raise trainer.steps.")
     return checkpoint
+
+
+def _check_same_data(num_samples: int, world: Axis) -> None:
+    """The launcher compares tokens. A user's dataset exists only here."""
+    for rank, other in enumerate(counts := world.all_gather_objects(num_samples)):
+        if other != counts[0]:
+            raise Refusal(
+                f"The ranks disagree on the data: rank 0 has {counts[0]:,} samples, and rank {rank} has "
+                f"{other:,}. Give every host the same files."
+            )
 
 
 def _fixed_settings(request: Request, assembly: Assembly) -> dict[str, Any]:
@@ -99,7 +109,8 @@ def _fixed_settings(request: Request, assembly: Assembly) -> dict[str, Any]:
     fixed["data.seq_len"] = getattr(config.data, "seq_len", None)
     fixed["data"] = request.corpus.hash if request.corpus else f"{assembly.num_samples} samples"
     if not isinstance(request.model, UserTarget):
-        fixed |= {f"model.{key}": value for key, value in asdict(request.model).items() if key != "dropout"}
+        free = "dropout", "pretrained"
+        fixed |= {f"model.{key}": value for key, value in asdict(request.model).items() if key not in free}
     return fixed
 
 

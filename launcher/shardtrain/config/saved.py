@@ -1,6 +1,5 @@
-"""Reads the config that a run saved. It may be a stranger's, so it is data alone. It does not import torch."""
+"""Reads a run's saved config as data alone, since it may be a stranger's. It does not import torch."""
 
-import json
 import os
 import shlex
 import sys
@@ -27,11 +26,11 @@ from shardtrain.core.errors import Refusal
 @dataclass(frozen=True)
 class SavedRun:
     config: Config
-    """Once there is a checkpoint, `model.vocab_size` is the trained one and `data.tokenizer` the run's own."""
+    """Given a checkpoint, `model.vocab_size` is the trained one and `data.tokenizer` the run's own."""
     run_dir: Path
     """For a step's folder that was copied out of its run, that folder itself."""
     working_folder: str
-    """Where the user's modules are. It is the saved folder only if a repeated `_target_` is found nowhere else."""
+    """Where the user's modules are: the saved folder only if a repeated `_target_` is nowhere else."""
     tokenizer_folder: Path | None
 
 
@@ -43,7 +42,7 @@ def load_run(
     Without `check_data`, the data's files and module need not exist.
     """
     run_dir, step = locate(path)
-    about = _read_about(run_dir) if run_dir != step else {}
+    about = run_folder.read_about(run_dir) if run_dir != step else {}
     checkpoint = Checkpoint.open(step) if step else _newest_readable(run_dir)
     if step and checkpoint:
         values = _decode(checkpoint.values.get("config"), step / MANIFEST)
@@ -65,7 +64,7 @@ def load_run(
         raise Refusal(
             f"{path} names code that is not part of shardtrain"
             + f", and looks for it in {folder}" * (folder != os.getcwd())
-            + ". A saved run never runs code on its own say. If you trust that code, name it yourself:\n"
+            + ". It runs only if you name it yourself. If you trust it:\n"
             + shlex.join([*command, *overrides, *missing])
         )
     config = parse(values, os.getcwd(), modules=folder, check_data=check_data)
@@ -75,12 +74,12 @@ def load_run(
 def locate(path: Path) -> tuple[Path, Path | None]:
     """The run's folder, and the step's if `path` names one."""
     path = Path(os.path.abspath(os.path.expanduser(path)))
-    if (path / run_folder.ABOUT).exists():
+    if run_folder.is_run(path):
         return path, None
-    if path.name == run_folder.CHECKPOINTS and (path.parent / run_folder.ABOUT).exists():
+    if path.name == run_folder.CHECKPOINTS and run_folder.is_run(path.parent):
         return path.parent, None
     if run_folder.is_step_folder(path):
-        in_run = path.parent.name == run_folder.CHECKPOINTS and (path.parents[1] / run_folder.ABOUT).exists()
+        in_run = path.parent.name == run_folder.CHECKPOINTS and run_folder.is_run(path.parents[1])
         return path.parents[1] if in_run else path, path
     fix = "Name a run's folder, or a step's like RUN/checkpoints/step_00000100."
     if not path.exists():
@@ -116,21 +115,6 @@ def _unreadable(file: Path, cause: object) -> Refusal:
         f"Cannot read {file}: {cause}. Restore it from a copy, or name a step's folder, "
         "like RUN/checkpoints/step_00000100, which carries its own config."
     )
-
-
-def _read_about(run_dir: Path) -> dict[str, Any]:
-    file = run_dir / run_folder.ABOUT
-    about = None
-    with suppress(json.JSONDecodeError, RecursionError):
-        about = json.loads(_read(file))
-    if not isinstance(about, dict) or type(about.get("format_version")) is not int:
-        raise Refusal(f'{file} is damaged. Restore it from a copy, or write {{"format_version": 1}} in it.')
-    if about["format_version"] > run_folder.FORMAT_VERSION:
-        raise Refusal(
-            f"{file} is in run format {about['format_version']}, which is newer than this release can read "
-            f"(format {run_folder.FORMAT_VERSION}). Upgrade shardtrain."
-        )
-    return about
 
 
 def _decode(text: Any, file: Path) -> dict[str, Any]:

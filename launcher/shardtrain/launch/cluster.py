@@ -52,6 +52,16 @@ def agree(key: str, value: str) -> str:
     return join(given).agree(key, value)
 
 
+def was_restarted() -> bool:
+    """Whether torchrun or SLURM has run this command before. Every given rank must call this."""
+    given = given_ranks()
+    if given is None:
+        return False
+    from shardtrain.launch.star import join
+
+    return join(given).restarts > 0
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """Raises on every given rank a ShardtrainError that any of them meets, as one host may lack a file."""

@@ -49,7 +49,7 @@ def run(job: "Job", given: GivenRanks) -> Any:
     # `srun --gpus-per-task=1` shows each rank only its own GPU.
     own_gpu = job.device == "cuda" and "SLURM_PROCID" in os.environ and torch.cuda.device_count() == 1
     pulse = Pulse()
-    with _surroundings(star.interface()), Watcher(job, star, pulse).watching() as watcher:
+    with _surroundings(job, star.interface()), Watcher(job, star, pulse).watching() as watcher:
         outcome: Failure | str
         try:
             with watcher.interruptible():
@@ -87,18 +87,18 @@ def check_same(fingerprints: Sequence[Mapping[str, str]]) -> None:
 
 
 @contextmanager
-def _surroundings(interface: str | None) -> Iterator[None]:
+def _surroundings(job: "Job", interface: str | None) -> Iterator[None]:
     """Sets up what a forked rank gets, and puts it back for the caller."""
-    folder, threads, excepthook = os.getcwd(), torch.get_num_threads(), sys.excepthook
+    path, threads, excepthook = list(sys.path), torch.get_num_threads(), sys.excepthook
     choose = interface is not None and "GLOO_SOCKET_IFNAME" not in os.environ
     if choose:
         os.environ["GLOO_SOCKET_IFNAME"] = str(interface)
-    sys.path.insert(0, folder)
+    sys.path[:0] = [os.getcwd()] * job.imports_from_cwd
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        sys.path.remove(folder)
+        sys.path[:] = path
         sys.excepthook = excepthook
         torch.set_num_threads(threads)
         if choose:

@@ -24,6 +24,8 @@ class Job:
     max_restarts: int = 0
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     """What must be the same on all given ranks, by name."""
+    imports_from_cwd: bool = True
+    """A job with no code of the user's needs none, and the working folder may be a stranger's run."""
 
 
 def warm_up() -> None:

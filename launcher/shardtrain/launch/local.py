@@ -110,7 +110,7 @@ def shut_down() -> None:
 def run(job: "Job") -> Any:
     folder = os.getcwd()
     sent = replace(job, payload=pickle.dumps(job.payload), log_file=job.log_file.absolute())
-    request = Request(sent, folder, [folder, *sys.path], dict(os.environ))
+    request = Request(sent, folder, [folder] * job.imports_from_cwd + sys.path, dict(os.environ))
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()

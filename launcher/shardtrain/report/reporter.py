@@ -1,5 +1,6 @@
 """Sends each step's figures to metrics.jsonl, the display and the loggers."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -54,6 +55,11 @@ class Reporter:
         self._display.validation(step, loss)
         for log in self._logs:
             log(step, {"val_loss": loss})
+
+    def sync(self) -> None:
+        """Lets the lines so far outlast a crash of the host, as a checkpoint does."""
+        with writing(self._path):
+            os.fsync(self._file.fileno())
 
     def _append(self, metrics: Mapping[str, float]) -> None:
         line = f"{strict_json(metrics)}\n".encode()

@@ -12,6 +12,13 @@ from shardtrain.training.master_state import WEIGHTS
 from shardtrain.training.trainer import Trainer
 
 BUFFERS = "buffers"
+_VALUES: dict[str, Any] = {
+    "fixed": dict,
+    "losses": dict,
+    "position": int,
+    "updates": int,
+    "scaler": dict | None,
+}
 
 
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -27,14 +34,22 @@ def saved_values(trainer: Trainer) -> dict[str, Any]:
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) -> None:
     """`fixed` holds, by config key, what must not have changed since the save."""
+    for key, kind in _VALUES.items():
+        if not isinstance(checkpoint.values.get(key, ...), kind):
+            raise Refusal(f"{checkpoint.path} was not saved by a training run: it lacks the value {key!r}.")
     for key, value in fixed.items():
-        if (saved := checkpoint.values["fixed"].get(key, value)) != value:
-            now = "The data has changed" if key == "data" else f"{key} is {value}, but was {saved}"
+        if (saved := checkpoint.values["fixed"].get(key, value)) == value:
+            continue
+        if key == "data":
             raise Refusal(
-                f"{now} {'since' if key == 'data' else 'when'} {checkpoint.path} was saved, so this would not "
-                f"be the same run. Put {'the data and its settings' if key == 'data' else 'it'} back, "
+                f"The data has changed since {checkpoint.path} was saved (it was {saved}, and is {value}), "
+                "so this would not be the same run. Put back the files and the data.* settings, "
                 "or start a new run."
             )
+        raise Refusal(
+            f"{key} is {value}, but was {saved} when {checkpoint.path} was saved, so this would not be the "
+            "same run. Put it back, or start a new run."
+        )
     _check_shapes(trainer, checkpoint)
     entries = {key: (entry.shape, entry.dtype) for key, entry in checkpoint.entries.items()}
     trainer.optimizer.masters.restore(entries, checkpoint.values, lambda tensors: load(checkpoint, tensors))

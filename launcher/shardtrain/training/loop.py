@@ -2,10 +2,9 @@
 
 import logging
 import math
-import shlex
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,6 @@ class Loop:
     validate: Callable[[], float] | None
     saver: Saver
     rank: Rank
-    run_dir: Path
     steps: int
     eval_every: int
     save_every: int
@@ -43,11 +41,21 @@ class Loop:
     saved_step: int = 0
 
     def run(self, reporter: Reporter | None) -> None:
-        trainer, bad_batches = self.trainer, 0
+        try:
+            self._train(reporter)
+        except Exception:
+            # A fault in a later step must not cost the checkpoint under way. A lost rank breaks that too.
+            with suppress(RuntimeError):
+                self.saver.close()
+            raise
+        self.saver.close()
+
+    def _train(self, reporter: Reporter | None) -> None:
+        trainer, bad_batches, between_steps = self.trainer, 0, True
         # The first two steps allocate, compile and learn the order of blocks.
         profile_after = min(trainer.step + 2, self.steps - 1)
         while trainer.step < self.steps:
-            self._stop_if_asked()
+            self._stop_if_asked(reporter, between_steps)
             trace = self.trace if trainer.step == profile_after else None
             with profiled(trace, self.rank.device) if trace else nullcontext():
                 record, outcome = trainer.attempt(before_update=self.saver.release)
@@ -56,6 +64,7 @@ class Loop:
             if outcome.verdict in (Verdict.BAD_BATCH, Verdict.NO_GRADIENTS):
                 bad_batches += 1
                 self._drop(record.step, _fault(outcome, record.tokens), bad_batches)
+            between_steps = not record.skipped
             if record.skipped:
                 continue
 
@@ -65,14 +74,18 @@ class Loop:
                 if reporter:
                     reporter.validation(trainer.step, val_loss)
             if self._is_due(self.save_every):
-                self._save()
-        self.saver.close()
+                self._save(reporter)
 
     def _is_due(self, every: int) -> bool:
         return self.trainer.step == self.steps or (every > 0 and self.trainer.step % every == 0)
 
-    def _save(self) -> None:
-        if self.save_every and self.trainer.step > self.saved_step:
+    def _has_unsaved_steps(self) -> bool:
+        return self.save_every > 0 and self.trainer.step > self.saved_step
+
+    def _save(self, reporter: Reporter | None) -> None:
+        if self._has_unsaved_steps():
+            if reporter:
+                reporter.sync()
             losses = {name: loss if math.isfinite(loss or 0) else None for name, loss in self.losses.items()}
             values = {**self.also_saved, **saved_values(self.trainer), "losses": losses}
             self.saver.save(self.trainer.step, saved_tensors(self.trainer), values)
@@ -82,25 +95,24 @@ class Loop:
         if in_a_row < self.max_skipped:
             log.warning(f"Step {step}: dropped a batch, because {fault}.")
             return
-        self.saver.close()
         raise ShardtrainError(
-            f"Stopped at step {step} after {in_a_row} bad batches in a row (trainer.max_skipped). In the last, "
-            f"{fault}. Lower optimizer.lr, try trainer.precision=bf16, or look for faults in the data."
+            f"Stopped at step {step} after {in_a_row} bad batches in a row (trainer.max_skipped). "
+            f"In the last, {fault}. Lower optimizer.lr, try trainer.precision=bf16, "
+            "or look for faults in the data."
         )
 
-    def _stop_if_asked(self) -> None:
+    def _stop_if_asked(self, reporter: Reporter | None, between_steps: bool) -> None:
+        """A checkpoint never falls among the attempts at a step, so a resumed run repeats them all."""
         self.rank.heartbeat()
         number = int(self.trainer.mesh.world.all_reduce(torch.tensor(self.rank.stop_signal), "max"))
-        if not number:
+        if not number or (self._has_unsaved_steps() and not between_steps):
             return
-        self._save()
+        self._save(reporter)
         self.saver.close()
-        saved = "It is saved" if self.saved_step == self.trainer.step > 0 else "Nothing new was saved"
-        raise Interrupted(
-            number,
-            f"{signal.Signals(number).name} stopped the run after step {self.trainer.step}. {saved}. "
-            f"To go on:\nshardtrain resume {shlex.quote(str(self.run_dir))}",
-        )
+        step = self.trainer.step
+        saved = ", which is saved" if self.save_every else ", and checkpoint.every=0 saves nothing"
+        moment = f"after step {step}{saved}" if step else "before its first step"
+        raise Interrupted(number, f"{signal.Signals(number).name} stopped the run {moment}.")
 
 
 def _fault(outcome: Outcome, num_targets: int) -> str:
