@@ -138,7 +138,7 @@ def ratio(times, numerator, denominator):
 
 
 def milliseconds(name):
-    return lambda times: f"{1e3 * statistics.median(times[name]):.3g}"
+    return lambda times: f"{1e3 * statistics.median(times[name]):.4g}"
 
 
 def against(target, numerator, denominator, factor=1.0):
