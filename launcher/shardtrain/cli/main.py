@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 COMMANDS = {
     "resume": "RUN [OVERRIDES]  Continue a run from its newest sound checkpoint.",
     "verify": "[OVERRIDES]  Check that a layout computes what one plain process computes.",
+    "plan": "[OVERRIDES]  Predict each rank's memory; with --ranks, list the layouts that fit.",
     "prepare": "[OVERRIDES]  Tokenize the data into the cache.",
     "eval": "RUN [--data PATH]  Print a run's loss and perplexity.",
     "sample": "RUN --prompt TEXT  Generate text.",

@@ -27,18 +27,21 @@ _WIDENED_WHOLE = (
 )
 
 
+def replacements(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[..., Any]]:
+    """What stands in for each slow operation, by its name."""
+    if device.type != "cpu" or dtype not in _NATIVE_WITH or _is_native(dtype):
+        return {}
+    found: dict[str, Callable[..., Any]] = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
+    found |= {"mm": partial(_product, None), "addmm": _product, "addmm_": _product_into}
+    return found | {"mm.out": partial(_product, None), "addmm.out": _product}
+
+
 @contextmanager
 def wide_matmuls(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    if device.type != "cpu" or dtype not in _NATIVE_WITH or _is_native(dtype):
-        yield
-        return
-    replacements = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
-    replacements |= {"mm": partial(_product, None), "addmm": _product, "addmm_": _product_into}
-    replacements |= {"mm.out": partial(_product, None), "addmm.out": _product}
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, replacement in replacements.items():
+            for name, replacement in replacements(dtype, device).items():
                 original = torch.library.get_kernel(f"aten::{name}", "CPU")
                 library.impl(name, partial(_choose, dtype, replacement, original), "CPU", with_keyset=True)
         yield

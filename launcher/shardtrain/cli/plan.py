@@ -1,0 +1,126 @@
+"""`shardtrain plan [OVERRIDES] [--ranks N --memory SIZE] [--json]`."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from typing import Any
+
+from shardtrain.cli.overrides import load_config, parser_with_overrides
+from shardtrain.config.arrangement import arrange
+from shardtrain.config.compose import key_of
+from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.errors import Refusal
+from shardtrain.core.progress import activity
+from shardtrain.launch.devices import num_visible_gpus
+from shardtrain.planner.capacity import host_memory, parse_size
+from shardtrain.report import screen, text
+
+Answer = tuple[dict[str, Any], Iterable[str]]
+"""As JSON, and as lines."""
+
+_MAX_RANKS = 2**16
+_NUM_SHOWN = 10
+
+
+def main(arguments: list[str]) -> int:
+    parser = parser_with_overrides("plan")
+    parser.add_argument("--ranks", type=int, help="list the layouts of this many ranks that fit")
+    parser.add_argument("--memory", help="what each rank has, such as 80GiB")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    flags = parser.parse_intermixed_args(arguments)
+    memory = None if flags.memory is None else parse_size(flags.memory)
+    if flags.ranks is not None and not 1 <= flags.ranks <= _MAX_RANKS:
+        raise Refusal(f"--ranks must be from 1 to {_MAX_RANKS:,}, not {flags.ranks}.")
+    config = load_config(flags)
+    # A user's model may print, and the answer must stay readable by a program.
+    with activity("Planning"), redirect_stdout(sys.stderr):
+        values, lines = _one_layout(config, memory) if flags.ranks is None else _search(config, flags, memory)
+    for line in [json.dumps(values)] if flags.json else lines:
+        screen.print_line(line, sys.stdout)
+    return 0
+
+
+def _one_layout(config: Config, memory: int | None) -> Answer:
+    parallel, num_gpus = config.parallel, num_visible_gpus() if config.trainer.device != "cpu" else 0
+    ranks = parallel.tp * parallel.pp * (1 if parallel.dp == AUTO else int(parallel.dp))
+    if ranks > _MAX_RANKS:
+        raise Refusal(f"parallel.dp × tp × pp is {ranks:,} ranks, and a plan can have {_MAX_RANKS:,}.")
+    # The GPUs need not be here.
+    sizes = arrange(config, max(num_gpus, ranks) if num_gpus or config.trainer.device == "cuda" else 0)
+
+    from shardtrain.planner import presenting
+    from shardtrain.planner.subject import planner_for
+
+    forecast = planner_for(config, os.getcwd()).forecast(config, sizes)
+    values = presenting.as_json(forecast)
+    lines = [*presenting.forecast_lines(forecast), *values["notes"]]
+    if memory is not None:
+        values["fits"] = values["needed_bytes"] <= memory
+        lines.append(f"It {'fits' if values['fits'] else 'does not fit'} in {text.size(memory)} a rank.")
+    return values, lines
+
+
+def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> Answer:
+    device, memory = _hardware(config, flags.ranks, memory)
+
+    from shardtrain.planner import presenting, search
+    from shardtrain.planner.cost import MACHINES
+    from shardtrain.planner.subject import planner_for
+
+    fixed = set(map(key_of, flags.overrides))
+    wanted = search.Search(planner_for(config, os.getcwd()), config, device, flags.ranks, fixed)
+    candidates = wanted.candidates()
+    ranks = f"{flags.ranks:,} {'GPU' if device == 'cuda' else 'CPU rank'}{'s' * (flags.ranks > 1)}"
+    fitting = search.fitting(candidates, memory, _NUM_SHOWN)
+    if not fitting:
+        leanest = search.leanest(candidates)
+        raise Refusal(
+            f"No layout of {ranks} fits in {text.size(memory)} each. The leanest needs "
+            f"{text.size(max(rank.needed for rank in leanest.forecast.memory))}: {' '.join(leanest.overrides)}. "
+            "Raise --ranks or --memory, or lower data.seq_len."
+        )
+    layouts = [
+        {
+            "overrides": one.overrides,
+            "estimated_step_seconds": one.seconds,
+            **presenting.as_json(one.forecast),
+        }
+        for one in fitting
+    ]
+    notes = layouts[0]["notes"]
+    if (batch_size := fitting[0].forecast.config.trainer.batch_size) != config.trainer.batch_size:
+        notes = [
+            f"No layout can share out trainer.batch_size={config.trainer.batch_size}, so these have "
+            f"{batch_size}, which changes what is trained. Give the batch size that you mean to use.",
+            *notes,
+        ]
+    replaced = set(map(key_of, fitting[0].overrides))
+    given = [override for override in flags.overrides if key_of(override) not in replaced]
+    folder = ["--config-dir", flags.config_dir] if flags.config_dir else []
+    lines = [
+        f"Layouts of {ranks} that fit in {text.size(memory)} each, fastest first:",
+        "",
+        *presenting.search_lines(fitting),
+        "",
+        f"Times are estimates, at {MACHINES[device].describe()}.",
+        *notes,
+        "To train with the first:",
+        shlex.join(["shardtrain", *folder, *given, *fitting[0].overrides]),
+    ]
+    values = {"device": device, "ranks": flags.ranks, "memory_bytes": memory, "notes": notes}
+    return values | {"peak_memory_bytes": layouts[0]["peak_memory_bytes"], "layouts": layouts}, lines
+
+
+def _hardware(config: Config, ranks: int, memory: int | None) -> tuple[str, int]:
+    """With trainer.device=auto and no GPU, ranks that this host could not hold are taken for GPUs."""
+    device = config.trainer.device
+    num_gpus = num_visible_gpus() if device != "cpu" else 0
+    if device == AUTO:
+        device = "cuda" if num_gpus or ranks * (memory or 0) > host_memory() else "cpu"
+    if memory is None and device == "cuda":
+        raise Refusal("--ranks needs to know the memory of each GPU. Add --memory, as in --memory 80GiB.")
+    return device, memory or host_memory() // ranks

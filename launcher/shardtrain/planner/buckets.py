@@ -1,0 +1,132 @@
+"""The sizes of a rank's buckets, read from real Buckets on the meta device."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from shardtrain.core.layout import Layout
+from shardtrain.optim import foreign
+from shardtrain.optim.adamw import AdamW
+from shardtrain.optim.base import ShardOptimizer
+from shardtrain.optim.muon import Muon
+from shardtrain.optim.sgd import SGD
+from shardtrain.planner.sketch import Sketch, no_values
+from shardtrain.planner.stand_ins import META, LoneMesh, NoDisk, NoHost
+from shardtrain.zero.bucket import Bucket
+from shardtrain.zero.partition import Partition
+from shardtrain.zero.policy import Policy
+
+Usage = Counter[tuple[str, str]]
+"""Bytes by (place, kind)."""
+
+
+@dataclass(frozen=True)
+class BucketSize:
+    """In bytes."""
+
+    lasting: Usage
+    gathered: int
+    """Its working weights, where they come and go."""
+    staged: int
+    """Its gradients during a backward pass, where they come and go."""
+    received: int
+    """The other ranks' gradients for this rank's part, during a reduction."""
+    summed: int
+    """The running sum of a reduction, on its way to the host."""
+    scratch: int
+    """The optimizer's temporaries."""
+    saved: int
+    """What a checkpoint holds of it."""
+
+
+class Sizer:
+    """Buckets of the same shapes are measured once, which is what makes a deep model quick."""
+
+    def __init__(self, sketch: Sketch, lookahead: bool) -> None:
+        self._sketch, self._lookahead = sketch, lookahead
+        self._shapes = {p: (Layout.of(p).shape, p.shape, sketch.groups.get(p)) for p in sketch.parameters}
+        self._owned: dict[Hashable, np.ndarray] = {}
+        self._sizes: dict[Hashable, BucketSize] = {}
+        self._moments: dict[int, int] = {}
+
+    def sizes(
+        self, buckets: Sequence[Sequence[nn.Parameter]], shards: int, policy: Policy
+    ) -> list[BucketSize]:
+        """For the shard rank that owns the most. Cuts fall on rows, so the others own a little less."""
+        keys = [tuple(map(self._shapes.__getitem__, members)) for members in buckets]
+        examples, owned = dict(zip(keys, buckets, strict=True)), np.zeros(shards, np.int64)
+        for key, count in Counter(keys).items():
+            if (key, shards) not in self._owned:
+                partition = Partition(list(map(Layout.of, examples[key])), LoneMesh.of(shards=shards))
+                self._owned[key, shards] = np.diff(partition.cuts)
+            owned += count * self._owned[key, shards]
+        rank, sizes = int(owned.argmax()), {}
+        for key, members in examples.items():
+            if (case := (key, shards, rank, policy)) not in self._sizes:
+                self._sizes[case] = self._measure(
+                    members, LoneMesh.of(shards=shards, shard_rank=rank), policy
+                )
+            sizes[key] = self._sizes[case]
+        return [sizes[key] for key in keys]
+
+    def _measure(self, members: Sequence[nn.Parameter], mesh: LoneMesh, policy: Policy) -> BucketSize:
+        groups = [self._sketch.groups[p] for p in members if p in self._sketch.groups]
+        doubles = [Layout.of(p).attach(nn.Parameter(p.detach())) for p in members]
+        disk = NoDisk() if policy.offload_dir else None
+        bucket = Bucket(doubles, mesh, policy, NoHost(META), disk, trainable=bool(groups), source=no_values)
+        lasting, counted = Usage(), set()
+        for _, kind, offloaded, tensor in bucket.holdings():
+            if (storage := tensor.untyped_storage()) not in counted:
+                counted.add(storage)
+                place = "disk" if disk and disk.holds(tensor) else "host" if offloaded else "device"
+                lasting[place, "optimizer" if kind == "masters" else kind] += storage.nbytes()
+
+        whole, owned = bucket.weights.full.nbytes, bucket.partition.owned_numel
+        gathered = whole if policy.stage == 3 else 0
+        if bucket.gradients is None:
+            return BucketSize(lasting, gathered, 0, 0, 0, 0, bucket.weights.master.nbytes)
+        layouts = bucket.partition.owned_layouts
+        state = 4 * (sum(map(self._state_numel, layouts, groups)) + owned * self._lookahead)
+        lasting["disk" if disk else "host" if policy.offload else "device", "optimizer"] += state
+        stays = bucket.gradients.lasting
+        return BucketSize(
+            lasting,
+            gathered,
+            staged=0 if stays else whole,
+            received=(mesh.shard.size - 1) * owned * (4 if stays else policy.dtype.itemsize),
+            summed=4 * owned if policy.offload and not stays else 0,
+            scratch=4 * self._scratch_numel(layouts, groups),
+            saved=4 * owned + state,
+        )
+
+    def _state_numel(self, layout: Layout, index: int) -> int:
+        optimizer = self._sketch.optimizer
+        group = optimizer.param_groups[index]
+        if isinstance(optimizer, ShardOptimizer):
+            return sum(state.local_numel for state in optimizer.state_layouts(layout, group).values())
+        if index not in self._moments:
+            trial = torch.ones(2, 3, device="cpu")
+            state = foreign.fresh_state(optimizer, group, trial).values()
+            self._moments[index] = sum(getattr(value, "shape", None) == trial.shape for value in state)
+        return self._moments[index] * layout.local_numel
+
+    def _scratch_numel(self, layouts: Sequence[Layout], indices: Sequence[int]) -> int:
+        optimizer = self._sketch.optimizer
+        if isinstance(optimizer, AdamW | SGD | torch.optim.AdamW):
+            return 0
+        if not isinstance(optimizer, Muon):
+            return sum(layout.local_numel for layout in layouts)
+        groups = [optimizer.param_groups[index] for index in indices]
+        matrices = [
+            layout
+            for layout, group in zip(layouts, groups, strict=True)
+            if "momentum_buffer" in optimizer.state_layouts(layout, group)
+        ]
+        # Every matrix of the bucket is there whole, twice if ranks add it up, and one at a time is iterated.
+        copies = 1 + any(layout.local_numel < layout.numel for layout in matrices)
+        iterated = max((2 * layout.numel + 2 * min(layout.shape) ** 2 for layout in matrices), default=0)
+        return copies * sum(layout.numel for layout in matrices) + iterated

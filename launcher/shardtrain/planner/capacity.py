@@ -1,0 +1,26 @@
+"""How much memory there is. It does not import torch."""
+
+import os
+import re
+from pathlib import Path
+
+from shardtrain.core.errors import Refusal
+from shardtrain.launch.devices import _control_groups, _read
+
+
+def parse_size(text: str) -> int:
+    """`80GiB` and `80G` count in 1,024s, and `80GB` in 1,000s."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?b|i)?", text.strip().lower())
+    size = found and float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1)
+    if not size:
+        raise Refusal(f"--memory must be a size above 0 with its unit, such as 80GiB or 512MiB, not {text}.")
+    return int(size)
+
+
+def host_memory(root: Path = Path("/")) -> int:
+    """The machine's, or less if an enclosing control group allows less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for folder in _control_groups(root):
+        values = _read(folder / "memory.max"), _read(folder / "memory.limit_in_bytes")
+        limits += [int(value) for value in values if value.isdigit()]
+    return min(limits)

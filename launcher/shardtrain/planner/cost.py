@@ -1,0 +1,88 @@
+"""A rough time for a step. It is good for putting layouts in order, not for promising a speed."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardtrain.planner.forecast import Forecast
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Round figures for one rank: FLOP/s, bytes a second and seconds."""
+
+    flops_16_bit: float
+    flops_fp32: float
+    ranks_per_host: int
+    within_host: float
+    between_hosts: float
+    latency: float
+    """Of a collective, for each doubling of its ranks."""
+    launch: float
+    """To run a block's forward and backward, however small its micro-batch."""
+    offload: float
+    """Gradient bytes that go to the host and through its update."""
+
+    def describe(self) -> str:
+        return (
+            f"{self.flops_16_bit / 1e12:g} TFLOP/s a rank ({self.flops_fp32 / 1e12:g} in fp32), "
+            f"{self.within_host / 1e9:g} GB/s within a host of {self.ranks_per_host} ranks and "
+            f"{self.between_hosts / 1e9:g} GB/s between hosts"
+        )
+
+
+MACHINES = {
+    "cuda": Machine(400e12, 40e12, 8, 200e9, 25e9, 10e-6, 500e-6, 4e9),
+    "cpu": Machine(50e9, 50e9, 64, 1e9, 1e9, 200e-6, 1e-3, 4e9),
+}
+# The share of a pass behind which the data axis's traffic can hide. A CPU has to do the copying itself.
+_OVERLAP = {"cuda": 0.5, "cpu": 0.0}
+_DISK_SLOWDOWN = 10
+
+
+def step_seconds(forecast: Forecast) -> float:
+    config, sizes, passes = forecast.config, forecast.sizes, forecast.num_micro_batches
+    machine, shards, zero = MACHINES[sizes.device], forecast.num_shards, config.parallel.zero
+    flops = machine.flops_fp32 if forecast.sketch.dtype == torch.float32 else machine.flops_16_bit
+    tokens = sizes.micro_batch_size * getattr(config.data, "seq_len", 1)
+    forwards = 4 if config.trainer.recompute else 3
+    # An axis stays within a host if it does so together with the axes inside it.
+    spans = {
+        "tensor": sizes.tp,
+        "shard": sizes.tp * shards,
+        "replica": sizes.tp * sizes.dp,
+        "pipeline": sizes.world_size,
+    }
+    rates = {
+        a: machine.within_host if n <= machine.ranks_per_host else machine.between_hosts
+        for a, n in spans.items()
+    }
+
+    busy, exposed = [], []
+    for share, sent in zip(forecast.shares, forecast.sent, strict=True):
+        wire = {axis: size / rates[axis] for axis, size in sent.items()}
+        compute = (
+            passes
+            * forwards
+            * (2 * tokens * share.cost / sizes.tp / flops + len(share.numbers) * machine.launch / 3)
+        )
+        collectives = (
+            sum(forecast.footprints[n].collectives for n in share.numbers) * (sizes.tp - 1).bit_length()
+        )
+        collectives += len(share.numbers) * (shards - 1).bit_length() * (0, 0, 1, 3)[zero]
+        busy.append(compute + wire["tensor"] + wire["pipeline"] + passes * collectives * machine.latency)
+        hidden = _OVERLAP[sizes.device] * compute * (1 if zero >= 2 else (sizes.pp == 1) / passes)
+        data = wire["shard"] + wire["replica"]
+        # Even hidden traffic takes some of the device's time.
+        exposed.append(
+            max(data - hidden, data / 10) + _offload_seconds(forecast, share.trained_numel, machine)
+        )
+    return sum(busy) / len(busy) / (1 - forecast.bubble) + max(exposed)
+
+
+def _offload_seconds(forecast: Forecast, numel: int, machine: Machine) -> float:
+    trainer, passes = forecast.config.trainer, forecast.num_micro_batches
+    trips = {"none": 0, "cpu": 1, "disk": _DISK_SLOWDOWN}[trainer.offload]
+    if trips and forecast.config.parallel.zero >= 2:
+        trips += passes - 1 + passes * trainer.offload_params
+    return trips * 4 * numel / forecast.num_shards / machine.offload

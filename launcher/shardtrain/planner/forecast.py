@@ -1,0 +1,173 @@
+"""A layout's memory, traffic and idle time."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.schema import Config
+from shardtrain.planner.buckets import Sizer, Usage
+from shardtrain.planner.moments import Step, boundaries
+from shardtrain.planner.runtime import runtime_usage
+from shardtrain.planner.sketch import Footprint, Pass, Sketch, no_values
+from shardtrain.planner.stages import Share, bubble, deal
+from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
+from shardtrain.training.parallelize import parallelize
+from shardtrain.zero.policy import Policy
+
+PLACES = ("device", "host", "disk")
+KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "runtime")
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Of the fullest rank of a pipeline stage."""
+
+    usage: Usage
+    moment: str
+    on_cpu: bool
+
+    def total(self, place: str) -> int:
+        return sum(self.usage[place, kind] for kind in KINDS)
+
+    @property
+    def needed(self) -> int:
+        """Of the device's memory, which for a CPU is the host's."""
+        return self.total("device") + self.total("host") * self.on_cpu
+
+    @property
+    def reported(self) -> int:
+        """As a run's summary counts: resident memory on a CPU, and on a GPU only tensors."""
+        return self.needed if self.on_cpu else self.needed - self.usage["device", "runtime"]
+
+
+@dataclass
+class _Split:
+    sketch: Sketch
+    sizer: Sizer
+    shares: dict[tuple[int, int], list[Share]] = field(default_factory=dict)
+
+
+class Planner:
+    """Forecasts layouts of one model, precision and optimizer, and shares the work between them."""
+
+    def __init__(self, plain: nn.Module, *, built_whole: bool, may_run: bool = True) -> None:
+        """`built_whole` says that each rank first builds the whole model on the host."""
+        self._plain, self._may_run = plain, may_run
+        self._whole_bytes = sum(parameter.nbytes for parameter in plain.parameters()) * built_whole
+        self._splits: dict[Hashable, _Split] = {}
+
+    def forecast(self, config: Config, sizes: Arrangement) -> "Forecast":
+        key = sizes.tp, config.parallel.sequence, config.trainer.recompute
+        if key not in self._splits:
+            sketch = Sketch(self._plain, config, sizes.device, may_run=self._may_run)
+            self._splits[key] = _Split(sketch, Sizer(sketch, config.lookahead.k > 0))
+        split, stages = self._splits[key], (sizes.pp, sizes.virtual_stages)
+        if sizes.pp > 1 and (
+            split.sketch.runs_whole or sizes.pp * sizes.virtual_stages > len(split.sketch.blocks)
+        ):
+            # It cannot be split so, and training has the words for why.
+            model, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
+            parallelize(model, no_values, mesh, META, virtual_stages=sizes.virtual_stages)
+        if stages not in split.shares:
+            split.shares[stages] = deal(split.sketch, *stages)
+        return Forecast(config, sizes, split.sketch, split.sizer, split.shares[stages], self._whole_bytes)
+
+
+@dataclass
+class Forecast:
+    """Lists go by pipeline rank. Nothing is worked out until it is asked for."""
+
+    config: Config
+    sizes: Arrangement
+    sketch: Sketch
+    sizer: Sizer
+    shares: list[Share]
+    built_bytes: int
+
+    @property
+    def num_micro_batches(self) -> int:
+        return self.config.trainer.batch_size // self.sizes.dp // self.sizes.micro_batch_size
+
+    @property
+    def num_shards(self) -> int:
+        return self.sizes.dp // self.config.parallel.replicas if self.config.parallel.zero else 1
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        parallel, alone = self.config.parallel, self.num_shards == 1 and self.config.trainer.offload == "none"
+        widens = self.sketch.dtype != torch.float32 and (parallel.zero < 2 or alone)
+        defers = self.sizes.pp > 1 and parallel.schedule == "zero_bubble"
+        return self.sketch.footprints(Pass(self.sizes.micro_batch_size, widens and not defers, defers))
+
+    @cached_property
+    def memory(self) -> list[RankMemory]:
+        return list(self.each_memory())
+
+    def each_memory(self) -> Iterator[RankMemory]:
+        parallel, trainer, on_cpu = self.config.parallel, self.config.trainer, self.sizes.device == "cpu"
+        folder = Path() if trainer.offload == "disk" else None
+        offloads = trainer.offload != "none"
+        policy = Policy(parallel.zero, self.sketch.dtype, META, offloads, trainer.offload_params, folder)
+        for rank, share in enumerate(self.shares):
+            packing = share.packing(parallel.zero == 3, parallel.bucket_size)
+            buckets = self.sizer.sizes(packing.buckets, self.num_shards, policy)
+            step = Step(
+                self.config,
+                self.sizes,
+                self.sketch,
+                rank,
+                share,
+                packing,
+                buckets,
+                self.footprints,
+                self.num_micro_batches,
+            )
+            lasting = step.lasting()
+            moments = [(name, lasting + usage) for name, usage in step.moments()]
+            if self.built_bytes:
+                on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
+                moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
+            yield _peak(
+                [RankMemory(u + runtime_usage(self.config, self.sizes, u), n, on_cpu) for n, u in moments]
+            )
+
+    def by_world_rank(self) -> list[RankMemory]:
+        return [memory for memory in self.memory for _ in range(self.sizes.dp * self.sizes.tp)]
+
+    @cached_property
+    def sent(self) -> list[dict[str, int]]:
+        """The bytes that a rank sends in a step, by axis."""
+        zero, passes, shards = self.config.parallel.zero, self.num_micro_batches, self.num_shards
+        width, footprints, sent = self.sketch.dtype.itemsize, self.footprints, []
+        for share in self.shares:
+            gradients = share.trained_numel * (4 if zero < 2 else width * passes)
+            weights = width * (2 * passes * share.numel if zero == 3 else share.trained_numel)
+            by_axis = {
+                "shard": (gradients + weights) * (shards - 1) / shards,
+                "replica": all_reduced(4 * share.trained_numel / shards, self.sizes.dp // shards),
+                "tensor": passes * sum(footprints[n].sent for n in share.numbers)
+                + share.repeated_bytes / shards,
+                "pipeline": passes * sum(boundaries(share, footprints)) + share.tied_bytes / shards,
+            }
+            sent.append({axis: round(size) for axis, size in by_axis.items()})
+        return sent
+
+    @cached_property
+    def bubble(self) -> float:
+        costs, schedule = [share.cost for share in self.shares], self.config.parallel.schedule
+        return bubble(costs, schedule, self.sizes.virtual_stages, self.num_micro_batches)
+
+
+def _peak(moments: list[RankMemory]) -> RankMemory:
+    peak = max(moments, key=lambda moment: moment.needed)
+    if peak.on_cpu:
+        return peak
+    # A GPU's host peaks at a moment of its own.
+    host = max(moments, key=lambda moment: moment.total("host"))
+    usage = Usage({key: (host if key[0] == "host" else peak).usage[key] for key in peak.usage | host.usage})
+    return RankMemory(usage, peak.moment, on_cpu=False)

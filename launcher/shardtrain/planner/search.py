@@ -1,0 +1,144 @@
+"""Finds the layouts of a number of ranks that fit in their memory, fastest first."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from shardtrain.config.arrangement import Arrangement, arrange
+from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.errors import Refusal
+from shardtrain.planner.cost import MACHINES, step_seconds
+from shardtrain.planner.forecast import Forecast, Planner
+
+Choices = Mapping[str, Any]
+"""Values by config key."""
+
+_ALWAYS_SHOWN = ("parallel.dp", "parallel.tp", "parallel.pp", "trainer.micro_batch_size")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    forecast: Forecast
+    overrides: list[str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Search:
+    planner: Planner
+    config: Config
+    device: str
+    ranks: int
+    fixed: Collection[str]
+    """The keys that the user set, which keep their values."""
+
+    def candidates(self) -> list[Candidate]:
+        """Every layout that training would accept, fastest first. The batch grows only if none would."""
+        batch_size, found = self.config.trainer.batch_size, []
+        faults = [f"parallel.dp × tp × pp must be {self.ranks}."]
+        for size in self._options(
+            "trainer.batch_size", batch_size, -(-batch_size // self.ranks) * self.ranks
+        ):
+            for choices in self._choices():
+                try:
+                    found += self._with_micro_batches({**choices, "trainer.batch_size": size})
+                except Refusal as refusal:
+                    faults.append(str(refusal))
+            if found:
+                return sorted(found, key=lambda candidate: candidate.seconds)
+        raise Refusal(f"No layout of {self.ranks:,} ranks can run with these settings. {faults[:2][-1]}")
+
+    def _choices(self) -> Iterator[Choices]:
+        per_host = MACHINES[self.device].ranks_per_host
+        divisors = [number for number in range(1, self.ranks + 1) if self.ranks % number == 0]
+        tps = self._options("parallel.tp", *(tp for tp in divisors if tp <= per_host))
+        for tp, pp in product(tps, self._options("parallel.pp", *divisors)):
+            dp, left = divmod(self.ranks, tp * pp)
+            if left or not dp or not {dp, AUTO} & set(self._options("parallel.dp", dp)):
+                continue
+            seq_len = getattr(self.config.data, "seq_len", None)
+            splits = tp > 1 and seq_len is not None and seq_len % tp == 0
+            schedules = ("1f1b", "interleaved", "zero_bubble") if pp > 1 else (self.config.parallel.schedule,)
+            # Hybrid sharding keeps each set of shards within a host.
+            hosts = dp * tp // per_host if dp * tp % per_host == 0 and per_host % tp == 0 else 1
+            options = {
+                "parallel.zero": (0, 1, 2, 3),
+                "parallel.replicas": (1, hosts) if 1 < hosts < dp else (1,),
+                "parallel.sequence": (splits,),
+                "parallel.schedule": schedules,
+                "parallel.virtual_stages": (AUTO if pp > 1 else self.config.parallel.virtual_stages,),
+                "trainer.recompute": (False, True),
+                "trainer.offload": ("none", "cpu" if self.device == "cuda" else "disk"),
+                "trainer.offload_params": (False, True) if self.device == "cuda" else (False,),
+            }
+            for values in product(*(self._options(key, *offered) for key, offered in options.items())):
+                choices = dict(zip(options, values, strict=True))
+                if self._is_distinct(choices, dp):
+                    yield {"parallel.dp": dp, "parallel.tp": tp, "parallel.pp": pp, **choices}
+
+    def _is_distinct(self, choices: Choices, dp: int) -> bool:
+        """Leaves out those that differ from another only in a setting with no effect."""
+        zero = choices["parallel.zero"]
+        if dp == 1 and choices["trainer.offload"] == "none":
+            return bool(zero == self.config.parallel.zero)
+        return bool(zero or choices["parallel.replicas"] == 1 or "parallel.replicas" in self.fixed)
+
+    def _with_micro_batches(self, choices: Choices) -> Iterator[Candidate]:
+        """The size that `auto` gives, and smaller ones."""
+        key = "trainer.micro_batch_size"
+        (first,) = self._options(key, AUTO)
+        largest = self.planner.forecast(*self._arranged({**choices, key: first})).sizes.micro_batch_size
+        for size in dict.fromkeys((largest, -(-largest // 2), 1) if first == AUTO else (largest,)):
+            with suppress(Refusal):
+                sized = {**choices, key: size}
+                forecast = self.planner.forecast(*self._arranged(sized))
+                shown = {k: v for k, v in sized.items() if k in _ALWAYS_SHOWN or v != _value(self.config, k)}
+                overrides = [f"{k}={str(v).lower()}" for k, v in shown.items()]
+                yield Candidate(forecast, overrides, step_seconds(forecast))
+
+    def _arranged(self, choices: Choices) -> tuple[Config, Arrangement]:
+        sections: dict[str, dict[str, Any]] = {"parallel": {}, "trainer": {"device": self.device}}
+        for key, value in choices.items():
+            section, _, name = key.partition(".")
+            sections[section][name] = value
+        config = replace(
+            self.config,
+            parallel=replace(self.config.parallel, **sections["parallel"]),
+            trainer=replace(self.config.trainer, **sections["trainer"]),
+        )
+        return config, arrange(config, self.ranks * (self.device == "cuda"), self.ranks)
+
+    def _options(self, key: str, *offered: Any) -> tuple[Any, ...]:
+        return (_value(self.config, key),) if key in self.fixed else offered
+
+
+def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candidate]:
+    """The first `limit` that fit, with only the fastest of those that share a mesh and a ZeRO stage."""
+    best: dict[tuple[int, ...], Candidate] = {}
+    for candidate in candidates:
+        forecast = candidate.forecast
+        key = forecast.sizes.tp, forecast.sizes.pp, forecast.config.parallel.zero
+        if key not in best and all(rank.needed <= memory for rank in forecast.each_memory()):
+            best[key] = candidate
+            if len(best) == limit:
+                break
+    return list(best.values())
+
+
+def leanest(candidates: list[Candidate]) -> Candidate:
+    """Of those that save memory in every way on offer."""
+
+    def thrift(candidate: Candidate) -> tuple[int, ...]:
+        parallel, trainer = candidate.forecast.config.parallel, candidate.forecast.config.trainer
+        return trainer.offload != "none", trainer.offload_params, trainer.recompute, -parallel.replicas
+
+    most = max(map(thrift, candidates))
+    thrifty = [candidate for candidate in candidates if thrift(candidate) == most]
+    return min(thrifty, key=lambda candidate: max(rank.needed for rank in candidate.forecast.memory))
+
+
+def _value(config: Config, key: str) -> Any:
+    section, _, name = key.partition(".")
+    return getattr(getattr(config, section), name)

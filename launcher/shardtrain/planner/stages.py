@@ -1,0 +1,113 @@
+"""What each pipeline rank holds, and how many micro-batches its schedule keeps alive."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+from torch import nn
+
+from shardtrain.core.layout import Layout
+from shardtrain.pipeline.split import balance
+from shardtrain.planner.sketch import Sketch
+from shardtrain.planner.stand_ins import all_reduced
+from shardtrain.zero.partition import pack
+
+_balance = cache(balance)
+
+
+@dataclass(frozen=True)
+class Packing:
+    buckets: list[list[nn.Parameter]]
+    of_block: dict[int, list[int]]
+    """The buckets that each block uses, in order."""
+
+
+class Share:
+    """One pipeline rank's part of a Sketch."""
+
+    def __init__(
+        self, sketch: Sketch, stages: Sequence[range], holders: dict[nn.Parameter, set[int]]
+    ) -> None:
+        self.stages = stages
+        self.numbers = [number for stage in stages for number in stage]
+        self._sketch, self._holders = sketch, holders
+        self._homes: dict[nn.Parameter, list[int]] = defaultdict(list)
+        for number in self.numbers:
+            for parameter in sketch.blocks[number].parameters:
+                self._homes[parameter].append(number)
+        self.cost = sum(sketch.blocks[number].cost for number in self.numbers)
+        self.numel = sum(parameter.numel() for parameter in self._homes)
+        self._trained = [parameter for parameter in self._homes if parameter in sketch.groups]
+        self.trained_numel = sum(parameter.numel() for parameter in self._trained)
+        self._packings: dict[tuple[bool, int], Packing] = {}
+
+    @cached_property
+    def tied_bytes(self) -> float:
+        """Sent in a step to sum the gradients of weights that other stages hold too, before ZeRO's cut."""
+        return sum(all_reduced(4 * p.numel(), len(self._holders[p])) for p in self._trained)
+
+    @cached_property
+    def repeated_bytes(self) -> float:
+        """The same, for those that other tensor ranks hold too."""
+        pairs = ((p, axis) for p in self._trained for axis in Layout.of(p).partial_over)
+        return sum(all_reduced(4 * p.numel(), axis.size) for p, axis in pairs)
+
+    def packing(self, by_block: bool, bucket_size: int) -> Packing:
+        """As the store packs: a bucket stays within a stage, and for ZeRO-3 within a block."""
+        if (by_block, bucket_size) not in self._packings:
+            stage_of = {number: stage.start for stage in self.stages for number in stage}
+
+            def kind(parameter: nn.Parameter) -> tuple[object, ...]:
+                homes = self._homes[parameter]
+                units = frozenset(homes if by_block else map(stage_of.__getitem__, homes))
+                sums = Layout.of(parameter).partial_over, frozenset(self._holders[parameter])
+                return parameter in self._sketch.groups, sums, units
+
+            buckets = pack((p for p in self._sketch.parameters if p in self._homes), kind, bucket_size)
+            index = {parameter: i for i, members in enumerate(buckets) for parameter in members}
+            of_block = {
+                n: sorted({index[p] for p in self._sketch.blocks[n].parameters}) for n in self.numbers
+            }
+            self._packings[by_block, bucket_size] = Packing(buckets, of_block)
+        return self._packings[by_block, bucket_size]
+
+
+def deal(sketch: Sketch, pp: int, virtual_stages: int) -> list[Share]:
+    stages = _balance(tuple(block.cost for block in sketch.blocks), pp * virtual_stages)
+    holders: dict[nn.Parameter, set[int]] = defaultdict(set)
+    for stage, numbers in enumerate(stages):
+        for parameter in (p for number in numbers for p in sketch.blocks[number].parameters):
+            holders[parameter].add(stage % pp)
+    return [Share(sketch, stages[rank::pp], holders) for rank in range(pp)]
+
+
+def backlogs(
+    schedule: str, pp: int, rank: int, virtual_stages: int, num_micro_batches: int
+) -> Iterator[tuple[int, list[int], list[int]]]:
+    """For each backward pass until the pattern repeats: which of the rank's stages runs it, and by stage
+    the other micro-batches that await their backward pass, and those that await their weight pass.
+    """
+    total, period = num_micro_batches * virtual_stages, pp * virtual_stages
+    ahead = period - pp + (2 if schedule == "interleaved" else 1) * (pp - 1 - rank)
+    delay = rank if schedule == "zero_bubble" else 0
+    forward = [(index // pp) % virtual_stages for index in range(min(total, ahead + delay + period + 1))]
+    backward = [virtual_stages - 1 - stage for stage in forward]
+    kept, owed, started = [0] * virtual_stages, [0] * virtual_stages, 0
+    for index in range(min(total, delay + period)):
+        while started < min(index + ahead + 1, total):
+            kept[forward[started]] += 1
+            started += 1
+        kept[backward[index]] -= 1
+        yield backward[index], list(kept), list(owed)
+        owed[backward[index]] += 1
+        if index >= delay:
+            owed[backward[index - delay]] -= 1
+
+
+def bubble(costs: Sequence[float], schedule: str, virtual_stages: int, num_micro_batches: int) -> float:
+    """The share of the step in which the average rank idles, given each one's time for a micro-batch."""
+    mean = sum(costs) / len(costs)
+    # Zero-bubble fills the gaps with weight passes, which leaves a third of them.
+    filling = (sum(costs) - max(costs)) / virtual_stages / (3 if schedule == "zero_bubble" else 1)
+    return 1 - num_micro_batches * mean / (num_micro_batches * max(costs) + filling) if mean else 0.0

@@ -1,0 +1,93 @@
+"""Doubles of the ranks and memories that the engine's code talks to. They send and allocate nothing."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from shardtrain.core.axis import Axis, Pending
+from shardtrain.core.mesh import Mesh
+from shardtrain.core.streams import HostLink
+from shardtrain.zero.spill import Spill
+
+META = torch.device("meta")
+
+
+def all_reduced(num_bytes: float, size: int) -> float:
+    """What each of `size` ranks sends in a ring all-reduce."""
+    return 2 * num_bytes * (size - 1) / size
+
+
+@dataclass(frozen=True, eq=False)
+class CountingAxis(Axis):
+    """Counts the bytes that this rank would send, and the collectives that would carry them."""
+
+    tally: Counter[str] = field(default_factory=Counter, repr=False)
+
+    def start_all_reduce(self, tensor: torch.Tensor, op: Literal["sum", "max"] = "sum") -> Pending:
+        return self._count(all_reduced(tensor.nbytes, self.size))
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._count(tensor.nbytes * (self.size - 1))
+        return tensor.new_empty((self.size, *tensor.shape))
+
+    def start_gather_in_place(self, flat: torch.Tensor, cuts: Sequence[int]) -> Pending:
+        return self._count((cuts[self.rank + 1] - cuts[self.rank]) * flat.itemsize * (self.size - 1))
+
+    def start_exchange(
+        self, flat: torch.Tensor, cuts: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor, Pending]:
+        own = flat[cuts[self.rank] : cuts[self.rank + 1]]
+        return own, flat.new_empty(self.size - 1, own.numel()), self._count(flat.nbytes - own.nbytes)
+
+    def _count(self, num_bytes: float) -> Pending:
+        self.tally.update(bytes=round(num_bytes), collectives=1)
+        return Pending()
+
+
+class LoneMesh(Mesh):
+    """One rank's view of a mesh whose other ranks do not exist."""
+
+    @classmethod
+    def of(cls, *, tp: int = 1, pp: int = 1, shards: int = 1, shard_rank: int = 0) -> "LoneMesh":
+        shard = CountingAxis(shards, shard_rank)
+        return cls(Axis(), shard, shard, Axis(), CountingAxis(tp), CountingAxis(pp))
+
+    def subdivide(self, name: Literal["tensor", "pipeline"], parts: Sequence[Sequence[int]]) -> Axis:
+        return CountingAxis(len(parts[0]))
+
+
+class NoHost(HostLink):
+    def host_zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(numel, dtype=dtype, device=META)
+
+
+class NoDisk(Spill):
+    def __init__(self) -> None:
+        self._storages: list[torch.UntypedStorage] = []
+
+    def zeros(self, owner: Hashable, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(numel, dtype=dtype, device=META)
+        self._storages.append(tensor.untyped_storage())
+        return tensor
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self._storages
+
+
+def meta_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Its buffers are one repeated zero on the host, where `parallelize` wants them."""
+
+    def cast(tensor: torch.Tensor) -> torch.dtype:
+        return dtype if tensor.is_floating_point() else tensor.dtype
+
+    doubles: dict[int, Any] = {
+        id(p): nn.Parameter(torch.empty(p.shape, dtype=cast(p), device=META), p.requires_grad)
+        for p in model.parameters()
+    }
+    doubles |= {id(b): torch.zeros((), dtype=cast(b)).expand(b.shape) for b in model.buffers()}
+    return deepcopy(model, doubles)

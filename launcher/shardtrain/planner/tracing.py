@@ -1,0 +1,87 @@
+"""Runs a block's forward and backward passes on the meta device, and watches what they allocate."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardtrain.training.wide_matmul import replacements
+
+aten = torch.ops.aten
+
+
+class Watch(TorchDispatchMode):
+    """The bytes of the storages made inside it that are alive now, and the most that ever were."""
+
+    def __init__(self, dtype: torch.dtype, device: str) -> None:
+        super().__init__()
+        self.alive = self.peak = 0
+        self._dtype, self._widened = dtype, replacements(dtype, torch.device(device))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        widened = self._widened.get(func.name().removeprefix("aten::"))
+        if widened is not None and args[0].dtype == args[1].dtype == self._dtype:
+            with self, torch.device("meta"):
+                return widened(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        given = _storages((args, kwargs))
+        for storage in _storages(result) - given:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, num_bytes: int) -> None:
+        self.alive += num_bytes
+        self.peak = max(self.peak, self.alive)
+
+
+def _storages(tree: Any) -> set[torch.UntypedStorage]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+
+@contextmanager
+def kernels_of(device: str) -> Iterator[None]:
+    """On the meta device torch picks its plainest kernels, which keep far more than a real device's do."""
+    chosen: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": partial(_attention, device)}
+    if device == "cuda":
+        chosen |= {"dropout": _masked_dropout, "rms_norm": _fused_norm}
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name, kernel in chosen.items():
+            library.impl(name, kernel, "AutogradMeta")
+        yield
+
+
+def _attention(
+    device: str,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """Every fused kernel keeps what the CPU's does: its inputs, its output and one number a query."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.empty_like(attn_mask, dtype=q.dtype)
+    # The CPU's kernel has no dropout, and the one that GPUs have for fp32 has no grouped heads.
+    unfused = dropout_p > 0 if device == "cpu" else q.dtype == torch.float32 and k.size(-3) != q.size(-3)
+    if unfused or q.ndim != 4:
+        return aten._scaled_dot_product_attention_math(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, attn_mask=attn_mask)[0]
+
+
+def _masked_dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+    return aten.native_dropout(x, p, train)[0] if train and p > 0 else x
+
+
+def _fused_norm(x: torch.Tensor, shape: Any, weight: torch.Tensor | None = None, eps: Any = None) -> Any:
+    """A GPU's RMSNorm is one kernel, which keeps what LayerNorm's does."""
+    return aten.native_layer_norm(x, shape, weight, None, 1e-5)[0]
