@@ -93,7 +93,7 @@ def run_job(
                     on_new_run()
             request = Request(config, arrangement, prepare_corpus(config), run_dir, working_folder)
         job = launch.Job(
-            "shardtrain.config.rank_main:train_rank",
+            "shardtrain.planner.guard:train_rank",
             request,
             arrangement.world_size,
             arrangement.device,

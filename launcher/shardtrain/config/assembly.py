@@ -45,8 +45,13 @@ def build_mesh(request: Request) -> Mesh:
 
 @contextmanager
 def assembled(
-    request: Request, mesh: Mesh, device: torch.device, heartbeat: Callable[[], object] = lambda: None
+    request: Request,
+    mesh: Mesh,
+    device: torch.device,
+    heartbeat: Callable[[], object] = lambda: None,
+    on_model: Callable[[torch.nn.Module], object] = lambda plain: None,
 ) -> Iterator[Assembly]:
+    """`on_model` sees the plain model, before it is split and its state is allocated."""
     config, sizes = request.config, request.arrangement
     offloads = config.trainer.offload != "none"
     kernels = ops.select(config.trainer.kernels, [device, *[torch.device("cpu")] * offloads])  # type: ignore[arg-type]
@@ -55,6 +60,7 @@ def assembled(
 
     with activity("Building the model"):
         plain, source = objects.build_model(request)
+        on_model(plain)
         training_set, validation_set = objects.build_datasets(request)
         groups = objects.build_groups(config, plain)
         model = parallelize(

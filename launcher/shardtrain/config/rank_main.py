@@ -4,6 +4,7 @@ import logging
 import platform
 import resource
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
 from importlib.metadata import version
@@ -35,10 +36,10 @@ from shardtrain.training.profiling import peak_flops
 log = logging.getLogger(__name__)
 
 
-def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
+def train_rank(request: Request, rank: Rank, on_model: Callable[[torch.nn.Module], object]) -> dict[str, Any]:
     config, run_dir, mesh = request.config, request.run_dir, build_mesh(request)
     start = _starting_point(request, mesh.world)
-    with assembled(request, mesh, rank.device, rank.heartbeat) as assembly:
+    with assembled(request, mesh, rank.device, rank.heartbeat, on_model) as assembly:
         trainer, fixed = assembly.trainer, _fixed_settings(request, assembly)
         _check_same_data(assembly.num_samples, mesh.world)
         loop = Loop(
