@@ -1,7 +1,7 @@
 # @package _global_
 # Fine-tunes a Hugging Face model. Give model.pretrained and data.path, and for records their fields.
 model:
-  pretrained: ???
+  pretrained: ""  # required; ??? would not replace the base's null
 data:
   seq_len: 512
 parallel:

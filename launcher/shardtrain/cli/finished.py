@@ -9,6 +9,7 @@ from shardtrain.cli.overrides import command_parser
 from shardtrain.config.compose import key_of
 from shardtrain.config.run_folder import open_checkpoint
 from shardtrain.config.saved import SavedRun, load_run, locate
+from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,11 @@ def open_run(
     for key in map(key_of, flags.overrides):
         if key not in uses and key.partition(".")[0] not in uses and not key.endswith("._target_"):
             log.warning(f"{key} has no effect: `shardtrain {command[0]}` does not use it.")
-    return run, open_checkpoint(locate(flags.run)[1] or run.run_dir)
+    checkpoint = open_checkpoint(locate(flags.run)[1] or run.run_dir)
+    for key, value in run.config.as_dict()["model"].items():
+        if (saved := checkpoint.values["fixed"].get(f"model.{key}", value)) != value:
+            raise Refusal(f"model.{key} is {value}, but {checkpoint.path} has {saved}. Leave it as it was.")
+    return run, checkpoint
 
 
 def tokenizer_name(run: SavedRun) -> str | None:

@@ -89,7 +89,7 @@ def _context(config: Config, data: TextSettings, prompt: list[int], max_tokens: 
 
 
 def _pieces(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Decodes in context, because a token may hold part of a character, or owe its space to the one before."""
+    """Decodes in context: a token may hold part of a character, or owe its space to the one before."""
     ids, whole = list(prompt), tokenizer.decode(prompt)
     shown = len(whole)
     for token in tokens:

@@ -116,8 +116,7 @@ class Composer:
         strays = [
             key
             for key, value in section.items()
-            if f"{group}.{key}" not in explicit
-            and (key not in own or (isinstance(own[key], list) and len(own[key]) != len(value)))
+            if f"{group}.{key}" not in explicit and (key not in own or not _same_form(own[key], value))
         ]
         for key in strays:
             section[key] = own.get(key)
@@ -126,6 +125,12 @@ class Composer:
         if strays:
             names = ", ".join(f"{group}.{key}" for key in strays)
             log.warning(f"{group}={option} does not take the recipe's {names}; left out.")
+
+
+def _same_form(default: Any, value: Any) -> bool:
+    """One optimizer's `eps` is a number and another's a pair, and `betas` come in twos and threes."""
+    lengths = {len(each) if isinstance(each, list) else None for each in (default, value)}
+    return default is None or len(lengths) == 1
 
 
 @contextmanager

@@ -45,9 +45,6 @@ def _export_built_in(
 ) -> None:
     """Holds one file's tensors at a time, so that a model larger than memory can be exported."""
     settings, translation = asdict(model), TRANSLATIONS[model._target_]
-    for key, value in settings.items():
-        if key != "pretrained" and (saved := checkpoint.values["fixed"].get(f"model.{key}", value)) != value:
-            raise Refusal(f"model.{key} is {value}, but {checkpoint.path} has {saved}. Leave it as it was.")
     places = {f"{WEIGHTS}/{name}": place for name, place in translation.parameters(settings).items()}
     shards: list[dict[str, Stored]] = [{}]
     total = room = 0

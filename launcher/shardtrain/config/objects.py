@@ -14,7 +14,7 @@ from torch.utils.data import Subset
 
 from shardtrain.config.pretrained import pretrained_name, restores
 from shardtrain.config.request import Request
-from shardtrain.config.schema import Config, UserData
+from shardtrain.config.schema import Config, UserData, UserTarget
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed, seed_everything
@@ -32,6 +32,8 @@ _HOST = torch.device("cpu")
 def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     """A model that comes with a source of weights is on the meta device, and any other on the host."""
     settings, seed = request.model, request.config.seed
+    if request.config.has_user_code:
+        _import_from(request.working_folder)
     model = bare_model(settings, seed, request.working_folder)
     source: WeightSource | None = None
     if (name := pretrained_name(request.config)) is None:
@@ -51,8 +53,8 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
 
 def bare_model(settings: Any, seed: int, working_folder: str) -> nn.Module:
     """Its parameters are on the meta device, unless only its constructor can give them values."""
-    if working_folder not in sys.path:
-        sys.path.append(working_folder)
+    if isinstance(settings, UserTarget):
+        _import_from(working_folder)
     seed_everything(seed, _HOST)
     if isinstance(settings, ForeignSettings):
         return foreign.build(settings.config, settings.dropout)
@@ -104,6 +106,12 @@ def build_datasets(request: Request) -> tuple[Any, Any | None]:
 
 def takes_num_targets(model: nn.Module) -> bool:
     return "num_targets" in inspect.signature(model.forward).parameters
+
+
+def _import_from(folder: str) -> None:
+    """Only for the user's code: the working folder may be a stranger's run."""
+    if folder not in sys.path:
+        sys.path.append(folder)
 
 
 def _zeros(layout: Layout) -> torch.Tensor:

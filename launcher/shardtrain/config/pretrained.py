@@ -30,8 +30,10 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
         return
     if (name := before.pop("pretrained", None)) is None:
         return
+    if name == "":
+        raise Refusal("model.pretrained needs a value. Add model.pretrained=NAME_OR_FOLDER to the command.")
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(name := str(name))))
-    name = path if name and os.path.exists(path) else name
+    name = path if os.path.exists(path) else name
     config = hub.read_config(name)
     model = model_settings(name, config) | {"dropout": before.get("dropout", 0.0), "pretrained": name}
     if given.get("model", config["model_type"]) != config["model_type"]:

@@ -59,17 +59,17 @@ def _reader(model: nn.Module) -> Reader:
         caches = [KeyValues() for _ in model.get_submodule("blocks").children()]
         return lambda ids: model(ids, caches)
     seen: list[torch.Tensor] = []
-    past: Any = None
+    kept: dict[str, Any] = {}
+    options = {"use_cache": True} if is_foreign(model) else {}
 
     def read(ids: torch.Tensor) -> torch.Tensor:
         """A model that hands back no cache reads everything again."""
-        nonlocal past
         seen.append(ids)
-        if past is not None:
-            output = model(ids, past_key_values=past, use_cache=True)
-        else:
-            output = model(torch.cat(seen, dim=1), **({"use_cache": True} if is_foreign(model) else {}))
-        past = getattr(output, "past_key_values", None) if is_foreign(model) else None
+        output = model(ids if kept else torch.cat(seen, dim=1), **kept, **options)
+        # The name depends on the version of transformers.
+        kept.update(
+            (name, output[name]) for name in ("cache", "past_key_values") if options and name in output
+        )
         logits: torch.Tensor = getattr(output, "logits", output)
         return logits
 

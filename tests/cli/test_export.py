@@ -1,0 +1,81 @@
+"""From a Hugging Face folder, through a layout, to a folder that transformers loads."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from pretrained.tiny import fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
+from shardtrain.cli import export, resume
+from shardtrain.config import exporting
+from shardtrain.core.errors import Refusal, ShardtrainError
+from support.runs import write_tokens
+
+IDS = torch.arange(40, 80)[None]
+
+
+def exported(run, out, *arguments):
+    assert export.main([str(run), str(out), *arguments]) == 0
+    return load(out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [("gpt2", "parallel.tp=2"), ("llama", "parallel.pp=2"), ("mixtral", "parallel.zero=3")],
+)
+def test_resume_and_export_do_without_the_original(tmp_path, monkeypatch, kind, layout):
+    original, text = tmp_path / "original", write_text(tmp_path)
+    expected = save_tiny(original, kind)
+    plain_sgd(expected, text, 3)
+    run = run_in(tmp_path / "run", *fine_tuning(original, text), layout, "trainer.steps=2")
+    shutil.rmtree(original)
+    assert resume.main([str(run), "trainer.steps=3"]) == 0
+    text.unlink()
+    monkeypatch.setattr(exporting, "SHARD_BYTES", 30_000)
+    model = exported(run, tmp_path / "out")
+    assert (tmp_path / "out/model.safetensors.index.json").exists()
+    torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer("né two").input_ids == list("né two".encode())
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id == 255
+    assert model.generation_config.use_cache is not False
+
+
+@pytest.fixture(scope="module")
+def scratch_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scratch")
+    sizes = "model=llama", "model.width=16", "model.num_layers=1", "data.seq_len=8", "trainer.steps=1"
+    return run_in(folder / "run", *sizes, f"data.path={write_tokens(folder)}")
+
+
+def test_a_step_folder_alone_exports_in_16_bits(scratch_run, tmp_path):
+    step = shutil.copytree(scratch_run / "checkpoints/step_00000001", tmp_path / "step_00000001")
+    exact = exported(scratch_run, tmp_path / "fp32")
+    exported(step, tmp_path / "deep/bf16", "--dtype", "bf16", "data.tokenizer=bytes")
+    assert (exact.config.vocab_size, exact.config.intermediate_size) == (53, 64)
+    rounded = load_file(tmp_path / "deep/bf16/model.safetensors")
+    torch.testing.assert_close(rounded, exact.bfloat16().state_dict(), atol=0, rtol=0)
+    assert [(tmp_path / out / "tokenizer.json").exists() for out in ("fp32", "deep/bf16")] == [False, True]
+
+
+def test_nothing_is_overwritten_or_left_half_written(scratch_run, tmp_path, monkeypatch):
+    (tmp_path / "mine").write_text("kept")
+    for out, arguments, message in [
+        (tmp_path, [], "is there already"),
+        (tmp_path / "mine", [], "is there already"),
+        (tmp_path / "mine/out", [], "Cannot write"),
+        (tmp_path / "out", ["--dtype=int8"], "--dtype cannot be int8"),
+        (tmp_path / "out", ["model.num_heads=2"], "model.num_heads is 2"),
+    ]:
+        with pytest.raises(Refusal, match=message):
+            exported(scratch_run, out, *arguments)
+
+    def full_disk(*args):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(exporting, "_write_json", full_disk)
+    with pytest.raises(ShardtrainError, match="No space left"):
+        exported(scratch_run, tmp_path / "out")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("mine", "kept")]

@@ -1,0 +1,55 @@
+"""`shardtrain sample`, on a run that has learnt a few answers by heart."""
+
+import json
+
+import pytest
+
+from pretrained.tiny import run_in
+from shardtrain.cli import sample as command
+from shardtrain.core.errors import Refusal
+
+ANSWERS = {"a": "yes", "b": "né€", "c": "\x1b[2J"}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sample")
+    (folder / "qa.json").write_text(json.dumps([{"q": q, "a": a} for q, a in ANSWERS.items()]))
+    return run_in(
+        folder / "run",
+        *(f"data.path={folder}/qa.json", "data.prompt_field=q", "data.completion_field=a", "data.seq_len=16"),
+        *("data.template='Q:{prompt}\\nA: {completion}'", "data.tokenizer=bytes", "data.val_fraction=0"),
+        *("model.num_layers=1", "model.width=32", "model.context_length=16", "optimizer.lr=0.01"),
+        *("trainer.steps=100", "trainer.batch_size=3"),
+    )
+
+
+@pytest.fixture
+def sample(run, capsys):
+    def sample(*arguments):
+        assert command.main([str(run), *arguments]) == 0
+        return capsys.readouterr().out
+
+    return sample
+
+
+def test_it_applies_the_template_and_stops_at_the_end_of_text(sample):
+    assert sample("--prompt=a", "--temperature=0") == "Q:a\nA: yes\n"
+    assert sample("--prompt=a", "--top-k=1", "--temperature=50", "--max-tokens=3") == "Q:a\nA: ye\n"
+
+
+def test_characters_come_whole_and_escape_codes_do_nothing(sample):
+    assert sample("--prompt=b", "--temperature=0") == "Q:b\nA: né€\n"
+    assert sample("--prompt=c", "--temperature=0") == "Q:c\nA: \\x1b[2J\n"
+
+
+def test_the_seed_decides_also_past_the_context(sample):
+    first, again, other = (sample("--temperature=5", "--max-tokens=40", f"--seed={n}") for n in (1, 1, -2))
+    assert first == again != other
+    assert sample(f"--prompt={'x' * 40}", "--max-tokens=2").startswith(f"Q:{'x' * 40}\nA:")
+
+
+@pytest.mark.parametrize("flag", ["--max-tokens=0", "--top-k=0", "--temperature=-1", "--temperature=nan"])
+def test_a_bad_flag_is_refused(sample, flag):
+    with pytest.raises(Refusal, match=flag.partition("=")[0]):
+        sample(flag)
