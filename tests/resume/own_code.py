@@ -1,7 +1,9 @@
 """A user's models, dataset and optimizer. Runs import this file as `own_code` from their working folder."""
 
+import errno
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -27,26 +29,6 @@ class Normed(nn.Module):
         return self.head(self.activation(self.norm(self.embed(input_ids).transpose(1, 2)).transpose(1, 2)))
 
 
-class Troubled(Normed):
-    """The last rank acts on $TROUBLE, as `what:when`, in its training pass number `when` and not again."""
-
-    passes = 0
-
-    def forward(self, input_ids):
-        what, _, when = os.environ.get("TROUBLE", "").partition(":")
-        self.passes += self.training
-        if (
-            str(self.passes) == when
-            and dist.get_rank() == dist.get_world_size() - 1
-            and not os.path.exists("met")
-        ):
-            Path("met").touch()
-            if what == "bug":
-                raise KeyError("a bug in the model")
-            os.kill(os.getpid(), signal.Signals[what])
-        return super().forward(input_ids)
-
-
 class Line(nn.Module):
     """One weight, which starts at 1 and whose gradient is the sample."""
 
@@ -56,6 +38,45 @@ class Line(nn.Module):
 
     def forward(self, x):
         return (self.w * x).float().mean()
+
+
+class Trouble(nn.Module):
+    """The last rank acts on $TROUBLE, as `what:when`, in its training pass number `when` and not again.
+
+    Its disk is as $DISK says, `full` or `slow`.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.passes = 0
+        if dist.get_rank() == dist.get_world_size() - 1:
+            self.register_forward_pre_hook(self.act)
+            os.fsync = {"full": refuse_to_sync, "slow": sync_slowly}.get(os.environ.get("DISK"), os.fsync)
+
+    def act(self, *_):
+        what, _, when = os.environ.get("TROUBLE", "").partition(":")
+        self.passes += self.training
+        if str(self.passes) == when and not os.path.exists("met"):
+            Path("met").touch()
+            if what == "bug":
+                raise KeyError("a bug in the model")
+            os.kill(os.getpid(), signal.Signals[what])
+
+
+class Troubled(Trouble, Normed):
+    pass
+
+
+class TroubledLine(Trouble, Line):
+    pass
+
+
+def refuse_to_sync(descriptor):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def sync_slowly(descriptor):
+    time.sleep(1.5)
 
 
 class Ones(torch.utils.data.Dataset):

@@ -1,6 +1,7 @@
 """Runs the command in this process, whose fork server stays warm, and reads what it leaves."""
 
 import json
+import os
 import shlex
 import sys
 from dataclasses import dataclass
@@ -58,6 +59,17 @@ class Command:
         program, *arguments = shlex.split(output.splitlines()[-1])
         assert Path(program).name == "shardtrain"
         return self(shlex.join(arguments))
+
+
+def task(environment, folder, arguments, output):
+    """The command, as the whole life of a forked process."""
+    for stream in 1, 2:
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = ["shardtrain", *shlex.split(arguments)]
+    sys.exit(main())
 
 
 def contents(folder):
