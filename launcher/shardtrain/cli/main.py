@@ -7,6 +7,7 @@ from importlib import import_module
 
 from shardtrain.core.errors import Refusal, ShardtrainError, suggest
 from shardtrain.core.rank import Interrupted
+from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.cluster import given_ranks
 from shardtrain.report.console import logging_to, print_error
 
@@ -30,6 +31,8 @@ def main() -> int:
     try:
         given = given_ranks()
         speaks = given is None or given.rank == 0
+        if given is not None:
+            tune_allocator()
         with logging_to(None, visible=speaks):
             try:
                 return _dispatch(sys.argv[1:])

@@ -10,6 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.local import ACCEPTED, Request
 
@@ -36,6 +37,7 @@ def main() -> NoReturn:
 def _load() -> Failure | None:
     # Collecting while importing finds nothing, and collecting after a fork would copy every page.
     gc.disable()
+    tune_allocator()
     # With this, a library that asks whether CUDA is available does not initialise it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     try:

@@ -182,16 +182,18 @@ class Updater:
     def _own_step(self, shards: Sequence[Shard], scaling: ops.GradScaling) -> None:
         ops.scale_([shard.grad for shard in shards], scaling)
         grads = {shard.master: shard.grad for shard in shards}
-        before = [(master, master.data, master.grad) for master in self._groups]
-        for master in self._groups:
+        homes = {master: master.data for master in grads}
+        before = {master: master.grad for master in self._groups}
+        for master in before:
             master.grad = grads.get(master)
         try:
             self.optimizer.step()
         finally:
-            for master, home, grad in before:
+            for master, home in homes.items():
                 # `param.data = ...` would cut a master loose from its bucket.
                 if master.data_ptr() != home.data_ptr():
                     master.data = home.copy_(master)
+            for master, grad in before.items():
                 master.grad = grad
 
     def _publish(self, shards: Iterable[Shard], syncs: bool) -> None:

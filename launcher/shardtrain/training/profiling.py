@@ -1,6 +1,7 @@
 """Where a step's time goes, and how much of the hardware it uses."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ def peak_flops(device_name: str, precision: str) -> float | None:
 @contextmanager
 def profiled(trace: Path, device: torch.device) -> Iterator[None]:
     """Writes a Chrome trace of the step inside, and logs its phases and its slowest operations."""
+    # Or the profiler prints a line of its own at each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
     with profile(activities=activities, acc_events=True) as profiler:

@@ -80,15 +80,16 @@ class Gradients:
         `exchange` takes in what the shard ranks have collected. `final` completes the sum over all axes.
         """
         self.reopen()
-        total, upload = self._running_total()
         if exchange:
             own, others, pending = self._shard_axis.start_exchange(self._take_buffer(), self._partition.cuts)
+            total, upload = self._running_total(own)
             yield
             pending.wait()
             upload.wait()
             self._add(own, others, total)
             del own, others, pending
         else:
+            total, upload = self._running_total(None)
             upload.wait()
             if not self._owned_has_sum:
                 total.zero_()
@@ -127,18 +128,18 @@ class Gradients:
             self.full, self._written = None, set()
         return full
 
-    def _running_total(self) -> tuple[torch.Tensor, Transfer]:
-        """Where on the device the sum is formed."""
-        if self.lasting:
-            return self._buffer()[self._partition.owned], Transfer()
+    def _running_total(self, own: torch.Tensor | None) -> tuple[torch.Tensor, Transfer]:
+        """Where on the device the sum is formed. `own` is this rank's part of what it collected."""
+        only_passes_through = self._policy.offload and not self._owned_has_sum
+        if own is not None and (self.lasting or (only_passes_through and own.dtype == torch.float32)):
+            return own, Transfer()
         if not self._policy.offload:
             return self.owned, Transfer()
         total = torch.empty(self.owned.shape, device=self._policy.device)
         return total, self._link.copy(total, self.owned) if self._owned_has_sum else Transfer()
 
     def _add(self, own: torch.Tensor, others: torch.Tensor, total: torch.Tensor) -> None:
-        # In a lasting buffer, this rank's part is the total already.
-        if not self.lasting:
+        if total is not own:
             Dense(own).write(total, add=self._owned_has_sum)
         if len(others) > _MAX_ROWS_ADDED_SINGLY:
             others = others.sum(0, keepdim=True, dtype=torch.float32)

@@ -1,0 +1,22 @@
+"""Keeps a rank's steady steps free of page faults, which cost about as much as ten passes over the memory."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Activations lie below this and are reused from the heap. Buckets lie above, and would fragment it.
+_MAPPED_FROM_BYTES = 8 * 2**20
+
+
+def tune_allocator() -> None:
+    """Call it before torch is imported. Settings that the user made in the environment stay."""
+    with suppress(OSError):
+        if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
