@@ -153,5 +153,5 @@ def _instantiate(group: str, settings: Any, *args: Any, **kwargs: Any) -> Any:
     except (ImportError, TypeError, ValueError, OSError) as error:
         raise Refusal(
             f"{group}._target_={settings._target_} could not be built: {error}. Its arguments are "
-            f"{', '.join(given) or 'none'}; add one with +{group}.NAME=VALUE, or remove one with ~{group}.NAME."
+            f"{', '.join(given) or 'none'}; add one with +{group}.NAME=VALUE, or drop one with ~{group}.NAME."
         ) from error

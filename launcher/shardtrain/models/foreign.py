@@ -29,7 +29,7 @@ _LEFTOVERS = re.compile(r".*\.(inv_freq|(attn|attention)\.(masked_)?bias)|lm_hea
 def build(config: str, dropout: float) -> nn.Module:
     """Its parameters are on the meta device, and its buffers have their values."""
     values = json.loads(config, object_hook=_without_unsafe_keys)
-    with _loading() as transformers, register_module_parameter_registration_hook(_on_meta):
+    with _loading() as transformers, register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         if values["model_type"] not in transformers.CONFIG_MAPPING:
             raise Refusal(
                 f"model.pretrained: transformers {transformers.__version__} has no {values['model_type']} "
@@ -53,7 +53,7 @@ def build(config: str, dropout: float) -> nn.Module:
 def with_weights(model: nn.Module, name: str) -> tuple[nn.Module, WeightSource | None]:
     """Reads by rectangles where the checkpoint holds each tensor just as the model does."""
     tensors, places = hub.stored_tensors(name), {}
-    held, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+    held, buffers = dict[str, torch.Tensor](model.named_parameters()), dict(model.named_buffers())
     held |= {key: buffers[key] for key in model.state_dict() if key in buffers}
     for key, tensor in held.items():
         stored = key if key in tensors else key.removeprefix(f"{model.base_model_prefix}.")

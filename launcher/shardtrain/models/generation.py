@@ -10,8 +10,7 @@ from torch import nn
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.models.attention import KeyValues
 from shardtrain.models.foreign import is_foreign
-from shardtrain.models.gpt2 import GPT2
-from shardtrain.models.llama import Llama
+from shardtrain.models.transformer import Transformer
 
 Reader = Callable[[torch.Tensor], torch.Tensor]
 """Takes the tokens that follow those it has had, as [1, T], and returns their logits."""
@@ -55,8 +54,8 @@ def _draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator) 
 
 
 def _reader(model: nn.Module) -> Reader:
-    if type(model) in (GPT2, Llama):
-        caches = [KeyValues() for _ in model.get_submodule("blocks").children()]
+    if isinstance(model, Transformer):
+        caches = [KeyValues() for _ in model.blocks]
         return lambda ids: model(ids, caches)
     seen: list[torch.Tensor] = []
     kept: dict[str, Any] = {}
@@ -67,9 +66,8 @@ def _reader(model: nn.Module) -> Reader:
         seen.append(ids)
         output = model(ids if kept else torch.cat(seen, dim=1), **kept, **options)
         # The name depends on the version of transformers.
-        kept.update(
-            (name, output[name]) for name in ("cache", "past_key_values") if options and name in output
-        )
+        if name := next((key for key in ("cache", "past_key_values") if options and key in output), None):
+            kept[name] = output[name]
         logits: torch.Tensor = getattr(output, "logits", output)
         return logits
 

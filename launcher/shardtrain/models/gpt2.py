@@ -6,7 +6,7 @@ from torch import nn
 
 from shardtrain.core.plan import Plan
 from shardtrain.models.attention import KeyValues, attend, positions
-from shardtrain.models.initial import transformer_distribution
+from shardtrain.models.transformer import Head, Transformer
 
 
 class Embed(nn.Module):
@@ -60,18 +60,7 @@ class Block(nn.Module):
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
-class Head(nn.Module):
-    def __init__(self, norm: nn.Module, width: int, vocab_size: int) -> None:
-        super().__init__()
-        self.norm = norm
-        self.output = nn.Linear(width, vocab_size, bias=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.output(self.norm(x))  # [B, T, vocabulary]
-        return logits
-
-
-class GPT2(nn.Module):
+class GPT2(Transformer):
     def __init__(
         self,
         num_layers: int,
@@ -89,14 +78,7 @@ class GPT2(nn.Module):
         self.head.output.weight = self.embed.tokens.weight
 
     def forward(self, input_ids: torch.Tensor, caches: list[KeyValues] | None = None) -> torch.Tensor:
-        x = self.embed(input_ids, caches[0] if caches else None)
-        for number, block in enumerate(self.blocks):
-            x = block(x, caches[number] if caches else None)
-        logits: torch.Tensor = self.head(x)
-        return logits
-
-    def initial_distribution(self, name: str) -> tuple[float, float]:
-        return transformer_distribution(name, len(self.blocks))
+        return self.logits_from(self.embed(input_ids, caches[0] if caches else None), caches)
 
     def plan(self) -> Plan:
         return Plan(

@@ -6,9 +6,8 @@ from torch import nn
 
 from shardtrain.core.plan import Plan
 from shardtrain.models.attention import KeyValues, attend, positions
-from shardtrain.models.gpt2 import Head
-from shardtrain.models.initial import transformer_distribution
 from shardtrain.models.settings import default_mlp_width
+from shardtrain.models.transformer import Head, Transformer
 
 
 def rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
@@ -68,7 +67,7 @@ class Block(nn.Module):
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
-class Llama(nn.Module):
+class Llama(Transformer):
     def __init__(
         self,
         num_layers: int,
@@ -97,14 +96,7 @@ class Llama(nn.Module):
             self.head.output.weight = self.embed.weight
 
     def forward(self, input_ids: torch.Tensor, caches: list[KeyValues] | None = None) -> torch.Tensor:
-        x = self.embed(input_ids)
-        for number, block in enumerate(self.blocks):
-            x = block(x, caches[number] if caches else None)
-        logits: torch.Tensor = self.head(x)
-        return logits
-
-    def initial_distribution(self, name: str) -> tuple[float, float]:
-        return transformer_distribution(name, len(self.blocks))
+        return self.logits_from(self.embed(input_ids), caches)
 
     def plan(self) -> Plan:
         return Plan(
