@@ -14,6 +14,11 @@ def warnings_for(config: Config, arrangement: Arrangement, overridden: Iterable[
     for key in dict.fromkeys(overridden):
         if reason := idle.get(key) or idle.get(key.partition(".")[0]):
             yield f"{key} has no effect: {reason}."
+    if arrangement.idle_gpus:
+        yield (
+            f"parallel.dp=auto leaves {arrangement.idle_gpus} GPUs idle: beside parallel.tp and parallel.pp, "
+            f"trainer.batch_size={config.trainer.batch_size} splits evenly over only {arrangement.dp}."
+        )
     schedule, steps = config.lr_schedule, config.trainer.steps
     if isinstance(schedule, ScheduleSettings) and schedule.warmup_steps > steps:
         yield (

@@ -22,6 +22,8 @@ class Arrangement:
     pp: int
     virtual_stages: int
     micro_batch_size: int
+    idle_gpus: int = 0
+    """Those that `parallel.dp=auto` could not put to work."""
 
     @property
     def world_size(self) -> int:
@@ -46,9 +48,10 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Ar
             f"parallel.replicas={parallel.replicas} does not divide parallel.dp={dp}. "
             f"Try parallel.replicas={nearest(parallel.replicas, lambda n: dp % n == 0)}."
         )
-    return Arrangement(
-        device, dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device)
-    )
+    fills_gpus = device == "cuda" and parallel.dp == AUTO and given_ranks is None
+    idle_gpus = num_gpus - dp * parallel.tp * parallel.pp if fills_gpus else 0
+    micro_batch_size = _micro_batch_size(config, dp, device)
+    return Arrangement(device, dp, parallel.tp, parallel.pp, virtual_stages, micro_batch_size, idle_gpus)
 
 
 def describe(config: Config, arrangement: Arrangement) -> str:
@@ -131,8 +134,13 @@ def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -
     if available is None:
         return dp if isinstance(dp, int) else 1
     ranks = dp if isinstance(dp, int) else max(available // (tp * pp), 1)
+    if dp == AUTO and given_ranks is None:
+        # The batch is the experiment and the layout is not, so it is the layout that gives way.
+        size = config.trainer.micro_batch_size
+        count = config.trainer.batch_size // (size if isinstance(size, int) else 1)
+        ranks = max((n for n in range(1, ranks + 1) if count % n == 0 and count // n >= pp), default=1)
     needed = ranks * tp * pp
-    if needed == available or (needed < available and given_ranks is None and dp != AUTO):
+    if needed == available or (needed < available and given_ranks is None):
         return ranks
     there = f"the launcher started {available}" if given_ranks else f"{available} GPUs are visible"
     if available % (tp * pp) == 0 or (given_ranks is None and available > tp * pp):

@@ -20,8 +20,9 @@ class Refusal(ShardtrainError, ValueError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them if none is near."""
     choices = sorted(choices)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+    close = difflib.get_close_matches(word.lower(), choices)
+    close.sort(key=lambda choice: not choice.startswith(word.lower()))
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
 
 
 def nearest(value: int, works: Callable[[int], bool]) -> int:

@@ -20,6 +20,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import signals, worker
+from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.local import Request
 from shardtrain.report.console import logging_to
@@ -50,6 +51,7 @@ def adopt(request: Request, streams: list[int], server: int, stacks: int) -> Non
     os.environ.clear()
     loopback = worker.loopback_interface()
     os.environ.update(request.environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    tune_allocator()
     np.random.seed()
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from shardtrain import ops
 from shardtrain.core.errors import Refusal
@@ -186,7 +187,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         if verdict is Verdict.UPDATED:
             if self._max_norm is not None:
                 self._clip_by_norm(totals, self._max_norm)
-            self._update(totals)
+            self.masters.update(totals.used, self._scaling)
         self.last_step = Outcome(
             verdict, totals.loss / self._divisor, totals.norm, totals.zeros, scale, culprit
         )
@@ -219,6 +220,12 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.masters.load_state_dict(state_dict)
         self.zero_grad()
 
+    def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
+        return self.unwrap().register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Any) -> RemovableHandle:
+        return self.unwrap().register_step_post_hook(hook)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.unwrap()!r})"
 
@@ -235,15 +242,12 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         return Totals.gather(self.store, Measure(norm_type, replace(self._scaling, clip=1.0)), self._loss)
 
     def _clip_by_norm(self, totals: Totals, max_norm: float) -> None:
+        # The factor is made where the update runs, so that it never has to be read back.
+        on_host = self.store.policy.offload
+        norm = torch.tensor(totals.norm, dtype=torch.float64) if on_host else totals.norm_on_device
         earlier = self._scaling.clip
-        clip = earlier * ops.clip_factor(totals.norm_on_device * earlier, max_norm)
+        clip = earlier * ops.clip_factor(norm * earlier, max_norm)
         self._scaling, self._sealed = replace(self._scaling, clip=clip), True
-
-    def _update(self, totals: Totals) -> None:
-        scaling = self._scaling
-        if self.store.policy.offload:
-            scaling = replace(scaling, clip=float(scaling.clip))
-        self.masters.update(totals.used, scaling)
 
 
 def _working_dtype(precision: str | None, parameters: Sequence[nn.Parameter]) -> torch.dtype:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.core.batch import MicroBatch
-from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.pipeline.relay import Boundary, relay
@@ -113,6 +113,11 @@ class Passes:
                     f"Each block of a Plan must return one float tensor, not {_kind(output)}."
                 )
             return output
+        if micro.targets is None and self._model.vocabulary.axis.size > 1:
+            raise Refusal(
+                "With data=custom the model computes its own loss, so it needs whole logits. "
+                "Take the vocabulary style off its last Linear, or use parallel.tp=1."
+            )
         if micro.targets is None:
             return _own_loss(output, micro.num_targets)
         return self._token_loss(output, micro.targets)
