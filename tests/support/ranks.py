@@ -15,7 +15,15 @@ import torch
 import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.pipelining", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "pytest",
+        "shardtrain.config.compose",
+        "shardtrain.config.assembly",
+        "shardtrain.pipeline.schedule",
+    ]
+)
 
 
 def _rank_main(rank, world_size, folder, environment):

@@ -1,9 +1,13 @@
 """Every layout gives the loss curve of one plain PyTorch process."""
 
 import random
+from dataclasses import replace
+from functools import partial
 from itertools import combinations, product
 
 import pytest
+import torch
+
 from support.ranks import on_ranks
 from support.runs import SGD, assert_matches_plain, request_for, small_model, train_here, write_tokens
 
@@ -114,8 +118,6 @@ def test_zero_offload_and_accumulation_over_ten_steps(dp, tokens):
     base = request_for([*small_model(tokens), *SGD, "model.num_layers=1", f"parallel.dp={dp}"])
 
     def run_all():
-        from dataclasses import replace
-
         results = []
         for zero, offload, count in product([0, 1, 2], ["none", "cpu"], [1, 2]):
             base.config.parallel.zero, base.config.trainer.offload = zero, offload
@@ -138,3 +140,22 @@ def test_zero_offload_and_accumulation_over_ten_steps(dp, tokens):
 )
 def test_odd_splits(layout, tokens):
     check([*small_model(tokens), *SGD, *layout.split()], steps=4)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.layouts)])
+def test_compiled_blocks_under_every_zero_stage(backend, tokens):
+    request = request_for(
+        [*small_model(tokens), *SGD, "model.num_layers=2", "parallel.dp=2", "trainer.compile=true"]
+    )
+
+    def run_all():
+        from torch._dynamo.utils import counters
+
+        torch.compile, results = partial(torch.compile, backend=backend), []
+        for request.config.parallel.zero in range(4):
+            results.append(train_here(request, 3))
+        assert counters["stats"]["unique_graphs"] > 0
+        return results
+
+    for results in zip(*on_ranks(2, run_all), strict=True):
+        assert_matches_plain(request, results, 3)
