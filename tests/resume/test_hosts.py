@@ -71,14 +71,18 @@ def test_hosts_with_different_data_are_refused(command, tmp_path):
     assert (status, output.count("rank 0 has 40 samples, and rank 1 has 44")) == (2, 1), output
 
 
+RESUME = "resume run model._target_=own_code.Troubled"
+
+
 @pytest.mark.parametrize(
-    "job",
+    ("job", "kills"),
     [
-        "resume run model._target_=own_code.Troubled",
-        pytest.param(f"{TROUBLED} hydra.run.dir=new", marks=pytest.mark.faults, id="new"),
+        pytest.param(RESUME, 0, id="resumed"),
+        pytest.param(RESUME, 1, marks=pytest.mark.faults, id="resumed and killed"),
+        pytest.param(f"{TROUBLED} hydra.run.dir=new", 1, marks=pytest.mark.faults, id="new and killed"),
     ],
 )
-def test_two_torchrun_agents_restart_after_a_kill(command, died, finished, tmp_path, job):
+def test_two_torchrun_agents(command, died, finished, tmp_path, job, kills):
     run = died(TWO_RANKS, step=2) if job.startswith("resume") else Path("new")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -86,7 +90,7 @@ def test_two_torchrun_agents_restart_after_a_kill(command, died, finished, tmp_p
         agents = [
             subprocess.Popen(
                 [*torchrun, f"--node-rank={node}", "-m", "shardtrain", *shlex.split(job)],
-                env={**os.environ, "TROUBLE": "SIGKILL:4", "TMPDIR": str(tmp_path)},
+                env={**os.environ, "TROUBLE": "SIGKILL:4" * kills, "TMPDIR": str(tmp_path)},
                 stdout=output,
                 stderr=output,
             )
@@ -98,5 +102,5 @@ def test_two_torchrun_agents_restart_after_a_kill(command, died, finished, tmp_p
         for agent in agents:
             agent.terminate()
             agent.wait()
-    assert Path("output").read_text().count("error: Rank 1 was killed") == 1
+    assert Path("output").read_text().count("error: Rank 1 was killed") == kills
     assert_identical(run, finished(TWO_RANKS))

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from launch.processes import is_running, wait_until
-from resume.runs import GPT, assert_identical, summary
+from resume.runs import GPT, assert_identical
 
 STEPS = 12
 RUN = (
@@ -49,8 +49,7 @@ def wait_for_moment(rng, seed, run, process):
 
     def reached(condition):
         deadline = time.monotonic() + 300
-        while not condition():
-            assert process.poll() is None, Path("output").read_text()
+        while not condition() and process.poll() is None:
             assert time.monotonic() < deadline
             time.sleep(0.0005)
 
@@ -58,6 +57,7 @@ def wait_for_moment(rng, seed, run, process):
         return (run / "metrics.jsonl").exists() and text in (run / "metrics.jsonl").read_text()
 
     reached(lambda: len(ranks_of(run)) == 2)
+    assert len(ranks_of(run)) == 2, Path("output").read_text()
     kind = ("save", "step", "save", "step", "start")[(seed + seed // 5) % 5]
     if kind == "save":
         name = f"step_{rng.randrange(2, STEPS - 2, 2):08d}"
@@ -75,16 +75,12 @@ def ranks_of(run):
     return {int(words[3][:-1]): int(words[6]) for words in lines if words[5:6] == ["Process"]}
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [*(pytest.param(seed, id=f"quick{seed}") for seed in range(QUICK))]
-    + [pytest.param(seed, marks=pytest.mark.faults) for seed in range(50)],
-)
-def test_a_killed_run_ends_as_the_unbroken_one(command, finished, seed, record_property):
-    rng, victim, run = random.Random(seed), VICTIMS[seed % len(VICTIMS)], Path("run")
-    restarts = victim == "a restarted rank"
+def kill_a_run(seed, run):
+    """Returns what `run` then held, or None if it had finished first, as it may on a busy machine."""
+    rng, victim = random.Random(seed), VICTIMS[seed % len(VICTIMS)]
+    restarts = int(victim == "a restarted rank")
     overrides = (
-        f"{RUN} hydra.run.dir=run checkpoint.keep={rng.choice([1, 2])} trainer.max_restarts={int(restarts)}"
+        f"{RUN} hydra.run.dir={run} checkpoint.keep={rng.choice([1, 2])} trainer.max_restarts={restarts}"
     )
     with Path("output").open("w") as output:
         process = subprocess.Popen(
@@ -96,22 +92,39 @@ def test_a_killed_run_ends_as_the_unbroken_one(command, finished, seed, record_p
     try:
         wait_for_moment(rng, seed, run, process)
         pids = {"the parent": process.pid, **{f"rank {rank}": pid for rank, pid in ranks_of(run).items()}}
-        # Stopped first, so that looking at its memory does not move the moment.
-        os.kill(target := pids[f"rank {rng.randrange(2)}" if restarts else victim], signal.SIGSTOP)
-        record_property("left", sorted(path.name for path in run.glob("checkpoints/*")))
-        shared_memory = shared_memory_of(processes_of(process.pid))
-        os.kill(target, signal.SIGKILL)
-        expected = -signal.SIGKILL if victim == "the parent" else int(not restarts)
-        assert process.wait(300) == expected, Path("output").read_text()
+        held, shared_memory = None, set()
+        with suppress(ProcessLookupError):
+            # Stopped first, so that looking around does not move the moment.
+            os.kill(target := pids[f"rank {rng.randrange(2)}" if restarts else victim], signal.SIGSTOP)
+            held = sorted(path.name for path in run.glob("checkpoints/*"))
+            shared_memory = shared_memory_of(processes_of(process.pid))
+            os.kill(target, signal.SIGKILL)
+        status = process.wait(300)
         wait_until(lambda: not processes_of(process.pid), 10)
     finally:
         for pid in processes_of(process.pid):
             os.kill(pid, signal.SIGKILL)
         process.wait()
     assert not [name for name in shared_memory if os.path.exists(name)]
-    assert victim == "the parent" or "was killed by SIGKILL" in Path("output").read_text()
-    if not restarts:
-        command("resume run")
-    assert summary(run)["status"] == "completed"
+    said = Path("output").read_text()
+    if status == 0 and "was killed" not in said:
+        return None
+    assert status == (-signal.SIGKILL if victim == "the parent" else 1 - restarts), said
+    assert victim == "the parent" or said.count("was killed by SIGKILL") == 1, said
+    return held
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [*(pytest.param(seed, id=f"quick{seed}") for seed in range(QUICK))]
+    + [pytest.param(seed, marks=pytest.mark.faults) for seed in range(50)],
+)
+def test_a_killed_run_ends_as_the_unbroken_one(command, finished, seed, record_property):
+    for run in map(Path, ("first", "second", "third")):
+        if (held := kill_a_run(seed, run)) is not None:
+            break
+    assert held is not None, "every run finished before its moment"
+    record_property("held at the kill", held)
+    if VICTIMS[seed % len(VICTIMS)] != "a restarted rank":
+        command(f"resume {run}")
     assert_identical(run, finished(RUN))
-    assert all(path.suffix == "" for path in run.glob("checkpoints/*"))

@@ -52,7 +52,7 @@ def test_a_users_model_with_buffers_and_optimizer(command, died, finished):
 
 def test_a_moved_run_needs_neither_its_folder_nor_the_cache(command, tmp_path, monkeypatch):
     Path("text.txt").write_text(" ".join(f"word{n * n % 89}" for n in range(400)))
-    text = f"{GPT} data.path=text.txt lr_schedule=constant"
+    text = f"{GPT} data.path=text.txt lr_schedule=constant trainer.kernels=torch"
     command(f"{text} hydra.run.dir=unbroken")
     command(f"{text} hydra.run.dir=run trainer.steps=3")
     (tmp_path / "far").mkdir()

@@ -137,7 +137,7 @@ def _explain(error: BaseException) -> str:
     if not isinstance(error, OSError) or not error.strerror:
         return f"{str(error).rstrip('.')}{where}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full{where}. Free some space or lower checkpoint.keep, then resume."
+        return f"the disk is full{where}. Free some space, then resume; a lower checkpoint.keep needs less."
     if error.errno == errno.ENOENT and rank:
         return f"rank {rank} cannot see that folder. Put hydra.run.dir on a file system that all hosts share."
     return f"{error.strerror}{where}. Check that folder's disk, permissions and size limits, then resume."
