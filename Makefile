@@ -6,7 +6,7 @@ PEER ?= .venv-deepspeed
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 
-.PHONY: run test test-layouts test-faults test-gpu lint bench bench-kernels bench-memory
+.PHONY: run test test-layouts test-faults test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -39,6 +39,9 @@ bench-kernels: $(PEER)/.deepspeed
 
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+bench-plan: $(READY)
+	$(BIN)/python benchmarks/planner.py $(ARGS)
 
 # torch comes first: it decides which CuPy fits.
 $(READY): pyproject.toml

@@ -78,9 +78,10 @@ def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> An
     fitting = search.fitting(candidates, memory, _NUM_SHOWN)
     if not fitting:
         leanest = search.leanest(candidates)
+        needed = max(rank.needed for rank in leanest.forecast.memory)
         raise Refusal(
             f"No layout of {ranks} fits in {text.size(memory)} each. The leanest needs "
-            f"{text.size(max(rank.needed for rank in leanest.forecast.memory))}: {' '.join(leanest.overrides)}. "
+            f"{text.size(needed)}: {' '.join(leanest.overrides)}. "
             "Raise --ranks or --memory, or lower data.seq_len."
         )
     layouts = [

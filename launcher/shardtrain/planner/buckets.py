@@ -99,7 +99,7 @@ class Sizer:
             staged=0 if stays else whole,
             received=(mesh.shard.size - 1) * owned * (4 if stays else policy.dtype.itemsize),
             summed=4 * owned if policy.offload and not stays else 0,
-            scratch=4 * self._scratch_numel(layouts, groups),
+            scratch=4 * self._scratch_numel(layouts, members),
             saved=4 * owned + state,
         )
 
@@ -114,18 +114,13 @@ class Sizer:
             self._moments[index] = sum(getattr(value, "shape", None) == trial.shape for value in state)
         return self._moments[index] * layout.local_numel
 
-    def _scratch_numel(self, layouts: Sequence[Layout], indices: Sequence[int]) -> int:
+    def _scratch_numel(self, layouts: Sequence[Layout], members: Sequence[nn.Parameter]) -> int:
         optimizer = self._sketch.optimizer
         if isinstance(optimizer, AdamW | SGD | torch.optim.AdamW):
             return 0
         if not isinstance(optimizer, Muon):
             return sum(layout.local_numel for layout in layouts)
-        groups = [optimizer.param_groups[index] for index in indices]
-        matrices = [
-            layout
-            for layout, group in zip(layouts, groups, strict=True)
-            if "momentum_buffer" in optimizer.state_layouts(layout, group)
-        ]
+        matrices = [layout for layout, p in zip(layouts, members, strict=True) if p in self._sketch.joined]
         # Every matrix of the bucket is there whole, twice if ranks add it up, and one at a time is iterated.
         copies = 1 + any(layout.local_numel < layout.numel for layout in matrices)
         iterated = max((2 * layout.numel + 2 * min(layout.shape) ** 2 for layout in matrices), default=0)

@@ -132,9 +132,11 @@ class Forecast:
             if self.built_bytes:
                 on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
                 moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
-            yield _peak(
-                [RankMemory(u + runtime_usage(self.config, self.sizes, u), n, on_cpu) for n, u in moments]
-            )
+            heap_bytes = step.heap_bytes()
+            for _, usage in moments:
+                device_bytes = sum(usage["device", kind] for kind in KINDS)
+                usage.update(runtime_usage(self.sizes.device, device_bytes, heap_bytes))
+            yield _peak([RankMemory(usage, name, on_cpu) for name, usage in moments])
 
     def by_world_rank(self) -> list[RankMemory]:
         return [memory for memory in self.memory for _ in range(self.sizes.dp * self.sizes.tp)]
@@ -148,10 +150,12 @@ class Forecast:
             gradients = share.trained_numel * (4 if zero < 2 else width * passes)
             weights = width * (2 * passes * share.numel if zero == 3 else share.trained_numel)
             by_axis = {
-                "shard": (gradients + weights) * (shards - 1) / shards,
+                "shard": (gradients + weights) * (shards - 1) / shards
+                + all_reduced(share.joined_bytes, shards),
                 "replica": all_reduced(4 * share.trained_numel / shards, self.sizes.dp // shards),
                 "tensor": passes * sum(footprints[n].sent for n in share.numbers)
-                + share.repeated_bytes / shards,
+                + share.repeated_bytes / shards
+                + all_reduced(share.joined_bytes, self.sizes.tp),
                 "pipeline": passes * sum(boundaries(share, footprints)) + share.tied_bytes / shards,
             }
             sent.append({axis: round(size) for axis, size in by_axis.items()})

@@ -14,7 +14,6 @@ from shardtrain.config.request import Request
 from shardtrain.config.schema import UserTarget
 from shardtrain.core.axis import Axis
 from shardtrain.core.rank import Rank
-from shardtrain.planner.buckets import Usage
 from shardtrain.planner.capacity import host_memory
 from shardtrain.planner.forecast import Planner, RankMemory
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
@@ -57,15 +56,13 @@ def shortage(
     planner = Planner(plain, built_whole=not any(p.is_meta for p in plain.parameters()), may_run=may_run)
     forecast = planner.forecast(request.config, request.arrangement)
     ranks = forecast.by_world_rank()
-    about = "at least" if forecast.sketch.unknown else "about"
+    needs = "This layout needs " + ("at least" if forecast.sketch.unknown else "about")
     fix = f"`shardtrain plan` with the same overrides shows why, and with --ranks {len(ranks)} what fits."
     if gpu_bytes is not None and (needed := max(rank.needed for rank in ranks)) > gpu_bytes:
-        return (
-            f"This layout needs {about} {text.size(needed)} on a GPU that has {text.size(gpu_bytes)}. {fix}"
-        )
+        return f"{needs} {text.size(needed)} on a GPU that has {text.size(gpu_bytes)}. {fix}"
     by_host = ([rank for rank, its in zip(ranks, hosts, strict=True) if its == host] for host in set(hosts))
     if (needed := max(map(host_need, by_host))) > host_bytes:
-        return f"This layout needs {about} {text.size(needed)} on a host that allows {text.size(host_bytes)}. {fix}"
+        return f"{needs} {text.size(needed)} on a host that allows {text.size(host_bytes)}. {fix}"
     return None
 
 
@@ -82,4 +79,4 @@ def upper_bound(request: Request, plain: nn.Module) -> int:
     scores = getattr(config.model, "num_layers", 0) * getattr(config.model, "num_heads", 0) * seq_len
     activations = _BYTES_PER_FEATURE * samples * seq_len * (sum(map(sum, shapes)) + scores)
     tensors = _BYTES_PER_PARAMETER * sum(shape.numel() for shape in shapes) + activations
-    return tensors + max(runtime_usage(config, sizes, Usage({("device", "weights"): tensors})).values())
+    return tensors + max(runtime_usage(sizes.device, tensors, activations).values())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from shardtrain.checkpoint.snapshot import COPY_BYTES
@@ -11,8 +12,8 @@ from shardtrain.planner.buckets import BucketSize, Usage
 from shardtrain.planner.sketch import Footprint, Sketch
 from shardtrain.planner.stages import Packing, Share, backlogs
 
-# With disk offload: the bucket being updated, the next one, and the last one on its way out.
-_BUCKETS_OFF_THE_DISK = 3
+# With disk offload: the bucket being updated, the last one on its way out, and those read ahead.
+_BUCKETS_OFF_THE_DISK = 4
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,12 @@ class Step:
     def moments(self) -> Iterator[tuple[str, Usage]]:
         """Each with what it holds beyond the lasting state."""
         links = self._pipeline_buffers()
-        activations, buffers = self._backward()
+        activations, buffers = self._backward
         yield (
             "the backward pass",
             Usage({("device", "activations"): activations, ("device", "buffers"): buffers + links}),
         )
-        reduction = max(bucket.received + bucket.summed for bucket in self.buckets)
+        reduction = max(bucket.received for bucket in self.buckets)
         yield "the gradients' reduction", Usage({("device", "buffers"): reduction + links})
 
         update = Usage({("device", "buffers"): links})
@@ -58,6 +59,12 @@ class Step:
             update["host", "buffers"] += min(COPY_BYTES, sum(bucket.saved for bucket in self.buckets))
         yield "the update", update
 
+    def heap_bytes(self) -> int:
+        """The most that a CPU rank's heap holds of the activations."""
+        footprints = [self.footprints[number] for number in self.share.numbers]
+        share = sum(f.on_heap * f.peak for f in footprints) / max(sum(f.peak for f in footprints), 1)
+        return round(share * self._backward[0])
+
     @property
     def _defers(self) -> bool:
         return self.sizes.pp > 1 and self.config.parallel.schedule == "zero_bubble"
@@ -67,6 +74,7 @@ class Step:
         copies = 1 if self.config.parallel.schedule == "1f1b" else 2
         return copies * self.num_micro_batches * sum(boundaries(self.share, self.footprints))
 
+    @cached_property
     def _backward(self) -> tuple[int, int]:
         """(activations, buffers) where their sum is greatest."""
         stages = self.share.stages
@@ -91,6 +99,7 @@ class Step:
         by_arrival = self.config.parallel.zero < 3 or self._defers
         # In a pipeline, buckets that last are reduced only after the last pass.
         reduces = self.sizes.pp == 1 or any(bucket.staged for bucket in buckets)
+        sums_in_place = self.sketch.dtype.itemsize == 4 and self.num_micro_batches == 1
 
         def gathered(number: int) -> int:
             """This block's weights and the next one's. Those outside any block stay all along."""
@@ -116,8 +125,9 @@ class Step:
                 yield now[0], now[1] + sum(filling.values()) + under_way
                 if first_use[index] == number and reduces:
                     # Starting a reduction moves each older one a step on.
-                    under_way = filling.pop(index) + bucket.received + bucket.summed + downloading
-                    downloading = bucket.summed
+                    summed = 0 if sums_in_place else bucket.summed
+                    under_way = filling.pop(index) + bucket.received + summed + downloading
+                    downloading = bucket.summed and (summed or bucket.staged)
                     yield (
                         after if index == used[number][0] else now[0],
                         now[1] + sum(filling.values()) + under_way,

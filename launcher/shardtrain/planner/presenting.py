@@ -13,9 +13,10 @@ UNMEASURED = "GPU figures are unmeasured: the planner has been checked against r
 
 def notes(forecast: Forecast) -> list[str]:
     """What the figures leave out. Ask after reading them, when the model has been tried."""
+    unknown = forecast.sketch.unknown
     found = {
         UNMEASURED: forecast.sizes.device == "cuda",
-        f"Activations are left out, so these are lower bounds: {forecast.sketch.unknown}.": forecast.sketch.unknown,
+        f"Activations are left out, so these are lower bounds: {unknown}.": unknown,
         "Activations are those of the uncompiled model.": forecast.config.trainer.compile,
     }
     return [note for note, applies in found.items() if applies]

@@ -1,22 +1,20 @@
-"""What a rank holds besides its tensors. These are the planner's only fitted numbers."""
+"""What a rank holds besides its tensors. `benchmarks/planner.py --calibration` shows how the CPU's fit."""
 
-from shardtrain.config.arrangement import Arrangement
-from shardtrain.config.schema import Config
 from shardtrain.planner.buckets import Usage
 
 _MIB = 2**20
 
-CPU_PROCESS = 300 * _MIB
-"""Python, torch and gloo in a rank that trains a tiny model."""
 CPU_SHARED = 200 * _MIB
-"""The part of that which all the ranks of a host have in common."""
-
-# Allowances, never measured: the CUDA context with cuBLAS and NCCL, and the gaps in torch's allocator.
+"""The part of a process that all the ranks of a host have in common."""
+# Python, torch and gloo; and the holes that aligned allocations leave in malloc's heap.
+_CPU_PROCESS, _CPU_GAPS = 300 * _MIB, 0.4
+# Allowances, never measured: the CUDA context with cuBLAS and NCCL; the holes in torch's cache; the host.
 _GPU_CONTEXT, _GPU_GAPS, _GPU_PROCESS = 2048 * _MIB, 0.05, 2048 * _MIB
 
 
-def runtime_usage(config: Config, sizes: Arrangement, tensors: Usage) -> Usage:
-    if sizes.device == "cpu":
-        return Usage({("host", "runtime"): CPU_PROCESS})
-    gaps = round(_GPU_GAPS * sum(size for (place, _), size in tensors.items() if place == "device"))
-    return Usage({("device", "runtime"): _GPU_CONTEXT + gaps, ("host", "runtime"): _GPU_PROCESS})
+def runtime_usage(device: str, device_bytes: int, heap_bytes: int) -> Usage:
+    """`heap_bytes` are the activations that a CPU rank takes from its heap."""
+    if device == "cpu":
+        return Usage({("host", "runtime"): _CPU_PROCESS + round(_CPU_GAPS * heap_bytes)})
+    on_device = _GPU_CONTEXT + round(_GPU_GAPS * device_bytes)
+    return Usage({("device", "runtime"): on_device, ("host", "runtime"): _GPU_PROCESS})

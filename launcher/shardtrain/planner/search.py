@@ -36,7 +36,8 @@ class Search:
 
     def candidates(self) -> list[Candidate]:
         """Every layout that training would accept, fastest first. The batch grows only if none would."""
-        batch_size, found = self.config.trainer.batch_size, []
+        batch_size = self.config.trainer.batch_size
+        found: list[Candidate] = []
         faults = [f"parallel.dp × tp × pp must be {self.ranks}."]
         for size in self._options(
             "trainer.batch_size", batch_size, -(-batch_size // self.ranks) * self.ranks

@@ -1,9 +1,7 @@
 """A model as one tensor rank holds it, with no values: its blocks, and what a micro-batch costs in each."""
 
 import logging
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +12,7 @@ from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.core.plan import Plan
 from shardtrain.data.settings import TextSettings
+from shardtrain.optim.muon import Muon
 from shardtrain.pipeline.split import block_cost
 from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
 from shardtrain.planner.tracing import Watch, kernels_of
@@ -57,6 +56,8 @@ class Footprint:
     sent: int = 0
     """To other tensor ranks."""
     collectives: int = 0
+    on_heap: float = 0.0
+    """The share that a CPU rank's heap holds."""
 
 
 class Sketch:
@@ -85,6 +86,9 @@ class Sketch:
             self._parallel.placement.parameters,
             self._parallel.num_parameters,
         )
+
+        self.joined = {p for p in self.groups if self._is_joined(p)}
+        """The matrices that Muon puts together from all their ranks, to update each as a whole."""
 
         plan, managed = Plan.of(self._model), set(self.parameters)
         self._modules = self._parallel.placement.structure.blocks
@@ -121,13 +125,17 @@ class Sketch:
                 self.unknown = f"the model does not run on tensors without values ({cause})"
         return self._footprints.get(how) or [Footprint()] * len(self.blocks)
 
+    def _is_joined(self, parameter: nn.Parameter) -> bool:
+        optimizer, group = self.optimizer, self.optimizer.param_groups[self.groups[parameter]]
+        return isinstance(optimizer, Muon) and len(optimizer.state_layouts(Layout.of(parameter), group)) == 1
+
     def _trace_all(self, how: Pass) -> list[Footprint]:
         x = torch.empty(how.size, self._seq_len, dtype=torch.int64, device=META)
         if self.runs_whole:
             whole, _ = self._trace(self._model, x, how, is_last=True)
             return [Footprint()] * (len(self.blocks) - 1) + [whole]
         footprints = []
-        alike: dict[Hashable, tuple[Footprint, torch.Tensor]] = {}
+        alike: dict[tuple[object, ...], tuple[Footprint, torch.Tensor]] = {}
         for number, (module, block) in enumerate(zip(self._modules, self.blocks, strict=True), 1):
             is_last = number == len(self.blocks)
             shapes = tuple((p.shape, p.requires_grad) for p in block.parameters)
@@ -139,11 +147,11 @@ class Sketch:
         return footprints
 
     def _trace(
-        self, forward: Callable[[torch.Tensor], Any], x: torch.Tensor, how: Pass, *, is_last: bool
+        self, module: nn.Module, x: torch.Tensor, how: Pass, *, is_last: bool
     ) -> tuple[Footprint, torch.Tensor]:
         """Also returns a fresh tensor like the output."""
         dtype = torch.float32 if how.widens_gradients else self.dtype
-        buckets = {p: torch.empty(p.shape, dtype=dtype, device=META) for p in forward.parameters()}
+        buckets = {p: torch.empty(p.shape, dtype=dtype, device=META) for p in module.parameters()}
         owed: list[Gradient] = []
 
         def receive(parameter: nn.Parameter, gradient: Gradient) -> None:
@@ -156,7 +164,7 @@ class Sketch:
         hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
         self._tally.clear()
         with Watch(self.dtype, self._device) as watch:
-            output = forward(x)
+            output = module(x)
             output = getattr(output, "logits", output)
             kept, shape, like = watch.alive, output.shape, (output.dtype, output.requires_grad)
             if output.requires_grad:
@@ -169,7 +177,9 @@ class Sketch:
             hook.remove()
         result = torch.empty(shape, dtype=like[0], device=META, requires_grad=like[1])
         sent, collectives = self._tally["bytes"], self._tally["collectives"]
-        footprint = Footprint(kept, watch.peak, watch.alive * bool(owed), result.nbytes, sent, collectives)
+        footprint = Footprint(
+            kept, watch.peak, watch.alive * bool(owed), result.nbytes, sent, collectives, watch.on_heap
+        )
         if is_last:
             slabs = _SLABS_IN_THE_LOSS * 4 * min(_SLAB_ELEMENTS[self._device], result.numel())
             footprint = replace(footprint, peak=max(footprint.peak, kept + slabs))

@@ -40,6 +40,7 @@ class Share:
         self.numel = sum(parameter.numel() for parameter in self._homes)
         self._trained = [parameter for parameter in self._homes if parameter in sketch.groups]
         self.trained_numel = sum(parameter.numel() for parameter in self._trained)
+        self.joined_bytes = sum(4 * Layout.of(p).numel for p in self._trained if p in sketch.joined)
         self._packings: dict[tuple[bool, int], Packing] = {}
 
     @cached_property

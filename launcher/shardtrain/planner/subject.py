@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,7 +35,7 @@ def planner_for(config: Config, working_folder: str) -> Planner:
 def _users_model(settings: UserTarget, seed: int, working_folder: str) -> nn.Module:
     """Each parameter loses its storage as it is registered, so the constructor may use any device."""
 
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.data.to(META), parameter.requires_grad)
 
     try:
@@ -42,9 +43,9 @@ def _users_model(settings: UserTarget, seed: int, working_folder: str) -> nn.Mod
             return objects.bare_model(settings, seed, working_folder)
     except (RuntimeError, NotImplementedError) as error:
         raise Refusal(
-            f"model._target_={settings._target_} cannot be built without its weights' values, so it cannot be "
-            f"planned ({str(error).splitlines()[0]}). Train it for a step, and read peak_memory_bytes in "
-            "summary.json."
+            f"model._target_={settings._target_} cannot be built without its weights' values, so it "
+            f"cannot be planned ({str(error).splitlines()[0]}). Train it for a step, and read "
+            "peak_memory_bytes in summary.json."
         ) from error
 
 

@@ -11,17 +11,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from shardtrain.launch.allocator import _MAPPED_FROM_BYTES
 from shardtrain.training.wide_matmul import replacements
 
 aten = torch.ops.aten
 
 
 class Watch(TorchDispatchMode):
-    """The bytes of the storages made inside it that are alive now, and the most that ever were."""
+    """The bytes of the storages made inside it that are alive now, and the most that ever were.
+
+    `on_heap` is the share of that peak in storages so small that a CPU rank takes them from its heap.
+    """
 
     def __init__(self, dtype: torch.dtype, device: str) -> None:
-        super().__init__()
-        self.alive = self.peak = 0
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.alive = self.peak = self._small = 0
+        self.on_heap = 0.0
         self._dtype, self._widened = dtype, replacements(dtype, torch.device(device))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,7 +43,9 @@ class Watch(TorchDispatchMode):
 
     def _add(self, num_bytes: int) -> None:
         self.alive += num_bytes
-        self.peak = max(self.peak, self.alive)
+        self._small += num_bytes * (abs(num_bytes) < _MAPPED_FROM_BYTES)
+        if self.alive > self.peak:
+            self.peak, self.on_heap = self.alive, self._small / self.alive
 
 
 def _storages(tree: Any) -> set[torch.UntypedStorage]:

@@ -1,0 +1,112 @@
+"""Is `shardtrain plan` within 10% of each rank's measured peak, and quick for a 70B Llama?
+
+python benchmarks/planner.py                 the ten layouts that no constant was fitted to
+python benchmarks/planner.py --calibration   those that the constants in planner/runtime.py were fitted to
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+
+from real_runs import MIB, model, peak_memory, short_runs
+
+from shardtrain.config.arrangement import arrange
+from shardtrain.config.compose import composing
+from shardtrain.planner.subject import planner_for
+
+MAX_ERROR = 0.10
+MAX_SECONDS = 30
+
+GPT2, LLAMA = model("gpt2", 6, 768, 50257, 32), model("llama", 6, 1024, 8192, 16) + "model.num_kv_heads=4 "
+HELD_OUT = {
+    "GPT-2 81M, one rank": GPT2 + "trainer.batch_size=2",
+    "GPT-2 81M, dp 2, ZeRO-2, offload, fp16": GPT2
+    + "trainer.batch_size=2 parallel.dp=2 parallel.zero=2 trainer.offload=cpu trainer.precision=fp16",
+    "GPT-2 81M, dp 2, ZeRO-3, 2 micro-batches": GPT2
+    + "trainer.batch_size=4 trainer.micro_batch_size=1 parallel.dp=2 parallel.zero=3",
+    "GPT-2 81M, pp 2, zero-bubble, bf16": GPT2
+    + "trainer.batch_size=4 parallel.pp=2 parallel.schedule=zero_bubble trainer.precision=bf16",
+    "Llama 83M, dp 2, ZeRO-0, LAMB": LLAMA
+    + "trainer.batch_size=2 parallel.dp=2 parallel.zero=0 optimizer=lamb",
+    "Llama 83M, tp 2, sequence, Lookahead": LLAMA
+    + "trainer.batch_size=4 parallel.tp=2 parallel.sequence=true lookahead.k=2",
+    "Llama 83M, dp 2, pp 2, interleaved, ZeRO-1": LLAMA
+    + "trainer.batch_size=4 parallel.dp=2 parallel.pp=2 parallel.schedule=interleaved",
+    "Llama 83M, one rank, disk offload, bf16": LLAMA
+    + "trainer.batch_size=2 trainer.offload=disk trainer.precision=bf16",
+    "GPT-2 3M, 8,192 tokens a pass": model("gpt2", 8, 128, 8192, 256)
+    + "trainer.batch_size=32 trainer.micro_batch_size=32",
+    "Llama 6M, 4,096 tokens a pass, recompute, dropout": model("llama", 2, 128, 20480, 512)
+    + "trainer.batch_size=8 trainer.micro_batch_size=8 trainer.recompute=true model.dropout=0.1",
+}
+
+SMALL, WIDE = model("gpt2", 2, 64, 1024, 16), model("gpt2", 8, 640, 16384, 32)
+CALIBRATION = {
+    "GPT-2 0.2M, one rank": SMALL + "trainer.batch_size=2",
+    "GPT-2 0.2M, dp 2, fp16": SMALL + "trainer.batch_size=2 parallel.dp=2 trainer.precision=fp16",
+    "GPT-2 0.2M, pp 2": SMALL + "trainer.batch_size=2 parallel.pp=2",
+    "GPT-2 50M, one rank, bf16": WIDE + "trainer.batch_size=2 trainer.precision=bf16",
+    "GPT-2 50M, dp 2, ZeRO-1": WIDE + "trainer.batch_size=2 parallel.dp=2",
+    "GPT-2 50M, dp 2, ZeRO-2": WIDE + "trainer.batch_size=2 parallel.dp=2 parallel.zero=2",
+    "GPT-2 50M, dp 3, ZeRO-3, fp16": WIDE
+    + "trainer.batch_size=3 parallel.dp=3 parallel.zero=3 trainer.precision=fp16",
+    "GPT-2 50M, pp 2, SGD": WIDE + "trainer.batch_size=4 parallel.pp=2 optimizer=sgd",
+    "GPT-2 50M, disk offload": WIDE + "trainer.batch_size=2 trainer.offload=disk",
+    "GPT-2 3M, 2,048 tokens a pass, fp16": model("gpt2", 12, 128, 1024, 64)
+    + "trainer.batch_size=32 trainer.micro_batch_size=32 trainer.precision=fp16",
+    "GPT-2 5M, 2,048 tokens a pass": model("gpt2", 6, 256, 1024, 64)
+    + "trainer.batch_size=32 trainer.micro_batch_size=32",
+    "Llama 3M, 4,096 tokens a pass": model("llama", 6, 192, 2048, 128)
+    + "trainer.batch_size=32 trainer.micro_batch_size=32",
+}
+
+LLAMA_70B = model("llama", 80, 8192, 128256, 4096) + (
+    "model.num_heads=64 model.num_kv_heads=8 model.mlp_width=28672 trainer.precision=bf16 "
+    "trainer.batch_size=2048 --ranks 1024 --memory 80GiB"
+)
+
+
+def worst_error(name: str, overrides: list[str]) -> float:
+    with composing() as composer:
+        config = composer.load(overrides)
+    predicted = planner_for(config, os.getcwd()).forecast(config, arrange(config, 0)).by_world_rank()
+    pairs = zip(predicted, peak_memory(overrides), strict=True)
+    rank, measured = max(pairs, key=lambda pair: abs(pair[0].reported / pair[1] - 1))
+    error = rank.reported / measured - 1
+    runtime = rank.usage["host", "runtime"]
+    sizes = " | ".join(f"{size / MIB:,.0f}" for size in (rank.reported, runtime, measured))
+    print(f"| {name} | {sizes} | {error:+.1%} |", flush=True)
+    return abs(error)
+
+
+def seconds_for_70b() -> float:
+    started, before = time.perf_counter(), os.times()
+    subprocess.run(
+        [sys.executable, "-m", "shardtrain", "plan", *LLAMA_70B.split()], check=True, capture_output=True
+    )
+    seconds, after = time.perf_counter() - started, os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    print(
+        f"A 70B Llama on 1,024 GPUs: {seconds:.1f} s, and {cpu:.1f} s of CPU time (target: {MAX_SECONDS} s)."
+    )
+    return seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--calibration", action="store_true")
+    calibrating = parser.parse_args().calibration
+    print("| Layout (its worst rank) | Predicted, MiB | of which runtime | Measured, MiB | Error |")
+    print("|---|--:|--:|--:|--:|")
+    with short_runs() as common:
+        layouts = CALIBRATION if calibrating else HELD_OUT
+        errors = [worst_error(name, [*common, *overrides.split()]) for name, overrides in layouts.items()]
+    print(f"\n{sum(error <= MAX_ERROR for error in errors)} of {len(errors)} are within {MAX_ERROR:.0%}.")
+    is_quick = calibrating or seconds_for_70b() <= MAX_SECONDS
+    return 0 if is_quick and max(errors) <= MAX_ERROR else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
