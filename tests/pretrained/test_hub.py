@@ -1,7 +1,9 @@
 """Fetching by name, with the real client, from a stand-in for the Hub on this host."""
 
 import hashlib
+import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -71,6 +73,16 @@ def test_shards_are_fetched_once_and_then_need_no_network(tmp_path, requests, mo
     assert requests == ["config.json", hub.INDEX, *shards]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert hub.stored_tensors("owner/tiny").keys() == model.state_dict().keys()
+
+
+def test_no_network_is_refused_without_waiting(requests, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: pytest.fail("it waited to try again"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}/{{repo_id}}/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        with pytest.raises(Refusal, match="Check the name and the network"):
+            hub.read_config("owner/tiny")
 
 
 @pytest.mark.parametrize(

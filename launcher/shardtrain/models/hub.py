@@ -106,10 +106,13 @@ def _read_json(name: str, path: Path) -> dict[str, Any]:
 
 def _download(name: str, file: str, revision: str | None) -> str | None:
     """None if the model has no such file."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     with _hub_faults(name), activity(f"Fetching {file} of {name}"):
         try:
+            if revision is None:
+                # With no network this fails at once, where a download would try again for half a minute.
+                get_hf_file_metadata(hf_hub_url(name, file))
             return str(hf_hub_download(name, file, revision=revision))
         except errors.LocalEntryNotFoundError:
             raise
