@@ -126,7 +126,7 @@ def test_a_users_files_win_over_ours_and_any_group_fits_on_top(load, tmp_path, c
 
 @pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("+recipe=gpt2 parallel.tp=5", 2)])
 def test_help_and_refusals_import_no_torch_and_leave_no_folder(arguments, status, tmp_path):
-    program = "import sys; from shardtrain.cli.main import main; s = main(); sys.exit(9 if 'torch' in sys.modules else s)"
+    program = "import sys, shardtrain.cli.main as m; s = m.main(); exit(9 if 'torch' in sys.modules else s)"
     done = subprocess.run(
         [sys.executable, "-c", program, *arguments.split()], cwd=tmp_path, capture_output=True, text=True
     )

@@ -123,7 +123,7 @@ def test_a_weight_tied_across_stages_counts_once_and_stays_equal(tokens):
 @pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.tp=2"])
 @pytest.mark.parametrize(("norm_type", "norm"), [(1, 7), (2, 5), (3, 91 ** (1 / 3)), ("inf", 4)])
 def test_norms_and_clipping_are_global(layout, norm_type, norm, tokens):
-    """With tp=2 the 3 is in a replicated parameter and the 4 in a split one; with pp=2 they are stages apart."""
+    """With tp=2 the 3 is replicated and the 4 is split. With pp=2 they are on different stages."""
     settings = ["optimizer=sgd", "optimizer.weight_decay=0", "clip.max_norm=1", f"clip.norm_type={norm_type}"]
     request = request_for([*small_model(tokens), *settings, layout])
 

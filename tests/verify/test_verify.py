@@ -35,7 +35,8 @@ def small(tmp_path_factory):
     "layout",
     [
         "parallel.tp=2 parallel.pp=2 parallel.sequence=true model.dropout=0.1 lookahead.k=2 optimizer=lamb",
-        "parallel.dp=2 parallel.pp=2 parallel.zero=3 trainer.precision=fp16 scaler.init_scale=1e6 optimizer=adafactor",
+        "parallel.dp=2 parallel.pp=2 parallel.zero=3 trainer.precision=fp16 scaler.init_scale=1e6 "
+        "optimizer=adafactor",
         "parallel.dp=2 parallel.tp=2 trainer.precision=bf16 trainer.offload=cpu model=llama optimizer=came",
         "parallel.dp=2 parallel.tp=2 trainer.offload=disk optimizer=muon clip.value=0.01 clip.norm_type=1",
         "parallel.dp=2 parallel.zero=2 optimizer=radam param_groups=[{match:'embed.*',frozen:true}]",

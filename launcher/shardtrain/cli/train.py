@@ -96,7 +96,8 @@ def _sweep(composer: Composer, overrides: list[str]) -> int:
         """Returns what a sweeper should minimise."""
         hydra = HydraConfig.get()
         folders.append(Path(hydra.runtime.cwd, hydra.sweep.dir))
-        entry, failure = (Path(hydra.runtime.output_dir), list(hydra.overrides.task)), None
+        entry = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+        failure: ShardtrainError | None = None
         log.info(f"\nJob {hydra.job.num}: {shlex.join(entry[1])}")
         try:
             summary = _run(composer, job)
@@ -111,7 +112,7 @@ def _sweep(composer: Composer, overrides: list[str]) -> int:
                 print_error(str(error))
             return math.inf
         finally:
-            jobs.append(SweepJob(*entry, error=failure and str(failure)))
+            jobs.append(SweepJob(*entry, error=str(failure) if failure else None))
             statuses.append(failure.exit_status if failure else 0)
 
     try:

@@ -87,8 +87,8 @@ def _virtual_stages(config: Config) -> int:
     parallel = config.parallel
     if parallel.schedule == "1f1b" and parallel.virtual_stages not in (AUTO, 1):
         raise Refusal(
-            f"parallel.virtual_stages={parallel.virtual_stages} contradicts parallel.schedule=1f1b, which runs "
-            "one stage a rank. Add parallel.schedule=interleaved."
+            f"parallel.virtual_stages={parallel.virtual_stages} contradicts parallel.schedule=1f1b, "
+            "which runs one stage a rank. Add parallel.schedule=interleaved."
         )
     if parallel.pp == 1:
         return 1

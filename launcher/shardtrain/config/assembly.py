@@ -54,7 +54,7 @@ def assembled(
     """`on_model` sees the plain model, before it is split and its state is allocated."""
     config, sizes = request.config, request.arrangement
     offloads = config.trainer.offload != "none"
-    kernels = ops.select(config.trainer.kernels, [device, *[torch.device("cpu")] * offloads])  # type: ignore[arg-type]
+    kernels = ops.select(config.trainer.kernels, [device, *[torch.device("cpu")] * offloads])
     if config.trainer.offload == "cpu" and device.type == "cpu":
         log.info("There is no GPU here, so offload runs the same copies but frees no memory.")
 

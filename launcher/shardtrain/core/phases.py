@@ -9,6 +9,6 @@ PREFIX = "shardtrain: "
 
 def phase(name: str) -> AbstractContextManager[object]:
     """Costs next to nothing unless the profiler is running."""
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(PREFIX + name)
     return nullcontext()

@@ -48,5 +48,5 @@ class _Pair(torch.autograd.Function):
 
 
 def communicate(x: torch.Tensor, axis: Axis, *, forward: Operation, backward: Operation) -> torch.Tensor:
-    result: torch.Tensor = _Pair.apply(x, axis, forward, backward)
-    return result
+    apply: Callable[..., torch.Tensor] = _Pair.apply
+    return apply(x, axis, forward, backward)

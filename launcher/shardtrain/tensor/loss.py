@@ -1,6 +1,6 @@
 """Cross-entropy over logits that may be split by token. It never gathers them, or widens them whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +23,8 @@ class Vocabulary:
     def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The fp32 sum over counted targets, the same on every rank of the axis."""
         reusable = getattr(logits.grad_fn, "output_is_unsaved", False)
-        loss: torch.Tensor = _CrossEntropy.apply(logits.flatten(0, -2), targets.flatten(), self, reusable)
-        return loss
+        apply: Callable[..., torch.Tensor] = _CrossEntropy.apply
+        return apply(logits.flatten(0, -2), targets.flatten(), self, reusable)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -3,6 +3,7 @@
 import torch
 
 from shardtrain.core.axis import Axis
+from shardtrain.core.compiling import uncompiled
 from shardtrain.core.seeds import default_generator, derive_seed
 from shardtrain.tensor.collectives import add_up, add_up_and_cut, communicate, cut, join, keep
 
@@ -17,7 +18,7 @@ class Region:
         self._entered: tuple[torch.Tensor, int, torch.Tensor] | None = None
         self._private_bits = _PRIVATE | derive_seed("tensor rank", axis.rank)
 
-    @torch.compiler.disable
+    @uncompiled
     def enter(self, x: torch.Tensor) -> torch.Tensor:
         # Layers that read one tensor, like Q, K and V, share one collective.
         if self._entered is None or self._entered[0] is not x or self._entered[1] != x._version:
@@ -26,18 +27,18 @@ class Region:
             self._reseed(x.device, private=True)
         return self._entered[2]
 
-    @torch.compiler.disable
+    @uncompiled
     def leave(self, partial: torch.Tensor) -> torch.Tensor:
         self._entered = None
         self._reseed(partial.device, private=self._sequence)
         forward, backward = (add_up_and_cut, join) if self._sequence else (add_up, keep)
         return communicate(partial, self._axis, forward=forward, backward=backward)
 
-    @torch.compiler.disable
+    @uncompiled
     def split_sequence(self, x: torch.Tensor) -> torch.Tensor:
         return communicate(x, self._axis, forward=cut, backward=join)
 
-    @torch.compiler.disable
+    @uncompiled
     def begin_block(self, device: torch.device) -> None:
         self._entered = None
         self._reseed(device, private=self._sequence)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardtrain.core.axis import Axis
+from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.layout import Layout, even_split
 from shardtrain.core.mesh import Mesh
@@ -127,9 +128,7 @@ class _Splitter:
         tp, part = self._axis.size, size // style.fused
         heads = style.heads or part
         if size % (style.fused * heads):
-            raise Refusal(
-                f"The Plan gives {name} {style.fused} × {heads} heads, which do not divide its {size} features."
-            )
+            raise Refusal(f"The Plan gives {name} {style.fused} × {heads} heads, but it has {size} features.")
         if style.heads is None and part < tp:
             raise Refusal(
                 f"{name} has {part} features, too few for parallel.tp={tp}. Use parallel.tp={part} or less."
@@ -154,7 +153,9 @@ class _Splitter:
     def _replicated(self, parameter: nn.Parameter, *, partial: bool) -> Layout:
         return _shared_by(self._axis, Layout.of(parameter), partial=partial)
 
-    def _assign(self, parameter: nn.Parameter, layout: Layout) -> None:
+    def _assign(self, parameter: torch.Tensor, layout: Layout) -> None:
+        if not isinstance(parameter, nn.Parameter):
+            raise Refusal("A layer with a parametrized weight cannot be split. Use parallel.tp=1.")
         earlier = self._layouts.setdefault(parameter, layout)
         if earlier != layout or earlier.partial_over != layout.partial_over:
             raise Refusal(
@@ -179,7 +180,7 @@ def _uneven_heads(name: str, heads: int, tp: int) -> Refusal:
     )
 
 
-@torch.compiler.disable
+@uncompiled
 def _embed(
     look_up: Callable[[torch.Tensor], torch.Tensor], tokens: range, axis: Axis, ids: torch.Tensor
 ) -> torch.Tensor:

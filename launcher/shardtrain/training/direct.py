@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import Gradient, Product, Rows
 
 
@@ -30,13 +31,13 @@ class DirectGradients:
             ):
                 layer.forward = partial(self._embedding, layer)
 
-    @torch.compiler.disable
-    def _linear(self, layer: nn.Linear, input: torch.Tensor) -> Any:
-        return _Linear.apply(input, layer.weight, layer.bias, partial(self.sink, layer.weight))
+    @uncompiled
+    def _linear(self, layer: Any, input: torch.Tensor) -> torch.Tensor:
+        return _linear(input, layer.weight, layer.bias, partial(self.sink, layer.weight))
 
-    @torch.compiler.disable
-    def _embedding(self, layer: nn.Embedding, input: torch.Tensor) -> Any:
-        return _Embedding.apply(input, layer.weight, layer.padding_idx, partial(self.sink, layer.weight))
+    @uncompiled
+    def _embedding(self, layer: Any, input: torch.Tensor) -> torch.Tensor:
+        return _embedding(input, layer.weight, layer.padding_idx, partial(self.sink, layer.weight))
 
 
 class _Linear(torch.autograd.Function):
@@ -76,3 +77,7 @@ class _Embedding(torch.autograd.Function):
             rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
         ctx.hand_over(Rows(rows, ids))
         return None, None, None, None
+
+
+_linear: Callable[..., torch.Tensor] = _Linear.apply
+_embedding: Callable[..., torch.Tensor] = _Embedding.apply

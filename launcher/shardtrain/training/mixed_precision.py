@@ -77,6 +77,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._divisor = placement.mesh.data.size if placement.losses_are_means else 1
         self.masters = MasterState(placement, policy, self._updater, self.scaler)
         self.store = self.masters.store
+        self._scaling = ops.GradScaling()
         self.zero_grad()
 
     @property

@@ -151,9 +151,9 @@ def _check(model: nn.Module, plan: Plan | None, mesh: Mesh) -> None:
     ):
         if size > 1 and not described:
             raise Refusal(
-                f"parallel.{key}={size} needs to know how {kind} can be split, and it does not say. Give it a "
-                "plan() method that returns a shardtrain.Plan, or use parallel.dp and parallel.zero, "
-                "which work with any model."
+                f"parallel.{key}={size} needs to know how {kind} can be split, and it does not say. "
+                "Give it a plan() method that returns a shardtrain.Plan, or use parallel.dp and "
+                "parallel.zero, which work with any model."
             )
     if plan is not None and mesh.pipeline.size > 1:
         in_blocks = {p for name in plan.block_names(model) for p in model.get_submodule(name).parameters()}

@@ -34,7 +34,7 @@ class Passes:
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
         model.direct.sink = self._store.receive
         self._schedule: Schedule | None = None
-        self._input_shapes: list[torch.Size] = []
+        self._input_shapes: list[list[int]] = []
 
     def train(self, batch: Sequence[MicroBatch], num_targets: int) -> None:
         """Leaves the gradients of the mean loss over the global batch's `num_targets` with the optimizer."""
@@ -60,7 +60,7 @@ class Passes:
             syncing = nullcontext() if number == len(batch) - 1 else self._optimizer.no_sync()
             with syncing, self._store.backward(discard=number in empty):
                 if loss.requires_grad:
-                    loss.backward()  # type: ignore[no-untyped-call]
+                    loss.backward()
 
     def summed_loss(self, micro: MicroBatch) -> torch.Tensor | None:
         """With no gradients and no dropout. Only the last stage gets it."""
@@ -92,8 +92,8 @@ class Passes:
         for micro in batch:
             if _shapes(micro) != self._input_shapes:
                 raise ShardtrainError(
-                    f"A pipeline needs batches of one shape, but one has {list(map(list, _shapes(micro)))} and the "
-                    f"first had {list(map(list, self._input_shapes))}. Pad the samples, or use parallel.pp=1."
+                    f"A pipeline needs batches of one shape, but one has {_shapes(micro)} and the first had "
+                    f"{self._input_shapes}. Pad the samples, or use parallel.pp=1."
                 )
         return self._schedule
 
@@ -126,8 +126,8 @@ class Passes:
         logits, vocabulary = getattr(output, "logits", output), self._model.vocabulary
         if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != targets.shape:
             raise ShardtrainError(
-                f"For input_ids of shape {list(targets.shape)} the model gave {_kind(logits)}. It must return "
-                "logits of shape [batch, position, token], or an object with .logits."
+                f"For input_ids of shape {list(targets.shape)} the model gave {_kind(logits)}. "
+                "It must return logits of shape [batch, position, token], or an object with .logits."
             )
         if vocabulary.axis.size == 1 and (largest := int(targets.max())) >= logits.size(-1):
             raise ShardtrainError(
@@ -151,14 +151,14 @@ def _own_loss(output: Any, num_targets: int) -> torch.Tensor:
     loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", output)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise ShardtrainError(
-            f"With data=custom the model must return its mean loss, or an object with .loss, not {_kind(loss)}."
+            f"With data=custom the model must return its mean loss, or have it in .loss, not {_kind(loss)}."
         )
     loss = loss.float().reshape(())
     return (loss if num_targets else loss.nan_to_num(0, 0, 0)) * num_targets
 
 
-def _shapes(micro: MicroBatch) -> list[torch.Size]:
-    return [leaf.shape for leaf in tree_leaves(micro.inputs) if isinstance(leaf, torch.Tensor)]
+def _shapes(micro: MicroBatch) -> list[list[int]]:
+    return [list(leaf.shape) for leaf in tree_leaves(micro.inputs) if isinstance(leaf, torch.Tensor)]
 
 
 def _kind(value: object) -> str:

@@ -48,7 +48,7 @@ def wide_matmuls(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
 
 
 def _is_native(dtype: torch.dtype) -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in _NATIVE_WITH[dtype])
 
 

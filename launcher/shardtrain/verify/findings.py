@@ -50,7 +50,8 @@ class Findings:
             if names := [name for name, difference in differences.items() if not difference <= limit]:
                 others = f", as do {len(names) - 1} more" * (len(names) > 1)
                 found.append(
-                    f"the {what} of {names[0]} differs by {differences[names[0]]:.1e} (limit {limit:.0e}){others}"
+                    f"the {what} of {names[0]} differs by {differences[names[0]]:.1e} "
+                    f"(limit {limit:.1e}){others}"
                 )
         if self.unequal_copies:
             found.append(f"ranks hold different copies of {self.unequal_copies[0]}")

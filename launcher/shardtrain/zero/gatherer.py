@@ -126,8 +126,8 @@ class Gatherer:
                 tensor = tensor.clone()
             if not tensor.requires_grad:
                 return tensor
-            marked: torch.Tensor = _OnBackward.apply(tensor, lambda: self._retrace(call))
-            return marked
+            apply: Callable[..., torch.Tensor] = _OnBackward.apply
+            return apply(tensor, lambda: self._retrace(call))
 
         output = tree_map_only(torch.Tensor, mark, output)
         self._residency.release(call.buckets)

@@ -112,7 +112,7 @@ class Spill:
 
     @contextmanager
     def streaming(self, owners: Sequence[Hashable]) -> Iterator[Callable[[int], None]]:
-        """For an update that takes `owners` in order. Call the result with each one's index when it is done."""
+        """For an update that takes `owners` in order. Call the result as each one is done."""
         files = [self._files.get(owner) for owner in owners]
 
         def read_ahead(index: int) -> None:

@@ -109,7 +109,7 @@ class Store:
 
     def owned_rows(self, parameter: nn.Parameter) -> torch.Tensor:
         bucket, index = self._places[parameter]
-        return torch.atleast_1d(parameter.detach())[bucket.partition.owned_rows[index]]
+        return parameter.detach().view(parameter.shape or (1,))[bucket.partition.owned_rows[index]]
 
     @contextmanager
     def backward(
