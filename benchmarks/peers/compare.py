@@ -1,0 +1,168 @@
+"""shardtrain beside DDP, FSDP2 and DeepSpeed, in alternating rounds. Prints Markdown tables."""
+
+import argparse
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from running import GPT2_SMALL, Case, run, shardtrain_command, watch
+
+# FSDP2's fp16 needs minutes for a step of GPT-2 small on a CPU.
+SMALL = {"num_layers": 4, "num_heads": 4, "width": 256, "context_length": 256, "vocab_size": 4096}
+LARGE_CASES = {
+    "shardtrain ZeRO-2, offload": Case("shardtrain", 2, offload=True),
+    "DDP": Case("ddp"),
+    "FSDP2, no reshard": Case("fsdp2", 2, offload=True),
+    "DeepSpeed ZeRO-2, offload": Case("deepspeed", 2, offload=True),
+    "shardtrain ZeRO-3": Case("shardtrain", 3),
+    "FSDP2": Case("fsdp2", 3),
+    "DeepSpeed ZeRO-3": Case("deepspeed", 3),
+    "shardtrain ZeRO-2, offload, fp16": Case("shardtrain", 2, offload=True, precision="fp16"),
+}
+SMALL_CASES = {
+    "small model: shardtrain fp16": Case("shardtrain", 2, precision="fp16", model=SMALL),
+    "small model: FSDP2 fp16": Case("fsdp2", 2, precision="fp16", model=SMALL),
+}
+
+
+def table(head, rows):
+    for row in head, ["---"] * len(head), *rows:
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+def spread(values, digits):
+    return f"{median(values):.{digits}f} ({min(values):.{digits}f}–{max(values):.{digits}f})"
+
+
+def steady_times(results):
+    """The first step of a run allocates, so it is left out."""
+    return [line["step_seconds"] for result in results for line in result.metrics[1:]]
+
+
+def peak(results):
+    return median(max(result.summary["peak_memory_bytes"]) for result in results)
+
+
+def compare(flags):
+    cases = {
+        name: replace(case, steps=flags.steps)
+        for name, case in (LARGE_CASES | SMALL_CASES).items()
+        if (case.trainer != "deepspeed" or flags.deepspeed_python) and flags.only in name
+    }
+    results, rates = defaultdict(list), []
+    for number in range(flags.rounds):
+        rates.append(sum(run(Case("matmul")).summary["flops"]))
+        for name in list(cases)[:: -1 if number % 2 else 1]:
+            results[name].append(run(cases[name], flags.deepspeed_python))
+            print(
+                f"round {number + 1}, {name}: {median(steady_times(results[name][-1:])):.2f} s",
+                file=sys.stderr,
+            )
+
+    seconds, rate = {name: median(steady_times(results[name])) for name in cases}, median(rates)
+    shares = {name: case.flops / seconds[name] / rate for name, case in cases.items()}
+    print(f"Matmul rate of both ranks: {spread([r / 1e9 for r in rates], 0)} GFLOP/s.\n")
+    table(
+        [
+            "Trainer",
+            "Step, s (range)",
+            "Share of matmul rate",
+            "Peak a rank, GB",
+            "First step after, s",
+            "Last loss",
+        ],
+        [
+            [
+                name,
+                spread(steady_times(runs), 2),
+                f"{shares[name]:.0%}",
+                f"{peak(runs) / 1e9:.2f}",
+                f"{median(result.first_step_after for result in runs):.1f}",
+                f"{runs[0].metrics[-1]['loss']:.4f}",
+            ]
+            for name, runs in results.items()
+        ],
+    )
+    if len(cases) == len(LARGE_CASES | SMALL_CASES):
+        ratios(seconds, {name: peak(runs) for name, runs in results.items()}, shares)
+    else:
+        print("Some trainers were left out, so there are no ratios. `make bench` installs DeepSpeed.")
+
+
+def ratios(seconds, peaks, shares):
+    two, ddp, fsdp_two, deep_two, three, fsdp_three, deep_three, half = LARGE_CASES
+    small, small_peer = SMALL_CASES
+    rows = [
+        ("ZeRO-2 with offload: speed against DeepSpeed", seconds[deep_two] / seconds[two], "≥", 1.5),
+        ("ZeRO-2 with offload: speed against FSDP2", seconds[fsdp_two] / seconds[two], "≥", 1.25),
+        ("ZeRO-2 with offload: speed against DDP", seconds[ddp] / seconds[two], "≥", 1),
+        (
+            "ZeRO-3: speed against the faster peer",
+            min(seconds[fsdp_three], seconds[deep_three]) / seconds[three],
+            "≥",
+            1.4,
+        ),
+        ("ZeRO-3: time against the matmul floor", 1 / shares[three], "≤", 1.1),
+        (
+            "Stage 2: memory against the leanest peer",
+            peaks[two] / min(peaks[fsdp_two], peaks[deep_two]),
+            "≤",
+            0.75,
+        ),
+        (
+            "Stage 3: memory against the leanest peer",
+            peaks[three] / min(peaks[fsdp_three], peaks[deep_three]),
+            "≤",
+            0.6,
+        ),
+        ("fp16: speed against our fp32", seconds[two] / seconds[half], "≥", 0.9),
+        ("fp16: speed against FSDP2's, small model", seconds[small_peer] / seconds[small], "≥", 10),
+        ("ZeRO-2 with offload: share of the matmul rate", shares[two], "≥", 0.85),
+    ]
+    table(
+        ["Ratio", "Measured", "Target", ""],
+        [
+            [name, f"{value:.2f}", f"{sign} {goal}", "met" if (value >= goal) == (sign == "≥") else "missed"]
+            for name, value, sign, goal in rows
+        ],
+    )
+
+
+def startup(flags):
+    times = []
+    for _ in range(flags.rounds + 1):
+        with tempfile.TemporaryDirectory() as folder:
+            command = shardtrain_command(folder, ["+recipe=tiny", "parallel.dp=2", "trainer.steps=10"])
+            times.append(watch([(command, {})], Path(folder)).first_step_after)
+    # The first run fills the caches.
+    print(f"+recipe=tiny on two ranks: first step after {spread(times[1:], 1)} s.\n")
+
+
+def growth(flags):
+    rows = []
+    for layers, steps in (4, 10), (40, 10), (4, 100):
+        model = GPT2_SMALL | SMALL | {"num_layers": layers}
+        results = [run(Case("shardtrain", 2, offload=True, model=model, seq_len=128, steps=steps))]
+        times = median(steady_times(results)), results[0].first_step_after
+        rows.append(
+            [str(layers), str(steps), f"{times[0]:.3f}", f"{times[1]:.1f}", f"{peak(results) / 1e9:.2f}"]
+        )
+    table(["Layers", "Steps", "Step, s", "First step after, s", "Peak a rank, GB"], rows)
+
+
+if __name__ == "__main__":
+    parts = {"compare": compare, "startup": startup, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=parts, help="run just this one")
+    parser.add_argument("--only", default="", help="compare just the trainers with this in their names")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
+    flags = parser.parse_args()
+    for name, part in parts.items():
+        if flags.part in (None, name):
+            part(flags)

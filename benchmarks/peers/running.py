@@ -1,0 +1,125 @@
+"""Starts one trainer for a few steps, and reads back what it measured."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from shardtrain.launch.devices import num_visible_gpus, threads_per_rank
+
+HERE = Path(__file__).parent
+GPT2_SMALL = {"num_layers": 12, "num_heads": 12, "width": 768, "context_length": 1024, "vocab_size": 50257}
+# shardtrain tunes its allocator by itself. The peers gain from the same settings, so they get them.
+PEER_ENVIRONMENT = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(8 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    trainer: str
+    stage: int = 0
+    offload: bool = False
+    precision: str = "fp32"
+    model: dict = field(default_factory=lambda: GPT2_SMALL)
+    batch_size: int = 4
+    seq_len: int = 256
+    ranks: int = 2
+    steps: int = 4
+
+    @property
+    def flops(self):
+        """Of the matrix products in a step, counting half of attention's, which is causal."""
+        layers, width = self.model["num_layers"], self.model["width"]
+        weights = (12 * layers * width + self.model["vocab_size"]) * width
+        return 6 * (weights + layers * width * self.seq_len) * self.batch_size * self.seq_len
+
+
+@dataclass(frozen=True)
+class Result:
+    first_step_after: float | None
+    metrics: list[dict]
+    summary: dict
+
+
+def run(case, deepspeed_python=None):
+    cuda = num_visible_gpus() >= case.ranks
+    with tempfile.TemporaryDirectory() as name:
+        folder, tokens = Path(name) / "run", Path(name) / "tokens.npy"
+        folder.mkdir()
+        size = case.batch_size * case.seq_len * case.steps + 1
+        np.save(
+            tokens, np.random.default_rng(0).integers(case.model["vocab_size"], size=size, dtype=np.uint16)
+        )
+        if case.trainer == "shardtrain":
+            return watch([(shardtrain_command(folder, _overrides(case, tokens, cuda)), {})], folder)
+        python = Path(deepspeed_python if case.trainer == "deepspeed" else sys.executable)
+        job = json.dumps(asdict(case) | {"tokens": str(tokens), "folder": str(folder), "cuda": cuda})
+        command = [python, HERE / "worker.py", job]
+        return watch([(command, variables) for variables in _rank_variables(case.ranks, python)], folder)
+
+
+def shardtrain_command(folder, overrides):
+    return [sys.executable, "-m", "shardtrain", *overrides, f"hydra.run.dir={folder}"]
+
+
+def watch(commands, folder):
+    metrics, started, first_step_after = folder / "metrics.jsonl", time.perf_counter(), None
+    with tempfile.TemporaryFile("w+") as output:
+        processes = [
+            subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
+            for command, variables in commands
+        ]
+        try:
+            while any(p.poll() is None for p in processes) and not any(p.returncode for p in processes):
+                if first_step_after is None and metrics.exists() and metrics.stat().st_size:
+                    first_step_after = time.perf_counter() - started
+                time.sleep(0.02 if first_step_after is None else 0.2)
+        finally:
+            for process in processes:
+                process.kill()
+        if any(process.wait() for process in processes):
+            output.seek(0)
+            sys.exit(f"{commands[0][0]} failed:\n{output.read()[-4000:]}")
+    lines = metrics.read_text().splitlines() if metrics.exists() else []
+    return Result(
+        first_step_after, list(map(json.loads, lines)), json.loads((folder / "summary.json").read_text())
+    )
+
+
+def _overrides(case, tokens, cuda):
+    return [
+        *(f"model.{key}={value}" for key, value in case.model.items()),
+        *(f"data.path={tokens}", f"data.seq_len={case.seq_len}", "data.shuffle=false", "data.val_fraction=0"),
+        *(f"parallel.dp={case.ranks}", f"parallel.zero={case.stage}", f"trainer.precision={case.precision}"),
+        *(f"trainer.steps={case.steps}", f"trainer.batch_size={case.batch_size}", "checkpoint.every=0"),
+        f"trainer.micro_batch_size={case.batch_size // case.ranks}",
+        f"trainer.offload={'cpu' if case.offload else 'none'}",
+        f"trainer.device={'cuda' if cuda else 'cpu'}",
+        *("optimizer.lr=1e-4", "lr_schedule=constant", "lr_schedule.warmup_steps=0"),
+    ]
+
+
+def _rank_variables(ranks, python):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    for rank in range(ranks):
+        yield PEER_ENVIRONMENT | {
+            **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "OMP_NUM_THREADS": str(threads_per_rank(ranks)),
+            "PYTHONPATH": str(HERE.parent.parent / "launcher"),
+            "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
+        }

@@ -1,0 +1,151 @@
+"""One rank of a peer trainer. It has shardtrain's model, first weights, batches and optimizer settings."""
+
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from shardtrain.core.layout import Layout
+from shardtrain.models.gpt2 import GPT2
+from shardtrain.models.initial import seeded_weights
+
+ADAMW = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8}
+
+
+def groups(model):
+    return [
+        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+    ]
+
+
+def loss_of(model, samples):
+    return F.cross_entropy(model(samples[:, :-1]).flatten(0, 1).float(), samples[:, 1:].flatten())
+
+
+def torch_step(model, loss_scale=1.0):
+    optimizer = torch.optim.AdamW(groups(model), fused=True, **ADAMW)
+
+    def step(samples):
+        loss = loss_of(model, samples)
+        (loss * loss_scale).backward()
+        # A fixed scale, folded into the clip, spares the peer a pass of unscaling. Adam is blind to it.
+        torch.nn.utils.clip_grad_norm_(model.parameters(), loss_scale, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def ddp(model, job, device):
+    wrap = torch.nn.parallel.DistributedDataParallel
+    return torch_step(wrap(model.to(device), gradient_as_bucket_view=True))
+
+
+def fsdp2(model, job, device):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    half = job["precision"] == "fp16"
+    options = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
+    options["reshard_after_forward"] = job["stage"] == 3
+    if half:
+        options["mp_policy"] = MixedPrecisionPolicy(torch.float16, torch.float32)
+    # With no GPU its state is on the host already, and asking for offload would only add copies.
+    if job["offload"] and device.type == "cuda":
+        options["offload_policy"] = CPUOffloadPolicy()
+    for block in model.blocks:
+        fully_shard(block, **options)
+    # The root keeps the tied embedding gathered from forward to backward.
+    fully_shard(model, **options | {"reshard_after_forward": False})
+    return torch_step(model, 1024.0 if half else 1.0)
+
+
+def deepspeed(model, job, device):
+    import deepspeed
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    zero = {"stage": job["stage"], "reduce_bucket_size": 2**23, "allgather_bucket_size": 2**23}
+    if job["offload"]:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    on_host = job["offload"] or device.type == "cpu"
+    model = model.to(device)
+    if on_host:
+        optimizer = DeepSpeedCPUAdam(groups(model), **ADAMW)
+    else:
+        optimizer = torch.optim.AdamW(groups(model), fused=True, **ADAMW)
+    config = {
+        "train_micro_batch_size_per_gpu": job["batch_size"] // dist.get_world_size(),
+        "gradient_clipping": 1.0,
+        "zero_optimization": zero,
+        "steps_per_print": 10**9,
+    }
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def step(samples):
+        loss = loss_of(engine, samples)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def matmul_rate(device):
+    """fp32 FLOP/s of this rank while the others do the same: the best of several square products."""
+    size = 8192 if device.type == "cuda" else 2048
+    a, b, out = (torch.randn(size, size, device=device) for _ in range(3))
+    times = []
+    for _ in range(8):
+        dist.barrier()
+        started = time.perf_counter()
+        torch.mm(a, b, out=out)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def train(job, device):
+    rank, world_size, folder = dist.get_rank(), dist.get_world_size(), Path(job["folder"])
+    model = GPT2(**job["model"])
+    source = seeded_weights(model.initial_distribution, 0)
+    for name, parameter in model.named_parameters():
+        parameter.data = source(Layout.whole(name, parameter.shape))
+    step = {"ddp": ddp, "fsdp2": fsdp2, "deepspeed": deepspeed}[job["trainer"]](model, job, device)
+    tokens, length = torch.from_numpy(np.load(job["tokens"]).astype(np.int64)), job["seq_len"]
+    for batch in tokens.unfold(0, length + 1, length).split(job["batch_size"])[: job["steps"]]:
+        started = time.perf_counter()
+        loss = step(batch.chunk(world_size)[rank].to(device)).detach()
+        dist.all_reduce(loss)
+        line = {"loss": loss.item() / world_size, "step_seconds": time.perf_counter() - started}
+        if rank == 0:
+            with (folder / "metrics.jsonl").open("a") as file:
+                print(json.dumps(line), file=file)
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main():
+    job = json.loads(sys.argv[1])
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if job["cuda"] else torch.device("cpu")
+    if job["cuda"]:
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if job["cuda"] else "gloo")
+    key = "flops" if job["trainer"] == "matmul" else "peak_memory_bytes"
+    results = [None] * dist.get_world_size()
+    dist.all_gather_object(results, matmul_rate(device) if key == "flops" else train(job, device))
+    if dist.get_rank() == 0:
+        (Path(job["folder"]) / "summary.json").write_text(json.dumps({key: results}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
