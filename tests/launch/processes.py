@@ -1,5 +1,6 @@
 """Watches processes that a test has started."""
 
+import socket
 import time
 from pathlib import Path
 
@@ -16,6 +17,21 @@ def wait_until(condition, seconds):
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
         time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def run_to_end(processes):
+    try:
+        for process in processes:
+            process.start()
+        wait_until(lambda: not any(process.is_alive() for process in processes), 300)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def noted_pids(folder):

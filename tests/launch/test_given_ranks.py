@@ -2,7 +2,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,12 +11,7 @@ import pytest
 
 import support.ranks  # noqa: F401  (It has the fork server load torch.)
 from launch import given_rank
-from launch.processes import is_running, noted_pids, wait_until
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from launch.processes import free_port, is_running, noted_pids, run_to_end, wait_until
 
 
 def results(folder, rank):
@@ -40,13 +34,7 @@ def srun(folder, *jobs_of_each_rank):
         )
         for rank, jobs in enumerate(jobs_of_each_rank)
     ]
-    try:
-        for task in tasks:
-            task.start()
-        wait_until(lambda: not any(task.is_alive() for task in tasks), 120)
-    finally:
-        for task in tasks:
-            task.kill()
+    run_to_end(tasks)
     return [task.exitcode for task in tasks], (folder / "output").read_text()
 
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,15 +11,10 @@ import numpy as np
 import pytest
 
 import support.ranks  # noqa: F401  (It has the fork server load torch.)
-from launch.processes import wait_until
+from launch.processes import free_port, run_to_end
 from resume.runs import GPT, LINE, TROUBLED, assert_identical, contents, furnish, saved_steps, task
 
 TWO_RANKS = f"{TROUBLED} parallel.dp=2"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def srun(arguments, folders=(".", "."), **variables):
@@ -35,13 +29,7 @@ def srun(arguments, folders=(".", "."), **variables):
         )
         for rank, folder in enumerate(folders)
     ]
-    try:
-        for process in tasks:
-            process.start()
-        wait_until(lambda: not any(process.is_alive() for process in tasks), 300)
-    finally:
-        for process in tasks:
-            process.kill()
+    run_to_end(tasks)
     assert tasks[0].exitcode == tasks[1].exitcode, output.read_text()
     return tasks[0].exitcode, output.read_text()
 

@@ -132,10 +132,14 @@ def test_an_earlier_step_goes_on_in_a_new_folder(command, died, finished):
     )
 
 
-def test_a_step_folder_is_enough(command, finished):
-    shutil.copytree(step_folder(finished(GPT), 4), "alone")
-    command("resume alone hydra.run.dir=new")
-    assert_identical("new", finished(GPT), after=4)
+def test_a_step_folder_is_enough(command):
+    Path("text.txt").write_text(" ".join(f"word{n * n % 89}" for n in range(400)))
+    command(f"{GPT} data.path=text.txt lr_schedule=constant trainer.steps=2 hydra.run.dir=run")
+    command("resume run trainer.steps=6")
+    shutil.copytree(step_folder("run", 4), "alone")
+    Path("run").rename("elsewhere")
+    command("resume alone")
+    assert_identical("alone-resumed", "elsewhere", after=4)
 
 
 def test_lookahead_counts_on(command):

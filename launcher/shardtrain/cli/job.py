@@ -46,7 +46,9 @@ def check_job(config: Config, run_dir: Path | None = None) -> Arrangement:
     if source not in (None, AUTO) and not (run_dir and run_folder.has_checkpoint(run_dir)):
         run_folder.check_source(Path(str(source)))
     return arrange(
-        config, num_visible_gpus() if config.trainer.device != "cpu" else 0, given and given.world_size
+        config,
+        num_visible_gpus() if config.trainer.device != "cpu" else 0,
+        given.world_size if given else None,
     )
 
 
@@ -78,7 +80,7 @@ def run_job(
     with (
         _claimed(run_dir, continuing),
         _closing_up(run_dir, config, resuming),
-        logging_to(log_file, visible=is_leader(), rank=given and given.rank),
+        logging_to(log_file, visible=is_leader(), rank=given.rank if given else None),
     ):
         for warning in warnings_for(config, arrangement, overridden):
             log.warning(warning)
@@ -176,7 +178,7 @@ def _way_on(run_dir: Path, config: Config, error: ShardtrainError) -> str:
 
 def _fingerprint(request: Request) -> dict[str, str]:
     """Paths may differ between hosts, so the tokens stand in for them."""
-    entries = {}
+    entries: dict[str, str] = {}
     for name, section in request.config.as_dict().items():
         items = section.items() if isinstance(section, dict) else [("", section)]
         entries |= {f"{name}.{key}".rstrip("."): json.dumps(value) for key, value in items}

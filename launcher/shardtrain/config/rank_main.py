@@ -83,7 +83,7 @@ def _starting_point(request: Request, world: Axis) -> Checkpoint | None:
             log.warning(run_folder.STARTS_AGAIN)
         if found is None and source not in (None, AUTO):
             found = run_folder.open_checkpoint(Path(str(source)))
-    path = world.all_gather_objects(found and found.path)[0]
+    path = world.all_gather_objects(found.path if found else None)[0]
     checkpoint = None if path is None else Checkpoint.open(path)
     steps = request.config.trainer.steps
     if checkpoint is not None and checkpoint.step > steps:
@@ -117,7 +117,7 @@ def _fixed_settings(request: Request, assembly: Assembly) -> dict[str, Any]:
 
 def _saved_config(request: Request) -> str:
     """Lets a step's folder say what model it holds. It is YAML text, because JSON has no infinity."""
-    values = request.config.as_dict()
+    values = run_folder.kept_config(request.run_dir, request.config)
     if not isinstance(request.model, UserTarget):
         values["model"] = asdict(request.model)
     return yaml.safe_dump(values, sort_keys=False)

@@ -111,16 +111,20 @@ def read_about(run_dir: Path) -> dict[str, Any]:
     return about
 
 
-def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
-    """Keeps what `shardtrain resume` needs to start the run again."""
+def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
+    """A resumed run uses its own copy of the tokenizer, but its config still says where that came from."""
     values = config.as_dict()
     if values["data"].get("tokenizer") == str(run_dir / TOKENIZER):
-        # A resumed run uses its own copy, and the config goes on saying where that came from.
         with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
             values["data"]["tokenizer"] = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]["tokenizer"]
+    return values
+
+
+def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
+    """Keeps what `shardtrain resume` needs to start the run again."""
     about = {"format_version": FORMAT_VERSION, "working_folder": working_folder}
     replace_file(run_dir / ABOUT, [json.dumps(about, indent=2).encode(), b"\n"])
-    write_yaml(run_dir / CONFIG, values)
+    write_yaml(run_dir / CONFIG, kept_config(run_dir, config))
 
 
 def record_request(request: Request) -> None:
