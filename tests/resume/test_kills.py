@@ -2,7 +2,6 @@
 
 import os
 import random
-import shlex
 import signal
 import subprocess
 import sys
@@ -15,23 +14,78 @@ import pytest
 from launch.processes import is_running, wait_until
 from resume.runs import GPT, assert_identical
 
-STEPS = 12
+STEPS = 10
 RUN = (
-    f"{GPT} trainer.steps={STEPS} parallel.dp=2 parallel.zero=2 model.dropout=0.1 lookahead.k=5 "
-    "trainer.precision=fp16 scaler.init_scale=262144 scaler.growth_interval=3"
+    f"{GPT} trainer.steps={STEPS} trainer.eval_every=5 model.num_layers=1 parallel.dp=2 parallel.zero=2 "
+    "model.dropout=0.1 lookahead.k=3 trainer.precision=fp16 scaler.init_scale=262144 scaler.growth_interval=3"
 )
-VICTIMS = ("rank 0", "the parent", "rank 1", "a restarted rank", "the parent")
-QUICK = 3
+VICTIMS = ("a rank", "a restarted rank", "a rank", "the parent")
+MOMENTS = ("step", "save", "start", "save", "step")
+SERVE = """
+import os, sys
+from pathlib import Path
+from shardtrain.cli.main import main
+for line in sys.stdin:
+    folder, arguments = line.split("\\t")
+    os.chdir(folder)
+    output = os.open("output", os.O_WRONLY | os.O_CREAT)
+    os.dup2(output, 1), os.dup2(output, 2)
+    sys.argv[1:] = arguments.split()
+    Path("status").write_text(f"{main()}\\n")
+"""
 
 
-def processes_of(session):
-    """The command is the leader of a new session, which its orphans stay in."""
-    found = []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with suppress(ProcessLookupError):
-            if os.getsid(pid) == session and is_running(pid):
-                found.append(pid)
-    return found
+class Parent:
+    """Runs one command after another until it is killed, so that torch need not load for each.
+
+    It leads a new session, in which its orphans would stay.
+    """
+
+    process = None
+
+    def start(self, folder, arguments):
+        if self.process is None or self.process.poll() is not None:
+            self.end()
+            command = [sys.executable, "-c", SERVE]
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        self.folder = folder
+        self.process.stdin.write(f"{folder}\t{arguments}\n".encode())
+
+    def status(self):
+        """None while the command runs."""
+        written = read(self.folder / "status")
+        return int(written) if written.endswith("\n") else self.process.poll()
+
+    def family(self):
+        found = []
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(ProcessLookupError):
+                if os.getsid(pid) == self.process.pid and is_running(pid):
+                    found.append(pid)
+        return found
+
+    def end(self):
+        if self.process is not None:
+            if self.family():
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.stdin.close()
+            self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def parent():
+    yield (one := Parent())
+    one.end()
+
+
+def read(file):
+    return file.read_text() if file.exists() else ""
+
+
+def ranks_of(run):
+    """Each rank's process id, from the log."""
+    lines = map(str.split, read(run / "shardtrain.log").splitlines())
+    return [int(words[6]) for words in lines if words[5:6] == ["Process"]]
 
 
 def shared_memory_of(pids):
@@ -44,87 +98,63 @@ def shared_memory_of(pids):
     return {name for name in names if name.startswith("/dev/shm/")}
 
 
-def wait_for_moment(rng, seed, run, process):
-    """Of five moments, two fall in a save, two anywhere in a step, and one in the start."""
-
-    def reached(condition):
+def wait_for_moment(moment, rng, run, parent):
+    def reach(condition, pause=0.001):
         deadline = time.monotonic() + 300
-        while not condition() and process.poll() is None:
+        while not condition() and parent.status() is None:
             assert time.monotonic() < deadline
-            time.sleep(0.0005)
+            time.sleep(pause)
 
-    def has_line(text):
-        return (run / "metrics.jsonl").exists() and text in (run / "metrics.jsonl").read_text()
-
-    reached(lambda: len(ranks_of(run)) == 2)
-    assert len(ranks_of(run)) == 2, Path("output").read_text()
-    kind = ("save", "step", "save", "step", "start")[(seed + seed // 5) % 5]
-    if kind == "save":
-        name = f"step_{rng.randrange(2, STEPS - 2, 2):08d}"
-        reached(lambda: any((run / "checkpoints" / f"{name}{end}").exists() for end in (".partial", "")))
-    elif kind == "step":
-        step = rng.randrange(1, STEPS - 3)
-        reached(lambda: has_line(f'"step": {step},'))
-    time.sleep(rng.uniform(0, {"save": 0.01, "step": 0.03, "start": 0.2}[kind]))
+    reach(lambda: len(ranks_of(run)) == 2, 0.02)
+    assert len(ranks_of(run)) == 2, read(parent.folder / "output")
+    if moment == "save":
+        name = f"step_{rng.randrange(2, STEPS - 1, 2):08d}"
+        reach(lambda: any((run / "checkpoints" / f"{name}{end}").exists() for end in (".partial", "")))
+    elif moment == "step":
+        step = rng.randrange(1, STEPS - 1)
+        reach(lambda: f'"step": {step},' in read(run / "metrics.jsonl"))
+    time.sleep(rng.uniform(0, {"save": 0.01, "step": 0.03, "start": 0.2}[moment]))
 
 
-def ranks_of(run):
-    """Each rank's process id, from the log."""
-    log = run / "shardtrain.log"
-    lines = [line.split() for line in log.read_text().splitlines()] if log.exists() else []
-    return {int(words[3][:-1]): int(words[6]) for words in lines if words[5:6] == ["Process"]}
-
-
-def kill_a_run(seed, run):
-    """Returns what `run` then held, or None if it had finished first, as it may on a busy machine."""
-    rng, victim = random.Random(seed), VICTIMS[seed % len(VICTIMS)]
-    restarts = int(victim == "a restarted rank")
-    overrides = (
-        f"{RUN} hydra.run.dir={run} checkpoint.keep={rng.choice([1, 2])} trainer.max_restarts={restarts}"
-    )
-    with Path("output").open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "shardtrain", *shlex.split(overrides)],
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    try:
-        wait_for_moment(rng, seed, run, process)
-        pids = {"the parent": process.pid, **{f"rank {rank}": pid for rank, pid in ranks_of(run).items()}}
-        held, shared_memory = None, set()
-        with suppress(ProcessLookupError):
-            # Stopped first, so that looking around does not move the moment.
-            os.kill(target := pids[f"rank {rng.randrange(2)}" if restarts else victim], signal.SIGSTOP)
-            held = sorted(path.name for path in run.glob("checkpoints/*"))
-            shared_memory = shared_memory_of(processes_of(process.pid))
-            os.kill(target, signal.SIGKILL)
-        status = process.wait(300)
-        wait_until(lambda: not processes_of(process.pid), 10)
-    finally:
-        for pid in processes_of(process.pid):
-            os.kill(pid, signal.SIGKILL)
-        process.wait()
+def kill_a_run(parent, seed, victim, folder):
+    """Returns the checkpoints at that moment, or None if the run had finished, as on a busy machine."""
+    rng, run, restarts = random.Random(seed), folder / "run", int(victim == "a restarted rank")
+    folder.mkdir()
+    options = f"checkpoint.keep={rng.choice([1, 2])} trainer.max_restarts={restarts}"
+    parent.start(folder, f"{RUN} {options} data.path=../tokens.npy hydra.run.dir=run")
+    wait_for_moment(MOMENTS[seed % len(MOMENTS)], rng, run, parent)
+    target = parent.process.pid if victim == "the parent" else rng.choice(ranks_of(run))
+    held, shared_memory = None, set()
+    with suppress(ProcessLookupError):
+        os.kill(target, signal.SIGSTOP)  # So that looking around does not move the moment.
+        held = sorted(path.name for path in run.glob("checkpoints/*"))
+        shared_memory = shared_memory_of(parent.family())
+        os.kill(target, signal.SIGKILL)
+    wait_until(lambda: parent.status() is not None, 300)
+    # A parent that lives keeps its idle fork server.
+    wait_until(lambda: len(parent.family()) == (0 if victim == "the parent" else 2), 10)
     assert not [name for name in shared_memory if os.path.exists(name)]
-    said = Path("output").read_text()
-    if status == 0 and "was killed" not in said:
+    said = read(folder / "output")
+    if parent.status() == 0 and "was killed" not in said:
         return None
-    assert status == (-signal.SIGKILL if victim == "the parent" else 1 - restarts), said
+    assert parent.status() == (-signal.SIGKILL if victim == "the parent" else 1 - restarts), said
     assert victim == "the parent" or said.count("was killed by SIGKILL") == 1, said
     return held
 
 
 @pytest.mark.parametrize(
-    "seed",
-    [*(pytest.param(seed, id=f"quick{seed}") for seed in range(QUICK))]
-    + [pytest.param(seed, marks=pytest.mark.faults) for seed in range(50)],
+    "seeds",
+    [pytest.param(range(4), id="a few")]
+    + [pytest.param([seed], marks=pytest.mark.faults, id=str(seed)) for seed in range(50)],
 )
-def test_a_killed_run_ends_as_the_unbroken_one(command, finished, seed, record_property):
-    for run in map(Path, ("first", "second", "third")):
-        if (held := kill_a_run(seed, run)) is not None:
-            break
-    assert held is not None, "every run finished before its moment"
-    record_property("held at the kill", held)
-    if VICTIMS[seed % len(VICTIMS)] != "a restarted rank":
-        command(f"resume {run}")
-    assert_identical(run, finished(RUN))
+def test_a_killed_run_ends_as_the_unbroken_one(command, finished, parent, tmp_path, record_property, seeds):
+    for seed in seeds:
+        victim = VICTIMS[seed % len(VICTIMS)]
+        for folder in (tmp_path / f"seed{seed}_try{number}" for number in range(3)):
+            if (held := kill_a_run(parent, seed, victim, folder)) is not None:
+                break
+        assert held is not None, "every run finished before its moment"
+        record_property("checkpoints at the kill", held)
+        if victim != "a restarted rank":
+            command(f"resume {folder}/run")
+        assert_identical(folder / "run", finished(RUN))
