@@ -190,14 +190,14 @@ def test_saved_text_is_never_interpolated(command, died):
 
 
 def test_no_folder_of_a_strangers_is_imported_from(command, died, monkeypatch):
-    """Even from inside it. A pipeline imports more of Python and torch once the ranks have started."""
+    """Even from inside it. Rank 0 imports the logger, which in turn looks for a TensorFlow that is absent."""
     run = died()
     (run / "run.json").write_text(json.dumps({"format_version": 1, "working_folder": str(run)}))
-    for module in "triton", "cupy", "csv", "tqdm":
+    for module in "tensorboard", "tensorflow":
         (run / f"{module}.py").write_text("open('ran', 'w')")
     edit_config(run, lambda config: config["data"].update(path=str(run.parent / "tokens.npy")))
     monkeypatch.chdir(run)
-    command("resume . parallel.pp=2")
+    command("resume . loggers=[tensorboard]")
     assert not Path("ran").exists()
 
 
