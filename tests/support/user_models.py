@@ -41,7 +41,8 @@ class Irregular(nn.Module):
 
 class First(nn.Linear):
     def forward(self, x):
-        return super().forward(x)
+        # Strided, as after the transpose that ends a convolutional front end.
+        return super().forward(x).repeat_interleave(2, -1)[..., ::2]
 
 
 class Last(nn.Linear):

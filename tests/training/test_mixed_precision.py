@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from shardtrain import LossScaler, MixedPrecisionOptimizer
 from shardtrain.core.errors import Refusal, ShardtrainError
@@ -253,6 +254,81 @@ def test_schedulers_new_groups_and_unfreezing(kind):
     assert wrapped[1:] == plain[1:]
 
 
+@pytest.mark.parametrize("use", ["two forward passes", "reentrant", "non-reentrant"])
+def test_gradients_that_come_after_their_bucket_was_reduced(use):
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
+
+        def forward(self, x):
+            for index in 0, 1, 2, 1, 0:
+                layer, x = self.layers[index], x.tanh()
+                x = layer(x) if "two" in use else checkpoint(layer, x, use_reentrant=use == "reentrant")
+            return x
+
+    def loss_of(model, rank):
+        output = model(batch(rank).requires_grad_())
+        return (output * (model(batch(rank + 2)) if "two" in use else output)).mean()
+
+    def train_all():
+        for zero, offload in product(range(4), ["none", "cpu"]):
+            model = Shared()
+            optimizer = wrap(
+                model, zero=zero, offload=offload, bucket_size=30, process_group=dist.group.WORLD
+            )
+            take_step(optimizer, loss_of(model, dist.get_rank()))
+            assert_close(optimizer.whole_weights(), dict(plain.state_dict()), msg=f"{zero=} {offload=}")
+
+    plain = Shared()
+    (loss_of(plain, 0) / 2 + loss_of(plain, 1) / 2).backward()
+    torch.optim.SGD(plain.parameters(), 1.0).step()
+    on_ranks(2, train_all)
+
+
+def test_zero3_frees_blocks_that_the_model_recomputes_itself():
+    class Recomputing(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x = checkpoint(block, x, use_reentrant=False)
+            return x
+
+    model, x, resident = Recomputing(*(nn.Linear(5, 5) for _ in range(6))), batch(0).requires_grad_(), []
+    optimizer = wrap(model, zero=3)
+    buckets = optimizer.store.buckets
+    x.register_hook(
+        lambda _: resident.extend(b for b in buckets if b.weights.full.untyped_storage().nbytes())
+    )
+    optimizer.backward(model(x).sum())
+    assert len(resident) == 1
+
+
+def test_two_optimizers_share_a_model_and_a_scaler_and_a_third_takes_over():
+    model, scaler = Vectors([1.0], [2.0]), LossScaler(init_scale=4, growth_interval=1)
+    first, second = (
+        MixedPrecisionOptimizer(model, torch.optim.SGD([weight], 1.0), scaler=scaler)
+        for weight in model.weights
+    )
+    for optimizer, weight in zip((first, second), model.weights, strict=True):
+        optimizer.backward(model(), inputs=weight)
+        assert optimizer.step()
+    assert [weight.item() for weight in model.weights] == [0, -1]
+    assert take_step(wrap(model), model())
+    assert [weight.item() for weight in model.weights] == [-1, -3]
+    with pytest.raises(Refusal, match="newer"):
+        first.step()
+
+
+def test_a_parameter_that_is_given_new_memory_goes_on_training():
+    model = Vectors([1.0], value=9.0)
+    optimizer = wrap(model)
+    model.weights[0].data = model.weights[0].data.clamp(max=5)
+    for _ in range(2):
+        take_step(optimizer, model())
+    assert model.weights[0].item() == 3
+
+
 def test_misuse_is_refused_with_the_cause():
     model = network()
     with pytest.raises(Refusal, match="this model's parameters"):
@@ -261,6 +337,8 @@ def test_misuse_is_refused_with_the_cause():
         wrap(model, precision="fp61")
     with pytest.raises(Refusal, match="other parameters"):
         wrap(network()).load_state_dict(copy.deepcopy(wrap(Vectors([1.0])).state_dict()))
+    with pytest.raises(Refusal, match="is complex"):
+        wrap(nn.Linear(2, 2, dtype=torch.complex64))
     wrap(model, zero=3)
     with pytest.raises(ShardtrainError, match=r"0\.weight was used outside"):
         model.state_dict()

@@ -111,10 +111,12 @@ def test_disk_is_bit_equal_to_cpu_and_leaves_no_file(tmp_path):
             [1, 3], ["fp16", "fp32"], [torch.optim.AdamW, torch.optim.RMSprop, Adafactor]
         ):
             on_disk = train(kind, zero=zero, precision=precision, offload="disk", offload_dir=tmp_path)
-            assert weights(on_disk) == weights(train(kind, zero=zero, precision=precision, offload="cpu"))
+            on_host = train(kind, zero=zero, precision=precision, offload="cpu")
+            assert weights(on_disk) == weights(on_host)
             usage = on_disk.memory_usage().by_kind
             assert usage["masters"].host == usage["optimizer state"].host == 0
             assert usage["masters"].disk > 0 < usage["optimizer state"].disk
+            assert sum(on_disk.memory_usage().total) == sum(on_host.memory_usage().total)
             assert not os.listdir(tmp_path)
 
     on_ranks(2, compare)

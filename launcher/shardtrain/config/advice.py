@@ -33,7 +33,7 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
     cases = [
         (config.trainer.precision != "fp16", "only trainer.precision=fp16 scales the loss", ["scaler"]),
         (
-            arrangement.dp == 1 and config.trainer.offload == "none",
+            arrangement.dp == 1 and not config.trainer.offload_params,
             "with parallel.dp=1 there is no other rank to share the state with",
             ["parallel.zero"] * (parallel.zero > 0),
         ),

@@ -53,6 +53,9 @@ def assembled(
 ) -> Iterator[Assembly]:
     """`on_model` sees the plain model, before it is split and its state is allocated."""
     config, sizes = request.config, request.arrangement
+    if config.trainer.precision == "fp32" and device.type == "cuda":
+        # cuDNN would otherwise round the operands of convolutions to 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
     offloads = config.trainer.offload != "none"
     kernels = ops.select(config.trainer.kernels, [device, *[torch.device("cpu")] * offloads])
     if config.trainer.offload == "cpu" and device.type == "cpu":

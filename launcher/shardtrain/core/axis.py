@@ -49,6 +49,9 @@ class Axis:
         return Pending(dist.all_reduce(tensor, reduce_op, self.group, async_op=True))
 
     def all_reduce(self, tensor: torch.Tensor, op: Literal["sum", "max"] = "sum") -> torch.Tensor:
+        if tensor.is_cpu and self.size > 1 and dist.get_backend(self.group) == "nccl":
+            # A user's own group may have no back end for the host.
+            return tensor.copy_(self.all_reduce(tensor.cuda(), op))
         self.start_all_reduce(tensor, op).wait()
         return tensor
 

@@ -5,7 +5,20 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
+
+
+def shardable(named: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, nn.Parameter]]:
+    """The float parameters. Integer ones cannot be trained, and stay whole like buffers."""
+    for name, parameter in named:
+        if parameter.is_complex() and parameter.requires_grad:
+            raise Refusal(
+                f"{name} is complex, which shardtrain cannot train. Store it as real numbers with a last "
+                "dim of 2, and use torch.view_as_complex in forward."
+            )
+        if parameter.is_floating_point():
+            yield name, parameter
 
 
 def name_parameters(named: Iterable[tuple[str, nn.Parameter]]) -> None:

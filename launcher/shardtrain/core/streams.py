@@ -13,7 +13,7 @@ class Transfer:
     def wait(self) -> None:
         """Orders later work on the device after the copy. The host may run ahead."""
         if self._event is not None:
-            self._event.wait()
+            self._event.wait(torch.cuda.current_stream(self._event.device))
         # From here on the allocator's own stream order protects the device tensor.
         self._tensors = ()
 

@@ -106,7 +106,10 @@ class _Stage(pipelining.PipelineStage):
         return _unwrapping(super().forward_one_chunk, fwd_chunk_id, *args, **kwargs)
 
     def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self.compute(self.stage_index, self._micro_batch, None if self.is_first else args[0])
+        # A send takes the raw memory, whatever the strides.
+        return self.compute(
+            self.stage_index, self._micro_batch, None if self.is_first else args[0]
+        ).contiguous()
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
         self._micro_batch = bwd_chunk_id

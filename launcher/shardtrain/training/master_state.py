@@ -19,7 +19,7 @@ from shardtrain.training.scaler import LossScaler
 from shardtrain.zero.bucket import Bucket
 from shardtrain.zero.memory import MemoryUsage
 from shardtrain.zero.policy import Policy
-from shardtrain.zero.store import Store
+from shardtrain.zero.store import Store, is_trained_elsewhere
 
 STATE_DICT_VERSION = 1
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
@@ -43,10 +43,12 @@ class MasterState:
             )
         trainable = {parameter for parameter in listed if parameter.requires_grad}
         mesh, source = placement.mesh, placement.source
-        self.store = Store(placement.parameters, trainable, placement.structure, mesh, policy, source)
+        # Two optimizers may each train a part of one model.
+        parameters = [p for p in placement.parameters if p in trainable or not is_trained_elsewhere(p)]
+        self.store = Store(parameters, trainable, placement.structure, mesh, policy, source)
         for root in placement.structure.roots:
             _move_buffers(root, policy)
-        self._versions: dict[nn.Parameter, int] = {}
+        self._stamps: dict[nn.Parameter, tuple[int, int]] = {}
         self._just_restored = False
         self._hand_over_masters()
 
@@ -59,6 +61,8 @@ class MasterState:
 
     def adopt_new_parameters(self) -> None:
         """Shards the parameters that were added to a group, or unfrozen, since the last call."""
+        if self.store.is_superseded:
+            raise Refusal("A newer MixedPrecisionOptimizer has taken over these parameters. Use that one.")
         new = [parameter for parameter in self._listed() if parameter.requires_grad]
         if not new:
             return
@@ -95,10 +99,10 @@ class MasterState:
     def follow_edited_weights(self) -> None:
         """Takes into the masters what the user wrote into the model, as `model.load_state_dict` does."""
         for parameter, shard in self.store.shards.items():
-            if parameter._version == self._versions[parameter]:
+            if self.store.policy.stage == 3 or _stamp(parameter) == self._stamps[parameter]:
                 continue
-            self._versions[parameter] = parameter._version
-            edited = self.store.owned_rows(parameter).to(shard.master.device)
+            edited = self.store.reclaim(parameter).to(shard.master.device)
+            self._stamps[parameter] = _stamp(parameter)
             # A master that still rounds to its weight is the more exact of the two.
             shard.master.copy_(shard.master.where(shard.master.to(edited.dtype) == edited, edited))
             if shard.weights is not None:
@@ -210,8 +214,8 @@ class MasterState:
 
     def _hand_over_masters(self) -> None:
         shards = self.store.shards
-        new = [parameter for parameter in shards if parameter not in self._versions]
-        self._versions.update((parameter, parameter._version) for parameter in new)
+        new = [parameter for parameter in shards if parameter not in self._stamps]
+        self._stamps.update((parameter, _stamp(parameter)) for parameter in new)
         for group in self._optimizer.param_groups:
             group["params"] = [shards[p].master if p in shards else p for p in group["params"]]
         for bucket in dict.fromkeys(map(self.store.bucket_of, new)):
@@ -225,12 +229,20 @@ class MasterState:
             self.store.spill.move(bucket.partition, state)
 
 
+def _stamp(parameter: nn.Parameter) -> tuple[int, int]:
+    """Changes when the parameter is edited in place, or given other memory."""
+    return parameter._version, parameter.data_ptr()
+
+
 def join(layout: Layout, local: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The whole tensor in fp32 on the host, from the ranks of one pipeline stage."""
     return Layout.sum([(layout, layout.place(local.to(device, torch.float32)))])[0].cpu()
 
 
 def _move_buffers(root: nn.Module, policy: Policy) -> None:
+    for parameter in root.parameters():
+        if not parameter.is_floating_point():
+            parameter.data = parameter.data.to(policy.device)
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False):
             follows = buffer.is_floating_point() and name not in getattr(module, "fp32_buffers", ())

@@ -77,7 +77,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._divisor = placement.mesh.data.size if placement.losses_are_means else 1
         self.masters = MasterState(placement, policy, self._updater, self.scaler)
         self.store = self.masters.store
-        self._scaling = ops.GradScaling()
+        self._scaling, self._scale, self._begun = ops.GradScaling(), 1.0, False
         self.zero_grad()
 
     @property
@@ -111,7 +111,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         """The loss to call `.backward()` on. The step also learns whether it was finite."""
         self._prepare_backward()
         self._loss += loss.detach().sum().to(self._loss.device)
-        return loss.float() * self.loss_scale
+        return loss.float() * self._scale
 
     def backward(self, loss: torch.Tensor, inputs: Inputs = None, retain_graph: bool | None = None) -> None:
         self.backward_by_grad(self.scale_loss(loss), None, inputs, retain_graph)
@@ -182,7 +182,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         """
         if closure is not None:
             raise Refusal("step() takes no closure. Call backward(loss), then step().")
-        totals, scale = self._totals(self._norm_type), self.loss_scale
+        totals = self._totals(self._norm_type)
         verdict = totals.judge(self.scaler)
         culprit = first_nonfinite(self.store, self.masters.order) if verdict is Verdict.BAD_BATCH else None
         if verdict is Verdict.UPDATED:
@@ -190,7 +190,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
                 self._clip_by_norm(totals, self._max_norm)
             self.masters.update(totals.used, self._scaling)
         self.last_step = Outcome(
-            verdict, totals.loss / self._divisor, totals.norm, totals.zeros, scale, culprit
+            verdict, totals.loss / self._divisor, totals.norm, totals.zeros, self._scale, culprit
         )
         self.zero_grad()
         return verdict is Verdict.UPDATED
@@ -200,9 +200,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         for parameter, shard in self.store.shards.items():
             parameter.grad = shard.master.grad = None
         self._loss = torch.zeros((), dtype=torch.float64, device=self.store.policy.device)
-        self._scaling = ops.GradScaling(1 / (self.loss_scale * self._divisor), self._clip_value)
-        self._sealed = False
-        self.store.reducer.measure = Measure(self._norm_type, self._scaling)
+        self._sealed = self._begun = False
+        self._read_scale()
 
     def memory_usage(self) -> MemoryUsage:
         """The bytes that this rank holds between steps, on the device and on the host."""
@@ -236,6 +235,15 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
                 "These gradients are already unscaled or clipped. Call step() or zero_grad() first."
             )
         self.masters.adopt_new_parameters()
+        if not self._begun:
+            # The scaler may have been loaded, or moved by another optimizer, since the last step.
+            self._read_scale()
+            self._begun = True
+
+    def _read_scale(self) -> None:
+        self._scale = self.loss_scale
+        self._scaling = ops.GradScaling(1 / (self._scale * self._divisor), self._clip_value)
+        self.store.reducer.measure = Measure(self._norm_type, self._scaling)
 
     def _totals(self, norm_type: float) -> Totals:
         self.masters.adopt_new_parameters()

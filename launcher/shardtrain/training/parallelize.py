@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks
+from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks, shardable
 from shardtrain.core.plan import Plan
 from shardtrain.pipeline.split import block_cost, split_pipeline
 from shardtrain.tensor.loss import Vocabulary
@@ -74,7 +74,7 @@ def parallelize(
     plan = Plan.of(model)
     _check(model, plan, mesh)
     name_parameters(model.named_parameters())
-    parameters = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    parameters = [parameter for _, parameter in shardable(model.named_parameters())]
     shapes = {Layout.of(parameter).name: tuple(parameter.shape) for parameter in parameters}
     # A constructor may draw from a generator that we cannot seed. The store does this for the data axis.
     for tensor in model.buffers():

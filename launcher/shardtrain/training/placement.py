@@ -11,7 +11,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.parameters import name_parameters, repeated_blocks
+from shardtrain.core.parameters import name_parameters, repeated_blocks, shardable
 from shardtrain.zero.store import Structure
 
 
@@ -40,7 +40,7 @@ class Placement:
         else:
             named = [(f"parameter{index}", p) for index, p in enumerate(dict.fromkeys(model))]
             structure = Structure()
-        named = [(name, parameter) for name, parameter in named if parameter.is_floating_point()]
+        named = list(shardable(named))
         devices = {parameter.device for _, parameter in named}
         if len(devices) != 1 or torch.device("meta") in devices:
             raise Refusal(

@@ -10,7 +10,8 @@ class Tolerances(NamedTuple):
     loss: float
     norm: float
     gradient: float
-    update: float = 1e-2
+    update: float = 3e-2
+    """It has room for Muon, which iterates in bf16 on a GPU."""
 
 
 TOLERANCES = {

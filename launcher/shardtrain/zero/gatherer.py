@@ -76,7 +76,8 @@ class Gatherer:
             root.register_forward_hook(self._leave_root)
         for block in blocks:
             block.register_forward_pre_hook(self._enter_block, prepend=True)
-            block.register_forward_hook(self._leave_block)
+            # Recomputation leaves a block by an exception, once it has what it needs.
+            block.register_forward_hook(self._leave_block, always_call=True)
 
     def begin_backward(self) -> None:
         """The root's weights are still here, unless an earlier backward pass went through this graph."""
@@ -95,7 +96,7 @@ class Gatherer:
 
     def _leave_root(self, root: nn.Module, args: Any, output: Any) -> None:
         self._root_call = call = self._stack.pop()
-        self._last_order[root] = self._tape.blocks
+        self._last_order[root] = tuple(self._tape.blocks)
         self._lockstep.drain()
         if not torch.is_grad_enabled():
             self._prefetch([])
@@ -107,7 +108,8 @@ class Gatherer:
         following = self._tape.expected[len(self._tape.blocks) :]
         # The last block is the first that backward needs.
         after_last = self._blocks[block] if self._tape.expected and torch.is_grad_enabled() else []
-        self._prefetch(self._blocks[following[0]] if following else after_last)
+        if len(self._stack) > 1:  # Otherwise backward is recomputing it, and has its own prefetch.
+            self._prefetch(self._blocks[following[0]] if following else after_last)
         self._residency.wait(self._blocks[block])
 
     def _leave_block(self, block: nn.Module, args: Any, output: Any) -> Any:

@@ -35,8 +35,9 @@ class Gradients:
         self._sum_axes = [
             axis for axis in (mesh.replica, *partition.layouts[0].partial_over) if axis.size > 1
         ]
-        # With no other rank or memory to hand gradients to, staging them would only add a copy.
-        self.lasting = policy.stage < 2 or (mesh.shard.size == 1 and not policy.offload)
+        # A lone rank has no traffic to save: it keeps gradients where the optimizer is, whatever the stage.
+        self.lasting = policy.stage < 2 and mesh.data.size > 1
+        self.lasting |= mesh.shard.size == 1 and not policy.offload
         self.full = torch.zeros(partition.numel, device=policy.device) if self.lasting else None
         if policy.offload:
             self.owned = link.host_zeros(partition.owned_numel, torch.float32)
@@ -55,7 +56,7 @@ class Gradients:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._written) and not self.complete
+        return bool(self._written) and not (self.lasting and self.complete)
 
     def collect(self, index: int, gradient: Gradient) -> None:
         self.reopen()
@@ -68,8 +69,10 @@ class Gradients:
             return
         self.complete, self.measured = False, None
         if any(axis.rank for axis in self._sum_axes):
-            self.clear()
-        elif self.full is not None:
+            self._owned_has_sum = False
+            if self.lasting:
+                self._written = set()
+        elif self.lasting and self.full is not None:
             self.full[: self._partition.owned.start].zero_()
             self.full[self._partition.owned.stop :].zero_()
             self._written = set(range(len(self._partition.layouts)))

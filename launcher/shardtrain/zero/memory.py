@@ -1,5 +1,6 @@
 """An account of the bytes that a rank holds between steps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,12 +28,12 @@ class MemoryUsage:
     ) -> "MemoryUsage":
         """Takes (parameter, kind, whether offloaded, tensor), with views after what they view."""
         entries: dict[str, dict[str, Bytes]] = {}
-        counted: set[tuple[str, torch.device, int]] = set()
+        counted: defaultdict[tuple[str, torch.device], list[range]] = defaultdict(list)
         for name, kind, offloaded, tensor in holdings:
             entry = entries.setdefault(name, dict.fromkeys(KINDS, Bytes(0, 0)))
-            storage = name, tensor.device, tensor.untyped_storage().data_ptr()
-            if storage not in counted:
-                counted.add(storage)
+            start, earlier = tensor.data_ptr(), counted[name, tensor.device]
+            if not any(start in addresses for addresses in earlier):
+                earlier.append(range(start, start + tensor.nbytes))
                 place = "disk" if on_disk(tensor) else "host" if offloaded else "device"
                 entry[kind] = _add([entry[kind], Bytes(0, 0)._replace(**{place: tensor.nbytes})])
         return cls(entries)

@@ -66,8 +66,12 @@ class Reducer:
 
     def seal(self, bucket: Bucket) -> None:
         """Backward has left the bucket's last use."""
-        if self._pass is not None and bucket.gradients in self._pass.due:
-            self._requests[bucket.gradients]()
+        gradients = bucket.gradients
+        if self._pass is None or gradients is None or gradients not in self._pass.awaited:
+            return
+        # After two forward passes, backward leaves each bucket twice.
+        if gradients in self._pass.due or gradients.has_unsent:
+            self._requests[gradients]()
 
     def close(self) -> None:
         assert self._pass is not None

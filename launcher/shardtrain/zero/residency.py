@@ -16,7 +16,7 @@ _PROPERTIES_THAT_READ = {"data", "T", "mT", "H", "mH"}
 _METHODS_THAT_DO_NOT_READ = {
     *("__set__", "__len__", "__hash__", "size", "dim", "numel", "stride", "element_size", "untyped_storage"),
     *("is_floating_point", "is_complex", "is_contiguous", "requires_grad_", "register_hook"),
-    *("register_post_accumulate_grad_hook", "backward", "grad"),
+    *("register_post_accumulate_grad_hook", "backward", "grad", "data_ptr"),
 }
 
 

@@ -1,14 +1,19 @@
 """The sharded store: all of a rank's buckets, and the way gradients reach them."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardtrain import ops
 from shardtrain.core.axis import Axis
+from shardtrain.core.errors import Refusal
 from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
@@ -22,6 +27,13 @@ from shardtrain.zero.partition import pack
 from shardtrain.zero.policy import Policy
 from shardtrain.zero.reducer import Reducer
 from shardtrain.zero.spill import Spill
+
+_OWNERS: Any = WeakIdKeyDictionary()
+
+
+def is_trained_elsewhere(parameter: nn.Parameter) -> bool:
+    owner = _OWNERS.get(parameter, lambda: None)()
+    return owner is not None and parameter in owner.shards
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,9 @@ class Store:
         """Whether a backward pass completes the sums, as the last one before an update should."""
         self._divert: Callable[[nn.Parameter, Gradient], None] | None = None
         self._places: dict[nn.Parameter, tuple[Bucket, int]] = {}
+        self._hooks: dict[nn.Parameter, RemovableHandle] = {}
+        self.is_superseded = False
+        """A newer store has taken over a parameter that this one trained."""
         self._link = HostLink(policy.device)
         self._discarding = False
         self.spill = None if policy.offload_dir is None else Spill(policy.offload_dir)
@@ -86,6 +101,9 @@ class Store:
             self.spill.check_room(
                 sum(4 * p.numel() for p in parameters if p in trainable) // self.mesh.shard.size
             )
+        for parameter in parameters:
+            if (owner := _OWNERS.get(parameter, lambda: None)()) is not None:
+                owner._give_up(parameter)
         for members in pack(parameters, kind, self.policy.bucket_size):
             trains = members[0] in trainable
             bucket = Bucket(
@@ -93,11 +111,12 @@ class Store:
             )
             self.buckets.append(bucket)
             self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))
+            _OWNERS.update((parameter, weakref.ref(self)) for parameter in members)
             if bucket.gradients is not None:
                 self.reducer.add(bucket.gradients)
                 self.shards.update(zip(members, bucket.shards, strict=True))
                 for parameter in members:
-                    parameter.register_post_accumulate_grad_hook(self._take_gradient)
+                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._take_gradient)
 
     @property
     def masters(self) -> dict[nn.Parameter, torch.Tensor]:
@@ -107,9 +126,18 @@ class Store:
     def bucket_of(self, parameter: nn.Parameter) -> Bucket:
         return self._places[parameter][0]
 
-    def owned_rows(self, parameter: nn.Parameter) -> torch.Tensor:
+    def reclaim(self, parameter: nn.Parameter) -> torch.Tensor:
+        """Brings back into its bucket a parameter that was given other memory. Returns this rank's rows."""
         bucket, index = self._places[parameter]
-        return parameter.detach().view(parameter.shape or (1,))[bucket.partition.owned_rows[index]]
+        home = bucket.partition.view(bucket.weights.full, index)
+        if (parameter.device, parameter.dtype, parameter.shape) != (home.device, home.dtype, home.shape):
+            raise Refusal(
+                f"{Layout.of(parameter).name} was moved, cast or resized after its optimizer was made. "
+                "Undo that, or make a new optimizer."
+            )
+        if parameter.data_ptr() != home.data_ptr():
+            parameter.data = home.copy_(parameter.detach())
+        return home.view(home.shape or (1,))[bucket.partition.owned_rows[index]]
 
     @contextmanager
     def backward(
@@ -206,6 +234,12 @@ class Store:
     def publish_masters(self) -> None:
         for bucket in self.buckets:
             bucket.publish_masters()
+
+    def _give_up(self, parameter: nn.Parameter) -> None:
+        del self._places[parameter]
+        if parameter in self._hooks:
+            self._hooks.pop(parameter).remove()
+            self.is_superseded = True
 
     def _take_gradient(self, parameter: torch.Tensor) -> None:
         assert isinstance(parameter, nn.Parameter)
