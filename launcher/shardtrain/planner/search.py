@@ -120,7 +120,7 @@ def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candid
     best: dict[tuple[int, ...], Candidate] = {}
     for candidate in candidates:
         forecast = candidate.forecast
-        key = forecast.sizes.tp, forecast.sizes.pp, forecast.config.parallel.zero
+        key = forecast.sizes.tp, forecast.sizes.pp, forecast.config.parallel.zero * (forecast.sizes.dp > 1)
         if key not in best and all(rank.needed <= memory for rank in forecast.each_memory()):
             best[key] = candidate
             if len(best) == limit:

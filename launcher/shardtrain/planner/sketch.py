@@ -12,6 +12,7 @@ from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.core.plan import Plan
 from shardtrain.data.settings import TextSettings
+from shardtrain.models.foreign import is_foreign
 from shardtrain.optim.muon import Muon
 from shardtrain.pipeline.split import block_cost
 from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
@@ -163,7 +164,8 @@ class Sketch:
         self._parallel.direct.sink = receive
         hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
         self._tally.clear()
-        with Watch(self.dtype, self._device) as watch:
+        # transformers asks whether each sample is one unpadded sequence, and in training it is.
+        with Watch(self.dtype, self._device, agrees=is_foreign(self._model)) as watch:
             output = module(x)
             output = getattr(output, "logits", output)
             kept, shape, like = watch.alive, output.shape, (output.dtype, output.requires_grad)

@@ -23,13 +23,16 @@ class Watch(TorchDispatchMode):
     `on_heap` is the share of that peak in storages so small that a CPU rank takes them from its heap.
     """
 
-    def __init__(self, dtype: torch.dtype, device: str) -> None:
+    def __init__(self, dtype: torch.dtype, device: str, *, agrees: bool) -> None:
+        """With `agrees`, a test of values that do not exist comes out true, and not as an error."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.alive = self.peak = self._small = 0
-        self.on_heap = 0.0
+        self.on_heap, self._agrees = 0.0, agrees
         self._dtype, self._widened = dtype, replacements(dtype, torch.device(device))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._agrees and func is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+            return True
         widened = self._widened.get(func.name().removeprefix("aten::"))
         if widened is not None and args[0].dtype == args[1].dtype == self._dtype:
             with self, torch.device("meta"):
