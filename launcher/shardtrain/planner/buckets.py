@@ -54,21 +54,21 @@ class Sizer:
         self._moments: dict[int, int] = {}
 
     def sizes(
-        self, buckets: Sequence[Sequence[nn.Parameter]], shards: int, policy: Policy
+        self, buckets: Sequence[Sequence[nn.Parameter]], dp: int, shards: int, policy: Policy
     ) -> list[BucketSize]:
         """For the shard rank that owns the most. Cuts fall on rows, so the others own a little less."""
         keys = [tuple(map(self._shapes.__getitem__, members)) for members in buckets]
         examples, owned = dict(zip(keys, buckets, strict=True)), np.zeros(shards, np.int64)
         for key, count in Counter(keys).items():
             if (key, shards) not in self._owned:
-                partition = Partition(list(map(Layout.of, examples[key])), LoneMesh.of(shards=shards))
+                partition = Partition(list(map(Layout.of, examples[key])), LoneMesh.of(dp=dp, shards=shards))
                 self._owned[key, shards] = np.diff(partition.cuts)
             owned += count * self._owned[key, shards]
         rank, sizes = int(owned.argmax()), {}
         for key, members in examples.items():
-            if (case := (key, shards, rank, policy)) not in self._sizes:
+            if (case := (key, dp, shards, rank, policy)) not in self._sizes:
                 self._sizes[case] = self._measure(
-                    members, LoneMesh.of(shards=shards, shard_rank=rank), policy
+                    members, LoneMesh.of(dp=dp, shards=shards, shard_rank=rank), policy
                 )
             sizes[key] = self._sizes[case]
         return [sizes[key] for key in keys]

@@ -100,7 +100,7 @@ class Forecast:
     @cached_property
     def footprints(self) -> list[Footprint]:
         parallel, alone = self.config.parallel, self.num_shards == 1 and self.config.trainer.offload == "none"
-        widens = self.sketch.dtype != torch.float32 and (parallel.zero < 2 or alone)
+        widens = self.sketch.dtype != torch.float32 and ((parallel.zero < 2 and self.sizes.dp > 1) or alone)
         defers = self.sizes.pp > 1 and parallel.schedule == "zero_bubble"
         return self.sketch.footprints(Pass(self.sizes.micro_batch_size, widens and not defers, defers))
 
@@ -115,7 +115,7 @@ class Forecast:
         policy = Policy(parallel.zero, self.sketch.dtype, META, offloads, trainer.offload_params, folder)
         for rank, share in enumerate(self.shares):
             packing = share.packing(parallel.zero == 3, parallel.bucket_size)
-            buckets = self.sizer.sizes(packing.buckets, self.num_shards, policy)
+            buckets = self.sizer.sizes(packing.buckets, self.sizes.dp, self.num_shards, policy)
             step = Step(
                 self.config,
                 self.sizes,

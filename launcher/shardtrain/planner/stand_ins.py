@@ -53,9 +53,9 @@ class LoneMesh(Mesh):
     """One rank's view of a mesh whose other ranks do not exist."""
 
     @classmethod
-    def of(cls, *, tp: int = 1, pp: int = 1, shards: int = 1, shard_rank: int = 0) -> "LoneMesh":
-        shard = CountingAxis(shards, shard_rank)
-        return cls(Axis(), shard, shard, Axis(), CountingAxis(tp), CountingAxis(pp))
+    def of(cls, *, dp: int = 1, tp: int = 1, pp: int = 1, shards: int = 1, shard_rank: int = 0) -> "LoneMesh":
+        shard, replica = CountingAxis(shards, shard_rank), CountingAxis(dp // shards)
+        return cls(Axis(), CountingAxis(dp), shard, replica, CountingAxis(tp), CountingAxis(pp))
 
     def subdivide(self, name: Literal["tensor", "pipeline"], parts: Sequence[Sequence[int]]) -> Axis:
         return CountingAxis(len(parts[0]))

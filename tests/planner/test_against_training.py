@@ -1,0 +1,121 @@
+"""A forecast against what real ranks hold, allocate and send."""
+
+import json
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+from shardtrain.config.assembly import assembled, build_mesh
+from shardtrain.planner.forecast import KINDS, PLACES
+from support.ranks import on_ranks
+from support.runs import request_for
+
+WIDER = "model.width=96 model.num_heads=4 parallel.bucket_size=40000 trainer.batch_size=8"
+LAYOUTS = [
+    "parallel.dp=4 parallel.zero=0 trainer.offload=cpu",
+    "parallel.dp=4 parallel.zero=1 trainer.precision=bf16 optimizer=adafactor lookahead.k=2",
+    "parallel.dp=4 parallel.zero=2 parallel.replicas=2 trainer.offload=cpu trainer.micro_batch_size=1",
+    "parallel.dp=4 parallel.zero=3 trainer.precision=bf16 trainer.offload=cpu trainer.offload_params=true",
+    "parallel.tp=4 parallel.sequence=true model=llama model.num_kv_heads=2 trainer.recompute=true",
+    "parallel.dp=2 parallel.pp=2 parallel.zero=3 parallel.schedule=zero_bubble optimizer=muon",
+    "parallel.tp=2 parallel.pp=2 parallel.schedule=interleaved trainer.offload=disk",
+]
+
+
+def counting(sent):
+    """Wraps torch's own collectives, with what a ring would send for each."""
+
+    def wrap(module, name, count):
+        original = getattr(module, name)
+
+        def counted(*args, **kwargs):
+            sent[name] += count(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return mock.patch.object(module, name, counted)
+
+    def broadcast(tensor, group, group_src, **_):
+        return tensor.nbytes * (group.size() - 1) * (group.rank() == group_src)
+
+    return [
+        wrap(dist, "all_reduce", lambda x, op, group, **_: 2 * x.nbytes * (1 - 1 / group.size())),
+        wrap(dist, "all_gather", lambda parts, x, group, **_: x.nbytes * (group.size() - 1)),
+        wrap(dist, "broadcast", broadcast),
+        wrap(dist.ProcessGroup, "send", lambda group, tensors, *_: tensors[0].nbytes),
+    ]
+
+
+def observe(requests):
+    results = []
+    for request in requests:
+        with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
+            trainer, sent = assembly.trainer, Counter()
+            trainer.attempt()
+            patches = [patch for patch in counting(sent) if patch.start()]
+            trainer.attempt()
+            for patch in patches:
+                patch.stop()
+            held = trainer.optimizer.memory_usage().by_kind
+            sizes = sorted(bucket.weights.full.nbytes for bucket in trainer.optimizer.store.buckets)
+            results.append((held, sum(sent.values()), len(sizes)))
+    return results
+
+
+def test_state_buckets_and_traffic_are_those_of_real_ranks(small, forecast_of, tmp_path):
+    layouts = [[*small, *WIDER.split(), *layout.split()] for layout in LAYOUTS]
+    ranks = on_ranks(4, observe, [request_for(layout, tmp_path) for layout in layouts])
+    for layout, name, results in zip(layouts, LAYOUTS, zip(*ranks, strict=True), strict=True):
+        forecast = forecast_of(layout)
+        parallel, per_stage = forecast.config.parallel, 4 // forecast.sizes.pp
+        for stage, memory in enumerate(forecast.memory):
+            observed = results[stage * per_stage : (stage + 1) * per_stage]
+            held, _, num_buckets = max(observed, key=lambda seen: sum(map(sum, seen[0].values())))
+            packing = forecast.shares[stage].packing(parallel.zero == 3, parallel.bucket_size)
+            assert len(packing.buckets) == num_buckets, name
+            for place in PLACES:
+                real = {kind: getattr(size, place) for kind, size in held.items()}
+                real["optimizer"] = real.pop("masters") + real.pop("optimizer state")
+                # The forecast counts the padding between tensors too.
+                assert {kind: memory.usage[place, kind] for kind in real} == pytest.approx(real, rel=0.01), (
+                    name
+                )
+            sent = sum(seen[1] for seen in observed) / per_stage
+            # ZeRO-3 gathers its last block once for both passes, which the forecast leaves out.
+            tolerance = 0.15 if parallel.zero == 3 else 0.05
+            assert sum(forecast.sent[stage].values()) == pytest.approx(sent, rel=tolerance), name
+
+
+def allocated_in_a_step(request, trace):
+    """The allocator's own record of the most that a step holds beyond the lasting state."""
+    with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
+        assembly.trainer.attempt()
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+            assembly.trainer.attempt()
+    profiler.export_chrome_trace(str(trace))
+    events = [
+        event["args"] for event in json.loads(trace.read_text())["traceEvents"] if event["name"] == "[memory]"
+    ]
+    return (
+        max(event["Total Allocated"] for event in events) - events[0]["Total Allocated"] + events[0]["Bytes"]
+    )
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "model=gpt2",
+        "model=gpt2 model.dropout=0.1 trainer.recompute=true",
+        "model=llama model.num_kv_heads=2 trainer.precision=bf16",
+        "model=llama parallel.zero=3 trainer.offload=cpu trainer.batch_size=1 data.seq_len=8",
+    ],
+)
+def test_activations_and_buffers_are_what_a_step_allocates(small, forecast_of, tmp_path, layout):
+    overrides = [*small, *f"{WIDER} model.context_length=64 data.seq_len=64 {layout}".split()]
+    (memory,) = forecast_of(overrides).memory
+    predicted = sum(memory.usage[place, kind] for place in PLACES for kind in KINDS[3:5])
+    measured = allocated_in_a_step(request_for(overrides), tmp_path / "trace.json")
+    assert predicted == pytest.approx(measured, rel=0.1)
