@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -110,14 +109,13 @@ def _overrides(case, tokens, cuda):
 
 
 def _rank_variables(ranks, python):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     for rank in range(ranks):
         yield PEER_ENVIRONMENT | {
             **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
             **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
+            # The ranks meet through a file. DeepSpeed names its shared memory after the port.
+            "MASTER_PORT": str(os.getpid() % 60000),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "OMP_NUM_THREADS": str(threads_per_rank(ranks)),
             "PYTHONPATH": str(HERE.parent.parent / "launcher"),

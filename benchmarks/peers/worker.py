@@ -138,7 +138,8 @@ def main():
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if job["cuda"] else torch.device("cpu")
     if job["cuda"]:
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if job["cuda"] else "gloo")
+    backend, store = "cpu:gloo,cuda:nccl" if job["cuda"] else "gloo", f"file://{job['folder']}/store"
+    dist.init_process_group(backend, store, world_size=job["ranks"], rank=int(os.environ["RANK"]))
     key = "flops" if job["trainer"] == "matmul" else "peak_memory_bytes"
     results = [None] * dist.get_world_size()
     dist.all_gather_object(results, matmul_rate(device) if key == "flops" else train(job, device))

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.ranks import on_ranks
 
 from shardtrain import Layout
 from shardtrain.core.mesh import Mesh
+from support.ranks import on_ranks
 
 
 @pytest.mark.parametrize("seed", range(20))

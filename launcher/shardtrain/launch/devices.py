@@ -52,40 +52,42 @@ def threads_per_rank(num_sharing: int) -> int:
         return int(chosen)
     # Two hardware threads of one core share its vector units, and a matmul fills those.
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    physical = {_read(Path(siblings.format(core))) or core for core in allowed_cores()}
+    physical = {read_or_empty(Path(siblings.format(core))) or core for core in allowed_cores()}
     return max(int(min(len(physical), cpu_quota()) // num_sharing), 1)
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
     """The cores' worth of time that the tightest enclosing control group allows."""
     quotas = [math.inf]
-    for folder in _control_groups(root):
-        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-        if limit := re.fullmatch(r"(\d+) (\d+)", _read(folder / "cpu.max") or version_1):
+    for folder in control_groups(root):
+        version_1 = (
+            f"{read_or_empty(folder / 'cpu.cfs_quota_us')} {read_or_empty(folder / 'cpu.cfs_period_us')}"
+        )
+        if limit := re.fullmatch(r"(\d+) (\d+)", read_or_empty(folder / "cpu.max") or version_1):
             quotas.append(int(limit[1]) / int(limit[2]))
     return min(quotas)
 
 
 def num_oom_kills(root: Path = Path("/")) -> int | None:
     """How many processes the kernel has killed for memory, in the nearest scope that counts them."""
-    counters = [f / name for f in _control_groups(root) for name in ("memory.events", "memory.oom_control")]
+    counters = [f / name for f in control_groups(root) for name in ("memory.events", "memory.oom_control")]
     for path in (*counters, root / "proc/vmstat"):
-        if kills := re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE):
+        if kills := re.search(r"^oom_kill (\d+)", read_or_empty(path), re.MULTILINE):
             return int(kills[1])
     return None
 
 
-def _control_groups(root: Path) -> list[Path]:
+def control_groups(root: Path) -> list[Path]:
     """The folders of this process's groups, each followed by its ancestors."""
     folders = []
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         folders += [root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents)]
     return folders
 
 
-def _read(path: Path) -> str:
+def read_or_empty(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

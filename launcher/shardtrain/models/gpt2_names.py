@@ -44,7 +44,7 @@ GPT2 = Translation(
     },
     fixed=lambda settings: {
         "n_inner": 4 * settings["width"],
-        "activation_function": "gelu_new",
+        "activation_function": "gelu_pytorch_tanh",
         "layer_norm_epsilon": 1e-5,
         "scale_attn_weights": True,
         "tie_word_embeddings": True,

@@ -60,10 +60,12 @@ class Translation:
 
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 keeps `rope_theta` inside `rope_parameters`, and earlier ones at the top."""
+    """One spelling of each option. transformers 5 moved `rope_theta`, and has two names for our GELU."""
     flat = dict(config)
     if isinstance(flat.get("rope_parameters"), dict):
         flat |= flat.pop("rope_parameters")
     if flat.get("rope_type") == "default":
         del flat["rope_type"]
+    if flat.get("activation_function") == "gelu_new":
+        flat["activation_function"] = "gelu_pytorch_tanh"
     return flat

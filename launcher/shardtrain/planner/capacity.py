@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.launch.devices import _control_groups, _read
+from shardtrain.launch.devices import control_groups, read_or_empty
 
 
 def parse_size(text: str) -> int:
@@ -20,7 +20,7 @@ def parse_size(text: str) -> int:
 def host_memory(root: Path = Path("/")) -> int:
     """The machine's, or less if an enclosing control group allows less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for folder in _control_groups(root):
-        values = _read(folder / "memory.max"), _read(folder / "memory.limit_in_bytes")
+    for folder in control_groups(root):
+        values = read_or_empty(folder / "memory.max"), read_or_empty(folder / "memory.limit_in_bytes")
         limits += [int(value) for value in values if value.isdigit()]
     return min(limits)

@@ -17,7 +17,7 @@ from shardtrain.optim.muon import Muon
 from shardtrain.pipeline.split import block_cost
 from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
 from shardtrain.planner.tracing import Watch, kernels_of
-from shardtrain.tensor.loss import _SLAB_ELEMENTS
+from shardtrain.tensor.loss import SLAB_ELEMENTS
 from shardtrain.training.options import PRECISIONS
 from shardtrain.training.parallelize import parallelize
 
@@ -183,7 +183,7 @@ class Sketch:
             kept, watch.peak, watch.alive * bool(owed), result.nbytes, sent, collectives, watch.on_heap
         )
         if is_last:
-            slabs = _SLABS_IN_THE_LOSS * 4 * min(_SLAB_ELEMENTS[self._device], result.numel())
+            slabs = _SLABS_IN_THE_LOSS * 4 * min(SLAB_ELEMENTS[self._device], result.numel())
             footprint = replace(footprint, peak=max(footprint.peak, kept + slabs))
         return footprint, result
 

@@ -10,7 +10,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
 
 # Logits are widened a slab at a time: one that stays in cache on a CPU, and few launches on a GPU.
-_SLAB_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
+SLAB_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class _CrossEntropy(torch.autograd.Function):
         index = targets - vocabulary.first_token
         here = (index >= 0) & (index < logits.size(1))
         index = index.masked_fill(~here, 0).unsqueeze(1)  # [N, 1]
-        local_totals = torch.cat([logits[rows].float().logsumexp(1) for rows in _slabs(logits)])
+        local_totals = logits.new_empty(len(logits), dtype=torch.float32)
+        for rows in _slabs(logits):
+            torch.logsumexp(logits[rows].float(), 1, out=local_totals[rows])
         local_picked = logits.gather(1, index).squeeze(1).float().masked_fill(~here, 0)
         totals, picked = vocabulary.axis.all_gather(torch.stack([local_totals, local_picked])).unbind(1)
         log_total = totals.logsumexp(0)  # [N]
@@ -57,5 +59,5 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _slabs(logits: torch.Tensor) -> Iterator[slice]:
-    height = max(_SLAB_ELEMENTS[logits.device.type] // logits.size(1), 1)
+    height = max(SLAB_ELEMENTS[logits.device.type] // logits.size(1), 1)
     return (slice(start, start + height) for start in range(0, len(logits), height))
