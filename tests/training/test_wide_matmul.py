@@ -55,4 +55,5 @@ def test_forward_and_backward_run_in_fp32(operation, kernel):
     operation(wide).sum().backward()
     assert_close(half.grad.double(), wide.grad, rtol=1e-2, atol=3e-2)
     name = "aten::mm" if kernel == "addmm" else kernel
-    assert any(event.name.endswith(name) and event.input_dtypes[0] == "float" for event in profiler.events())
+    events = profiler.profiler.kineto_results.events()
+    assert any(event.name().endswith(name) and event.dtypes()[0] == "float" for event in events)
