@@ -16,13 +16,14 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
-from torch._C._distributed_c10d import Store, TCPStore
+from torch._C._distributed_c10d import Store
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import signals, worker
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.local import Request
+from shardtrain.launch.store import open_store
 from shardtrain.report.console import logging_to
 
 if TYPE_CHECKING:
@@ -92,14 +93,7 @@ def run(
 def _store(job: "Job", rank: int, listener: socket.socket) -> Store:
     with listener:
         address, port = listener.getsockname()
-        return TCPStore(
-            address,
-            port,
-            is_master=rank == 0,
-            timeout=worker.collective_timeout(job),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach() if rank == 0 else None,
-        )
+        return open_store(address, port, worker.collective_timeout(job), listener if rank == 0 else None)
 
 
 def _reopened(number: int, mode: str) -> io.TextIOWrapper:

@@ -20,10 +20,11 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.cluster import GivenRanks
+from shardtrain.launch.store import open_store
 from shardtrain.launch.worker import loopback_interface
 
 JOIN_SECONDS = 600.0
@@ -142,14 +143,8 @@ class Star:
 
     def _open_store(self) -> Store:
         serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        return TCPStore(
-            self._host,
-            self._given.port,
-            is_master=serves,
-            timeout=timedelta(seconds=JOIN_SECONDS),
-            wait_for_workers=False,
-            master_listen_fd=self._listen(self._given.port).detach() if serves else None,
-        )
+        listener = self._listen(self._given.port) if serves else None
+        return open_store(self._host, self._given.port, timedelta(seconds=JOIN_SECONDS), listener)
 
     def _accept_peers(self) -> str:
         token = secrets.token_hex(16)
