@@ -8,6 +8,9 @@ from itertools import combinations, product
 import pytest
 import torch
 
+from shardtrain.core import scratch
+from shardtrain.tensor.loss import Vocabulary
+from shardtrain.training import direct, tiles
 from support.ranks import on_ranks
 from support.runs import SGD, assert_matches_plain, request_for, small_model, train_here, write_tokens
 
@@ -142,6 +145,23 @@ def test_odd_splits(layout, tokens):
     check([*small_model(tokens), *SGD, *layout.split()], steps=4)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_paths_of_large_tensors_under_every_zero_stage(precision, tokens):
+    layout = ["model.num_layers=2", "parallel.dp=2", "trainer.micro_batch_size=3", "trainer.offload=cpu"]
+    request = request_for([*small_model(tokens), *SGD, *layout, f"trainer.precision={precision}"])
+
+    def run_all():
+        scratch.LARGE_BYTES, direct._TILED_FROM_OUTPUTS, tiles._TILE_ELEMENTS, tiles._ALIGNMENT = 1, 1, 64, 2
+        results = []
+        for request.config.parallel.zero in range(4):
+            results.append(train_here(request, 3))
+        assert scratch._pool.held_bytes > 0
+        return results
+
+    for results in zip(*on_ranks(2, run_all), strict=True):
+        assert_matches_plain(request, results, 3)
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.layouts)])
 def test_compiled_blocks_under_every_zero_stage(backend, tokens):
     request = request_for(
@@ -159,3 +179,23 @@ def test_compiled_blocks_under_every_zero_stage(backend, tokens):
 
     for results in zip(*on_ranks(2, run_all), strict=True):
         assert_matches_plain(request, results, 3)
+
+
+def test_the_logits_make_way_for_their_gradient_under_every_zero_stage(tokens):
+    request = request_for([*small_model(tokens), *SGD, "model.num_layers=1"])
+
+    def run_all():
+        summed_loss, reused = Vocabulary.summed_loss, []
+
+        def watched(vocabulary, logits, targets):
+            if logits.requires_grad:
+                address = logits.data_ptr()
+                logits.register_hook(lambda grad: reused.append(grad.data_ptr() == address))
+            return summed_loss(vocabulary, logits, targets)
+
+        Vocabulary.summed_loss = watched
+        for request.config.parallel.zero in range(4):
+            train_here(request, 1)
+        return reused
+
+    assert set(*on_ranks(1, run_all)) == {True}

@@ -5,14 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from shardtrain.training import wide_matmul
+from shardtrain.training import tiles, wide_matmul
 from shardtrain.training.wide_matmul import wide_matmuls
 
 
 @pytest.fixture(autouse=True)
 def widened(monkeypatch):
     monkeypatch.setattr(wide_matmul, "_is_native", lambda dtype: False)
-    monkeypatch.setattr(wide_matmul, "_TILE_ELEMENTS", 16)
+    monkeypatch.setattr(tiles, "_TILE_ELEMENTS", 16)
+    monkeypatch.setattr(tiles, "_ALIGNMENT", 2)
     with wide_matmuls(torch.float16, torch.device("cpu")):
         yield
 

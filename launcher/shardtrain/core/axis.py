@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardtrain.core import scratch
 from shardtrain.core.phases import phase
 
 T = TypeVar("T")
@@ -105,7 +106,7 @@ class Axis:
         """
         parts = [flat[start:stop] for start, stop in pairwise(cuts)]
         own, peers = parts[self.rank], [rank for rank in range(self.size) if rank != self.rank]
-        others = flat.new_empty(len(peers), own.numel())
+        others = scratch.empty([len(peers), own.numel()], flat.dtype, flat.device)
         if flat.is_cuda and peers:
             nothing = flat[:0]
             received = [*others[: self.rank], nothing, *others[self.rank :]]

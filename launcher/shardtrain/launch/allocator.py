@@ -6,9 +6,9 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
+from shardtrain.core.sizes import LARGE_BYTES
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# Activations lie below this and are reused from the heap. Buckets lie above, and would fragment it.
-MAPPED_FROM_BYTES = 8 * 2**20
 
 
 def tune_allocator() -> None:
@@ -18,5 +18,5 @@ def tune_allocator() -> None:
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, MAPPED_FROM_BYTES)
+        mallopt(_M_MMAP_THRESHOLD, LARGE_BYTES)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

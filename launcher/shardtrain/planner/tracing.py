@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.launch.allocator import MAPPED_FROM_BYTES
+from shardtrain.core.sizes import LARGE_BYTES
 from shardtrain.training.wide_matmul import replacements
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ class Watch(TorchDispatchMode):
 
     def _add(self, num_bytes: int) -> None:
         self.alive += num_bytes
-        self._small += num_bytes * (abs(num_bytes) < MAPPED_FROM_BYTES)
+        self._small += num_bytes * (abs(num_bytes) < LARGE_BYTES)
         if self.alive > self.peak:
             self.peak, self.on_heap = self.alive, self._small / self.alive
 

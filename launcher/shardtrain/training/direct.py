@@ -15,6 +15,10 @@ from torch import nn
 
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import Gradient, Product, Rows
+from shardtrain.training.tiles import tiled_product
+
+# Logits are this wide. Tiles spare them a fresh allocation, and the slow rows of an odd vocabulary.
+_TILED_FROM_OUTPUTS = 2**14
 
 
 class DirectGradients:
@@ -48,7 +52,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.hand_over, ctx.output_is_unsaved = hand_over, True
         # Not a view, which a custom function's output must not be if it is edited in place.
-        return F.linear(x, weight, bias).detach()
+        return _output(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -58,6 +62,12 @@ class _Linear(torch.autograd.Function):
         if needs_weight:
             ctx.hand_over(Product(rows, x.detach().reshape(-1, x.size(-1))))
         return grad @ weight if needs_input else None, None, rows.sum(0) if needs_bias else None, None
+
+
+def _output(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if x.is_cpu and x.dtype == weight.dtype == torch.float32 and len(weight) >= _TILED_FROM_OUTPUTS:
+        return tiled_product(bias, x.reshape(-1, x.size(-1)), weight.T).view(*x.shape[:-1], len(weight))
+    return F.linear(x, weight, bias)
 
 
 class _Embedding(torch.autograd.Function):

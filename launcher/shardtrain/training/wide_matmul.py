@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from shardtrain.training.tiles import tiled_product
+
 _NATIVE_WITH = {torch.float16: ("amx_fp16",), torch.bfloat16: ("amx_bf16", "avx512_bf16")}
-# A widened tile stays small enough for malloc to reuse, where a fresh mapping would fault on every page.
-_TILE_ELEMENTS = 2**22
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _WIDENED_WHOLE = (
     "bmm",
@@ -32,8 +32,8 @@ def replacements(dtype: torch.dtype, device: torch.device) -> dict[str, Callable
     if device.type != "cpu" or dtype not in _NATIVE_WITH or _is_native(dtype):
         return {}
     found: dict[str, Callable[..., Any]] = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
-    found |= {"mm": partial(_product, None), "addmm": _product, "addmm_": _product_into}
-    return found | {"mm.out": partial(_product, None), "addmm.out": _product}
+    found |= {"mm": partial(tiled_product, None), "addmm": tiled_product, "addmm_": _product_into}
+    return found | {"mm.out": partial(tiled_product, None), "addmm.out": tiled_product}
 
 
 @contextmanager
@@ -82,53 +82,5 @@ def _widened(name: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any
     return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
 
 
-def _product(
-    bias: torch.Tensor | None,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    *,
-    beta: float = 1,
-    alpha: float = 1,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """beta × bias + alpha × a @ b, in tiles along the longest of the three dims."""
-    (height, depth), width = a.shape, b.size(1)
-    result = a.new_empty(height, width) if out is None else out
-    if result.shape != (height, width):
-        result.resize_(height, width)
-    added = None if bias is None or beta == 0 else bias.expand(height, width)
-
-    def finish(index: tuple[slice, ...], total: torch.Tensor) -> None:
-        if alpha != 1:
-            total *= alpha
-        result[index] = total if added is None else total.add_(added[index], alpha=beta)
-
-    _, middle, longest = sorted((height, depth, width))
-    # No tile is thinner than the operand that all tiles share, or each would spend its time re-reading that.
-    step = max(_TILE_ELEMENTS // max(middle, 1), middle, 1)
-    tiles = [slice(start, start + step) for start in range(0, longest, step)]
-    if len(tiles) <= 1:
-        finish((), _float(a) @ _float(b))
-    elif longest == height:
-        wide = _float(b)
-        for tile in tiles:
-            finish((tile,), _float(a[tile]) @ wide)
-    elif longest == width:
-        wide = _float(a)
-        for tile in tiles:
-            finish((slice(None), tile), wide @ _float(b[:, tile]))
-    else:
-        total = torch.zeros(height, width)
-        for tile in tiles:
-            total.addmm_(_float(a[:, tile]), _float(b[tile]))
-        finish((), total)
-    return result
-
-
 def _product_into(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: float) -> torch.Tensor:
-    return _product(total, a, b, out=total, **factors)
-
-
-def _float(matrix: torch.Tensor) -> torch.Tensor:
-    """Widens along whichever dim is dense, so that a transposed operand is not reordered."""
-    return matrix.T.float().T if matrix.stride(0) == 1 and matrix.stride(1) != 1 else matrix.float()
+    return tiled_product(total, a, b, out=total, **factors)

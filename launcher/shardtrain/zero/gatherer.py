@@ -40,6 +40,7 @@ class _OnBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
         ctx.callback = callback
+        ctx.output_is_unsaved = getattr(output.grad_fn, "output_is_unsaved", False)
         return output.detach()
 
     @staticmethod

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from shardtrain import ops
+from shardtrain.core import scratch
 from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.streams import HostLink, Transfer
@@ -118,9 +119,7 @@ class Gradients:
 
     def _buffer(self) -> torch.Tensor:
         if self.full is None:
-            self.full = torch.empty(
-                self._partition.numel, dtype=self._policy.dtype, device=self._policy.device
-            )
+            self.full = scratch.empty([self._partition.numel], self._policy.dtype, self._policy.device)
         return self.full
 
     def _take_buffer(self) -> torch.Tensor:
@@ -138,7 +137,7 @@ class Gradients:
             return own, Transfer()
         if not self._policy.offload:
             return self.owned, Transfer()
-        total = torch.empty(self.owned.shape, device=self._policy.device)
+        total = scratch.empty(self.owned.shape, torch.float32, self._policy.device)
         return total, self._link.copy(total, self.owned) if self._owned_has_sum else Transfer()
 
     def _add(self, own: torch.Tensor, others: torch.Tensor, total: torch.Tensor) -> None:

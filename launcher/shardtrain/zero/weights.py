@@ -2,6 +2,7 @@
 
 import torch
 
+from shardtrain.core import scratch
 from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.streams import HostLink, Transfer
 from shardtrain.zero.partition import Partition
@@ -55,9 +56,8 @@ class Weights:
     def fetch(self) -> None:
         """Starts filling the transient working copy. `wait` completes it."""
         self.wait()
-        storage = self.full.untyped_storage()
-        if not storage.nbytes():
-            storage.resize_(self.full.nbytes)
+        if not self.full.untyped_storage().nbytes():
+            scratch.refill(self.full)
         mine = self.full[self._partition.owned]
         if self._owned_on_host:
             self._upload = self._link.copy(mine, self.owned)
@@ -72,7 +72,7 @@ class Weights:
     def free(self) -> None:
         """Keeps the storage object, so that the views that autograd saved come back with `fetch`."""
         self.wait()
-        self.full.untyped_storage().resize_(0)
+        scratch.vacate(self.full)
 
     def prepare_update(self) -> None:
         """Returns once no copy still reads the host buffers."""
