@@ -17,7 +17,7 @@ from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import Gradient, Product, Rows
 from shardtrain.training.tiles import tiled_product
 
-# Logits are this wide. Tiles spare them a fresh allocation, and the slow rows of an odd vocabulary.
+# Logits are this wide. Tiles spare them the slow, unaligned rows of an odd vocabulary.
 _TILED_FROM_OUTPUTS = 2**14
 
 

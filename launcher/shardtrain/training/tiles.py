@@ -21,7 +21,8 @@ def tiled_product(
 ) -> torch.Tensor:
     """beta × bias + alpha × a @ b, in tiles along the longest of the three dims."""
     (height, depth), width = a.shape, b.size(1)
-    result = scratch.empty([height, width], a.dtype, a.device) if out is None else out
+    # Not from the pool, which would hold on to the logits all through the backward pass.
+    result = a.new_empty(height, width) if out is None else out
     if result.shape != (height, width):
         result.resize_(height, width)
     added = None if bias is None or beta == 0 else bias.expand(height, width)
