@@ -119,3 +119,15 @@ def test_activations_and_buffers_are_what_a_step_allocates(small, forecast_of, t
     predicted = sum(memory.usage[place, kind] for place in PLACES for kind in KINDS[3:5])
     measured = allocated_in_a_step(request_for(overrides), tmp_path / "trace.json")
     assert predicted == pytest.approx(measured, rel=0.1)
+
+
+def test_a_cpu_heap_still_holds_what_a_recomputed_block_freed(small, forecast_of):
+    """The logits make the peak of both. Only the MLP's temporaries, which are gone by then, differ."""
+    sizes = "model=llama model.vocab_size=50000 model.num_layers=1 trainer.micro_batch_size=12"
+    narrow, wide = (
+        forecast_of([*small, *sizes.split(), "trainer.recompute=true", f"model.mlp_width={width}"]).memory[0]
+        for width in (100, 2100)
+    )
+    assert wide.usage["device", "activations"] == narrow.usage["device", "activations"]
+    gate_up_and_product = 3 * (12 * 12 * 2000 * 4)
+    assert wide.usage["host", "runtime"] - narrow.usage["host", "runtime"] > gate_up_and_product

@@ -132,10 +132,11 @@ class Forecast:
             if self.built_bytes:
                 on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
                 moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
-            heap_bytes = step.heap_bytes()
+            heap_bytes, in_use = step.heap_bytes() if on_cpu else (0, 0)
             for _, usage in moments:
                 device_bytes = sum(usage["device", kind] for kind in KINDS)
-                usage.update(runtime_usage(self.sizes.device, device_bytes, heap_bytes))
+                idle_bytes = max(heap_bytes - min(in_use, usage["device", "activations"]), 0)
+                usage.update(runtime_usage(self.sizes.device, device_bytes, heap_bytes, idle_bytes))
             yield _peak([RankMemory(usage, name, on_cpu) for name, usage in moments])
 
     def by_world_rank(self) -> list[RankMemory]:

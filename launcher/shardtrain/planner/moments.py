@@ -1,7 +1,7 @@
 """The moments of a step at which a rank's memory may peak, and what is alive at each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -59,11 +59,13 @@ class Step:
             update["host", "buffers"] += min(COPY_BYTES, sum(bucket.saved for bucket in self.buckets))
         yield "the update", update
 
-    def heap_bytes(self) -> int:
-        """The most that a CPU rank's heap holds of the activations."""
-        footprints = [self.footprints[number] for number in self.share.numbers]
-        share = sum(f.on_heap * f.peak for f in footprints) / max(sum(f.peak for f in footprints), 1)
-        return round(share * self._backward[0])
+    def heap_bytes(self) -> tuple[int, int]:
+        """The activations in a CPU rank's heap: the most there ever are, and those at the rank's peak."""
+        small, large = (
+            replace(self, footprints=[f.by_size.get(size, Footprint()) for f in self.footprints])._backward
+            for size in ("small", "large")
+        )
+        return small[0], sum(self._backward) - sum(large)
 
     @property
     def _defers(self) -> bool:

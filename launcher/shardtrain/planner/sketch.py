@@ -1,7 +1,8 @@
 """A model as one tensor rank holds it, with no values: its blocks, and what a micro-batch costs in each."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -57,8 +58,8 @@ class Footprint:
     sent: int = 0
     """To other tensor ranks."""
     collectives: int = 0
-    on_heap: float = 0.0
-    """The share that a CPU rank's heap holds."""
+    by_size: Mapping[str, "Footprint"] = field(default_factory=dict)
+    """Of the "small" tensors alone, and of the "large"."""
 
 
 class Sketch:
@@ -168,7 +169,8 @@ class Sketch:
         with Watch(self.dtype, self._device, agrees=is_foreign(self._model)) as watch:
             output = module(x)
             output = getattr(output, "logits", output)
-            kept, shape, like = watch.alive, output.shape, (output.dtype, output.requires_grad)
+            kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
+            shape, like = output.shape, (output.dtype, output.requires_grad)
             if output.requires_grad:
                 # The loss writes its gradient over the logits where it can.
                 in_place = is_last and getattr(output.grad_fn, "output_is_unsaved", False)
@@ -178,14 +180,18 @@ class Sketch:
         for hook in hooks:
             hook.remove()
         result = torch.empty(shape, dtype=like[0], device=META, requires_grad=like[1])
+        slabs = is_last * _SLABS_IN_THE_LOSS * 4 * min(SLAB_ELEMENTS[self._device], result.numel())
+        by_size = {
+            size: Footprint(
+                kept[size], max(gauge.peak, kept[size] + slabs * (size != "large")), gauge.alive * bool(owed)
+            )
+            for size, gauge in watch.gauges.items()
+        }
         sent, collectives = self._tally["bytes"], self._tally["collectives"]
-        footprint = Footprint(
-            kept, watch.peak, watch.alive * bool(owed), result.nbytes, sent, collectives, watch.on_heap
-        )
-        if is_last:
-            slabs = _SLABS_IN_THE_LOSS * 4 * min(SLAB_ELEMENTS[self._device], result.numel())
-            footprint = replace(footprint, peak=max(footprint.peak, kept + slabs))
-        return footprint, result
+        whole = by_size.pop("all")
+        return replace(
+            whole, output=result.nbytes, sent=sent, collectives=collectives, by_size=by_size
+        ), result
 
 
 def no_values(layout: Layout) -> torch.Tensor:

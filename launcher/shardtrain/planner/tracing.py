@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,17 +18,24 @@ from shardtrain.training.wide_matmul import replacements
 aten = torch.ops.aten
 
 
-class Watch(TorchDispatchMode):
-    """The bytes of the storages made inside it that are alive now, and the most that ever were.
+@dataclass
+class Gauge:
+    alive: int = 0
+    peak: int = 0
 
-    `on_heap` is the share of that peak in storages so small that a CPU rank takes them from its heap.
-    """
+    def add(self, num_bytes: int) -> None:
+        self.alive += num_bytes
+        self.peak = max(self.peak, self.alive)
+
+
+class Watch(TorchDispatchMode):
+    """The bytes of the storages made inside it. A CPU rank takes the small ones from its heap."""
 
     def __init__(self, dtype: torch.dtype, device: str, *, agrees: bool) -> None:
         """With `agrees`, a test of values that do not exist comes out true, and not as an error."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.alive = self.peak = self._small = 0
-        self.on_heap, self._agrees = 0.0, agrees
+        self.gauges = {"all": Gauge(), "small": Gauge(), "large": Gauge()}
+        self._agrees = agrees
         self._dtype, self._widened = dtype, replacements(dtype, torch.device(device))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,10 +53,8 @@ class Watch(TorchDispatchMode):
         return result
 
     def _add(self, num_bytes: int) -> None:
-        self.alive += num_bytes
-        self._small += num_bytes * (abs(num_bytes) < LARGE_BYTES)
-        if self.alive > self.peak:
-            self.peak, self.on_heap = self.alive, self._small / self.alive
+        self.gauges["all"].add(num_bytes)
+        self.gauges["small" if abs(num_bytes) < LARGE_BYTES else "large"].add(num_bytes)
 
 
 def _storages(tree: Any) -> set[torch.UntypedStorage]:
