@@ -14,6 +14,7 @@ from running import GPT2_SMALL, Case, run, shardtrain_command, watch
 SMALL = {"num_layers": 4, "num_heads": 4, "width": 256, "context_length": 256, "vocab_size": 4096}
 LARGE_CASES = {
     "shardtrain ZeRO-2, offload": Case("shardtrain", 2, offload=True),
+    "shardtrain ZeRO-2": Case("shardtrain", 2),
     "DDP": Case("ddp"),
     "FSDP2, no reshard": Case("fsdp2", 2, offload=True),
     "DeepSpeed ZeRO-2, offload": Case("deepspeed", 2, offload=True),
@@ -94,7 +95,7 @@ def compare(flags):
 
 
 def ratios(seconds, peaks, shares):
-    two, ddp, fsdp_two, deep_two, three, fsdp_three, deep_three, half = LARGE_CASES
+    two, _, ddp, fsdp_two, deep_two, three, fsdp_three, deep_three, half = LARGE_CASES
     small, small_peer = SMALL_CASES
     rows = [
         ("ZeRO-2 with offload: speed against DeepSpeed", seconds[deep_two] / seconds[two], "≥", 1.5),

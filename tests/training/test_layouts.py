@@ -151,7 +151,8 @@ def test_the_paths_of_large_tensors_under_every_zero_stage(precision, tokens):
     request = request_for([*small_model(tokens), *SGD, *layout, f"trainer.precision={precision}"])
 
     def run_all():
-        scratch.LARGE_BYTES, direct._TILED_FROM_OUTPUTS, tiles._TILE_ELEMENTS, tiles._ALIGNMENT = 1, 1, 64, 2
+        scratch.LARGE_BYTES = direct._TILED_FROM_OUTPUTS = 1
+        tiles._TILE_ELEMENTS = tiles._THINNEST = tiles._ALIGNMENT = 16
         results = []
         for request.config.parallel.zero in range(4):
             results.append(train_here(request, 3))

@@ -13,6 +13,7 @@ from shardtrain.training.wide_matmul import wide_matmuls
 def widened(monkeypatch):
     monkeypatch.setattr(wide_matmul, "_is_native", lambda dtype: False)
     monkeypatch.setattr(tiles, "_TILE_ELEMENTS", 16)
+    monkeypatch.setattr(tiles, "_THINNEST", 1)
     monkeypatch.setattr(tiles, "_ALIGNMENT", 2)
     with wide_matmuls(torch.float16, torch.device("cpu")):
         yield

@@ -6,6 +6,8 @@ from shardtrain.core import scratch
 
 # For each thread. A tile of this size is still in cache when it is used.
 _TILE_ELEMENTS = 2**20
+# A thinner tile would spend its time re-reading the operand that all tiles share.
+_THINNEST = 512
 # MKL loses a third of its speed when the rows of its result do not begin on cache lines.
 _ALIGNMENT = 64
 
@@ -33,8 +35,7 @@ def tiled_product(
         result[index] = total if added is None else total.add_(added[index], alpha=beta)
 
     _, middle, longest = sorted((height, depth, width))
-    # No tile is thinner than the operand that all tiles share, or each would spend its time re-reading that.
-    step = max(_TILE_ELEMENTS * torch.get_num_threads() // max(middle, 1), middle, 1)
+    step = max(_TILE_ELEMENTS * torch.get_num_threads() // max(middle, 1), _THINNEST)
     step += -step % _ALIGNMENT
     tiles = [slice(start, start + step) for start in range(0, longest, step)]
     if len(tiles) <= 1:
