@@ -145,7 +145,9 @@ def main():
     dist.all_gather_object(results, matmul_rate(device) if key == "flops" else train(job, device))
     if dist.get_rank() == 0:
         (Path(job["folder"]) / "summary.json").write_text(json.dumps({key: results}))
-    dist.destroy_process_group()
+    dist.barrier()
+    # DeepSpeed's stage 3 sometimes aborts while Python shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":
