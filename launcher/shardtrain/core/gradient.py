@@ -60,3 +60,8 @@ class Rows:
         if not add:
             into.zero_()
         into.index_add_(0, rows, sums.to(self.output_grads.dtype).to(into.dtype))
+
+
+def is_unsaved(output: torch.Tensor) -> bool:
+    """Whether the node that made it says that backward does not need it, so that it may be overwritten."""
+    return getattr(output.grad_fn, "output_is_unsaved", False)

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardtrain.config import objects
 from shardtrain.config.schema import Config
-from shardtrain.core.gradient import Gradient
+from shardtrain.core.gradient import Gradient, is_unsaved
 from shardtrain.core.layout import Layout
 from shardtrain.core.plan import Plan
 from shardtrain.data.settings import TextSettings
@@ -173,7 +173,7 @@ class Sketch:
             shape, like = output.shape, (output.dtype, output.requires_grad)
             if output.requires_grad:
                 # The loss writes its gradient over the logits where it can.
-                in_place = is_last and getattr(output.grad_fn, "output_is_unsaved", False)
+                in_place = is_last and is_unsaved(output)
                 output.backward(output.detach() if in_place else torch.empty_like(output))
             del output
             x.grad = None
@@ -189,9 +189,8 @@ class Sketch:
         }
         sent, collectives = self._tally["bytes"], self._tally["collectives"]
         whole = by_size.pop("all")
-        return replace(
-            whole, output=result.nbytes, sent=sent, collectives=collectives, by_size=by_size
-        ), result
+        footprint = replace(whole, output=result.nbytes, sent=sent, collectives=collectives, by_size=by_size)
+        return footprint, result
 
 
 def no_values(layout: Layout) -> torch.Tensor:

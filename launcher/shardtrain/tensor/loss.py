@@ -8,6 +8,7 @@ import torch
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
+from shardtrain.core.gradient import is_unsaved
 
 # Logits are widened a slab at a time: one that stays in cache on a CPU, and few launches on a GPU.
 SLAB_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
@@ -22,9 +23,8 @@ class Vocabulary:
 
     def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The fp32 sum over counted targets, the same on every rank of the axis."""
-        reusable = getattr(logits.grad_fn, "output_is_unsaved", False)
         apply: Callable[..., torch.Tensor] = _CrossEntropy.apply
-        return apply(logits.flatten(0, -2), targets.flatten(), self, reusable)
+        return apply(logits.flatten(0, -2), targets.flatten(), self, is_unsaved(logits))
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.gradient import is_unsaved
 from shardtrain.zero.bucket import Bucket
 from shardtrain.zero.lockstep import Lockstep
 from shardtrain.zero.residency import Residency
@@ -40,7 +41,7 @@ class _OnBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
         ctx.callback = callback
-        ctx.output_is_unsaved = getattr(output.grad_fn, "output_is_unsaved", False)
+        ctx.output_is_unsaved = is_unsaved(output)
         return output.detach()
 
     @staticmethod
