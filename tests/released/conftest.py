@@ -1,0 +1,3 @@
+from resume.conftest import command
+
+__all__ = ["command"]

@@ -1,0 +1,16 @@
+- model=llama
+- model.num_layers=2
+- model.num_heads=2
+- model.width=8
+- model.context_length=24
+- model.num_kv_heads=1
+- model.mlp_width=16
+- model.vocab_size=270
+- data.path=words.txt
+- parallel.tp=2
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.steps=2
+- lr_schedule=constant
+- optimizer.lr=0.02
+- data.seq_len=24

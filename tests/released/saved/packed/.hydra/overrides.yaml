@@ -1,0 +1,15 @@
+- model.num_layers=2
+- model.num_heads=2
+- model.width=8
+- model.context_length=24
+- data.path=sums.jsonl
+- data.prompt_field=q
+- data.completion_field=a
+- data.pack=true
+- data.tokenizer=chars
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.steps=2
+- lr_schedule=constant
+- optimizer.lr=0.02
+- data.seq_len=24

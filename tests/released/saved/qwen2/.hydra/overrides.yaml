@@ -1,0 +1,10 @@
+- model.pretrained=models/tiny/qwen2
+- data.path=words.txt
+- parallel.dp=2
+- parallel.zero=3
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.steps=2
+- lr_schedule=constant
+- optimizer.lr=0.02
+- data.seq_len=24
