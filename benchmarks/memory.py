@@ -17,11 +17,11 @@ import torch
 from real_runs import MIB, model, peak_memory, short_runs
 
 from shardtrain.config.arrangement import arrange
-from shardtrain.config.assembly import assembled, build_mesh
 from shardtrain.config.compose import composing
-from shardtrain.config.request import Request, prepare_corpus
 from shardtrain.core.rank import Rank
 from shardtrain.launch import job
+from shardtrain.run.request import Request, prepare_corpus
+from shardtrain.training.assembly import assembled, build_mesh
 
 MAX_ERROR = 0.05
 STATE_MODEL, PEAK_MODEL = model("gpt2", 4, 256, 8192, 16), model("gpt2", 12, 768, 8192, 8)

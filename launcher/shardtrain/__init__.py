@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from shardtrain.core.layout import Layout
     from shardtrain.core.plan import Plan
     from shardtrain.ops import clip_grad_norm_, clip_grad_value_, count_zeros, grad_stats
-    from shardtrain.training.mixed_precision import MixedPrecisionOptimizer
-    from shardtrain.training.scaler import LossScaler
+    from shardtrain.precision.optimizer import MixedPrecisionOptimizer
+    from shardtrain.precision.scaler import LossScaler
 
 __all__ = [
     "Layout",
@@ -26,8 +26,8 @@ __all__ = [
 # Loaded on first use, so that `--help` and refusals never wait for torch.
 _HOMES = {
     "Layout": "core.layout",
-    "LossScaler": "training.scaler",
-    "MixedPrecisionOptimizer": "training.mixed_precision",
+    "LossScaler": "precision.scaler",
+    "MixedPrecisionOptimizer": "precision.optimizer",
     "Plan": "core.plan",
     "clip_grad_norm_": "ops",
     "clip_grad_value_": "ops",

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from pretrained.tiny import fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
 from shardtrain.cli import export, resume
-from shardtrain.config import exporting
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.inference import exporting
 from support.runs import write_tokens
 
 IDS = torch.arange(40, 80)[None]

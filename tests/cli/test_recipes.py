@@ -5,11 +5,11 @@ from itertools import zip_longest
 
 import pytest
 
-from shardtrain.config import objects
 from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
 from shardtrain.core.errors import Refusal
 from shardtrain.core.paths import shipped
+from shardtrain.run import builders
 
 
 def names(folder):
@@ -50,7 +50,7 @@ def test_finetune_asks_for_a_model():
 )
 def test_published_sizes(recipe, parameters, tokens_a_step, tokens):
     config = load(recipe)
-    model = objects.bare_model(config.model, 0, ".")
+    model = builders.bare_model(config.model, 0, ".")
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
     assert config.trainer.batch_size * config.data.seq_len == tokens_a_step
     assert config.trainer.steps * tokens_a_step == pytest.approx(tokens, rel=1e-3)

@@ -14,8 +14,8 @@ from shardtrain.cli import eval as evaluate
 from shardtrain.cli import export, sample
 from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
-from shardtrain.config.request import Request
 from shardtrain.core.errors import Refusal
+from shardtrain.run.request import Request
 from support.ranks import on_ranks
 from support.runs import TOLERANCES, train_here
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pretrained.tiny import CONTEXT, fine_tuning, save_tiny, write_text
+from shardtrain.inference.generation import Sampling, generate
 from shardtrain.models.attention import KeyValues
-from shardtrain.models.generation import Sampling, generate
 from support.runs import plain_model, request_for
 
 CASES = {

@@ -23,7 +23,7 @@ from shardtrain.optim.lamb import LAMB
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.radam import RAdam
 from shardtrain.optim.sgd import SGD
-from shardtrain.optim.updater import Updater
+from shardtrain.precision.updater import Updater
 from support.ranks import on_ranks
 
 

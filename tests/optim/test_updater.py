@@ -14,7 +14,7 @@ from shardtrain.core.shard import Shard
 from shardtrain.optim.adafactor import Adafactor
 from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.sgd import SGD
-from shardtrain.optim.updater import Updater
+from shardtrain.precision.updater import Updater
 
 PATHS = [AdamW, torch.optim.AdamW, SGD, torch.optim.SGD]
 

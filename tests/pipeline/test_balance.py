@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardtrain.models.gpt2 import GPT2
-from shardtrain.pipeline.split import balance, block_cost
+from shardtrain.parallel.pipeline.split import balance, block_cost
 
 
 def test_the_head_of_gpt2_weighs_about_five_blocks():

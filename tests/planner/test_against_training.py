@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from shardtrain.config.assembly import assembled, build_mesh
 from shardtrain.planner.forecast import KINDS, PLACES
+from shardtrain.training.assembly import assembled, build_mesh
 from support.ranks import on_ranks
 from support.runs import request_for
 

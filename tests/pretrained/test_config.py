@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from pretrained.tiny import CONTEXT, edit_config, fine_tuning, save_tiny, write_text
 from shardtrain.cli import verify
 from shardtrain.config import compose
-from shardtrain.config.pretrained import fetch_pretrained
+from shardtrain.config.adoption import fetch_pretrained
 from shardtrain.core.errors import Refusal
-from shardtrain.models import pretrained
+from shardtrain.models.hf import architectures
 from shardtrain.models.settings import FOREIGN
 from shardtrain.report.console import logging_to
 from shardtrain.verify import shrink
@@ -96,7 +96,7 @@ def test_an_unknown_option_goes_to_transformers_with_one_line(llama, capsys, mon
     )
     with pytest.raises(Refusal, match=r"parallel.tp needs a Plan.*parallel.zero=3"):
         start(llama, "parallel.tp=2")
-    monkeypatch.setattr(pretrained, "find_spec", lambda name: None)
+    monkeypatch.setattr(architectures, "find_spec", lambda name: None)
     with pytest.raises(Refusal, match=r"pip install 'shardtrain\[hf\]'"):
         start(llama)
 

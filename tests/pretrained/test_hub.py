@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from pretrained.tiny import save_tiny
 from shardtrain.core.errors import Refusal
-from shardtrain.models import hub
+from shardtrain.models.hf import hub
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pretrained.tiny import fine_tuning, plain_sgd, save_tiny, write_text
-from shardtrain.config.assembly import assembled, build_mesh
-from shardtrain.config.objects import build_model
 from shardtrain.core.layout import Layout
-from shardtrain.models import importing
+from shardtrain.models.hf import importing
+from shardtrain.run.builders import build_model
+from shardtrain.training.assembly import assembled, build_mesh
 from support.ranks import on_ranks
 from support.runs import TOLERANCES, plain_model, request_for, train_here
 

@@ -12,9 +12,9 @@ import yaml
 from resume.runs import GPT, LINE, NORMED, assert_identical, saved_steps, step_folder
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.config.run_folder import claimed
-from shardtrain.config.saved import load_run
 from shardtrain.core.errors import Refusal
+from shardtrain.run.folder import claimed
+from shardtrain.run.saved import load_run
 
 DAMAGE = {
     "truncated": lambda file: file.write_bytes(file.read_bytes()[:-9]),

@@ -20,8 +20,8 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "pytest",
         "shardtrain.config.compose",
-        "shardtrain.config.assembly",
-        "shardtrain.pipeline.schedule",
+        "shardtrain.training.assembly",
+        "shardtrain.parallel.pipeline.schedule",
     ]
 )
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardtrain.config import objects
 from shardtrain.config.arrangement import arrange
-from shardtrain.config.assembly import assembled, build_mesh
 from shardtrain.config.compose import composing
-from shardtrain.config.request import Request, prepare_corpus
 from shardtrain.core.layout import Layout
+from shardtrain.run import builders
+from shardtrain.run.request import Request, prepare_corpus
+from shardtrain.training.assembly import assembled, build_mesh
 
 TOLERANCES = {"fp32": (1e-5, 1e-4), "fp16": (1e-2, 1e-2), "bf16": (5e-2, 5e-2)}
 VOCAB_SIZE, SEQ_LEN = 53, 12
@@ -76,7 +76,7 @@ def train_here(request, steps):
 
 
 def plain_model(request):
-    model, source = objects.build_model(request)
+    model, source = builders.build_model(request)
     for name, parameter in model.named_parameters():
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(source(Layout.whole(name, parameter.shape))))
     return model

@@ -7,14 +7,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from shardtrain import Plan
-from shardtrain.config.assembly import assembled, build_mesh
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import even_split
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters
-from shardtrain.tensor.loss import Vocabulary
-from shardtrain.tensor.split import split_tensors
+from shardtrain.parallel.tensor.loss import Vocabulary
+from shardtrain.parallel.tensor.split import split_tensors
+from shardtrain.training.assembly import assembled, build_mesh
 from support.ranks import on_ranks
 from support.runs import SGD, request_for, small_model, train_here, write_tokens
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from shardtrain.config.assembly import assembled, build_mesh
-from shardtrain.training.outcome import Verdict
+from shardtrain.precision.outcome import Verdict
+from shardtrain.training.assembly import assembled, build_mesh
 from support.ranks import on_ranks
 from support.runs import SGD, request_for, small_model, write_tokens
 from support.user_models import Regression, Targets

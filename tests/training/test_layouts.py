@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from shardtrain.core import scratch
-from shardtrain.tensor.loss import Vocabulary
-from shardtrain.training import direct, tiles
+from shardtrain.ops import tiles
+from shardtrain.parallel import fused_wgrad
+from shardtrain.parallel.tensor.loss import Vocabulary
 from support.ranks import on_ranks
 from support.runs import SGD, assert_matches_plain, request_for, small_model, train_here, write_tokens
 
@@ -151,7 +152,7 @@ def test_the_paths_of_large_tensors_under_every_zero_stage(precision, tokens):
     request = request_for([*small_model(tokens), *SGD, *layout, f"trainer.precision={precision}"])
 
     def run_all():
-        scratch.LARGE_BYTES = direct._TILED_FROM_OUTPUTS = 1
+        scratch.LARGE_BYTES = fused_wgrad._TILED_FROM_OUTPUTS = 1
         tiles._TILE_ELEMENTS = tiles._THINNEST = tiles._ALIGNMENT = 16
         results = []
         for request.config.parallel.zero in range(4):

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from shardtrain.training import tiles, wide_matmul
-from shardtrain.training.wide_matmul import wide_matmuls
+from shardtrain.ops import tiles, wide_matmul
+from shardtrain.ops.wide_matmul import wide_matmuls
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,11 @@ from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.layout import Layout
 from shardtrain.core.rank import Rank
-from shardtrain.tensor import region
-from shardtrain.training import parallelize
-from shardtrain.training.mixed_precision import MixedPrecisionOptimizer
+from shardtrain.parallel import apply
+from shardtrain.parallel.tensor import region
+from shardtrain.precision.optimizer import MixedPrecisionOptimizer
+from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
-from shardtrain.verify.rank_main import verify_rank
 from shardtrain.verify.shrink import rehearsal
 from support.ranks import on_ranks
 from support.runs import request_for, small_model, write_tokens
@@ -62,14 +62,14 @@ def skip_the_sum_of_input_gradients():
 
 
 def count_the_tied_weight_twice():
-    original = parallelize.split_pipeline
+    original = apply.split_pipeline
 
     def split(blocks, *rest):
         stages, tied = original(blocks, *rest), blocks[0].tokens.weight
         replace(Layout.of(tied), counts=True).attach(tied)
         return stages
 
-    parallelize.split_pipeline = split
+    apply.split_pipeline = split
 
 
 def skip_clipping():

@@ -15,7 +15,7 @@ from shardtrain import LossScaler, MixedPrecisionOptimizer, ops
 from shardtrain.core.errors import Refusal
 from shardtrain.core.streams import HostLink
 from shardtrain.optim.adafactor import Adafactor
-from shardtrain.zero import store
+from shardtrain.parallel.zero import store
 from support.ranks import on_ranks
 
 

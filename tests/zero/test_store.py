@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shardtrain import Layout, MixedPrecisionOptimizer
-from shardtrain.config.assembly import assembled, build_mesh
 from shardtrain.core.axis import Axis
 from shardtrain.core.mesh import Mesh
-from shardtrain.zero.partition import Partition
+from shardtrain.parallel.zero.partition import Partition
+from shardtrain.training.assembly import assembled, build_mesh
 from support.ranks import on_ranks
 from support.runs import request_for, small_model, write_tokens
 

@@ -11,13 +11,13 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import key_of
-from shardtrain.config.request import Request, prepare_corpus
-from shardtrain.config.saved import SavedRun
 from shardtrain.config.schema import Config, Parallel
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import find, format_of
 from shardtrain.data.settings import TextSettings
 from shardtrain.report import screen, text
+from shardtrain.run.request import Request, prepare_corpus
+from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
         log.warning("The data has changed since training, so this is not the run's own validation set.")
 
     # Only now, so that refusals do not wait for torch.
-    from shardtrain.config.scoring import score
+    from shardtrain.inference.scoring import score
 
     loss, count = score(run, checkpoint, request, held_out=flags.data is None)
     is_text = request.corpus is not None

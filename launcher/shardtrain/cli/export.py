@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.compose import key_of
-from shardtrain.config.saved import SavedRun
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings
-from shardtrain.training.options import PRECISIONS, check_choice
+from shardtrain.precision.options import PRECISIONS, check_choice
+from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     tokenizer = _tokenizer(run, is_named="data.tokenizer" in map(key_of, flags.overrides))
     with _all_or_nothing(out) as folder:
         # Only now, so that refusals do not wait for torch.
-        from shardtrain.config.exporting import export
+        from shardtrain.inference.exporting import export
 
         export(run, checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)
     log.info(f"Exported step {checkpoint.step} to {out}")

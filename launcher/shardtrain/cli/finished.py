@@ -7,10 +7,10 @@ from pathlib import Path
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.overrides import command_parser
 from shardtrain.config.compose import key_of
-from shardtrain.config.run_folder import open_checkpoint
-from shardtrain.config.saved import SavedRun, load_run, locate
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS
+from shardtrain.run.folder import open_checkpoint
+from shardtrain.run.saved import SavedRun, load_run, locate
 
 log = logging.getLogger(__name__)
 

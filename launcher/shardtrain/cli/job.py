@@ -15,11 +15,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.checkpoint.folders import committed
-from shardtrain.config import run_folder
 from shardtrain.config.advice import warnings_for
 from shardtrain.config.arrangement import Arrangement, arrange
-from shardtrain.config.request import Request, prepare_corpus
-from shardtrain.config.saved import foreign_targets
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
@@ -29,6 +26,9 @@ from shardtrain.launch.devices import num_visible_gpus
 from shardtrain.report.console import logging_to
 from shardtrain.report.page import write_run_page
 from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
+from shardtrain.run import folder as run_folder
+from shardtrain.run.request import Request, prepare_corpus
+from shardtrain.run.saved import foreign_targets
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def run_job(
                     on_new_run()
             request = Request(config, arrangement, prepare_corpus(config), run_dir, working_folder)
         job = launch.Job(
-            "shardtrain.planner.guard:train_rank",
+            "shardtrain.planner.memory_warning:train_rank",
             request,
             arrangement.world_size,
             arrangement.device,

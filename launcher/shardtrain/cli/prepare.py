@@ -1,8 +1,8 @@
 """`shardtrain prepare [OVERRIDES]`."""
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
-from shardtrain.config.request import prepare_corpus
 from shardtrain.core.errors import Refusal
+from shardtrain.run.request import prepare_corpus
 
 
 def main(arguments: list[str]) -> int:

@@ -12,13 +12,13 @@ from pathlib import Path
 from shardtrain.checkpoint.folders import committed
 from shardtrain.cli.job import check_job, program, run_job
 from shardtrain.cli.overrides import command_parser
-from shardtrain.config import run_folder
 from shardtrain.config.amend import read_override
 from shardtrain.config.compose import key_of
-from shardtrain.config.saved import SavedRun, load_run, locate
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.launch.cluster import agree, together
+from shardtrain.run import folder as run_folder
+from shardtrain.run.saved import SavedRun, load_run, locate
 
 log = logging.getLogger(__name__)
 

@@ -39,8 +39,8 @@ def main(arguments: list[str]) -> int:
     context = _context(run.config, data, ids, flags.max_tokens)
 
     # Only now, so that refusals do not wait for torch.
-    from shardtrain.config.trained import device_for, trained_model
-    from shardtrain.models.generation import Sampling, generate
+    from shardtrain.inference.generation import Sampling, generate
+    from shardtrain.inference.trained import device_for, trained_model
 
     model = trained_model(run, checkpoint).to(device_for(run))
     sampling = Sampling(flags.temperature, flags.top_k, flags.seed % 2**63, tokenizer.vocab_size)

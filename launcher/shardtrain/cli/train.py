@@ -19,9 +19,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.cli.job import check_job, check_sweep_folder, is_leader, run_job
 from shardtrain.cli.main import COMMANDS
-from shardtrain.config import run_folder
+from shardtrain.config.adoption import fetch_pretrained, restores
 from shardtrain.config.compose import Composer, composing, key_of
-from shardtrain.config.pretrained import fetch_pretrained, restores
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.cluster import together
@@ -29,6 +28,7 @@ from shardtrain.launch.job import warm_up
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.run_files import replace_file
 from shardtrain.report.sweep import SweepJob, report_sweep
+from shardtrain.run import folder as run_folder
 
 log = logging.getLogger(__name__)
 

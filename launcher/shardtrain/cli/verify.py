@@ -8,13 +8,13 @@ from pathlib import Path
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
 from shardtrain.config.arrangement import describe
-from shardtrain.config.request import Request, prepare_corpus
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.paths import cache_root
 from shardtrain.launch import job as launch
 from shardtrain.launch.cluster import given_ranks
 from shardtrain.launch.devices import num_visible_gpus
 from shardtrain.report import screen, text
+from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.verify.findings import TOLERANCES, Findings
 from shardtrain.verify.shrink import rehearsal
 
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         request = Request(config, sizes, prepare_corpus(config), Path(folder), os.getcwd())
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
-        target, payload = "shardtrain.verify.rank_main:verify_rank", (request, flags.steps)
+        target, payload = "shardtrain.verify.compare:verify_rank", (request, flags.steps)
         steps: list[Findings] = launch.run(
             launch.Job(target, payload, sizes.world_size, sizes.device, log_file, config.trainer.timeout)
         )

@@ -1,1 +1,1 @@
-"""The typed schema, the checks across its fields, and the step from config to objects."""
+"""The typed schema, and the checks across its fields. It builds nothing and imports no torch."""

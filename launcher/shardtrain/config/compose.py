@@ -23,8 +23,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from shardtrain.config.adoption import adopt_pretrained
 from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
-from shardtrain.config.pretrained import adopt_pretrained
 from shardtrain.config.schema import Config, Settings
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.paths import shipped

@@ -8,9 +8,9 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.settings import ForeignSettings, TransformerSettings
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
+from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
+from shardtrain.precision.scaler import ScalerSettings
 from shardtrain.report.loggers import check_loggers
-from shardtrain.training.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
-from shardtrain.training.scaler import ScalerSettings
 
 AUTO = "auto"
 

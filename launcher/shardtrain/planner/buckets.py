@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from shardtrain.core.layout import Layout
-from shardtrain.optim import foreign
+from shardtrain.optim import probing
 from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.base import ShardOptimizer
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.sgd import SGD
-from shardtrain.planner.sketch import Sketch, no_values
+from shardtrain.parallel.zero.bucket import Bucket
+from shardtrain.parallel.zero.partition import Partition
+from shardtrain.parallel.zero.policy import Policy
+from shardtrain.planner.meta_model import Sketch, no_values
 from shardtrain.planner.stand_ins import META, LoneMesh, NoDisk, NoHost
-from shardtrain.zero.bucket import Bucket
-from shardtrain.zero.partition import Partition
-from shardtrain.zero.policy import Policy
 
 Usage = Counter[tuple[str, str]]
 """Bytes by (place, kind)."""
@@ -110,7 +110,7 @@ class Sizer:
             return sum(state.local_numel for state in optimizer.state_layouts(layout, group).values())
         if index not in self._moments:
             trial = torch.ones(2, 3, device="cpu")
-            state = foreign.fresh_state(optimizer, group, trial).values()
+            state = probing.fresh_state(optimizer, group, trial).values()
             self._moments[index] = sum(getattr(value, "shape", None) == trial.shape for value in state)
         return self._moments[index] * layout.local_numel
 

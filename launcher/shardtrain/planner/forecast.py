@@ -10,14 +10,14 @@ from torch import nn
 
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
+from shardtrain.parallel.apply import parallelize
+from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
-from shardtrain.planner.moments import Step, boundaries
+from shardtrain.planner.meta_model import Footprint, Pass, Sketch, no_values
+from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import runtime_usage
-from shardtrain.planner.sketch import Footprint, Pass, Sketch, no_values
 from shardtrain.planner.stages import Share, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
-from shardtrain.training.parallelize import parallelize
-from shardtrain.zero.policy import Policy
 
 PLACES = ("device", "host", "disk")
 KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "runtime")

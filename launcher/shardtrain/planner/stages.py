@@ -8,10 +8,10 @@ from functools import cache, cached_property
 from torch import nn
 
 from shardtrain.core.layout import Layout
-from shardtrain.pipeline.split import balance
-from shardtrain.planner.sketch import Sketch
+from shardtrain.parallel.pipeline.split import balance
+from shardtrain.parallel.zero.partition import pack
+from shardtrain.planner.meta_model import Sketch
 from shardtrain.planner.stand_ins import all_reduced
-from shardtrain.zero.partition import pack
 
 _balance = cache(balance)
 

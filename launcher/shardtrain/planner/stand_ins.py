@@ -12,7 +12,7 @@ from torch import nn
 from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.streams import HostLink
-from shardtrain.zero.spill import Spill
+from shardtrain.parallel.zero.disk_offload import Spill
 
 META = torch.device("meta")
 

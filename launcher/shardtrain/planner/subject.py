@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtrain.config import objects
-from shardtrain.config.request import prepare_corpus
 from shardtrain.config.schema import Config, UserTarget
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import find, format_of
@@ -18,6 +16,8 @@ from shardtrain.data.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
 from shardtrain.models.settings import TransformerSettings
 from shardtrain.planner.forecast import Planner
 from shardtrain.planner.stand_ins import META
+from shardtrain.run import builders
+from shardtrain.run.request import prepare_corpus
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def planner_for(config: Config, working_folder: str) -> Planner:
     if isinstance(settings, TransformerSettings) and settings.vocab_size is None:
         settings = replace(settings, vocab_size=_vocab_size(config))
     if not isinstance(settings, UserTarget):
-        return Planner(objects.bare_model(settings, config.seed, working_folder), built_whole=False)
+        return Planner(builders.bare_model(settings, config.seed, working_folder), built_whole=False)
     model = _users_model(settings, config.seed, working_folder)
     return Planner(model, built_whole=not hasattr(model, "initial_distribution"))
 
@@ -40,7 +40,7 @@ def _users_model(settings: UserTarget, seed: int, working_folder: str) -> nn.Mod
 
     try:
         with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
-            return objects.bare_model(settings, seed, working_folder)
+            return builders.bare_model(settings, seed, working_folder)
     except (RuntimeError, NotImplementedError) as error:
         raise Refusal(
             f"model._target_={settings._target_} cannot be built without its weights' values, so it "

@@ -8,7 +8,7 @@ import torch
 from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
-from shardtrain.training.master_state import WEIGHTS
+from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.training.trainer import Trainer
 
 BUFFERS = "buffers"

@@ -14,9 +14,9 @@ import torch
 from shardtrain.checkpoint.saver import Saver
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.rank import Interrupted, Rank
+from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.reporter import Reporter
 from shardtrain.training.checkpointing import saved_tensors, saved_values
-from shardtrain.training.outcome import Outcome, Verdict
 from shardtrain.training.profiling import profiled
 from shardtrain.training.trainer import Trainer
 

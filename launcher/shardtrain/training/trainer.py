@@ -10,11 +10,11 @@ import torch
 
 from shardtrain.core.batch import MicroBatch
 from shardtrain.core.phases import phase
+from shardtrain.parallel.apply import ParallelModel
+from shardtrain.precision.optimizer import MixedPrecisionOptimizer
+from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
-from shardtrain.training.mixed_precision import MixedPrecisionOptimizer
-from shardtrain.training.outcome import Outcome, Verdict
-from shardtrain.training.parallelize import ParallelModel
-from shardtrain.training.passes import Passes
+from shardtrain.training.forward_backward import Passes
 
 
 class Batches(Protocol):

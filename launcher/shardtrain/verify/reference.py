@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.config import objects
-from shardtrain.config.request import Request
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.data.loader import Loader
+from shardtrain.run import builders
+from shardtrain.run.request import Request
 
 
 class Reference:
     def __init__(self, request: Request) -> None:
         self._config = config = request.config
-        model, source = objects.build_model(request)
+        model, source = builders.build_model(request)
         if source is not None:
             for name, parameter in model.named_parameters():
                 values = source(Layout.whole(name, parameter.shape)).view(parameter.shape)
@@ -26,16 +26,16 @@ class Reference:
         self.model = model.float()
         silence_dropout(self.model)
         self.parameters = dict(self.model.named_parameters())
-        self._optimizer = objects.build_optimizer(config, objects.build_groups(config, self.model))
+        self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
         self._loader = Loader(
-            objects.build_datasets(request)[0],
+            builders.build_datasets(request)[0],
             seed=config.seed,
             shuffle=config.data.shuffle,
             batch_size=config.trainer.batch_size,
             micro_batch_size=config.trainer.batch_size,
             data=Axis(),
-            pass_num_targets=objects.takes_num_targets(self.model),
+            pass_num_targets=builders.takes_num_targets(self.model),
         )
 
     def loss_and_gradients(self, position: int) -> tuple[float, dict[str, torch.Tensor]]:

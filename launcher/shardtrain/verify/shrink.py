@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 
+from shardtrain.config.adoption import fetch_pretrained, pretrained_name
 from shardtrain.config.arrangement import Arrangement, arrange
-from shardtrain.config.pretrained import fetch_pretrained, pretrained_name
 from shardtrain.config.schema import AUTO, Config, UserTarget
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings

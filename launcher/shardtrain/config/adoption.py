@@ -1,0 +1,84 @@
+"""`model.pretrained`: what it changes in the config, and fetching it. It does not import torch."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from shardtrain.checkpoint.folders import committed
+from shardtrain.config.schema import AUTO, Config, UserTarget
+from shardtrain.core.errors import Refusal
+from shardtrain.models.hf import hub
+from shardtrain.models.hf.architectures import model_settings, unused_tensors, warn_of_unused
+from shardtrain.models.settings import MODELS, TransformerSettings
+
+log = logging.getLogger(__name__)
+
+
+def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: str) -> None:
+    """Writes the checkpoint's sizes into `values`, so that a saved config no longer needs the checkpoint.
+
+    `given` is the command line, by key. A recipe's sizes give way, and those of the command line must agree.
+    """
+    before = values.get("model")
+    if not isinstance(before, dict):
+        return
+    # A user's class may have a `pretrained=true` of its own.
+    if isinstance(before.get("pretrained"), bool) and before.get("_target_") not in MODELS:
+        return
+    if (name := before.pop("pretrained", None)) is None:
+        return
+    if name == "":
+        raise Refusal("model.pretrained needs a value. Add model.pretrained=NAME_OR_FOLDER to the command.")
+    path = os.path.normpath(os.path.join(folder, os.path.expanduser(name := str(name))))
+    name = path if os.path.exists(path) else name
+    config = hub.read_config(name)
+    model = model_settings(name, config) | {"dropout": before.get("dropout", 0.0), "pretrained": name}
+    if given.get("model", config["model_type"]) != config["model_type"]:
+        raise Refusal(
+            f"model={given['model']} contradicts model.pretrained={name}, which is a {config['model_type']}. "
+            "Leave it out: the checkpoint sets the architecture."
+        )
+    for key, value in before.items():
+        if f"model.{key}" in given and value is not None and value != model.get(key):
+            has = f", which has {model[key]}" if key in model else ", whose config.json alone sets that"
+            raise Refusal(
+                f"model.{key}={value} contradicts model.pretrained={name}{has}. "
+                "Leave it out: the checkpoint sets the architecture."
+            )
+    values["model"] = model
+    if isinstance(data := values.get("data"), dict) and "_target_" not in data:
+        _adapt_data(data, model, given)
+
+
+def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[str, str]) -> None:
+    if data.get("tokenizer") is None or ("model.pretrained" in given and "data.tokenizer" not in given):
+        data["tokenizer"] = model["pretrained"]
+    seq_len, context = data.get("seq_len"), model["context_length"]
+    if isinstance(seq_len, int) and isinstance(context, int) and seq_len > context:
+        if "data.seq_len" in given:
+            raise Refusal(
+                f"data.seq_len={seq_len} exceeds the context of model.pretrained={model['pretrained']}. "
+                f"Set data.seq_len={context} or less."
+            )
+        log.info(f"data.seq_len is {context}, the longest that {model['pretrained']} takes.")
+        data["seq_len"] = context
+
+
+def pretrained_name(config: Config) -> str | None:
+    return None if isinstance(config.model, UserTarget) else config.model.pretrained
+
+
+def restores(config: Config, run_dir: Path) -> bool:
+    """Whether a checkpoint will overwrite the first weights, so that they need not be read."""
+    return config.checkpoint.resume not in (None, AUTO) or bool(committed(run_dir / "checkpoints"))
+
+
+def fetch_pretrained(config: Config) -> None:
+    """Before the ranks start, so that they find the files, and a fault in them is a quick refusal."""
+    if (name := pretrained_name(config)) is not None:
+        tensors = hub.stored_tensors(name)
+        if isinstance(config.model, TransformerSettings):
+            warn_of_unused(unused_tensors(asdict(config.model), tensors))

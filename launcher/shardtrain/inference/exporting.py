@@ -1,0 +1,104 @@
+"""Writes a checkpoint as a Hugging Face model."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from shardtrain.checkpoint.loading import load
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.core.errors import Refusal
+from shardtrain.data.tokenizer import Tokenizer
+from shardtrain.inference.trained import trained_model
+from shardtrain.models.hf import hub
+from shardtrain.models.hf import model as hf_model
+from shardtrain.models.hf.architectures import TRANSLATIONS
+from shardtrain.models.hf.translation import Stored
+from shardtrain.models.settings import TransformerSettings
+from shardtrain.precision.master_state import WEIGHTS
+from shardtrain.run.saved import SavedRun
+
+log = logging.getLogger(__name__)
+
+SHARD_BYTES = 4 * 10**9
+_METADATA = {"format": "pt"}
+
+
+def export(
+    run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str, folder: Path
+) -> None:
+    if isinstance(run.config.model, TransformerSettings):
+        _export_built_in(run.config.model, checkpoint, tokenizer, dtype, folder)
+    else:
+        _export_module(trained_model(run, checkpoint), dtype, folder)
+    if tokenizer is not None:
+        tokenizer.save(folder)
+
+
+def _export_built_in(
+    model: TransformerSettings, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str, folder: Path
+) -> None:
+    """Holds one file's tensors at a time, so that a model larger than memory can be exported."""
+    settings, translation = asdict(model), TRANSLATIONS[model._target_]
+    places = {f"{WEIGHTS}/{name}": place for name, place in translation.parameters(settings).items()}
+    shards: list[dict[str, Stored]] = [{}]
+    total = room = 0
+    for key, place in places.items():
+        size = math.prod(checkpoint.entries[key].shape) * getattr(torch, dtype).itemsize
+        if shards[-1] and room + size > SHARD_BYTES:
+            shards, room = [*shards, {}], 0
+        shards[-1][key], room, total = place, room + size, total + size
+
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        file = hub.WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {key: torch.empty(checkpoint.entries[key].shape) for key in shard}
+        load(checkpoint, tensors)
+        for key, place in shard.items():
+            tensor = tensors.pop(key)
+            tensors[place.name] = _rounded(place.name, tensor.T if place.transposed else tensor, dtype)
+            files[place.name] = file
+        save_file(tensors, folder / file, _METADATA)
+    if len(shards) > 1:
+        _write_json(folder / hub.INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+
+    # Left out, these would be the numbers of the original GPT-2 or Llama.
+    end = (
+        tokenizer.end_of_text_id if tokenizer and tokenizer.end_of_text_id < settings["vocab_size"] else None
+    )
+    special = {"bos_token_id": next(iter(tokenizer.start_ids if tokenizer else ()), end), "eos_token_id": end}
+    _write_json(folder / hub.CONFIG, translation.config(settings) | special | {"dtype": dtype})
+
+
+def _export_module(model: Any, dtype: str, folder: Path) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.data = _rounded(name, parameter.data, dtype)
+    if hf_model.is_foreign(model):
+        model.config.get_text_config().use_cache = model.generation_config.use_cache = True
+        with hf_model.quiet_transformers():
+            model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
+        return
+    # Copies, because safetensors refuses tied tensors, and load_state_dict wants every name.
+    state = {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
+    save_file(state, folder / hub.WEIGHTS, _METADATA)
+    log.warning(
+        f"transformers does not know {type(model).__name__}, so there is no {hub.CONFIG}. "
+        f"Load {hub.WEIGHTS} with safetensors.torch.load_file and load_state_dict."
+    )
+
+
+def _rounded(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+    rounded = tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
+    if rounded is not tensor and rounded.isinf().sum() > tensor.isinf().sum():
+        raise Refusal(f"{name} has values too large for {dtype}. Use --dtype bf16 or fp32.")
+    return rounded.contiguous()
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

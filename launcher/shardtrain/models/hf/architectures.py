@@ -1,0 +1,94 @@
+"""What a Hugging Face checkpoint holds, in our terms. It does not import torch."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.gpt2_names import GPT2
+from shardtrain.models.hf.hub import StoredTensor
+from shardtrain.models.hf.llama_names import LLAMA
+from shardtrain.models.hf.translation import HEAD, Stored
+from shardtrain.models.settings import FOREIGN
+
+log = logging.getLogger(__name__)
+
+TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}
+_NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|MultipleChoice|CTC)"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `model` section for a config.json: one of ours if that computes the same, else transformers'."""
+    _check_trainable(name, config)
+    reason = f"{config['model_type']} is not a built-in model"
+    for translation in TRANSLATIONS.values():
+        if translation.model_type == config["model_type"]:
+            try:
+                options = ", ".join(translation.unimplemented(config))
+            except (TypeError, ZeroDivisionError) as error:
+                raise Refusal(
+                    f"model.pretrained={name}: a size in config.json is wrong ({error})."
+                ) from error
+            if not options:
+                return {"_target_": translation.target, **translation.settings(config)}
+            reason = f"the built-in {translation.model_type} does not implement {options}"
+    if find_spec("transformers") is None:
+        raise Refusal(
+            f"model.pretrained={name} needs transformers, because {reason}. Run: pip install 'shardtrain[hf]'"
+        )
+    log.info(f"{name} runs through transformers, because {reason}.")
+    text = config.get("text_config") or config
+    return {
+        "_target_": FOREIGN,
+        "vocab_size": text.get("vocab_size"),
+        "context_length": text.get("max_position_embeddings") or text.get("n_positions"),
+        # As text with no `$`, so that nothing in it is taken for a `_target_` or an interpolation.
+        "config": json.dumps(config).replace("$", "\\u0024"),
+    }
+
+
+def locate_parameters(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Stored]:
+    """Where each parameter of a built-in model is among `tensors`."""
+    translation, places = TRANSLATIONS[settings["_target_"]], {}
+    for ours, place in translation.parameters(settings).items():
+        key = place.name if place.name in tensors else place.name.removeprefix(translation.prefix)
+        if key not in tensors or tensors[key].dtype not in _FLOATS:
+            fault = f"holds {key} as {tensors[key].dtype}" if key in tensors else f"lacks {place.name}"
+            raise Refusal(
+                f"model.pretrained={settings['pretrained']} {fault}. Name a whole {translation.architecture} "
+                "that is not quantized."
+            )
+        places[ours] = place._replace(name=key)
+    return places
+
+
+def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> list[str]:
+    used = {HEAD, *(place.name for place in locate_parameters(settings, tensors).values())}
+    leftovers = TRANSLATIONS[settings["_target_"]].leftovers
+    return [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
+
+
+def warn_of_unused(keys: list[str]) -> None:
+    if keys:
+        log.warning(f"model.pretrained: {len(keys)} of its tensors are not used (first: {keys[0]}).")
+
+
+def not_causal(kind: str) -> Refusal:
+    return Refusal(
+        f"model.pretrained is a {kind}, not a causal language model. "
+        "Train it as your own model, with model=custom and data=custom."
+    )
+
+
+def _check_trainable(name: str, config: Mapping[str, Any]) -> None:
+    kind = str(next(iter(config.get("architectures") or []), config.get("model_type")))
+    if not isinstance(config.get("model_type"), str):
+        raise Refusal(f"model.pretrained={name}: config.json has no model_type. Name a transformers model.")
+    if config.get("quantization_config"):
+        raise Refusal(f"model.pretrained={name} is quantized, so it cannot be trained. Name the original.")
+    if config.get("is_encoder_decoder") or re.fullmatch(_NOT_CAUSAL, kind):
+        raise not_causal(kind)

@@ -1,0 +1,141 @@
+"""Any other causal model, as transformers implements it. No code from the checkpoint is ever run."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.models.hf import hub
+from shardtrain.models.hf.architectures import not_causal, warn_of_unused
+from shardtrain.models.hf.importing import imported_weights
+from shardtrain.models.hf.translation import Stored
+
+log = logging.getLogger(__name__)
+
+_DROPOUT = re.compile(r".*(dropout|dropout_prob|dropout_rate|pdrop)")
+# With these, a config.json could name code to fetch, or weights that are not safetensors.
+_UNSAFE = re.compile(r"_.*|.*_implementation|auto_map|transformers_weights")
+_LEFTOVERS = re.compile(r".*\.(inv_freq|(attn|attention)\.(masked_)?bias)|lm_head\.weight")
+
+
+def build(config: str, dropout: float) -> nn.Module:
+    """Its parameters are on the meta device, and its buffers have their values."""
+    values = json.loads(config, object_hook=_without_unsafe_keys)
+    with _loading() as transformers, register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
+        if values["model_type"] not in transformers.CONFIG_MAPPING:
+            raise Refusal(
+                f"model.pretrained: transformers {transformers.__version__} has no {values['model_type']} "
+                "model, and a checkpoint's own code is never run. Upgrade transformers, or use model=custom."
+            )
+        settings = transformers.AutoConfig.for_model(**values)
+        text = settings.get_text_config()
+        text.use_cache = False
+        for key, value in text.to_dict().items():
+            if _DROPOUT.fullmatch(key) and type(value) in (int, float):
+                setattr(text, key, dropout)
+        model: nn.Module = transformers.AutoModelForCausalLM.from_config(
+            settings, dtype=torch.float32, trust_remote_code=False
+        )
+    # transformers builds encoders this way too, and they would learn to copy the next token.
+    if {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {False}:
+        raise not_causal(f"{values['model_type']} model that sees later tokens")
+    return model
+
+
+def with_weights(model: nn.Module, name: str) -> tuple[nn.Module, WeightSource | None]:
+    """Reads by rectangles where the checkpoint holds each tensor just as the model does."""
+    tensors, places = hub.stored_tensors(name), {}
+    held, buffers = dict[str, torch.Tensor](model.named_parameters()), dict(model.named_buffers())
+    held |= {key: buffers[key] for key in model.state_dict() if key in buffers}
+    for key, tensor in held.items():
+        stored = key if key in tensors else key.removeprefix(f"{model.base_model_prefix}.")
+        if stored not in tensors or tensors[stored].shape != tuple(tensor.shape) or not tensor.ndim:
+            return _converted(model, name), None
+        places[key] = Stored(stored)
+    used = {place.name for place in places.values()} | buffers.keys()
+    warn_of_unused([key for key in tensors if key not in used and not _LEFTOVERS.fullmatch(key)])
+    head = getattr(model.get_output_embeddings(), "weight", None)  # type: ignore[operator]
+    source = imported_weights(model, tensors, places, head=head)
+    for key in held.keys() & buffers.keys():
+        buffers[key].copy_(source(Layout.whole(key, buffers[key].shape)))
+    return model, source
+
+
+def is_foreign(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+
+
+def keep_frequencies_exact(model: nn.Module) -> None:
+    """Rounded to 16 bits, rotary frequencies would turn distant positions by the wrong angle."""
+    for module in filter(is_foreign, model.modules()):
+        names = [name for name, _ in module.named_buffers(recurse=False) if name.endswith("inv_freq")]
+        vars(module).setdefault("fp32_buffers", names)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise Refusal("This model needs transformers. Run: pip install 'shardtrain[hf]'") from error
+    control = transformers.logging
+    level, were_shown = control.get_verbosity(), control.is_progress_bar_enabled()
+    control.set_verbosity_error()
+    control.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        control.set_verbosity(level)
+        if were_shown:
+            control.enable_progress_bar()
+
+
+def _converted(empty: Any, name: str) -> nn.Module:
+    with _loading():
+        loaded: tuple[nn.Module, dict[str, Any]] = type(empty).from_pretrained(
+            hub.folder_of(name),
+            config=empty.config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    model, found = loaded
+    if missing := sorted(found["missing_keys"]):
+        raise Refusal(f"model.pretrained={name} lacks {missing[0]}. Name a whole causal language model.")
+    warn_of_unused(sorted(found["unexpected_keys"]))
+    log.info("transformers converts this checkpoint's tensors, so each rank loads it whole before sharding.")
+    return model
+
+
+@contextmanager
+def _loading() -> Iterator[Any]:
+    with quiet_transformers() as transformers:
+        try:
+            yield transformers
+        except Refusal:
+            raise
+        except Exception as error:  # Each architecture has checks of its own.
+            cause = " ".join(str(error).split()).partition(". ")[0]
+            raise Refusal(
+                f"model.pretrained: transformers cannot load it as a causal language model ({cause}). "
+                "Check that its config.json belongs to its weights."
+            ) from error
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def _without_unsafe_keys(values: Mapping[str, Any]) -> object:
+    # transformers writes infinity as {"__float__": "Infinity"}.
+    if values.keys() == {"__float__"}:
+        return float(values["__float__"])
+    return {key: value for key, value in values.items() if not _UNSAFE.fullmatch(key)}

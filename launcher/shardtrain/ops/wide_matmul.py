@@ -1,0 +1,86 @@
+"""16-bit matmuls at fp32 speed, on CPUs that have no fast 16-bit arithmetic.
+
+Storage stays 16-bit. Operands are widened, multiplied in fp32 and the result is rounded, so values
+overflow just as they do on a GPU. It replaces kernels below autograd: any model gets it, backward too,
+and no other operation pays anything.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardtrain.ops.tiles import tiled_product
+
+_NATIVE_WITH = {torch.float16: ("amx_fp16",), torch.bfloat16: ("amx_bf16", "avx512_bf16")}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_WIDENED_WHOLE = (
+    "bmm",
+    "baddbmm",
+    _ATTENTION,
+    f"{_ATTENTION}_backward",
+    "convolution",
+    "convolution_backward",
+)
+
+
+def replacements(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[..., Any]]:
+    """What stands in for each slow operation, by its name."""
+    if device.type != "cpu" or dtype not in _NATIVE_WITH or _is_native(dtype):
+        return {}
+    found: dict[str, Callable[..., Any]] = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
+    found |= {"mm": partial(tiled_product, None), "addmm": tiled_product, "addmm_": _product_into}
+    return found | {"mm.out": partial(tiled_product, None), "addmm.out": tiled_product}
+
+
+@contextmanager
+def wide_matmuls(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, replacement in replacements(dtype, device).items():
+                original = torch.library.get_kernel(f"aten::{name}", "CPU")
+                library.impl(name, partial(_choose, dtype, replacement, original), "CPU", with_keyset=True)
+        yield
+
+
+def _is_native(dtype: torch.dtype) -> bool:
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(capabilities.get(name) for name in _NATIVE_WITH[dtype])
+
+
+def _choose(
+    dtype: torch.dtype,
+    replacement: Callable[..., Any],
+    original: Any,
+    keys: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    # Mixed operands go to torch, so that they fail here as they would on any other machine.
+    if args[0].dtype == args[1].dtype == dtype:
+        return replacement(*args, **kwargs)
+    return original.call_boxed(keys, *args, **kwargs)
+
+
+def _widened(name: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    def widen(value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+    result = getattr(torch.ops.aten, name).default(
+        *map(widen, args), **{k: widen(v) for k, v in kwargs.items()}
+    )
+    if name == _ATTENTION:
+        output, log_sum_exp = result
+        return output.to(dtype), log_sum_exp
+    if isinstance(result, torch.Tensor):
+        return result.to(dtype)
+    return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
+
+
+def _product_into(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: float) -> torch.Tensor:
+    return tiled_product(total, a, b, out=total, **factors)

@@ -1,0 +1,168 @@
+"""Turns a plain model into this rank's part of it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.mesh import Mesh
+from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks, shardable
+from shardtrain.core.plan import Plan
+from shardtrain.parallel.fused_wgrad import DirectGradients
+from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
+from shardtrain.parallel.placement import Placement
+from shardtrain.parallel.tensor.loss import Vocabulary
+from shardtrain.parallel.tensor.split import split_tensors
+from shardtrain.parallel.zero.store import Structure
+
+
+class Stage(nn.Module):
+    """A run of a Plan's blocks. Each is also given the batch's entries that its `forward` names."""
+
+    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self._arguments = [list(inspect.signature(type(block).forward).parameters)[1:] for block in blocks]
+
+    def forward(self, x: torch.Tensor | None, /, **batch: Any) -> Any:
+        for block, names in zip(self.blocks, self._arguments, strict=True):
+            named = {name: batch[name] for name in names[x is not None :] if name in batch}
+            x = block(**named) if x is None else block(x, **named)
+        return x
+
+
+@dataclass(frozen=True)
+class ParallelModel:
+    roots: Mapping[int, nn.Module]
+    """This rank's pipeline stages by number. With no pipeline, the model itself is stage 0."""
+    num_stages: int
+    vocabulary: Vocabulary
+    direct: DirectGradients
+    placement: Placement
+    buffers: Mapping[str, tuple[nn.Module, str]]
+    """Where each buffer of this rank's stages is, by logical name. A module may replace the tensor."""
+    shapes: Mapping[str, tuple[int, ...]]
+    """The logical shape of every parameter, on whichever rank it is."""
+    num_multiplied: int
+    """The weights of the whole model that each token is multiplied by."""
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(torch.Size(shape).numel() for shape in self.shapes.values())
+
+
+def parallelize(
+    model: nn.Module,
+    source: WeightSource | None,
+    mesh: Mesh,
+    device: torch.device,
+    *,
+    sequence: bool = False,
+    virtual_stages: int = 1,
+    recompute: bool = False,
+    compiled: bool = False,
+    defers_weight_gradients: bool = False,
+) -> ParallelModel:
+    """`model` is on the meta device if there is a `source` of weights, and on the host if not."""
+    plan = Plan.of(model)
+    _check(model, plan, mesh)
+    name_parameters(model.named_parameters())
+    parameters = [parameter for _, parameter in shardable(model.named_parameters())]
+    shapes = {Layout.of(parameter).name: tuple(parameter.shape) for parameter in parameters}
+    # A constructor may draw from a generator that we cannot seed. The store does this for the data axis.
+    for tensor in model.buffers():
+        mesh.world.broadcast(tensor)
+    for tensor in parameters if source is None else ():
+        mesh.tensor.broadcast(tensor.data)
+        mesh.pipeline.broadcast(tensor.data)
+
+    vocabulary, roots, direct = Vocabulary(), {0: model}, DirectGradients(())
+    if plan is None:
+        blocks = middle = list(repeated_blocks(model))
+    else:
+        blocks = [model.get_submodule(name) for name in plan.block_names(model)]
+        middle = blocks[1:-1] or blocks
+        # A direct layer would cut a compiled graph in two.
+        fused = (
+            {m for block in middle for m in block.modules()}
+            if compiled and not defers_weight_gradients
+            else ()
+        )
+        direct = DirectGradients(module for module in model.modules() if module not in fused)
+        vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
+    if mesh.pipeline.size > 1:
+        stages = split_pipeline(blocks, mesh, virtual_stages)
+        roots = {stage: Stage([blocks[number] for number in numbers]) for stage, numbers in stages.items()}
+    if recompute:
+        _wrap(middle, model, "recompute", lambda forward: partial(checkpoint, forward, use_reentrant=False))
+    if compiled:
+        _wrap(middle or [model], model, "compile", torch.compile)
+
+    modules = {module for root in roots.values() for module in root.modules()}
+    local = {parameter for root in roots.values() for parameter in root.parameters()}
+    for parameter in set(parameters) - local:
+        rebind(parameter, torch.empty_like(parameter, device="meta"))
+    own_blocks = [block for block in dict.fromkeys(blocks) if block in modules]
+    structure = Structure(list(roots.values()), own_blocks, same_path=plan is not None)
+    placement = Placement(
+        [p for p in parameters if p in local], list(shapes), structure, mesh, device, source
+    )
+    buffers = {
+        name: (module, name.rpartition(".")[2])
+        for prefix, module in model.named_modules()
+        for name, _ in module.named_buffers(prefix, recurse=False)
+        if module in modules
+    }
+    return ParallelModel(
+        roots,
+        len(roots) * mesh.pipeline.size,
+        vocabulary,
+        direct,
+        placement,
+        buffers,
+        shapes,
+        block_cost(model),
+    )
+
+
+def _wrap(blocks: Sequence[nn.Module], model: nn.Module, key: str, wrapper: Callable[[Any], Any]) -> None:
+    if not blocks:
+        raise Refusal(
+            f"trainer.{key}=true found no blocks in {type(model).__name__}. "
+            "Keep its layers in an nn.ModuleList or nn.Sequential, or give it a Plan."
+        )
+    for block in dict.fromkeys(blocks):
+        # Inside `forward`, so that ZeRO-3's hooks are neither traced nor fired again during backward.
+        block.forward = wrapper(block.forward)
+
+
+def _check(model: nn.Module, plan: Plan | None, mesh: Mesh) -> None:
+    kind = type(model).__name__
+    for key, size, described in (
+        ("tp", mesh.tensor.size, plan and plan.tensor),
+        ("pp", mesh.pipeline.size, plan),
+    ):
+        if size > 1 and not described:
+            raise Refusal(
+                f"parallel.{key}={size} needs to know how {kind} can be split, and it does not say. "
+                "Give it a plan() method that returns a shardtrain.Plan, or use parallel.dp and "
+                "parallel.zero, which work with any model."
+            )
+    if plan is not None and mesh.pipeline.size > 1:
+        in_blocks = {p for name in plan.block_names(model) for p in model.get_submodule(name).parameters()}
+        for name, parameter in model.named_parameters():
+            if parameter not in in_blocks:
+                raise Refusal(
+                    f"{name} is in none of the blocks of {kind}'s Plan, so no pipeline stage would use it. "
+                    "Move it into a block."
+                )
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta:
+            raise Refusal(f'The buffer {name} of {kind} has no values. Create it with device="cpu".')

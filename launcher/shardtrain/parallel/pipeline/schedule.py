@@ -1,0 +1,144 @@
+"""Runs stages on the schedules of torch.distributed.pipelining."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.distributed import pipelining
+
+from shardtrain.core.axis import Axis
+from shardtrain.core.gradient import Gradient
+from shardtrain.parallel.pipeline.relay import Boundary
+
+Forward = Callable[[int, int, torch.Tensor | None], torch.Tensor]
+"""(stage, micro-batch, input) to output. The first stage gets None; the last returns the scaled loss."""
+
+
+class GradientSink(Protocol):
+    def backward(
+        self, root: nn.Module, *, discard: bool = ..., by_hand: bool = ...
+    ) -> AbstractContextManager[None]: ...
+
+    def diverted(
+        self, destination: Callable[[nn.Parameter, Gradient], None]
+    ) -> AbstractContextManager[None]: ...
+
+    def receive(self, parameter: nn.Parameter, gradient: Gradient, *, whole: bool) -> None: ...
+
+
+class Schedule:
+    """One training step's forward and backward passes. The shapes in `boundaries` are fixed for good."""
+
+    def __init__(
+        self,
+        name: str,
+        roots: Mapping[int, nn.Module],
+        boundaries: Mapping[int, tuple[Boundary | None, Boundary]],
+        num_micro_batches: int,
+        axis: Axis,
+        device: torch.device,
+        sink: GradientSink,
+    ) -> None:
+        self._num_micro_batches = num_micro_batches
+        self._stages = [
+            _Stage(
+                root,
+                index,
+                len(roots) * axis.size,
+                *boundaries[index],
+                axis,
+                device,
+                sink,
+                name == "zero_bubble",
+            )
+            for index, root in roots.items()
+        ]
+        options: dict[str, Any] = {"loss_fn": lambda loss, target: loss, "scale_grads": False}
+        self._schedule: Any
+        if name == "1f1b":
+            self._schedule = pipelining.Schedule1F1B(self._stages[0], num_micro_batches, **options)
+        elif name == "interleaved":
+            self._schedule = pipelining.ScheduleInterleaved1F1B([*self._stages], num_micro_batches, **options)
+        else:
+            self._schedule = pipelining.ScheduleInterleavedZeroBubble(
+                [*self._stages], num_micro_batches, **options
+            )
+
+    def run(self, forward: Forward, discarded: set[int]) -> None:
+        """`discarded` holds the micro-batches whose gradients must not count."""
+        for stage in self._stages:
+            stage.compute, stage.discarded = forward, discarded
+        # Stages fetch their own data, so the schedule splits only stand-ins.
+        stand_in = torch.zeros(self._num_micro_batches)
+        inputs = (stand_in,) if self._stages[0].is_first else ()
+        self._schedule.step(*inputs, target=stand_in, return_outputs=False)
+
+
+class _Stage(pipelining.PipelineStage):
+    compute: Forward
+    discarded: set[int]
+
+    def __init__(
+        self,
+        root: nn.Module,
+        index: int,
+        num_stages: int,
+        takes: Boundary | None,
+        gives: Boundary,
+        axis: Axis,
+        device: torch.device,
+        sink: GradientSink,
+        defer: bool,
+    ) -> None:
+        inputs = torch.zeros(1) if takes is None else takes.example()
+        builder = self._weight_pass if defer else None
+        super().__init__(
+            root, index, num_stages, device, inputs, gives.example(), group=axis.group, dw_builder=builder
+        )
+        self._sink = sink
+        self._owed: list[tuple[nn.Parameter, Gradient]] = []
+        self._micro_batch = 0
+
+    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        self._micro_batch = fwd_chunk_id
+        return _unwrapping(super().forward_one_chunk, fwd_chunk_id, *args, **kwargs)
+
+    def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        # A send takes the raw memory, whatever the strides.
+        return self.compute(
+            self.stage_index, self._micro_batch, None if self.is_first else args[0]
+        ).contiguous()
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        self._micro_batch = bwd_chunk_id
+        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
+    def backward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
+        if self.dw_builder is None:
+            collecting = self._sink.backward(self.submod, discard=self._micro_batch in self.discarded)
+        else:
+            collecting = self._sink.diverted(lambda *owed: self._owed.append(owed))
+        with collecting:
+            return _unwrapping(super().backward_maybe_with_nosync, *args, **kwargs)
+
+    def _weight_pass(self) -> Callable[[], None]:
+        """Zero-bubble: the weight gradients that the input pass just put off."""
+        owed, self._owed = self._owed[::-1], []
+        discard = self._micro_batch in self.discarded
+
+        def run() -> None:
+            with self._sink.backward(self.submod, discard=discard, by_hand=True):
+                while owed:
+                    self._sink.receive(*owed.pop(), whole=True)
+
+        return run
+
+
+def _unwrapping(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch wraps a stage's errors in a RuntimeError that lists shapes and hides the cause."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        raise error.__cause__ or error from None

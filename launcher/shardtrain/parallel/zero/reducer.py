@@ -1,0 +1,121 @@
+"""Decides when each bucket's gradients are reduced, and keeps reductions moving during backward."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from shardtrain.core.gradient import Gradient
+from shardtrain.core.phases import phase
+from shardtrain.parallel.zero.bucket import Bucket
+from shardtrain.parallel.zero.gradients import Gradients, Measure
+from shardtrain.parallel.zero.lockstep import Lockstep
+
+
+@dataclass
+class _Pass:
+    final: bool
+    by_arrival: bool
+    scope: list[Gradients]
+    due: list[Gradients]
+    """Not yet reduced in this pass. The last is next."""
+    awaited: dict[Gradients, set[int]] = field(default_factory=dict)
+
+
+class Reducer:
+    """Buckets go in a fixed order, last first, so ranks agree even if a gradient never comes on one."""
+
+    def __init__(self, lockstep: Lockstep) -> None:
+        self.measure: Measure | None = None
+        """The statistics to take of a finished shard before it is offloaded."""
+        self._lockstep = lockstep
+        self._requests: dict[Gradients, Callable[[], object]] = {}
+        self._under_way: dict[Gradients, Iterator[None]] = {}
+        self._pass: _Pass | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._pass is not None
+
+    def add(self, gradients: Gradients) -> None:
+        self._requests[gradients] = self._lockstep.add(partial(self._reduce, gradients))
+
+    def open(self, buckets: Sequence[Bucket], *, final: bool, by_arrival: bool) -> None:
+        """Begins a backward pass. Without `by_arrival`, buckets wait for `seal`."""
+        self._pass = current = _Pass(final, by_arrival, [], [])
+        for bucket in buckets:
+            if bucket.gradients is None:
+                continue
+            bucket.gradients.reopen()
+            if final or not bucket.gradients.lasting:
+                current.scope.append(bucket.gradients)
+                current.awaited[bucket.gradients] = set(range(len(bucket.parameters)))
+        current.due = list(current.scope)
+
+    def collect(self, gradients: Gradients, index: int, gradient: Gradient) -> None:
+        if gradients.lasting and gradients in self._under_way:
+            self._settle()
+        gradients.collect(index, gradient)
+
+    def arrived(self, gradients: Gradients, index: int) -> None:
+        """All of a parameter's gradient has been collected."""
+        assert self._pass is not None
+        self._pass.awaited.get(gradients, set()).discard(index)
+        due = self._pass.due
+        while self._pass.by_arrival and due and not self._pass.awaited[due[-1]]:
+            self._requests[due[-1]]()
+
+    def seal(self, bucket: Bucket) -> None:
+        """Backward has left the bucket's last use."""
+        gradients = bucket.gradients
+        if self._pass is None or gradients is None or gradients not in self._pass.awaited:
+            return
+        # After two forward passes, backward leaves each bucket twice.
+        if gradients in self._pass.due or gradients.has_unsent:
+            self._requests[gradients]()
+
+    def close(self) -> None:
+        assert self._pass is not None
+        while self._pass.due:
+            self._requests[self._pass.due[-1]]()
+        self._settle()
+        # A parameter can get a second gradient, as under reentrant checkpointing.
+        for gradients in reversed(self._pass.scope):
+            if gradients.has_unsent:
+                self._requests[gradients]()
+        self._lockstep.drain()
+        self._settle()
+        self._pass = None
+
+    def abandon(self) -> None:
+        self._pass = None
+        self._under_way.clear()
+
+    def complete(self) -> None:
+        """Finishes the sums that no final pass has finished."""
+        for gradients in reversed(self._requests):
+            if not gradients.complete:
+                self._start(gradients, exchange=gradients.lasting, final=True)
+        self._settle()
+
+    def _reduce(self, gradients: Gradients) -> None:
+        assert self._pass is not None
+        if gradients in self._pass.due:
+            self._pass.due.remove(gradients)
+        if gradients in self._under_way:
+            self._settle()
+        self._start(gradients, exchange=True, final=self._pass.final)
+
+    def _start(self, gradients: Gradients, *, exchange: bool, final: bool) -> None:
+        # Each older reduction moves one step on, which bounds the buffers that are alive at once.
+        self._under_way[gradients] = gradients.reduce(exchange=exchange, final=final, measure=self.measure)
+        self._advance()
+
+    def _advance(self) -> None:
+        with phase("reducing gradients"):
+            for gradients, steps in list(self._under_way.items()):
+                if next(steps, StopIteration) is StopIteration:
+                    del self._under_way[gradients]
+
+    def _settle(self) -> None:
+        while self._under_way:
+            self._advance()

@@ -1,0 +1,274 @@
+"""The sharded store: all of a rank's buckets, and the way gradients reach them."""
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardtrain import ops
+from shardtrain.core.axis import Axis
+from shardtrain.core.errors import Refusal
+from shardtrain.core.gradient import Dense, Gradient
+from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.mesh import Mesh
+from shardtrain.core.shard import Shard
+from shardtrain.core.streams import HostLink
+from shardtrain.parallel.zero.bucket import Bucket
+from shardtrain.parallel.zero.disk_offload import Spill
+from shardtrain.parallel.zero.gatherer import Gatherer
+from shardtrain.parallel.zero.gradients import Measure
+from shardtrain.parallel.zero.lockstep import Lockstep
+from shardtrain.parallel.zero.partition import pack
+from shardtrain.parallel.zero.policy import Policy
+from shardtrain.parallel.zero.reducer import Reducer
+
+_OWNERS: Any = WeakIdKeyDictionary()
+
+
+def is_trained_elsewhere(parameter: nn.Parameter) -> bool:
+    owner = _OWNERS.get(parameter, lambda: None)()
+    return owner is not None and parameter in owner.shards
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The modules that the store must respect when it forms buckets."""
+
+    roots: Sequence[nn.Module] = ()
+    """What a forward pass calls: the model, or each of this rank's pipeline stages."""
+    blocks: Sequence[nn.Module] = ()
+    """What ZeRO-3 gathers at a time."""
+    same_path: bool = False
+    """Every data rank calls the same blocks in the same order, so ZeRO-3 need not check."""
+
+
+class Store:
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        trainable: Collection[nn.Parameter],
+        structure: Structure,
+        mesh: Mesh,
+        policy: Policy,
+        source: WeightSource | None = None,
+    ) -> None:
+        self.mesh, self.policy = mesh, policy
+        self.buckets: list[Bucket] = []
+        self.shards: dict[nn.Parameter, Shard] = {}
+        self.used: set[Shard] = set()
+        """Those that got a gradient on this rank."""
+        self.sync = True
+        """Whether a backward pass completes the sums, as the last one before an update should."""
+        self._divert: Callable[[nn.Parameter, Gradient], None] | None = None
+        self._places: dict[nn.Parameter, tuple[Bucket, int]] = {}
+        self._hooks: dict[nn.Parameter, RemovableHandle] = {}
+        self.is_superseded = False
+        """A newer store has taken over a parameter that this one trained."""
+        self._link = HostLink(policy.device)
+        self._discarding = False
+        self.spill = None if policy.offload_dir is None else Spill(policy.offload_dir)
+
+        may_diverge = policy.stage == 3 and not structure.same_path
+        self._lockstep = Lockstep(mesh.data if may_diverge else Axis(), policy.device)
+        self.reducer = Reducer(self._lockstep)
+        self._units = [*structure.roots, *(structure.blocks if policy.stage == 3 else ())]
+        self.add(parameters, trainable, source)
+        self._gatherer = self._make_gatherer(structure) if policy.stage == 3 else None
+
+    def add(
+        self,
+        parameters: Sequence[nn.Parameter],
+        trainable: Collection[nn.Parameter],
+        source: WeightSource | None = None,
+    ) -> None:
+        """Moves parameters into new buckets. With no `source`, their values are data rank 0's."""
+        homes: dict[nn.Parameter, list[int]] = {}
+        for number, unit in enumerate(self._units):
+            for parameter in unit.parameters():
+                homes.setdefault(parameter, []).append(number)
+
+        def kind(parameter: nn.Parameter) -> tuple[object, ...]:
+            return parameter in trainable, Layout.of(parameter).partial_over, *homes.get(parameter, ())
+
+        if self.spill is not None:
+            # The masters. The optimizer's state is checked as it is moved.
+            self.spill.check_room(
+                sum(4 * p.numel() for p in parameters if p in trainable) // self.mesh.shard.size
+            )
+        for parameter in parameters:
+            if (owner := _OWNERS.get(parameter, lambda: None)()) is not None:
+                owner._give_up(parameter)
+        for members in pack(parameters, kind, self.policy.bucket_size):
+            trains = members[0] in trainable
+            bucket = Bucket(
+                members, self.mesh, self.policy, self._link, self.spill, trainable=trains, source=source
+            )
+            self.buckets.append(bucket)
+            self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))
+            _OWNERS.update((parameter, weakref.ref(self)) for parameter in members)
+            if bucket.gradients is not None:
+                self.reducer.add(bucket.gradients)
+                self.shards.update(zip(members, bucket.shards, strict=True))
+                for parameter in members:
+                    self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._take_gradient)
+
+    @property
+    def masters(self) -> dict[nn.Parameter, torch.Tensor]:
+        """The most exact copy of this rank's rows of each parameter, frozen ones too."""
+        return {parameter: bucket.masters[index] for parameter, (bucket, index) in self._places.items()}
+
+    def bucket_of(self, parameter: nn.Parameter) -> Bucket:
+        return self._places[parameter][0]
+
+    def reclaim(self, parameter: nn.Parameter) -> torch.Tensor:
+        """Brings back into its bucket a parameter that was given other memory. Returns this rank's rows."""
+        bucket, index = self._places[parameter]
+        home = bucket.partition.view(bucket.weights.full, index)
+        if (parameter.device, parameter.dtype, parameter.shape) != (home.device, home.dtype, home.shape):
+            raise Refusal(
+                f"{Layout.of(parameter).name} was moved, cast or resized after its optimizer was made. "
+                "Undo that, or make a new optimizer."
+            )
+        if parameter.data_ptr() != home.data_ptr():
+            parameter.data = home.copy_(parameter.detach())
+        return home.view(home.shape or (1,))[bucket.partition.owned_rows[index]]
+
+    @contextmanager
+    def backward(
+        self, root: nn.Module | None = None, *, discard: bool = False, by_hand: bool = False
+    ) -> Iterator[None]:
+        """Wraps a backward pass through `root`, or through everything. Every data rank must enter it.
+
+        `discard` takes part in the collectives but adds nothing. `by_hand` says that gradients come
+        through `receive` and not from autograd.
+        """
+        self._open(self.buckets if root is None else self._buckets_of(root.parameters()), by_hand)
+        self._discarding = discard
+        try:
+            yield
+        except BaseException:
+            self.reducer.abandon()
+            raise
+        else:
+            self._close()
+        finally:
+            self._discarding = False
+
+    @contextmanager
+    def diverted(self, destination: Callable[[nn.Parameter, Gradient], None]) -> Iterator[None]:
+        """Wraps a backward pass whose gradients go to `destination`, to be handed in later."""
+        self._divert = destination
+        if self._gatherer is not None:
+            self._gatherer.begin_backward()
+        try:
+            yield
+        finally:
+            self._divert = None
+            self.free_weights()
+        self._lockstep.drain()
+
+    def receive(self, parameter: nn.Parameter, gradient: Gradient | None, *, whole: bool = False) -> None:
+        """Adds to a parameter's gradient. `whole` says that no more will come in this pass."""
+        if self._divert is not None:
+            if gradient is not None:
+                self._divert(parameter, gradient)
+            return
+        self._join_backward()
+        bucket, index = self._places[parameter]
+        assert bucket.gradients is not None
+        if gradient is not None and not self._discarding:
+            self.used.add(bucket.shards[index])
+            self.reducer.collect(bucket.gradients, index, gradient)
+        if whole:
+            self.reducer.arrived(bucket.gradients, index)
+
+    def complete_gradients(self) -> None:
+        """Takes in gradients that were set by hand, and finishes every sum."""
+        by_hand = [parameter for parameter in self.shards if parameter.grad is not None]
+        if by_hand:
+            with self.backward(by_hand=True):
+                for parameter in reversed(by_hand):
+                    self._take_gradient(parameter)
+        self.reducer.complete()
+
+    def measure(self, measure: Measure) -> torch.Tensor:
+        """(norm, zeros, non-finite) of the complete gradients that count on this rank."""
+        records, unmeasured = [], []
+        for bucket in self.buckets:
+            if bucket.gradients is None:
+                continue
+            if bucket.gradients.measured is not None and bucket.gradients.measured[0] == measure:
+                records.append(bucket.gradients.measured[1])
+            else:
+                unmeasured += [shard.grad for shard in bucket.shards if shard.layout.counts]
+        records.append(ops.measure(unmeasured, measure.norm_type, measure.scaling, self.policy.device))
+        return ops.combine(torch.stack(records), measure.norm_type)
+
+    def forget_measurements(self) -> None:
+        for bucket in self.buckets:
+            if bucket.gradients is not None:
+                bucket.gradients.measured = None
+
+    def clear_gradients(self) -> None:
+        self.used.clear()
+        for bucket in self.buckets:
+            if bucket.gradients is not None:
+                bucket.gradients.clear()
+
+    def free_weights(self) -> None:
+        if self._gatherer is not None:
+            self._gatherer.reset()
+
+    def prepare_update(self) -> None:
+        """Returns once the masters may change."""
+        self.free_weights()
+        for bucket in self.buckets:
+            bucket.weights.prepare_update()
+
+    def publish_masters(self) -> None:
+        for bucket in self.buckets:
+            bucket.publish_masters()
+
+    def _give_up(self, parameter: nn.Parameter) -> None:
+        del self._places[parameter]
+        if parameter in self._hooks:
+            self._hooks.pop(parameter).remove()
+            self.is_superseded = True
+
+    def _take_gradient(self, parameter: torch.Tensor) -> None:
+        assert isinstance(parameter, nn.Parameter)
+        grad, parameter.grad = parameter.grad, None
+        self.receive(parameter, None if grad is None else Dense(grad.detach().to_dense()), whole=True)
+
+    def _join_backward(self) -> None:
+        """Opens a pass for a plain `loss.backward()`, to close when autograd finishes."""
+        if not self.reducer.is_open and self._divert is None:
+            self._open(self.buckets, by_hand=False)
+            torch.autograd.Variable._execution_engine.queue_callback(self._close)
+
+    def _open(self, buckets: Sequence[Bucket], by_hand: bool) -> None:
+        gatherer = None if by_hand else self._gatherer
+        # Arrival differs between ranks, so it must not decide how reductions interleave with gathers.
+        self.reducer.open(buckets, final=self.sync, by_arrival=gatherer is None)
+        if gatherer is not None:
+            gatherer.begin_backward()
+
+    def _close(self) -> None:
+        self.free_weights()
+        self.reducer.close()
+
+    def _buckets_of(self, parameters: Iterable[nn.Parameter]) -> list[Bucket]:
+        wanted = {self.bucket_of(parameter) for parameter in parameters if parameter in self._places}
+        return [bucket for bucket in self.buckets if bucket in wanted]
+
+    def _make_gatherer(self, structure: Structure) -> Gatherer:
+        in_blocks = {parameter for block in structure.blocks for parameter in block.parameters()}
+        roots = {root: self._buckets_of(set(root.parameters()) - in_blocks) for root in structure.roots}
+        blocks = {block: self._buckets_of(block.parameters()) for block in structure.blocks}
+        return Gatherer(self.buckets, roots, blocks, self._lockstep, self._join_backward, self.reducer.seal)

@@ -1,0 +1,84 @@
+"""The weights of one bucket: the working copy, the owned part of it, and the masters."""
+
+import torch
+
+from shardtrain.core import scratch
+from shardtrain.core.axis import Axis, Pending
+from shardtrain.core.streams import HostLink, Transfer
+from shardtrain.parallel.zero.disk_offload import Spill
+from shardtrain.parallel.zero.partition import Partition
+from shardtrain.parallel.zero.policy import Policy
+
+
+class Weights:
+    """An update writes `master` and `updated`. `publish` then carries that to `owned`, and on to `full`.
+
+    Where the policy needs no separate copy, neighbours in that chain are the same memory.
+    """
+
+    def __init__(
+        self,
+        partition: Partition,
+        axis: Axis,
+        policy: Policy,
+        link: HostLink,
+        spill: Spill | None,
+        trainable: bool,
+    ) -> None:
+        self._partition, self._axis, self._link = partition, axis, link
+        self._transient = policy.stage == 3
+        self._owned_on_host = policy.offload_params
+        self._upload, self._gather = Transfer(), Pending()
+        numel, dtype = partition.owned_numel, policy.dtype
+
+        self.full = torch.empty(partition.numel, dtype=dtype, device=policy.device)
+        if policy.offload_params:
+            self.owned = link.host_zeros(numel, dtype)
+        else:
+            self.owned = self.full.new_zeros(numel) if self._transient else self.full[partition.owned]
+        self.updated = self.master = self.owned
+        if trainable and policy.offload and not policy.offload_params:
+            staging = spill.zeros(partition, numel, dtype) if spill else link.host_zeros(numel, dtype)
+            self.updated = self.master = staging
+        if trainable and dtype != torch.float32:
+            wide = torch.float32
+            self.master = (
+                spill.zeros(partition, numel, wide) if spill else self.updated.new_zeros(numel, dtype=wide)
+            )
+
+    def publish(self) -> None:
+        """Starts carrying new values to wherever the forward pass reads them. `wait` completes it."""
+        if self.updated is not self.owned:
+            self._upload = self._link.copy(self.owned, self.updated)
+        if not self._transient:
+            self._start_gather()
+
+    def fetch(self) -> None:
+        """Starts filling the transient working copy. `wait` completes it."""
+        self.wait()
+        if not self.full.untyped_storage().nbytes():
+            scratch.refill(self.full)
+        mine = self.full[self._partition.owned]
+        if self._owned_on_host:
+            self._upload = self._link.copy(mine, self.owned)
+        else:
+            mine.copy_(self.owned)
+        self._start_gather()
+
+    def wait(self) -> None:
+        self._upload.wait()
+        self._gather.wait()
+
+    def free(self) -> None:
+        """Keeps the storage object, so that the views that autograd saved come back with `fetch`."""
+        self.wait()
+        scratch.vacate(self.full)
+
+    def prepare_update(self) -> None:
+        """Returns once no copy still reads the host buffers."""
+        self._upload.finish()
+
+    def _start_gather(self) -> None:
+        if self._axis.size > 1:
+            self._upload.wait()
+            self._gather = self._axis.start_gather_in_place(self.full, self._partition.cuts)

@@ -1,0 +1,201 @@
+"""A model as one tensor rank holds it, with no values: its blocks, and what a micro-batch costs in each."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from shardtrain.config.schema import Config
+from shardtrain.core.gradient import Gradient, is_unsaved
+from shardtrain.core.layout import Layout
+from shardtrain.core.plan import Plan
+from shardtrain.data.settings import TextSettings
+from shardtrain.models.hf.model import is_foreign
+from shardtrain.optim.muon import Muon
+from shardtrain.parallel.apply import parallelize
+from shardtrain.parallel.pipeline.split import block_cost
+from shardtrain.parallel.tensor.loss import SLAB_ELEMENTS
+from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
+from shardtrain.planner.tracing import Watch, kernels_of
+from shardtrain.precision.options import PRECISIONS
+from shardtrain.run import builders
+
+log = logging.getLogger(__name__)
+
+# The loss holds a slab of logits widened to fp32, and two results of its size.
+_SLABS_IN_THE_LOSS = 3
+
+
+@dataclass(frozen=True)
+class Block:
+    parameters: tuple[nn.Parameter, ...]
+    cost: int = 0
+    """Multiplications per token, over all tensor ranks."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """How a micro-batch runs."""
+
+    size: int
+    widens_gradients: bool
+    """They are written into fp32 buckets, not into ones of the working precision."""
+    defers_gradients: bool
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of one micro-batch in one block."""
+
+    kept: int = 0
+    """From forward until backward, with the output."""
+    peak: int = 0
+    owed: int = 0
+    """From backward until zero-bubble's weight pass."""
+    output: int = 0
+    sent: int = 0
+    """To other tensor ranks."""
+    collectives: int = 0
+    by_size: Mapping[str, "Footprint"] = field(default_factory=dict)
+    """Of the "small" tensors alone, and of the "large"."""
+
+
+class Sketch:
+    """A model with no Plan can be run only whole. Its blocks come between two entries for all the rest."""
+
+    def __init__(self, plain: nn.Module, config: Config, device: str, *, may_run: bool = True) -> None:
+        self.dtype: torch.dtype = getattr(torch, PRECISIONS[config.trainer.precision])
+        self._model, self._device = meta_copy(plain, self.dtype), device
+        self.optimizer = builders.build_optimizer(config, builders.build_groups(config, self._model))
+        self.groups = {p: index for index, g in enumerate(self.optimizer.param_groups) for p in g["params"]}
+        self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers())
+        mesh = LoneMesh.of(tp=config.parallel.tp)
+        assert isinstance(mesh.tensor, CountingAxis)
+        self._tally = mesh.tensor.tally
+        self._parallel = parallelize(
+            self._model,
+            no_values,
+            mesh,
+            META,
+            sequence=config.parallel.sequence,
+            recompute=config.trainer.recompute,
+        )
+        for module, name in self._parallel.buffers.values():
+            setattr(module, name, getattr(module, name).to(META))
+        self.parameters, self.num_parameters = (
+            self._parallel.placement.parameters,
+            self._parallel.num_parameters,
+        )
+
+        self.joined = {p for p in self.groups if self._is_joined(p)}
+        """The matrices that Muon puts together from all their ranks, to update each as a whole."""
+
+        plan, managed = Plan.of(self._model), set(self.parameters)
+        self._modules = self._parallel.placement.structure.blocks
+        if plan is not None:
+            self._modules = [self._model.get_submodule(name) for name in plan.block_names(self._model)]
+        self.blocks = [
+            Block(tuple(p for p in m.parameters() if p in managed), block_cost(m)) for m in self._modules
+        ]
+        inside = {parameter for block in self.blocks for parameter in block.parameters}
+        self.loose = tuple(parameter for parameter in self.parameters if parameter not in inside)
+        self.runs_whole = plan is None or bool(self.loose)
+        if self.runs_whole:
+            rest = self._parallel.num_multiplied - sum(block.cost for block in self.blocks)
+            self.blocks = [Block(self.loose), *self.blocks, Block(self.loose, max(rest, 0))]
+
+        self._seq_len = config.data.seq_len if isinstance(config.data, TextSettings) else 0
+        self._footprints: dict[Pass, list[Footprint]] = {}
+        self.unknown: str | None = None
+        """Why activations are left out."""
+        if not self._seq_len:
+            self.unknown = "the shapes of a data=custom batch are not known before it is loaded"
+        elif not may_run:
+            self.unknown = "the model was not run"
+
+    def footprints(self, how: Pass) -> list[Footprint]:
+        """One for each block. A model that runs whole has it all in the last."""
+        if how not in self._footprints and self.unknown is None:
+            try:
+                with kernels_of(self._device):
+                    self._footprints[how] = self._trace_all(how)
+            except Exception as error:  # A user's forward may fail in any way where tensors have no values.
+                log.debug("The model does not run on the meta device.", exc_info=True)
+                cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+                self.unknown = f"the model does not run on tensors without values ({cause})"
+        return self._footprints.get(how) or [Footprint()] * len(self.blocks)
+
+    def _is_joined(self, parameter: nn.Parameter) -> bool:
+        optimizer, group = self.optimizer, self.optimizer.param_groups[self.groups[parameter]]
+        return isinstance(optimizer, Muon) and len(optimizer.state_layouts(Layout.of(parameter), group)) == 1
+
+    def _trace_all(self, how: Pass) -> list[Footprint]:
+        x = torch.empty(how.size, self._seq_len, dtype=torch.int64, device=META)
+        if self.runs_whole:
+            whole, _ = self._trace(self._model, x, how, is_last=True)
+            return [Footprint()] * (len(self.blocks) - 1) + [whole]
+        footprints = []
+        alike: dict[tuple[object, ...], tuple[Footprint, torch.Tensor]] = {}
+        for number, (module, block) in enumerate(zip(self._modules, self.blocks, strict=True), 1):
+            is_last = number == len(self.blocks)
+            shapes = tuple((p.shape, p.requires_grad) for p in block.parameters)
+            key = type(module), shapes, x.shape, x.requires_grad, is_last
+            if key not in alike:
+                alike[key] = self._trace(module, x, how, is_last=is_last)
+            footprint, x = alike[key]
+            footprints.append(footprint)
+        return footprints
+
+    def _trace(
+        self, module: nn.Module, x: torch.Tensor, how: Pass, *, is_last: bool
+    ) -> tuple[Footprint, torch.Tensor]:
+        """Also returns a fresh tensor like the output."""
+        dtype = torch.float32 if how.widens_gradients else self.dtype
+        buckets = {p: torch.empty(p.shape, dtype=dtype, device=META) for p in module.parameters()}
+        owed: list[Gradient] = []
+
+        def receive(parameter: nn.Parameter, gradient: Gradient) -> None:
+            if how.defers_gradients:
+                owed.append(gradient)
+            else:
+                gradient.write(buckets[parameter], add=True)
+
+        self._parallel.direct.sink = receive
+        hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
+        self._tally.clear()
+        # transformers asks whether each sample is one unpadded sequence, and in training it is.
+        with Watch(self.dtype, self._device, agrees=is_foreign(self._model)) as watch:
+            output = module(x)
+            output = getattr(output, "logits", output)
+            kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
+            shape, like = output.shape, (output.dtype, output.requires_grad)
+            if output.requires_grad:
+                # The loss writes its gradient over the logits where it can.
+                in_place = is_last and is_unsaved(output)
+                output.backward(output.detach() if in_place else torch.empty_like(output))
+            del output
+            x.grad = None
+        for hook in hooks:
+            hook.remove()
+        result = torch.empty(shape, dtype=like[0], device=META, requires_grad=like[1])
+        slabs = is_last * _SLABS_IN_THE_LOSS * 4 * min(SLAB_ELEMENTS[self._device], result.numel())
+        by_size = {
+            size: Footprint(
+                kept[size], max(gauge.peak, kept[size] + slabs * (size != "large")), gauge.alive * bool(owed)
+            )
+            for size, gauge in watch.gauges.items()
+        }
+        sent, collectives = self._tally["bytes"], self._tally["collectives"]
+        whole = by_size.pop("all")
+        footprint = replace(whole, output=result.nbytes, sent=sent, collectives=collectives, by_size=by_size)
+        return footprint, result
+
+
+def no_values(layout: Layout) -> torch.Tensor:
+    return torch.empty(layout.local_shape, device=META)
+
+
+def _drop_gradient(parameter: torch.Tensor) -> None:
+    parameter.grad = None

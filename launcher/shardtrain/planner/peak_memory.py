@@ -1,0 +1,145 @@
+"""The moments of a step at which a rank's memory may peak, and what is alive at each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+from shardtrain.checkpoint.snapshot import COPY_BYTES
+from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.schema import Config
+from shardtrain.planner.buckets import BucketSize, Usage
+from shardtrain.planner.meta_model import Footprint, Sketch
+from shardtrain.planner.stages import Packing, Share, backlogs
+
+# With disk offload: the bucket being updated, the last one on its way out, and those read ahead.
+_BUCKETS_OFF_THE_DISK = 4
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of one pipeline rank."""
+
+    config: Config
+    sizes: Arrangement
+    sketch: Sketch
+    rank: int
+    share: Share
+    packing: Packing
+    buckets: Sequence[BucketSize]
+    footprints: Sequence[Footprint]
+    num_micro_batches: int
+
+    def lasting(self) -> Usage:
+        usage = Usage({("device", "weights"): self.sketch.buffer_bytes})
+        for bucket in self.buckets:
+            usage.update(bucket.lasting)
+        return usage
+
+    def moments(self) -> Iterator[tuple[str, Usage]]:
+        """Each with what it holds beyond the lasting state."""
+        links = self._pipeline_buffers()
+        activations, buffers = self._backward
+        yield (
+            "the backward pass",
+            Usage({("device", "activations"): activations, ("device", "buffers"): buffers + links}),
+        )
+        reduction = max(bucket.received for bucket in self.buckets)
+        yield "the gradients' reduction", Usage({("device", "buffers"): reduction + links})
+
+        update = Usage({("device", "buffers"): links})
+        place = "device" if self.config.trainer.offload == "none" else "host"
+        update[place, "buffers"] += max(bucket.scratch for bucket in self.buckets)
+        on_disk = [sum(n for (where, _), n in b.lasting.items() if where == "disk") for b in self.buckets]
+        update["host", "buffers"] += max(
+            sum(on_disk[i : i + _BUCKETS_OFF_THE_DISK]) for i in range(len(on_disk))
+        )
+        # The copy lives until the disk has caught up, which may take the whole of the next step.
+        if 0 < self.config.checkpoint.every < self.config.trainer.steps:
+            update["host", "buffers"] += min(COPY_BYTES, sum(bucket.saved for bucket in self.buckets))
+        yield "the update", update
+
+    def heap_bytes(self) -> tuple[int, int]:
+        """The activations in a CPU rank's heap: the most there ever are, and those at the rank's peak."""
+        small, large = (
+            replace(self, footprints=[f.by_size.get(size, Footprint()) for f in self.footprints])._backward
+            for size in ("small", "large")
+        )
+        return small[0], sum(self._backward) - sum(large)
+
+    @property
+    def _defers(self) -> bool:
+        return self.sizes.pp > 1 and self.config.parallel.schedule == "zero_bubble"
+
+    def _pipeline_buffers(self) -> int:
+        """torch has a buffer for all that a step receives. With several stages it also keeps what it sent."""
+        copies = 1 if self.config.parallel.schedule == "1f1b" else 2
+        return copies * self.num_micro_batches * sum(boundaries(self.share, self.footprints))
+
+    @cached_property
+    def _backward(self) -> tuple[int, int]:
+        """(activations, buffers) where their sum is greatest."""
+        stages = self.share.stages
+        own = [max(self._walk(stage), key=sum) for stage in stages]
+        kept = [sum(self.footprints[number].kept for number in stage) for stage in stages]
+        owed = [sum(self.footprints[number].owed for number in stage) for stage in stages]
+        sizes, peaks = self.sizes, []
+        for stage, forwarded, deferred in backlogs(
+            self.config.parallel.schedule, sizes.pp, self.rank, sizes.virtual_stages, self.num_micro_batches
+        ):
+            others = sum(map(int.__mul__, [*forwarded, *deferred], [*kept, *owed]))
+            peaks.append((own[stage][0] + others, own[stage][1]))
+        return max(peaks, key=sum)
+
+    def _walk(self, stage: range) -> Iterator[tuple[int, int]]:
+        """(activations, buffers) all along one micro-batch's backward pass through a stage."""
+        buckets, used = self.buckets, self.packing.of_block
+        footprints = [self.footprints[number] for number in stage]
+        kept = [0, *accumulate(footprint.kept for footprint in footprints)]
+        owed = [0, *accumulate(footprint.owed for footprint in footprints)]
+        first_use = {index: number for number in reversed(stage) for index in used[number]}
+        by_arrival = self.config.parallel.zero < 3 or self._defers
+        # In a pipeline, buckets that last are reduced only after the last pass.
+        reduces = self.sizes.pp == 1 or any(bucket.staged for bucket in buckets)
+        sums_in_place = self.sketch.dtype.itemsize == 4 and self.num_micro_batches == 1
+
+        def gathered(number: int) -> int:
+            """This block's weights and the next one's. Those outside any block stay all along."""
+            blocks = {number, number - 1, *[0] * self.sketch.runs_whole}
+            return sum(buckets[i].gathered for i in {i for n in blocks if n in stage for i in used[n]})
+
+        filling: dict[int, int] = {}
+        under_way = downloading = 0
+        for place, number in reversed(list(enumerate(stage))):
+            during = kept[place] + footprints[place].peak + owed[-1] - owed[place + 1]
+            after, weights, next_weights = kept[place], gathered(number), gathered(number - 1)
+            if self.sketch.runs_whole:
+                during = after = footprints[-1].peak * (place + 1) // len(stage)
+            if self._defers:
+                yield during, weights
+                during, weights = owed[place + 1], 0
+            if not by_arrival:
+                filling |= {index: buckets[index].staged for index in used[number]}
+                yield during, weights + sum(filling.values()) + under_way
+            for index in reversed(used[number]) if by_arrival else used[number]:
+                bucket, now = buckets[index], (during, weights) if by_arrival else (after, next_weights)
+                filling[index] = bucket.staged
+                yield now[0], now[1] + sum(filling.values()) + under_way
+                if first_use[index] == number and reduces:
+                    # Starting a reduction moves each older one a step on.
+                    summed = 0 if sums_in_place else bucket.summed
+                    under_way = filling.pop(index) + bucket.received + summed + downloading
+                    downloading = bucket.summed and (summed or bucket.staged)
+                    yield (
+                        after if index == used[number][0] else now[0],
+                        now[1] + sum(filling.values()) + under_way,
+                    )
+
+
+def boundaries(share: Share, footprints: Sequence[Footprint]) -> Iterator[int]:
+    """The bytes of each tensor that a micro-batch brings to a rank. It sends one of the same size back."""
+    for stage in share.stages:
+        if stage.start:
+            yield footprints[stage.start - 1].output
+        if stage.stop < len(footprints):
+            yield footprints[stage.stop - 1].output

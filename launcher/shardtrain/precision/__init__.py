@@ -1,0 +1,1 @@
+"""MixedPrecisionOptimizer: fp32 master weights, loss scaling and clipping."""

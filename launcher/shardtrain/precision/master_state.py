@@ -1,0 +1,250 @@
+"""The lasting state behind a MixedPrecisionOptimizer: how it is set up, counted, saved and restored."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout
+from shardtrain.core.parameters import name_parameters
+from shardtrain.core.shard import Shard
+from shardtrain.ops import GradScaling
+from shardtrain.parallel.placement import Placement
+from shardtrain.parallel.zero.bucket import Bucket
+from shardtrain.parallel.zero.memory import MemoryUsage
+from shardtrain.parallel.zero.policy import Policy
+from shardtrain.parallel.zero.store import Store, is_trained_elsewhere
+from shardtrain.precision.scaler import LossScaler
+from shardtrain.precision.updater import Updater
+
+STATE_DICT_VERSION = 1
+WEIGHTS, OPTIMIZER = "weights", "optimizer"
+
+Entries = Mapping[str, tuple[Sequence[int], Any]]
+"""The logical shape and dtype of each saved tensor."""
+
+
+class MasterState:
+    def __init__(
+        self, placement: Placement, policy: Policy, updater: Updater, scaler: LossScaler | None
+    ) -> None:
+        self._updater, self._scaler = updater, scaler
+        self._optimizer = updater.optimizer
+        self.order = {name: index for index, name in enumerate(placement.names)}
+        listed = self._listed()
+        if updater.optimizer.state or not set(listed) <= set(placement.parameters):
+            raise Refusal(
+                "The optimizer must be a new one, built on this model's parameters. "
+                "To go on from a saved state, wrap it first and then call load_state_dict."
+            )
+        trainable = {parameter for parameter in listed if parameter.requires_grad}
+        mesh, source = placement.mesh, placement.source
+        # Two optimizers may each train a part of one model.
+        parameters = [p for p in placement.parameters if p in trainable or not is_trained_elsewhere(p)]
+        self.store = Store(parameters, trainable, placement.structure, mesh, policy, source)
+        for root in placement.structure.roots:
+            _move_buffers(root, policy)
+        self._stamps: dict[nn.Parameter, tuple[int, int]] = {}
+        self._just_restored = False
+        self._hand_over_masters()
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        members = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+        if not self.store.shards.keys().isdisjoint(members):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._optimizer.add_param_group({**group, "params": members})
+        self.adopt_new_parameters()
+
+    def adopt_new_parameters(self) -> None:
+        """Shards the parameters that were added to a group, or unfrozen, since the last call."""
+        if self.store.is_superseded:
+            raise Refusal("A newer MixedPrecisionOptimizer has taken over these parameters. Use that one.")
+        new = [parameter for parameter in self._listed() if parameter.requires_grad]
+        if not new:
+            return
+        if self.store.policy.stage == 3:
+            raise Refusal(
+                "With zero=3 the trained parameters are fixed at the start. Use zero=2 to add some later."
+            )
+        name_parameters((f"parameter{len(self.order) + index}", p) for index, p in enumerate(new))
+        for parameter in new:
+            self.order.setdefault(Layout.of(parameter).name, len(self.order))
+        self.store.add(new, set(new))
+        self._hand_over_masters()
+
+    def update(self, used: Collection[Shard], scaling: GradScaling) -> None:
+        """Pass two, bucket by bucket, so that each one's copies and gather overlap the update of the next."""
+        self.store.prepare_update()
+        self.follow_edited_weights()
+        buckets, spill = [bucket for bucket in self.store.buckets if bucket.shards], self.store.spill
+        batches = [[shard for shard in bucket.shards if shard in used] for bucket in buckets]
+        streaming = (
+            spill.streaming([b.partition for b in buckets]) if spill else nullcontext(lambda index: None)
+        )
+        with streaming as write_back:
+
+            def publish(index: int) -> None:
+                buckets[index].weights.publish()
+                self._spill_state(buckets[index])
+                write_back(index)
+
+            self._updater.step(batches, scaling, publish)
+        for bucket in buckets:
+            bucket.weights.wait()
+
+    def follow_edited_weights(self) -> None:
+        """Takes into the masters what the user wrote into the model, as `model.load_state_dict` does."""
+        for parameter, shard in self.store.shards.items():
+            if self.store.policy.stage == 3 or _stamp(parameter) == self._stamps[parameter]:
+                continue
+            edited = self.store.reclaim(parameter).to(shard.master.device)
+            self._stamps[parameter] = _stamp(parameter)
+            # A master that still rounds to its weight is the more exact of the two.
+            shard.master.copy_(shard.master.where(shard.master.to(edited.dtype) == edited, edited))
+            if shard.weights is not None:
+                shard.weights.copy_(shard.master)
+            if not self._just_restored:
+                self._updater.reset_slow([shard])
+        self._just_restored = False
+
+    def memory_usage(self) -> MemoryUsage:
+        offload = self.store.policy.offload
+        state = (
+            (shard.layout.name, "optimizer state", offload, tensor)
+            for shard in self.store.shards.values()
+            for tensor in self._updater.state(shard).values()
+            if tensor.ndim
+        )
+        holdings = chain(*(bucket.holdings() for bucket in self.store.buckets), state)
+        return MemoryUsage.count(
+            holdings, self.store.spill.holds if self.store.spill else lambda tensor: False
+        )
+
+    def whole_weights(self) -> dict[str, torch.Tensor]:
+        self.follow_edited_weights()
+        masters = sorted(self.store.masters.values(), key=lambda master: self.order[Layout.of(master).name])
+        return {Layout.of(m).name: join(Layout.of(m), m, self.store.policy.device) for m in masters}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The live masters and optimizer state, under logical names."""
+        self.follow_edited_weights()
+        tensors = self._weights()
+        for shard in self.store.shards.values():
+            state = self._updater.state(shard)
+            tensors |= {f"{OPTIMIZER}/{shard.layout.name}/{key}": value for key, value in state.items()}
+        return tensors
+
+    def counters(self) -> dict[str, Any]:
+        return {"updates": self._updater.num_updates, "scaler": self._scaler and self._scaler.state_dict()}
+
+    def restore(
+        self, entries: Entries, counters: Mapping[str, Any], fill: Callable[[dict[str, torch.Tensor]], None]
+    ) -> None:
+        """`fill` writes saved values into the live tensors that it is given."""
+        saved_state: dict[str, dict[str, tuple[Sequence[int], Any]]] = {}
+        for key, entry in entries.items():
+            kind, _, rest = key.partition("/")
+            if kind == OPTIMIZER:
+                name, _, item = rest.rpartition("/")
+                saved_state.setdefault(name, {})[item] = entry
+        tensors = self._weights()
+        for shard in self.store.shards.values():
+            state = self._updater.adopt(shard, saved_state.get(shard.layout.name, {}))
+            tensors |= {f"{OPTIMIZER}/{shard.layout.name}/{key}": value for key, value in state.items()}
+        self.store.prepare_update()
+        fill(tensors)
+        self.store.publish_masters()
+        self._updater.num_updates = int(counters["updates"])
+        if self._scaler and counters["scaler"]:
+            self._scaler.load_state_dict(counters["scaler"])
+        self._just_restored = True
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = self.tensors()
+        return {
+            "version": STATE_DICT_VERSION,
+            "tensors": {key: tensor.detach() for key, tensor in tensors.items()},
+            "shapes": {key: list(Layout.of(tensor).shape) for key, tensor in tensors.items()},
+            "spans": self._spans(),
+            "counters": self.counters(),
+            "param_groups": [
+                {k: v for k, v in g.items() if k != "params"} for g in self._optimizer.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_DICT_VERSION:
+            raise Refusal(
+                f"This is not a MixedPrecisionOptimizer state of version {STATE_DICT_VERSION}. "
+                "If a newer shardtrain saved it, upgrade."
+            )
+        groups = self._optimizer.param_groups
+        if state["spans"] != self._spans() or len(state["param_groups"]) != len(groups):
+            raise Refusal(
+                "This state was saved for other parameters, groups or shards. Load it on the rank that "
+                "saved it, with the same model, process group size, zero and bucket_size."
+            )
+
+        def fill(tensors: dict[str, torch.Tensor]) -> None:
+            for key, tensor in tensors.items():
+                tensor.copy_(state["tensors"][key])
+
+        entries = {key: (shape, state["tensors"][key].dtype) for key, shape in state["shapes"].items()}
+        self.restore(entries, state["counters"], fill)
+        for group, saved in zip(groups, state["param_groups"], strict=True):
+            group.update(saved)
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {f"{WEIGHTS}/{Layout.of(master).name}": master for master in self.store.masters.values()}
+
+    def _spans(self) -> dict[str, list[list[list[int]]]]:
+        return {
+            key: [[[span.start, span.stop] for span in spans] for spans in Layout.of(master).spans]
+            for key, master in self._weights().items()
+        }
+
+    def _listed(self) -> list[nn.Parameter]:
+        """The model's parameters that the inner optimizer holds in place of masters."""
+        groups = self._optimizer.param_groups
+        return [p for group in groups for p in group["params"] if isinstance(p, nn.Parameter)]
+
+    def _hand_over_masters(self) -> None:
+        shards = self.store.shards
+        new = [parameter for parameter in shards if parameter not in self._stamps]
+        self._stamps.update((parameter, _stamp(parameter)) for parameter in new)
+        for group in self._optimizer.param_groups:
+            group["params"] = [shards[p].master if p in shards else p for p in group["params"]]
+        for bucket in dict.fromkeys(map(self.store.bucket_of, new)):
+            self._updater.add(bucket.shards)
+            self._spill_state(bucket)
+
+    def _spill_state(self, bucket: Bucket) -> None:
+        """Also after an update, when a torch optimizer first makes its state."""
+        if self.store.spill is not None:
+            state = [tensor for shard in bucket.shards for tensor in self._updater.state(shard).values()]
+            self.store.spill.move(bucket.partition, state)
+
+
+def _stamp(parameter: nn.Parameter) -> tuple[int, int]:
+    """Changes when the parameter is edited in place, or given other memory."""
+    return parameter._version, parameter.data_ptr()
+
+
+def join(layout: Layout, local: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The whole tensor in fp32 on the host, from the ranks of one pipeline stage."""
+    return Layout.sum([(layout, layout.place(local.to(device, torch.float32)))])[0].cpu()
+
+
+def _move_buffers(root: nn.Module, policy: Policy) -> None:
+    for parameter in root.parameters():
+        if not parameter.is_floating_point():
+            parameter.data = parameter.data.to(policy.device)
+    for module in root.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            follows = buffer.is_floating_point() and name not in getattr(module, "fp32_buffers", ())
+            dtype = policy.dtype if follows else buffer.dtype
+            setattr(module, name, buffer.to(policy.device, dtype))

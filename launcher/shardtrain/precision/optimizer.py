@@ -1,0 +1,273 @@
+"""The optimizer that the built-in loop and a user's own loop both use."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from shardtrain import ops
+from shardtrain.core.errors import Refusal
+from shardtrain.parallel.placement import Placement
+from shardtrain.parallel.zero.gradients import Measure
+from shardtrain.parallel.zero.memory import MemoryUsage
+from shardtrain.parallel.zero.policy import Policy
+from shardtrain.precision.master_state import MasterState
+from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
+from shardtrain.precision.outcome import Outcome, Totals, Verdict, first_nonfinite
+from shardtrain.precision.scaler import LossScaler
+from shardtrain.precision.updater import Updater
+
+Inputs = torch.Tensor | Sequence[torch.Tensor] | None
+
+
+class MixedPrecisionOptimizer(torch.optim.Optimizer):
+    """Gives `optimizer` fp32 masters of a model's parameters, sharded over `process_group` by `zero`.
+
+    The model is cast to `precision` in place; by default it keeps its own. fp16 gets a LossScaler unless
+    one is given. On a process group, gradients are averaged and every method must be called by all ranks.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[nn.Parameter] | Placement,
+        optimizer: torch.optim.Optimizer,
+        *,
+        precision: str | None = None,
+        scaler: LossScaler | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        zero: int = 0,
+        offload: str = "none",
+        offload_params: bool = False,
+        offload_dir: str | Path | None = None,
+        bucket_size: int = Policy.bucket_size,
+        max_norm: float | None = None,
+        norm_type: float | str = 2.0,
+        clip_value: float | None = None,
+        lookahead_k: int = 0,
+        lookahead_alpha: float = 0.5,
+    ) -> None:
+        # No super().__init__(): groups, defaults and state are the inner optimizer's.
+        check_choice("offload", offload, OFFLOADS)
+        check_limit("max_norm", max_norm)
+        check_limit("clip_value", clip_value)
+        if zero not in range(4) or (offload_params and (zero < 3 or offload == "none")):
+            raise Refusal(
+                f"zero must be from 0 to 3, and offload_params needs zero=3 and offload. It is {zero}."
+            )
+        if (offload == "disk") != (offload_dir is not None):
+            raise Refusal('offload="disk" and offload_dir go together. Give both or neither.')
+        placement = (
+            model if isinstance(model, Placement) else Placement.of_own_loop(model, process_group, zero)
+        )
+        dtype = _working_dtype(precision, placement.parameters)
+        folder = None if offload_dir is None else Path(offload_dir)
+        policy = Policy(zero, dtype, placement.device, offload != "none", offload_params, folder, bucket_size)
+
+        self.scaler = scaler or (LossScaler() if dtype == torch.float16 else None)
+        self.last_step: Outcome | None = None
+        self._max_norm, self._clip_value = max_norm, clip_value
+        self._norm_type = parse_norm_type("norm_type", norm_type)
+        self._updater = Updater(optimizer, lookahead_k, lookahead_alpha)
+        self._divisor = placement.mesh.data.size if placement.losses_are_means else 1
+        self.masters = MasterState(placement, policy, self._updater, self.scaler)
+        self.store = self.masters.store
+        self._scaling, self._scale, self._begun = ops.GradScaling(), 1.0, False
+        self.zero_grad()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self.unwrap().param_groups
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.unwrap().defaults
+
+    @property
+    def state(self) -> Mapping[torch.Tensor, Any]:  # type: ignore[override]
+        return self.unwrap().state
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """The model's own parameters that are being trained. `param_groups` holds their masters."""
+        return list(self.store.shards)
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scaler.scale if self.scaler else 1.0
+
+    def unwrap(self) -> torch.optim.Optimizer:
+        return self._updater.optimizer
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.masters.add_group(param_group)
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """The loss to call `.backward()` on. The step also learns whether it was finite."""
+        self._prepare_backward()
+        self._loss += loss.detach().sum().to(self._loss.device)
+        return loss.float() * self._scale
+
+    def backward(self, loss: torch.Tensor, inputs: Inputs = None, retain_graph: bool | None = None) -> None:
+        self.backward_by_grad(self.scale_loss(loss), None, inputs, retain_graph)
+
+    def backward_by_grad(
+        self,
+        tensor: torch.Tensor,
+        grad: torch.Tensor | None,
+        inputs: Inputs = None,
+        retain_graph: bool | None = None,
+    ) -> None:
+        """For a pipeline stage: `grad` comes from the next stage and is already scaled."""
+        self._prepare_backward()
+        wanted = inputs if inputs is None else [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
+        activations_only = wanted is not None and self.store.shards.keys().isdisjoint(wanted)
+        with self.store.diverted(lambda *_: None) if activations_only else self.store.backward():
+            torch.autograd.backward(tensor, grad, retain_graph=retain_graph, inputs=wanted)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """For backward passes that are not the step's last. Below ZeRO-2 they then send nothing."""
+        before, self.store.sync = self.store.sync, False
+        try:
+            yield
+        finally:
+            self.store.sync = before
+
+    def get_grad_norm(self, norm_type: float | str = 2.0) -> float | None:
+        """The norm of the unscaled gradients of all ranks, as clipped so far. None if there are none."""
+        totals = self._totals(parse_norm_type("norm_type", norm_type))
+        return totals.norm * float(self._scaling.clip) if totals.any_gradients else None
+
+    def clip_grad_by_norm(
+        self, max_norm: float, norm_type: float | str = 2.0, error_if_nonfinite: bool = False
+    ) -> float:
+        """Returns the norm before clipping. The factor is applied within the update."""
+        totals = self._totals(parse_norm_type("norm_type", norm_type))
+        if error_if_nonfinite and totals.nonfinite:
+            raise RuntimeError(
+                f"The total norm of order {norm_type} is non-finite, so the gradients cannot be clipped. "
+                "With error_if_nonfinite=False, step() skips such an update."
+            )
+        norm = totals.norm * float(self._scaling.clip)
+        self._clip_by_norm(totals, max_norm)
+        return norm
+
+    def clip_grad_by_value(self, clip_value: float) -> None:
+        """Clamps the unscaled gradients, within the update. An overflow is still noticed."""
+        check_limit("clip_value", clip_value)
+        if factor := float(self._scaling.clip):
+            limit = clip_value / factor
+            self._scaling = replace(self._scaling, clamp=min(limit, self._scaling.clamp or limit))
+        self._sealed = True
+
+    def unscale_grad(self) -> None:
+        """Puts the true gradients in `.grad` of the masters in `param_groups`, to be read or changed."""
+        used = self._totals(self._norm_type).used
+        ops.scale_([shard.grad for shard in used], ops.GradScaling(self._scaling.unscale))
+        self._scaling, self._sealed = replace(self._scaling, unscale=1.0), True
+        self.store.forget_measurements()
+        for shard in used:
+            shard.master.grad = shard.grad
+
+    def step(self, closure: None = None) -> bool:  # type: ignore[override]
+        """Updates the weights unless a gradient or the loss is not finite, and says whether it did.
+
+        Either way the gradients are used up. `last_step` has the details.
+        """
+        if closure is not None:
+            raise Refusal("step() takes no closure. Call backward(loss), then step().")
+        totals = self._totals(self._norm_type)
+        verdict = totals.judge(self.scaler)
+        culprit = first_nonfinite(self.store, self.masters.order) if verdict is Verdict.BAD_BATCH else None
+        if verdict is Verdict.UPDATED:
+            if self._max_norm is not None:
+                self._clip_by_norm(totals, self._max_norm)
+            self.masters.update(totals.used, self._scaling)
+        self.last_step = Outcome(
+            verdict, totals.loss / self._divisor, totals.norm, totals.zeros, self._scale, culprit
+        )
+        self.zero_grad()
+        return verdict is Verdict.UPDATED
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.store.clear_gradients()
+        for parameter, shard in self.store.shards.items():
+            parameter.grad = shard.master.grad = None
+        self._loss = torch.zeros((), dtype=torch.float64, device=self.store.policy.device)
+        self._sealed = self._begun = False
+        self._read_scale()
+
+    def memory_usage(self) -> MemoryUsage:
+        """The bytes that this rank holds between steps, on the device and on the host."""
+        return self.masters.memory_usage()
+
+    def whole_weights(self) -> dict[str, torch.Tensor]:
+        """The masters of all ranks, joined on the host, by parameter name."""
+        return self.masters.whole_weights()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's masters, optimizer state and scaler. It refers to live tensors, as torch's does."""
+        return self.masters.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores what `state_dict` gave on the same rank of the same layout, the model's weights too."""
+        self.masters.load_state_dict(state_dict)
+        self.zero_grad()
+
+    def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
+        return self.unwrap().register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Any) -> RemovableHandle:
+        return self.unwrap().register_step_post_hook(hook)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.unwrap()!r})"
+
+    def _prepare_backward(self) -> None:
+        if self._sealed:
+            raise RuntimeError(
+                "These gradients are already unscaled or clipped. Call step() or zero_grad() first."
+            )
+        self.masters.adopt_new_parameters()
+        if not self._begun:
+            # The scaler may have been loaded, or moved by another optimizer, since the last step.
+            self._read_scale()
+            self._begun = True
+
+    def _read_scale(self) -> None:
+        self._scale = self.loss_scale
+        self._scaling = ops.GradScaling(1 / (self._scale * self._divisor), self._clip_value)
+        self.store.reducer.measure = Measure(self._norm_type, self._scaling)
+
+    def _totals(self, norm_type: float) -> Totals:
+        self.masters.adopt_new_parameters()
+        self.store.complete_gradients()
+        return Totals.gather(self.store, Measure(norm_type, replace(self._scaling, clip=1.0)), self._loss)
+
+    def _clip_by_norm(self, totals: Totals, max_norm: float) -> None:
+        # The factor is made where the update runs, so that it never has to be read back.
+        on_host = self.store.policy.offload
+        norm = torch.tensor(totals.norm, dtype=torch.float64) if on_host else totals.norm_on_device
+        earlier = self._scaling.clip
+        clip = earlier * ops.clip_factor(norm * earlier, max_norm)
+        self._scaling, self._sealed = replace(self._scaling, clip=clip), True
+
+
+def _working_dtype(precision: str | None, parameters: Sequence[nn.Parameter]) -> torch.dtype:
+    dtypes = {name: getattr(torch, dtype) for name, dtype in PRECISIONS.items()}
+    found = {parameter.dtype for parameter in parameters}
+    if precision is not None:
+        check_choice("precision", precision, PRECISIONS)
+        found = {dtypes[precision]}
+    if len(found) > 1 or not found <= set(dtypes.values()):
+        raise Refusal(
+            f"The parameters are {' and '.join(sorted(map(str, found)))}. "
+            'Choose one type for all with precision="fp16", "bf16" or "fp32".'
+        )
+    return found.pop()

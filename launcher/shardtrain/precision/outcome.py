@@ -1,0 +1,92 @@
+"""What the gradients of all ranks add up to, and what became of the step."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+
+from shardtrain import ops
+from shardtrain.core.shard import Shard
+from shardtrain.parallel.zero.gradients import Measure
+from shardtrain.parallel.zero.store import Store
+from shardtrain.precision.scaler import LossScaler
+
+
+class Verdict(Enum):
+    UPDATED = "updated"
+    OVERFLOW = "overflow"
+    """The scale fell, so the same batch may well work now."""
+    TOLERATED = "tolerated"
+    """An overflow that hysteresis let pass, with the scale unchanged."""
+    BAD_BATCH = "bad batch"
+    """No scale can mend it."""
+    NO_GRADIENTS = "no gradients"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The same on every rank."""
+
+    verdict: Verdict
+    loss: float
+    grad_norm: float
+    grad_zeros: int
+    loss_scale: float
+    culprit: str | None = None
+    """In a bad batch, the first parameter whose gradient is not finite."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    norm_on_device: torch.Tensor
+    norm: float
+    zeros: int
+    nonfinite: int
+    loss: float
+    any_gradients: bool
+    used: set[Shard]
+    """This rank's shards of the parameters that got a gradient on some data rank."""
+
+    @classmethod
+    def gather(cls, store: Store, measure: Measure, loss: torch.Tensor) -> "Totals":
+        """Pass one. It reads from the device once."""
+        mesh, shards = store.mesh, list(store.shards.values())
+        table = [[s in store.used for s in shards], [s.layout.local_numel * s.layout.counts for s in shards]]
+        used, sizes = torch.tensor(table, dtype=torch.float64, device=store.policy.device)
+        used = mesh.data.all_reduce(used, "max")
+        record = store.measure(measure)
+        # As in plain PyTorch, a parameter that no rank used has no gradient, rather than one of zeros.
+        record[1] -= sizes @ (1 - used)
+        own_loss = loss if mesh.tensor.rank == 0 else torch.zeros_like(loss)
+        records = mesh.world.all_gather(torch.cat([record, torch.stack([own_loss, used.sum()])]))
+        joined = ops.combine(records[:, :3], measure.norm_type)
+        norm, zeros, nonfinite, total_loss, num_used, *flags = torch.cat(
+            [joined, records[:, 3:].sum(0), used]
+        ).tolist()
+        in_use = {shard for shard, flag in zip(shards, flags, strict=True) if flag}
+        return cls(joined[0], norm, int(zeros), int(nonfinite), total_loss, num_used > 0, in_use)
+
+    def judge(self, scaler: LossScaler | None) -> Verdict:
+        """Decides the step, and tells the scaler."""
+        if not math.isfinite(self.loss):
+            return Verdict.BAD_BATCH
+        if not self.any_gradients:
+            return Verdict.NO_GRADIENTS
+        if scaler is None:
+            return Verdict.BAD_BATCH if self.nonfinite else Verdict.UPDATED
+        before = scaler.scale
+        scaler.update(overflowed=self.nonfinite > 0)
+        if not self.nonfinite:
+            return Verdict.UPDATED
+        if before <= scaler.min_scale:
+            return Verdict.BAD_BATCH
+        return Verdict.OVERFLOW if scaler.scale < before else Verdict.TOLERATED
+
+
+def first_nonfinite(store: Store, order: dict[str, int]) -> str | None:
+    """The earliest parameter in `order` whose gradient is not finite on some rank."""
+    shards = store.shards.values()
+    here = [(order[s.layout.name], s.layout.name) for s in shards if not s.grad.isfinite().all()]
+    everywhere = [found for some in store.mesh.world.all_gather_objects(here) for found in some]
+    return min(everywhere)[1] if everywhere else None

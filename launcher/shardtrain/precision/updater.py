@@ -1,0 +1,228 @@
+"""Applies an optimizer to shards: unscale, clip, update, Lookahead and the 16-bit copy."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from shardtrain import ops
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout
+from shardtrain.core.shard import Shard
+from shardtrain.optim import probing
+from shardtrain.optim.adamw import AdamW, fused_adamw, moment_layouts
+from shardtrain.optim.base import Group, ShardOptimizer, Slot, State
+
+_SLOW = "slow"
+_UNFUSED_OPTIONS = ("amsgrad", "maximize", "capturable", "differentiable")
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Updater:
+    """`optimizer` holds the shards' masters as its parameters."""
+
+    def __init__(self, optimizer: Optimizer, lookahead_k: int = 0, lookahead_alpha: float = 0.5) -> None:
+        if lookahead_k < 0:
+            raise Refusal(f"lookahead.k must be 0 (off) or more, not {lookahead_k}.")
+        if not 0 <= lookahead_alpha <= 1:
+            raise Refusal(f"lookahead.alpha must be from 0 to 1, not {lookahead_alpha}.")
+        self.optimizer = optimizer
+        self.lookahead_k = lookahead_k
+        self.lookahead_alpha = lookahead_alpha
+        self.num_updates = 0
+        self._groups: dict[torch.Tensor, int] = {}
+        self._slow: dict[Shard, torch.Tensor] = {}
+        self._after_load: list[Callable[[], object]] = []
+
+    def add(self, shards: Iterable[Shard]) -> None:
+        """Allocates the state of shards whose masters are filled and are in the optimizer's groups."""
+        shards = list(shards)
+        groups = self.optimizer.param_groups
+        self._groups = {master: index for index, group in enumerate(groups) for master in group["params"]}
+        if not isinstance(self.optimizer, ShardOptimizer) and any(_is_cut(shard.layout) for shard in shards):
+            probing.refuse_unless_shardable(self.optimizer)
+        for shard in shards:
+            self._state(shard)
+            if self.lookahead_k and shard not in self._slow:
+                self._slow[shard] = shard.layout.attach(shard.master.detach().clone())
+
+    @torch.no_grad()
+    def step(
+        self, batches: Sequence[Sequence[Shard]], scaling: ops.GradScaling, on_updated: Callable[[int], None]
+    ) -> None:
+        """One real update of the shards in `batches`. Calls `on_updated(i)` once batch i is final."""
+        self._finish_load()
+        syncs = self.lookahead_k > 0 and (self.num_updates + 1) % self.lookahead_k == 0
+        updated = [shard for batch in batches for shard in batch]
+        if self._needs_own_step():
+            self._own_step(updated, scaling)
+            finish = partial(self._publish, syncs=syncs)
+        else:
+            # LR schedulers warn if they are stepped before this is set, which `step` would do.
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]
+            finish = partial(self._update, scaling=scaling, syncs=syncs)
+        self.num_updates += 1
+        if syncs:
+            # These go first, because any batch's gather may carry them.
+            self._publish(self._slow.keys() - set(updated), syncs=True)
+        for index, batch in enumerate(batches):
+            if batch:
+                finish(batch)
+            on_updated(index)
+
+    def state(self, shard: Shard) -> State:
+        """The live state. Each tensor is 0-dim and the same on all ranks, or has a Layout attached."""
+        self._finish_load()
+        slow = {_SLOW: self._slow[shard]} if self.lookahead_k else {}
+        return self._as_tensors(shard, self._state(shard)) | slow
+
+    def adopt(self, shard: Shard, saved: Mapping[str, tuple[Sequence[int], Any]]) -> State:
+        """Live tensors for a checkpoint to fill, given the logical shape and dtype of each that it holds.
+
+        Lookahead may be turned on or off at a resume. Slow weights that were not saved start at the masters.
+        """
+        shapes = {name: tuple(shape) for name, (shape, _) in saved.items() if name != _SLOW}
+        state = self._state(shard)
+        if not isinstance(self.optimizer, ShardOptimizer):
+            # A lazy optimizer has no state for a parameter until its first gradient.
+            if not shapes:
+                state.clear()
+            elif not state:
+                state.update(probing.fresh_state(self.optimizer, self._group(shard), shard.master))
+        tensors = self._as_tensors(shard, state)
+        kept = {name: Layout.of(tensor).shape for name, tensor in tensors.items()}
+        if kept != shapes:
+            raise Refusal(
+                f"The saved optimizer state of {shard.layout.name} is {_listed(shapes)}, but "
+                f"{type(self.optimizer).__name__} keeps {_listed(kept)}. "
+                "Resume with the optimizer and the parameter groups that the run was saved with."
+            )
+        for name, tensor in tensors.items():
+            if tensor is not state[name]:
+                self._after_load.append(partial(_store_number, state, name, tensor))
+        if self.lookahead_k and _SLOW in saved:
+            tensors[_SLOW] = self._slow[shard]
+        elif self.lookahead_k:
+            self._after_load.append(partial(self.reset_slow, [shard]))
+        return tensors
+
+    def reset_slow(self, shards: Collection[Shard] | None = None) -> None:
+        """Restarts Lookahead from the masters, after they were overwritten."""
+        for shard, slow in self._slow.items():
+            if shards is None or shard in shards:
+                slow.copy_(shard.master.detach())
+
+    def _group(self, shard: Shard) -> Group:
+        # By position, because `load_state_dict` replaces the groups.
+        return self.optimizer.param_groups[self._groups[shard.master]]
+
+    def _state(self, shard: Shard) -> dict[str, Any]:
+        if isinstance(self.optimizer, ShardOptimizer):
+            return self.optimizer.state_of(shard.master, self._group(shard))
+        state: dict[str, Any] = self.optimizer.state[shard.master]
+        if not state and self._is_adamw():
+            on_device = self._group(shard).get("fused")  # Where torch's own step would look for it.
+            state["step"] = torch.zeros((), device=shard.master.device if on_device else "cpu")
+            state.update({name: torch.zeros_like(shard.master) for name in moment_layouts(shard.layout)})
+        return state
+
+    def _as_tensors(self, shard: Shard, state: Mapping[str, Any]) -> State:
+        """Layouts are attached anew, because `load_state_dict` drops them."""
+        declared = {}
+        if isinstance(self.optimizer, ShardOptimizer):
+            declared = self.optimizer.state_layouts(shard.layout, self._group(shard))
+        tensors = {}
+        for name, value in state.items():
+            if value is None:
+                continue
+            if type(value) in _NUMBER_DTYPES:
+                value = torch.tensor(value, dtype=_NUMBER_DTYPES[type(value)], device="cpu")
+            layout = declared.get(name) or _layout_for(value, shard)
+            if layout is None or name == _SLOW:
+                raise Refusal(
+                    f"{type(self.optimizer).__name__} keeps {name!r} for {shard.layout.name} in a form that "
+                    "cannot be saved. State must be a number, a tensor shaped like its parameter, or one "
+                    f"with a Layout attached, under any name but {_SLOW!r}."
+                )
+            tensors[name] = layout.attach(value) if value.dim() else value
+        return tensors
+
+    def _finish_load(self) -> None:
+        while self._after_load:
+            self._after_load.pop()()
+
+    def _is_adamw(self) -> bool:
+        return type(self.optimizer) in (AdamW, torch.optim.AdamW) and not any(
+            group.get(option) for group in self.optimizer.param_groups for option in _UNFUSED_OPTIONS
+        )
+
+    def _needs_own_step(self) -> bool:
+        """Hooks and overrides of `step` expect one call, with true gradients in `.grad`."""
+        optimizer = self.optimizer
+        hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+        if any(hooks) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+            return True
+        return not self._is_adamw() and inspect.unwrap(type(optimizer).step) is not ShardOptimizer.step
+
+    def _update(self, batch: Sequence[Shard], scaling: ops.GradScaling, syncs: bool) -> None:
+        slots = [Slot.advance(s.master, s.grad, self._state(s), self._group(s)) for s in batch]
+        if self._is_adamw():
+            slows = [self._slow[shard] for shard in batch] if syncs else None
+            fused_adamw(slots, scaling, [shard.weights for shard in batch], slows, self.lookahead_alpha)
+        else:
+            assert isinstance(self.optimizer, ShardOptimizer)
+            ops.scale_([shard.grad for shard in batch], scaling)
+            self.optimizer.update(slots)
+            self._publish(batch, syncs)
+
+    def _own_step(self, shards: Sequence[Shard], scaling: ops.GradScaling) -> None:
+        ops.scale_([shard.grad for shard in shards], scaling)
+        grads = {shard.master: shard.grad for shard in shards}
+        homes = {master: master.data for master in grads}
+        before = {master: master.grad for master in self._groups}
+        for master in before:
+            master.grad = grads.get(master)
+        try:
+            self.optimizer.step()
+        finally:
+            for master, home in homes.items():
+                # `param.data = ...` would cut a master loose from its bucket.
+                if master.data_ptr() != home.data_ptr():
+                    master.data = home.copy_(master)
+            for master, grad in before.items():
+                master.grad = grad
+
+    def _publish(self, shards: Iterable[Shard], syncs: bool) -> None:
+        for shard in shards:
+            if syncs:
+                shard.master.copy_(self._slow[shard].lerp_(shard.master, self.lookahead_alpha))
+            if shard.weights is not None:
+                shard.weights.copy_(shard.master)
+
+
+def _is_cut(layout: Layout) -> bool:
+    """The same on all ranks of a stage, even on one that happens to hold the whole tensor."""
+    return any(axis.size > 1 for axis in layout.axes) or layout.local_numel != layout.numel
+
+
+def _layout_for(value: object, shard: Shard) -> Layout | None:
+    if not isinstance(value, torch.Tensor):
+        return None
+    own = Layout.of(value)
+    if own.name or value.dim() == 0:
+        return own
+    if value.shape == shard.master.shape:
+        return shard.layout
+    return None if _is_cut(shard.layout) else replace(own, counts=shard.layout.counts)
+
+
+def _store_number(state: dict[str, Any], name: str, tensor: torch.Tensor) -> None:
+    state[name] = tensor.item()
+
+
+def _listed(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return ", ".join(f"{name} {list(shape)}" for name, shape in sorted(shapes.items())) or "nothing"

@@ -1,0 +1,1 @@
+"""A run's folder, its saved config, and the request that its ranks get."""

@@ -1,0 +1,171 @@
+"""Claiming a run's folder, and the config that is kept there. It does not import torch."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from shardtrain.checkpoint.folders import committed
+from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.checkpoint.stored import Checkpoint, newest_sound
+from shardtrain.config.schema import Config
+from shardtrain.core.errors import Refusal
+from shardtrain.report.page import PAGE
+from shardtrain.report.run_files import METRICS, SUMMARY, read_summary, replace_file, writing
+from shardtrain.run.request import Request
+
+CHECKPOINTS, TOKENIZER, LOG, HYDRA = "checkpoints", "tokenizer", "shardtrain.log", ".hydra"
+CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
+FORMAT_VERSION = 1
+STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
+_ELSEWHERE = "Choose another hydra.run.dir"
+
+
+@contextmanager
+def claimed(run_dir: Path, *, continuing: bool) -> Iterator[None]:
+    """Holds the folder until the job ends. The system lets go of it if this process is killed."""
+    with ExitStack() as stack:
+        try:
+            run_dir.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
+            _check_usable(run_dir, continuing)
+        except Timeout:
+            raise Refusal(
+                f"Another run is using {run_dir}. Stop it, or choose another hydra.run.dir."
+            ) from None
+        except OSError as error:
+            raise Refusal(f"Cannot write in {run_dir}: {error.strerror}. {_ELSEWHERE}.") from error
+        yield
+
+
+def _check_usable(run_dir: Path, continuing: bool) -> None:
+    if not continuing and has_progress(run_dir):
+        raise Refusal(
+            f"{run_dir} holds another run. {_ELSEWHERE}, "
+            "or continue that run with `shardtrain resume` or checkpoint.resume=auto."
+        )
+    if is_run(run_dir):
+        read_about(run_dir)
+    elif not has_checkpoint(run_dir):
+        for name in CONFIG, TOKENIZER, METRICS, SUMMARY, PAGE:
+            if os.path.lexists(run_dir / name):
+                raise Refusal(f"{run_dir} is not a run's folder, and its {name} would be lost. {_ELSEWHERE}.")
+    if is_completed(run_dir) and not has_checkpoint(run_dir) and has_progress(run_dir):
+        raise Refusal(
+            f"{run_dir} holds a finished run with no checkpoint, and starting again would erase its results. "
+            f"{_ELSEWHERE}, and keep checkpoint.every above 0."
+        )
+
+
+def check_sweep(folder: Path, *, continuing: bool) -> None:
+    is_taken = is_run(folder) or (not continuing and os.path.exists(folder / "multirun.yaml"))
+    if is_taken and any(has_progress(about.parent) for about in folder.rglob(ABOUT)):
+        raise Refusal(
+            f"{folder} holds other runs. Choose another hydra.sweep.dir, "
+            "or continue a sweep there with checkpoint.resume=auto."
+        )
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.exists(folder / ABOUT)
+
+
+def is_completed(run_dir: Path) -> bool:
+    with suppress(Refusal):
+        return (read_summary(run_dir) or {}).get("status") == "completed"
+    return False
+
+
+def has_checkpoint(run_dir: Path) -> bool:
+    return bool(committed(run_dir / CHECKPOINTS))
+
+
+def has_progress(run_dir: Path) -> bool:
+    metrics = run_dir / METRICS
+    return has_checkpoint(run_dir) or (metrics.is_file() and metrics.stat().st_size > 0)
+
+
+def read_about(run_dir: Path) -> dict[str, Any]:
+    file, about = run_dir / ABOUT, None
+    try:
+        with suppress(ValueError, RecursionError):
+            about = json.loads(file.read_bytes())
+    except OSError as error:
+        raise Refusal(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
+    if not isinstance(about, dict) or type(about.get("format_version")) is not int:
+        raise Refusal(
+            f"{file} is damaged, or is not a run's. If it is a run's, restore it from a copy, "
+            'or write {"format_version": 1} in it.'
+        )
+    if about["format_version"] > FORMAT_VERSION:
+        raise Refusal(
+            f"{file} is in run format {about['format_version']}, which is newer than this release can read "
+            f"(format {FORMAT_VERSION}). Upgrade shardtrain."
+        )
+    return about
+
+
+def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
+    """A resumed run uses its own copy of the tokenizer, but its config still says where that came from."""
+    values = config.as_dict()
+    if values["data"].get("tokenizer") == str(run_dir / TOKENIZER):
+        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
+            values["data"]["tokenizer"] = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]["tokenizer"]
+    return values
+
+
+def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
+    """Keeps what `shardtrain resume` needs to start the run again."""
+    about = {"format_version": FORMAT_VERSION, "working_folder": working_folder}
+    replace_file(run_dir / ABOUT, [json.dumps(about, indent=2).encode(), b"\n"])
+    write_yaml(run_dir / CONFIG, kept_config(run_dir, config))
+
+
+def record_request(request: Request) -> None:
+    """With the tokenizer. One that no checkpoint depends on may be an earlier try's, or half written."""
+    record_config(request.run_dir, request.config, request.working_folder)
+    folder = request.run_dir / TOKENIZER
+    if not has_checkpoint(request.run_dir):
+        shutil.rmtree(folder, ignore_errors=True)
+    if request.corpus is not None and not folder.exists():
+        with writing(folder):
+            request.corpus.save_tokenizer(folder)
+
+
+def write_yaml(path: Path, content: Mapping[str, Any] | list[str]) -> None:
+    replace_file(path, [yaml.safe_dump(content, sort_keys=False).encode()])
+
+
+def checkpoints_folder(source: Path) -> Path:
+    """Of a run's folder, which must have some. The folder of checkpoints itself is taken too."""
+    for folder in source / CHECKPOINTS, source:
+        if os.path.isdir(folder) and committed(folder):
+            return folder
+    fault = "has no complete checkpoint" if source.exists() else "does not exist"
+    raise Refusal(f"{source} {fault}. Name a run's folder, or a step's like RUN/checkpoints/step_00000100.")
+
+
+def is_step_folder(source: Path) -> bool:
+    return (source / MANIFEST).exists() or (source.name.startswith("step_") and source.is_dir())
+
+
+def check_source(source: Path) -> None:
+    if not is_step_folder(source):
+        checkpoints_folder(source)
+
+
+def open_checkpoint(source: Path) -> Checkpoint:
+    """The step that `source` names, or the newest sound one of the run that it names."""
+    if is_step_folder(source):
+        checkpoint = Checkpoint.open(source)
+        checkpoint.verify()
+        return checkpoint
+    newest = newest_sound(checkpoints_folder(source))
+    assert newest is not None
+    return newest
