@@ -6,18 +6,21 @@ import pytest
 import torch
 
 from shardtrain.cli import doctor
+from shardtrain.launch import gpus
 from shardtrain.ops import cupy_install, selection
 
 
 @pytest.fixture
 def report(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(gpus, "visible_gpus", list)
     monkeypatch.setattr(doctor, "_NVIDIA_DRIVER", tmp_path / "driver")
     monkeypatch.setattr(selection, "fused_backend", selection.fused_backend.__wrapped__)
 
     def run():
-        assert doctor.main([]) == 0
-        return capsys.readouterr().out
+        status, text = doctor.main([]), capsys.readouterr().out
+        assert status == (0 if text.endswith("No faults found.\n") else 1)
+        return text
 
     return run
 
@@ -39,6 +42,18 @@ def test_a_driver_that_torch_cannot_use(report, monkeypatch):
     doctor._NVIDIA_DRIVER.touch()
     monkeypatch.setattr(torch.version, "cuda", None)
     assert "Install a CUDA build of torch" in report()
+
+
+def test_an_old_driver_and_an_old_gpu(report, monkeypatch):
+    monkeypatch.setattr(gpus, "visible_gpus", lambda: [gpus.Gpu("Tesla V100", "GPU-1", 70, 12040)])
+    monkeypatch.setattr(gpus, "torch_cuda_version", lambda: "13.0")
+    assert "Update the driver to 580" in report()
+    gpu = SimpleNamespace(name="Tesla V100", major=7, minor=0, total_memory=2**34)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
+    assert "(sm_70) is too old for this torch" in report()
 
 
 @pytest.mark.parametrize(

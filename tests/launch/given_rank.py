@@ -2,13 +2,27 @@
 
 import json
 import os
+import resource
 import sys
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.launch import gpus
 from shardtrain.launch.cluster import agree, given_ranks, together
 from shardtrain.launch.job import Job, run
 from shardtrain.report.console import print_error
+
+
+def pretend_gpus(host_id, uuids):
+    """The launcher sees these GPUs, and a rank that gets past its checks computes on the CPU."""
+    import torch
+
+    from shardtrain.launch import worker
+
+    os.environ.update({"NCCL_HOSTID": host_id} if host_id else {})
+    gpus.visible_gpus = lambda: [gpus.Gpu("Some GPU", uuid, 90, 13000) for uuid in uuids]
+    worker._claim_gpu = lambda index: torch.device("cpu", index)
+    return "cuda"
 
 
 def main(folder, jobs):
@@ -20,11 +34,12 @@ def main(folder, jobs):
         options["payload"] = {"folder": str(folder), **options["payload"]}
         sweep = options.pop("sweep", True)
         target = f"launch.targets:{options.pop('target')}"
+        device = pretend_gpus(*options.pop("gpus")) if "gpus" in options else "cpu"
         try:
             with together():
                 if "lacks" in options:
                     raise Refusal(f"{options['lacks']} does not exist.")
-            result = run(Job(target, device="cpu", log_file=Path(folder, "log"), **options))
+            result = run(Job(target, device=device, log_file=Path(folder, "log"), **options))
         except ShardtrainError as error:
             result, status = str(error), error.exit_status
             if given.rank == 0:
@@ -41,6 +56,7 @@ def as_task(environment, folder, jobs):
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.environ.update(environment)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     main(folder, jobs)
 
 

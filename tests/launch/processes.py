@@ -1,8 +1,11 @@
 """Watches processes that a test has started."""
 
+import os
 import socket
 import time
 from pathlib import Path
+
+IMPORT_PATH = os.pathsep.join(str(Path(__file__).parents[2] / name) for name in ("tests", "launcher"))
 
 
 def is_running(pid):

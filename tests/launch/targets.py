@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import logging
 import os
+import resource
 import signal
 import sys
 import time
@@ -55,6 +56,10 @@ def describe(payload, rank):
             "listening": listening_addresses(),
         }
     )
+
+
+def open_files(payload, rank):
+    return min(gathered(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
 
 
 def talk(payload, rank):

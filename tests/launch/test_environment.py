@@ -1,6 +1,7 @@
 import math
 import os
 import pickle
+import resource
 import signal
 import subprocess
 import sys
@@ -90,14 +91,22 @@ def test_cores_are_shared(monkeypatch, chosen, quota, ranks, threads):
     assert devices.threads_per_rank(ranks) == threads
 
 
-def test_gpus_are_counted_as_torch_counts_them(monkeypatch):
-    import torch
+@pytest.mark.parametrize(
+    ("limits", "ranks", "raised"),
+    [((1024, 2**20), 512, 20480), ((1024, 4096), 512, 4096), ((65536, 65536), 8, None), ((256, -1), 1, 4128)],
+)
+def test_the_limit_on_open_files_grows_with_the_ranks(monkeypatch, limits, ranks, raised):
+    calls = []
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits)
+    monkeypatch.setattr(resource, "setrlimit", lambda kind, new: calls.append(new))
+    devices.raise_open_file_limit(ranks)
+    assert calls == ([(raised, limits[1])] if raised else [])
 
-    assert devices._torch_has_cuda() == (torch.version.cuda is not None)
-    assert devices.num_visible_gpus() == torch.cuda.device_count()
-    monkeypatch.setattr(devices, "_torch_has_cuda", lambda: True)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
-    assert devices.num_visible_gpus() == 0
+
+def test_a_hard_limit_on_open_files_that_is_too_low_is_refused(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 1024))
+    with pytest.raises(Refusal, match=r"512 ranks need at least 1,600 open files.*ulimit -Hn"):
+        devices.raise_open_file_limit(512)
 
 
 @pytest.mark.parametrize(("oom_killed", "advised"), [(True, True), (None, True), (False, False)])

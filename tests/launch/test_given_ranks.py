@@ -5,13 +5,12 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
 import support.ranks  # noqa: F401  (It has the fork server load torch.)
 from launch import given_rank
-from launch.processes import free_port, is_running, noted_pids, run_to_end, wait_until
+from launch.processes import IMPORT_PATH, free_port, is_running, noted_pids, run_to_end, wait_until
 
 
 def results(folder, rank):
@@ -69,6 +68,28 @@ def test_a_refusal_on_one_host_is_told_by_rank_0(tmp_path):
     assert results(tmp_path, 0)[1][1][0]["total"] == 3
 
 
+def test_each_rank_gets_a_gpu_of_its_own_and_enough_open_files(tmp_path):
+    seen_by_each_rank = [
+        [(None, "ab"), (None, "ab")],
+        [(None, "a"), (None, "b")],
+        [(None, "a"), (None, "a")],
+        [(None, "ab"), (None, "ba")],
+        [("one", "a"), ("two", "a")],
+    ]
+    jobs = [[{"target": "describe", "gpus": seen[rank]} for seen in seen_by_each_rank] for rank in (0, 1)]
+    srun(tmp_path, *([*own, {"target": "open_files"}] for own in jobs))
+    *outcomes, open_files = (result for _, result in results(tmp_path, 1))
+    shared = "Ranks 0 and 1 would share one GPU (a)"
+    assert [o[: len(shared)] if isinstance(o, str) else [r["device"] for r in o] for o in outcomes] == [
+        ["cpu:0", "cpu:1"],
+        ["cpu:0", "cpu:0"],
+        shared,
+        shared,
+        ["cpu:0", "cpu:0"],
+    ]
+    assert open_files > 256
+
+
 def test_a_layout_of_another_size_is_refused(tmp_path):
     statuses, output = srun(tmp_path, *[[{"target": "describe", "world_size": 4}]] * 2)
     assert statuses == [2, 2]
@@ -119,7 +140,7 @@ def test_two_torchrun_agents_restart_into_the_same_folder_and_take_their_ranks_a
     jobs = [{"target": "fail", "payload": {"fault": "kill", "times": 1}, "sweep": False}, {"target": "loop"}]
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent), "TMPDIR": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": IMPORT_PATH, "TMPDIR": str(tmp_path)}
     with (tmp_path / "output").open("w") as output:
         agents = [
             subprocess.Popen(

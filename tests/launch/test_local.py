@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from launch.processes import is_running, noted_pids, wait_until
+from launch.processes import IMPORT_PATH, is_running, noted_pids, wait_until
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import local
@@ -186,10 +186,12 @@ def test_ranks_do_not_outlive_their_server(launch, tmp_path):
 
 
 UNGUARDED_SCRIPT = """
-import os, sys
+import os, resource, sys
 from pathlib import Path
 from shardtrain.launch.job import Job, run
 print("script ran")
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+assert run(Job("launch.targets:open_files", None, 2, "cpu", Path("log"))) > 256
 print(run(Job("launch.targets:describe", None, 2, "cpu", Path("log")))[0]["total"], "torch" in sys.modules)
 payload = {"folder": ".", "signals": [9], "to": os.getpid()}
 run(Job("launch.targets:loop", payload, 2, "cpu", Path("log")))
@@ -199,7 +201,7 @@ run(Job("launch.targets:loop", payload, 2, "cpu", Path("log")))
 def test_a_killed_script_leaves_nothing_behind(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
     (temporary := tmp_path / "tmp").mkdir()
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent), "TMPDIR": str(temporary)}
+    environment = {**os.environ, "PYTHONPATH": IMPORT_PATH, "TMPDIR": str(temporary)}
     environment["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / "inductor")
     done = subprocess.run(
         [sys.executable, "script.py"],

@@ -9,7 +9,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardtrain.core.errors import Refusal
 from shardtrain.core.paths import cache_root
+from shardtrain.launch import gpus
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +25,7 @@ def main(arguments: list[str]) -> int:
     argparse.ArgumentParser(
         prog="shardtrain doctor",
         description="Shows devices, versions and which kernels will run, with the fix for each fault.",
+        epilog="The exit status is 1 if it finds a fault.",
     ).parse_args(arguments)
     faults = 0
     for section in (_versions, _host, _gpus):
@@ -33,7 +36,7 @@ def main(arguments: list[str]) -> int:
             print(f"{label:<12}{shown}", flush=True)
         print()
     print(f"{faults} fault{'s' * (faults > 1)} found." if faults else "No faults found.")
-    return 0
+    return 1 if faults else 0
 
 
 def _versions() -> Iterator[Line]:
@@ -76,9 +79,20 @@ def _gpus() -> Iterator[Line]:
                 f"cuda:{index}",
                 f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB",
             )
-            yield from _kernels(torch.device("cuda", index), "CuPy RawKernels")
+            try:
+                for visible in gpus.visible_gpus()[index : index + 1]:
+                    gpus.check_architecture(visible, torch.cuda.get_arch_list())
+            except Refusal as refusal:
+                yield _FAULT, str(refusal)
+            else:
+                yield from _kernels(torch.device("cuda", index), "CuPy RawKernels")
         return
     yield "GPU", "none that torch can use"
+    try:
+        gpus.check_driver(gpus.visible_gpus())
+    except Refusal as refusal:
+        yield _FAULT, str(refusal)
+        return
     if not _NVIDIA_DRIVER.exists():
         return
     if torch.version.cuda is None:

@@ -22,7 +22,7 @@ from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
 from shardtrain.launch.cluster import agree, given_ranks, together, was_restarted
-from shardtrain.launch.devices import num_visible_gpus
+from shardtrain.launch.gpus import check_driver, visible_gpus
 from shardtrain.report.console import logging_to
 from shardtrain.report.page import write_run_page
 from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
@@ -45,11 +45,9 @@ def check_job(config: Config, run_dir: Path | None = None) -> Arrangement:
     # A run with a checkpoint of its own no longer needs the one that it began from.
     if source not in (None, AUTO) and not (run_dir and run_folder.has_checkpoint(run_dir)):
         run_folder.check_source(Path(str(source)))
-    return arrange(
-        config,
-        num_visible_gpus() if config.trainer.device != "cpu" else 0,
-        given.world_size if given else None,
-    )
+    gpus = visible_gpus() if config.trainer.device != "cpu" else []
+    check_driver(gpus)
+    return arrange(config, len(gpus), given.world_size if given else None)
 
 
 def check_sweep_folder(composed: DictConfig) -> None:

@@ -15,7 +15,7 @@ from shardtrain.config.compose import key_of
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
-from shardtrain.launch.devices import num_visible_gpus
+from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.planner.capacity import host_memory, parse_size
 from shardtrain.report import screen, text
 

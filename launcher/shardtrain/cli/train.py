@@ -38,7 +38,7 @@ def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
 
     A fault raises an exception with the message that the command would print.
     """
-    flags = _parse(shlex.split(overrides) if isinstance(overrides, str) else list(overrides))
+    flags = parse_flags(shlex.split(overrides) if isinstance(overrides, str) else list(overrides))
     if flags.multirun:
         raise Refusal("train() runs one job. To sweep, call it in a loop.")
     with logging_to(None, visible=is_leader()), composing(_folders(flags), flags.config_name) as composer:
@@ -46,7 +46,7 @@ def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
 
 
 def main(arguments: list[str]) -> int:
-    flags = _parse(arguments)
+    flags = parse_flags(arguments)
     if flags.version:
         print(f"shardtrain {version('shardtrain')}")
         return 0
@@ -179,7 +179,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def parse_flags(arguments: list[str]) -> argparse.Namespace:
     shows_version = "--version" in arguments
     flags, unknown = _parser().parse_known_args([word for word in arguments if word != "--version"])
     # Overrides may stand on either side of a flag.

@@ -12,7 +12,7 @@ from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.paths import cache_root
 from shardtrain.launch import job as launch
 from shardtrain.launch.cluster import given_ranks
-from shardtrain.launch.devices import num_visible_gpus
+from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.report import screen, text
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.verify.findings import TOLERANCES, Findings

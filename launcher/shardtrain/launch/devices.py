@@ -1,42 +1,29 @@
-"""The GPUs and cores that this process may use, found without torch."""
+"""The cores, memory and open files that the host allows this process."""
 
-import importlib.util
 import math
 import os
 import re
-import subprocess
+import resource
 import sys
-from functools import cache
 from pathlib import Path
 
-# The driver applies CUDA_VISIBLE_DEVICES, MIG and container limits exactly as it will for the ranks.
-# Asking it initialises CUDA, so a throwaway process asks.
-_COUNT_GPUS = """
-import ctypes
-driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-print(0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value)
-"""
+from shardtrain.core.errors import Refusal
+
+_OPEN_FILES = resource.RLIMIT_NOFILE
 
 
-def num_visible_gpus() -> int:
-    """0 if the installed torch is a CPU build."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return _ask_driver(visible) if visible != "" and _torch_has_cuda() else 0
-
-
-def _torch_has_cuda() -> bool:
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return False
-    version = Path(spec.origin).with_name("version.py").read_text()
-    return re.search(r"^cuda\b[^=]*=\s*['\"]", version, re.MULTILINE) is not None
-
-
-@cache
-def _ask_driver(visible: str | None) -> int:
-    """The argument only keys the cache."""
-    answer = subprocess.run([sys.executable, "-ISc", _COUNT_GPUS], capture_output=True, check=False)
-    return int(answer.stdout) if answer.returncode == 0 else 0
+def raise_open_file_limit(world_size: int) -> None:
+    """The usual soft limit of 1,024 open files is too low from a few hundred ranks on."""
+    soft, hard = (math.inf if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(_OPEN_FILES))
+    # Rank 0 has a socket to every rank for the store, for the control channel and for gloo.
+    if hard < (least := 64 + 3 * world_size):
+        raise Refusal(
+            f"{world_size:,} ranks need at least {least:,} open files each, and the hard limit is {hard:,}. "
+            "Raise it with `ulimit -Hn`, in /etc/security/limits.conf, or with Docker's `--ulimit nofile`."
+        )
+    # Each further process group adds a socket for each peer, and NCCL adds several.
+    if soft < (wanted := min(4096 + 32 * world_size, hard)):
+        resource.setrlimit(_OPEN_FILES, (int(wanted), resource.getrlimit(_OPEN_FILES)[1]))
 
 
 def allowed_cores() -> list[int]:

@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Pulse
-from shardtrain.launch import worker
-from shardtrain.launch.cluster import GivenRanks
+from shardtrain.launch import gpus, worker
+from shardtrain.launch.cluster import GivenRanks, together
 from shardtrain.launch.devices import allowed_cores
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.star import join
@@ -46,8 +46,7 @@ def run(job: "Job", given: GivenRanks) -> Any:
         )
     cores = f"{socket.gethostname()} {allowed_cores()}"
     num_sharing = star.share(cores).count(cores)
-    # `srun --gpus-per-task=1` shows each rank only its own GPU.
-    own_gpu = job.device == "cuda" and "SLURM_PROCID" in os.environ and torch.cuda.device_count() == 1
+    gpu = _choose_gpu(given) if job.device == "cuda" else 0
     pulse = Pulse()
     with _surroundings(job, star.interface()), Watcher(job, star, pulse).watching() as watcher:
         outcome: Failure | str
@@ -58,7 +57,7 @@ def run(job: "Job", given: GivenRanks) -> Any:
                     star.store(),
                     pulse,
                     rank=given.rank,
-                    gpu=0 if own_gpu else given.local_rank,
+                    gpu=gpu,
                     num_sharing_cores=num_sharing,
                     restarts=star.restarts,
                 )
@@ -72,6 +71,16 @@ def run(job: "Job", given: GivenRanks) -> Any:
             time.sleep(0.5)
         raise verdict.error()
     return pickle.loads(base64.b64decode(verdict))
+
+
+def _choose_gpu(given: GivenRanks) -> int:
+    """A rank may see all of its host's GPUs, or only its own, as under `srun --gpus-per-task=1`."""
+    visible = gpus.visible_gpus()
+    index = given.local_rank % len(visible)
+    with together():
+        gpus.check_architecture(visible[index], torch.cuda.get_arch_list())
+    gpus.check_one_rank_each(join(given).share([gpus.host_identity(), visible[index].uuid]))
+    return index
 
 
 def check_same(fingerprints: Sequence[Mapping[str, str]]) -> None:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.launch import failures, signals
+from shardtrain.launch import failures, gpus, signals
 from shardtrain.launch.devices import allowed_cores
 from shardtrain.launch.failures import Failure
 
@@ -108,6 +108,11 @@ def shut_down() -> None:
 
 
 def run(job: "Job") -> Any:
+    if job.device == "cuda":
+        warm_up()
+        gpus.check_driver(used := gpus.visible_gpus()[: job.world_size])
+        for gpu in used:
+            gpus.check_architecture(gpu, gpus.torch_architectures())
     folder = os.getcwd()
     sent = replace(job, payload=pickle.dumps(job.payload), log_file=job.log_file.absolute())
     request = Request(sent, folder, [folder] * job.imports_from_cwd + sys.path, dict(os.environ))

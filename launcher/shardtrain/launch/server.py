@@ -10,7 +10,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from shardtrain.core.errors import Refusal
 from shardtrain.launch.allocator import tune_allocator
+from shardtrain.launch.devices import raise_open_file_limit
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.local import ACCEPTED, Request
 
@@ -69,9 +71,12 @@ def _serve(
         with suppress(Exception):  # A rank will meet the same fault, and report it.
             importlib.import_module(request.job.target.partition(":")[0])
     try:
+        raise_open_file_limit(request.job.world_size)
         return run_with_restarts(request, Caller(connection, channel, parent, streams))
     except (EOFError, ConnectionError):
         raise
+    except Refusal as refusal:
+        return Failure(str(refusal), refusal.exit_status)
     except Exception as error:
         return Failure(
             f"The ranks could not be started: {traceback.format_exception_only(error)[-1].strip()}"

@@ -24,6 +24,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.cluster import GivenRanks
+from shardtrain.launch.devices import raise_open_file_limit
 from shardtrain.launch.store import open_store
 from shardtrain.launch.worker import loopback_interface
 
@@ -37,6 +38,7 @@ _SIOCGIFADDR = 0x8915
 @cache
 def join(given: GivenRanks) -> "Star":
     """Connects once for all the jobs of this process."""
+    raise_open_file_limit(given.world_size)
     try:
         return Star(given)
     except (OSError, dist.DistError) as error:
