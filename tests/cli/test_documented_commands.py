@@ -134,7 +134,7 @@ def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys):
         for job in jobs_of(overrides) if getattr(flags, "multirun", False) else [overrides]:
             config = composer.load(job)
             # A saved run has its own sizes, and `plan --ranks` chooses the layout itself.
-            if not hasattr(flags, "run") and not getattr(flags, "ranks", None):
+            if command in ("train", "verify", "plan") and not getattr(flags, "ranks", None):
                 arrange(config, 8 if given_ranks or config.trainer.device == "cuda" else 0, given_ranks)
 
 
