@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardtrain.launch.devices import threads_per_rank
 from shardtrain.launch.gpus import num_visible_gpus
+from shardtrain.launch.host import threads_per_rank
 
 HERE = Path(__file__).parent
 GPT2_SMALL = {"num_layers": 12, "num_heads": 12, "width": 768, "context_length": 1024, "vocab_size": 50257}

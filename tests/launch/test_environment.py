@@ -11,8 +11,8 @@ import pytest
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Interrupted
-from shardtrain.launch import devices, failures
-from shardtrain.launch.cluster import GivenRanks, agree, first_host, given_ranks
+from shardtrain.launch import failures, host
+from shardtrain.launch.external.environment import GivenRanks, agree, first_host, given_ranks
 
 BATCH = {"SLURM_JOB_ID": "12", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "gpu[07-08]"}
 STEP = {**BATCH, "SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}
@@ -76,8 +76,8 @@ def test_control_groups(tmp_path):
         "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
     }
     roots = [tree(tmp_path / str(index), files) for index, files in enumerate((version_2, version_1, {}))]
-    assert [devices.cpu_quota(root) for root in roots] == [2.5, 4, math.inf]
-    assert [devices.num_oom_kills(root) for root in roots] == [2, 9, None]
+    assert [host.cpu_quota(root) for root in roots] == [2.5, 4, math.inf]
+    assert [host.num_oom_kills(root) for root in roots] == [2, 9, None]
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_control_groups(tmp_path):
 )
 def test_cores_are_shared(monkeypatch, chosen, quota, ranks, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", chosen)
-    monkeypatch.setattr(devices, "allowed_cores", lambda: list(range(10**6, 10**6 + 16)))
-    monkeypatch.setattr(devices, "cpu_quota", lambda: quota)
-    assert devices.threads_per_rank(ranks) == threads
+    monkeypatch.setattr(host, "allowed_cores", lambda: list(range(10**6, 10**6 + 16)))
+    monkeypatch.setattr(host, "cpu_quota", lambda: quota)
+    assert host.threads_per_rank(ranks) == threads
 
 
 @pytest.mark.parametrize(
@@ -99,14 +99,14 @@ def test_the_limit_on_open_files_grows_with_the_ranks(monkeypatch, limits, ranks
     calls = []
     monkeypatch.setattr(resource, "getrlimit", lambda kind: limits)
     monkeypatch.setattr(resource, "setrlimit", lambda kind, new: calls.append(new))
-    devices.raise_open_file_limit(ranks)
+    host.raise_open_file_limit(ranks)
     assert calls == ([(raised, limits[1])] if raised else [])
 
 
 def test_a_hard_limit_on_open_files_that_is_too_low_is_refused(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 1024))
     with pytest.raises(Refusal, match=r"512 ranks need at least 1,600 open files.*ulimit -Hn"):
-        devices.raise_open_file_limit(512)
+        host.raise_open_file_limit(512)
 
 
 @pytest.mark.parametrize(("oom_killed", "advised"), [(True, True), (None, True), (False, False)])
@@ -127,6 +127,6 @@ def test_an_interruption_survives_pickling():
 
 
 def test_the_parent_needs_no_torch():
-    modules = "launch.job launch.devices core.rank report.reporter report.sweep".split()  # noqa: SIM905
+    modules = "launch.job launch.host core.rank report.reporter report.sweep".split()  # noqa: SIM905
     code = f"import sys, {', '.join(f'shardtrain.{name}' for name in modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

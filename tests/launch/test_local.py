@@ -10,11 +10,11 @@ import pytest
 from launch.processes import IMPORT_PATH, is_running, noted_pids, wait_until
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
-from shardtrain.launch import local
-from shardtrain.launch.devices import threads_per_rank
+from shardtrain.launch.host import threads_per_rank
 from shardtrain.launch.job import Job, run, warm_up
+from shardtrain.launch.local import client
+from shardtrain.launch.policy import GRACE_SECONDS
 from shardtrain.launch.signals import STOP_SIGNALS
-from shardtrain.launch.stalls import GRACE_SECONDS
 
 LOOPBACK = "0100007F"
 
@@ -22,7 +22,7 @@ LOOPBACK = "0100007F"
 @pytest.fixture(scope="module", autouse=True)
 def _no_server_left():
     yield
-    local.shut_down()
+    client.shut_down()
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
-from shardtrain.launch.cluster import agree, given_ranks, together, was_restarted
+from shardtrain.launch.external.environment import agree, given_ranks, together, was_restarted
 from shardtrain.launch.gpus import check_driver, visible_gpus
 from shardtrain.report.console import logging_to
 from shardtrain.report.page import write_run_page

@@ -8,7 +8,7 @@ from importlib import import_module
 from shardtrain.core.errors import Refusal, ShardtrainError, suggest
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.allocator import tune_allocator
-from shardtrain.launch.cluster import given_ranks
+from shardtrain.launch.external.environment import given_ranks
 from shardtrain.report.console import logging_to, print_error
 
 log = logging.getLogger(__name__)

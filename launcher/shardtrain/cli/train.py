@@ -23,7 +23,7 @@ from shardtrain.config.adoption import fetch_pretrained, restores
 from shardtrain.config.compose import Composer, composing, key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
-from shardtrain.launch.cluster import together
+from shardtrain.launch.external.environment import together
 from shardtrain.launch.job import warm_up
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.run_files import replace_file

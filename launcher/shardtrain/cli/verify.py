@@ -11,7 +11,7 @@ from shardtrain.config.arrangement import describe
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.paths import cache_root
 from shardtrain.launch import job as launch
-from shardtrain.launch.cluster import given_ranks
+from shardtrain.launch.external.environment import given_ranks
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.report import screen, text
 from shardtrain.run.request import Request, prepare_corpus

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.launch.devices import read_or_empty
+from shardtrain.launch.host import read_or_empty
 
 # The driver applies CUDA_VISIBLE_DEVICES, MIG and container limits exactly as it will for the ranks.
 # Attributes 75 and 76 are the major and minor compute capability. Only the second version of

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardtrain.launch import local
-from shardtrain.launch.cluster import given_ranks
+from shardtrain.launch.external.environment import given_ranks
+from shardtrain.launch.local import client
 from shardtrain.report.console import logging_to
 
 
@@ -31,7 +31,7 @@ class Job:
 def warm_up() -> None:
     """Starts loading torch for the ranks, and returns at once."""
     if given_ranks() is None:
-        local.warm_up()
+        client.warm_up()
 
 
 def run(job: Job) -> Any:
@@ -42,8 +42,8 @@ def run(job: Job) -> Any:
     given = given_ranks()
     if given is None:
         with logging_to(job.log_file, visible=True):
-            return local.run(job)
-    from shardtrain.launch import in_place
+            return client.run(job)
+    from shardtrain.launch.external import rank
 
     with logging_to(job.log_file, visible=given.rank == 0, rank=given.rank):
-        return in_place.run(job, given)
+        return rank.run(job, given)

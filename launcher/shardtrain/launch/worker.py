@@ -15,8 +15,8 @@ from torch._C._distributed_c10d import Store
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Pulse, Rank
 from shardtrain.launch import failures
-from shardtrain.launch.devices import threads_per_rank
 from shardtrain.launch.failures import Failure
+from shardtrain.launch.host import threads_per_rank
 
 if TYPE_CHECKING:
     from shardtrain.launch.job import Job

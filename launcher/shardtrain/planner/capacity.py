@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.launch.devices import control_groups, read_or_empty
+from shardtrain.launch.host import control_groups, read_or_empty
 
 
 def parse_size(text: str) -> int:

@@ -12,12 +12,12 @@ from typing import NoReturn
 
 from shardtrain.core.errors import Refusal
 from shardtrain.launch.allocator import tune_allocator
-from shardtrain.launch.devices import raise_open_file_limit
 from shardtrain.launch.failures import Failure
-from shardtrain.launch.local import ACCEPTED, Request
+from shardtrain.launch.host import raise_open_file_limit
+from shardtrain.launch.local.client import ACCEPTED, Request
 
 # Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
-_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.agent")
+_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.local.agent")
 
 
 def main() -> NoReturn:
@@ -63,8 +63,8 @@ def _next_streams(channel: socket.socket, connection: Connection, parent: int) -
 def _serve(
     request: Request, streams: list[int], channel: socket.socket, connection: Connection, parent: int
 ) -> Failure | bytes:
-    from shardtrain.launch.agent import run_with_restarts
-    from shardtrain.launch.supervisor import Caller
+    from shardtrain.launch.local.agent import run_with_restarts
+    from shardtrain.launch.local.supervisor import Caller
 
     # Our own modules are safe to share, and load once for all ranks and jobs. A user's may change on disk.
     if request.job.target.startswith("shardtrain."):

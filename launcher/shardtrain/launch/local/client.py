@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.launch import failures, gpus, signals
-from shardtrain.launch.devices import allowed_cores
 from shardtrain.launch.failures import Failure
+from shardtrain.launch.host import allowed_cores
 
 if TYPE_CHECKING:
     from shardtrain.launch.job import Job
@@ -30,7 +30,7 @@ ACCEPTED = None
 """Opens and closes the talk about a job. Between the two, the parent sends a Request and perhaps a signal's
 number, and the server sends warnings as text, and then a Failure or the pickled result."""
 
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.server import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.local.server import main; main()"
 # torch and its libraries read these as they load, so a server that loaded under other values is stale.
 _READ_ON_IMPORT = ("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_", "PYTHON", "LD_", "MALLOC_")
 

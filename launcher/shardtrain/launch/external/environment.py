@@ -47,7 +47,7 @@ def agree(key: str, value: str) -> str:
     given = given_ranks()
     if given is None:
         return value
-    from shardtrain.launch.star import join
+    from shardtrain.launch.external.control_channel import join
 
     return join(given).agree(key, value)
 
@@ -57,7 +57,7 @@ def was_restarted() -> bool:
     given = given_ranks()
     if given is None:
         return False
-    from shardtrain.launch.star import join
+    from shardtrain.launch.external.control_channel import join
 
     return join(given).restarts > 0
 
@@ -69,7 +69,7 @@ def together() -> Iterator[None]:
     if given is None:
         yield
         return
-    from shardtrain.launch.star import join
+    from shardtrain.launch.external.control_channel import join
 
     fault = None
     try:

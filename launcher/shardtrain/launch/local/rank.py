@@ -22,7 +22,7 @@ from shardtrain.core.rank import Pulse
 from shardtrain.launch import signals, worker
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure
-from shardtrain.launch.local import Request
+from shardtrain.launch.local.client import Request
 from shardtrain.launch.store import open_store
 from shardtrain.report.console import logging_to
 

@@ -19,11 +19,11 @@ import torch.distributed as dist
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import gpus, worker
-from shardtrain.launch.cluster import GivenRanks, together
-from shardtrain.launch.devices import allowed_cores
+from shardtrain.launch.external.control_channel import join
+from shardtrain.launch.external.environment import GivenRanks, together
+from shardtrain.launch.external.watcher import Watcher
 from shardtrain.launch.failures import Failure
-from shardtrain.launch.star import join
-from shardtrain.launch.watcher import Watcher
+from shardtrain.launch.host import allowed_cores
 
 if TYPE_CHECKING:
     from shardtrain.launch.job import Job

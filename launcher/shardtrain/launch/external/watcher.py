@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import failures, signals
+from shardtrain.launch.external.control_channel import LOST, Star
 from shardtrain.launch.failures import Failure
-from shardtrain.launch.stalls import GRACE_SECONDS, Silence
-from shardtrain.launch.star import LOST, Star
+from shardtrain.launch.policy import GRACE_SECONDS, Silence
 from shardtrain.report.console import print_error
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStore
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
 from shardtrain.launch.failures import Failure
-from shardtrain.launch.local import Request
-from shardtrain.launch.supervisor import Attempt, Caller
+from shardtrain.launch.local.client import Request
+from shardtrain.launch.local.supervisor import Attempt, Caller
 
 
 def run_with_restarts(request: Request, caller: Caller) -> Failure | bytes:

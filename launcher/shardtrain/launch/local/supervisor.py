@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 
 from shardtrain.core.rank import Pulse
-from shardtrain.launch import failures, forked
-from shardtrain.launch.devices import num_oom_kills
+from shardtrain.launch import failures
 from shardtrain.launch.failures import Failure
-from shardtrain.launch.local import POLL_SECONDS, Request
+from shardtrain.launch.host import num_oom_kills
+from shardtrain.launch.local import rank as forked
+from shardtrain.launch.local.client import POLL_SECONDS, Request
+from shardtrain.launch.policy import GRACE_SECONDS, Silence, log_stack
 from shardtrain.launch.signals import STACK_SIGNAL
-from shardtrain.launch.stalls import GRACE_SECONDS, Silence, log_stack
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.launch.cluster import GivenRanks
-from shardtrain.launch.devices import raise_open_file_limit
+from shardtrain.launch.external.environment import GivenRanks
+from shardtrain.launch.host import raise_open_file_limit
 from shardtrain.launch.store import open_store
 from shardtrain.launch.worker import loopback_interface
 

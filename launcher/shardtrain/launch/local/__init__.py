@@ -1,0 +1,1 @@
+"""Ranks that shardtrain starts itself, forked from a server that has loaded torch."""
