@@ -6,7 +6,7 @@ PEER ?= .venv-deepspeed
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 
-.PHONY: run test test-layouts test-faults test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run test test-layouts test-faults test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -19,6 +19,9 @@ test-layouts: $(DEVELOPER)
 
 test-faults: $(DEVELOPER)
 	$(BIN)/pytest -q -m faults $(ARGS)
+
+test-simulated-gpu: $(DEVELOPER)
+	$(BIN)/pytest -q -m "" tests/simulated_gpu $(ARGS)
 
 test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)

@@ -30,8 +30,7 @@ class Launch(NamedTuple):
 
 
 @cache
-def compiled(code, flags):
-    names = next(names for names in cuda.KERNELS.values() if f" {names[0]}(" in code or "KERNELS(" in code)
+def compiled(code, names, flags):
     text = Path(__file__).with_name("shim.h").read_text() + code + "".join(f"\nEXPORT({n})" for n in names)
     path = cache_root() / "shim" / f"{hashlib.sha256(repr((text, flags)).encode()).hexdigest()[:20]}.so"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,6 +52,7 @@ class HostCupy:
         self.launches = []
         self.first_block = 0
         self._flags, self._edit = flags, edit
+        self._names = {}
         self._current = {"device": "CuPy's own", "stream": "CuPy's own"}
         self.cuda = SimpleNamespace(
             Device=lambda index: self._entered("device", index),
@@ -65,8 +65,12 @@ class HostCupy:
             yield
 
     def RawKernel(self, code, name, options):
+        # A file is compiled at its first launch, once for all the kernels that were asked of it.
+        names = self._names.setdefault(code, set())
+        names.add(name)
+
         def launch(grid, block, arguments):
-            library = compiled(self._edit(code), self._flags)
+            library = compiled(self._edit(code), tuple(sorted(names)), self._flags)
             signature = ctypes.CFUNCTYPE(ctypes.c_char_p)((f"signature_{name}", library))().decode()
             assert all(isinstance(argument, np.generic) for argument in arguments), arguments
             types = "".join(argument.dtype.str[1:] for argument in arguments)

@@ -1,0 +1,63 @@
+"""The real command trains, saves and resumes on simulated GPUs, and gets what one CPU rank gets unbroken."""
+
+import pytest
+
+from simulated_gpu.jobs import assert_same_training
+
+wide = pytest.mark.simulated_gpu
+DP = "parallel.dp=2 trainer.micro_batch_size=2"
+PP = "parallel.pp=2 trainer.micro_batch_size=2"
+LAYOUTS = {
+    **{f"zero{zero}-one_rank": f"parallel.zero={zero}" for zero in (0, 3)},
+    **{
+        f"zero{zero}-offload_{offload}": f"{DP} parallel.zero={zero} trainer.offload={offload}"
+        for zero in range(4)
+        for offload in ("none", "cpu", "disk")
+    },
+    "offload_params": f"{DP} parallel.zero=3 trainer.offload=cpu trainer.offload_params=true",
+    "offload_params-disk": f"{DP} parallel.zero=3 trainer.offload=disk trainer.offload_params=true",
+    "offload_params-one_rank": "parallel.zero=3 trainer.offload=cpu trainer.offload_params=true",
+    "recompute": f"{DP} parallel.zero=3 trainer.recompute=true",
+    "three_ranks": "parallel.dp=3 parallel.zero=3",
+    "replicas": "parallel.dp=4 parallel.replicas=2 trainer.offload=cpu",
+    "tp": "parallel.tp=2",
+    "tp-sequence": "parallel.tp=2 parallel.sequence=true",
+    **{name: f"{PP} parallel.schedule={name}" for name in ("1f1b", "interleaved", "zero_bubble")},
+    "every_axis": f"{DP} {PP} parallel.tp=2 parallel.sequence=true parallel.zero=3 "
+    "parallel.schedule=zero_bubble trainer.offload=cpu",
+}
+IN_16_BITS = (
+    "zero1-offload_none",
+    "zero2-offload_disk",
+    "zero3-offload_none",
+    "offload_params",
+    "tp-sequence",
+    "1f1b",
+)
+
+
+def check(gpu, cpu, layout, precision, both=""):
+    both += f" trainer.precision={precision}"
+    run = gpu.train_with_a_resume(f"{layout} {both}")
+    assert "cuda" in run.summary["kernels"]
+    assert_same_training(run, cpu.trained(both), precision)
+    return run
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_main_job(gpu, cpu, dp):
+    run = check(gpu, cpu, f"trainer.offload=cpu parallel.dp={dp}", "fp16")
+    assert run.summary["world_size"] == dp
+
+
+@wide
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layout(gpu, cpu, name):
+    check(gpu, cpu, LAYOUTS[name], "fp32", "trainer.batch_size=12" if name == "three_ranks" else "")
+
+
+@wide
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", IN_16_BITS)
+def test_precision(gpu, cpu, name, precision):
+    check(gpu, cpu, LAYOUTS[name], precision)
