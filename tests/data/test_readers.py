@@ -54,15 +54,16 @@ SAVED = {
     "UTF-32": lambda text: text.encode("utf-32"),
     "gzip in two members": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
     "zstd in two frames": lambda text: zstd.compress(text[:9].encode()) + zstd.compress(text[9:].encode()),
+    "pzstd": lambda text: b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
 
 
 @pytest.mark.parametrize("name", CLEAN)
-@pytest.mark.parametrize("block_bytes", [7, 1 << 18])
-def test_a_file_gives_the_same_text_however_it_was_saved(name, block_bytes, documents_in, monkeypatch):
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", block_bytes)
+@pytest.mark.parametrize("chunk", [7, 1 << 18])
+def test_a_file_gives_the_same_text_however_it_was_saved(name, chunk, documents_in, monkeypatch):
+    monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", chunk)
     for how, save in SAVED.items():
         Path(name).write_bytes(save(CLEAN[name]))
         assert documents_in(name) == TEXTS, how
@@ -98,8 +99,8 @@ def test_records_in_other_spellings(name, content, documents_in):
 
 def test_random_records_survive_any_chunking(documents_in, monkeypatch):
     generator = random.Random(0)
-    for block_bytes in (5, 11, 64):
-        monkeypatch.setattr(decoding, "_BLOCK_BYTES", block_bytes)
+    for chunk in (5, 11, 64):
+        monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", chunk)
         texts = ["x" + "".join(generator.choices('ab ,;\t"\n\\]{é\U0001f600', k=n)) for n in range(40)]
         rows = [{"n": -1.5e-7, "flag": False, "text": text} for text in texts]
         for name, content in {
@@ -129,6 +130,21 @@ def test_a_named_encoding(documents_in):
     with pytest.raises(Refusal, match=r"a.txt, line 3: this is not valid UTF-8.*data.encoding=cp1252"):
         documents_in("a.txt")
     assert documents_in("a.txt", encoding="cp1252") == ["one\ntwo\ncafé €"]
+
+
+def test_a_byte_order_mark_beats_the_named_encoding_and_content_beats_the_suffix(documents_in):
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        Path("a.txt.gz").write_text("café €", encoding)
+        assert documents_in("a.txt.gz", encoding="cp1252") == ["café €"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_the_encoding_is_found_wherever_the_sampled_start_ends(encoding, monkeypatch):
+    text = "Привет, мир \U0001f600 это наш текст о том и о сём. " * 20  # noqa: RUF001
+    Path("a.txt").write_text(text, encoding)
+    for size in range(400, 480, 4):
+        monkeypatch.setattr(decoding, "_HEAD_BYTES", size)
+        assert "".join(decoding.read_text(Path("a.txt"), None, lambda _: None)) == text
 
 
 def test_a_stray_nul_and_a_cells_own_leading_space_are_text(documents_in):
@@ -190,19 +206,15 @@ def test_faults_name_the_file_and_the_line(name, content, message, prepared):
 )
 def test_a_record_past_the_limit_is_refused_before_its_end(name, start, line, prepared, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", 100)
     Path(name).write_bytes(start.encode() + b"x" * 1500 + b"\xff never reached")
     with pytest.raises(Refusal, match=f"line {line}.*limit of 1,000 characters"):
         prepared(name)
 
 
 def test_a_missing_extra_is_named(prepared, monkeypatch):
-    Path("a.txt.zst").write_bytes(zstd.compress(b"some text"))
     Path("a.parquet").touch()
-    for module in (zstd.__name__, "pyarrow"):
-        monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(Refusal, match=r"pip install backports\.zstd"):
-        prepared("a.txt.zst")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(Refusal, match="pip install pyarrow"):
         prepared("a.parquet")
 

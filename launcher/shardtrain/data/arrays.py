@@ -91,8 +91,8 @@ class Split:
         return max(len(self.span) - 1, 0) // seq_len if self.starts is None else len(self.span)
 
 
-class Tally:
-    """What is known of a stream of tokens, however it is stored or divided into files."""
+class TokenStats:
+    """The length, highest token and hash of a stream, however it is stored or divided into files."""
 
     def __init__(self) -> None:
         self.length = self.highest = 0

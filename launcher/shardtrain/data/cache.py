@@ -93,8 +93,8 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
     return facts
 
 
-class Content:
-    """Some files, as they were when this was made."""
+class FileSet:
+    """Input files with their sizes and times, so that a later change to them is noticed."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.files = files

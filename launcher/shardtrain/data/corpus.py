@@ -13,11 +13,11 @@ from shardtrain.data import vocabularies
 from shardtrain.data.arrays import ArrayFile, Split
 from shardtrain.data.cache import Facts, cached, digest_of
 from shardtrain.data.files import format_of
-from shardtrain.data.pretrained import load_tokenizer
 from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.source import Source, find_sources
 from shardtrain.data.token_files import open_token_files
 from shardtrain.data.tokenizer import Tokenizer
+from shardtrain.data.tokenizer_files import load_tokenizer
 from shardtrain.data.tokenizing import STARTS_DTYPE, STARTS_FILE, TOKENS_FILE, write_records, write_stream
 
 __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
@@ -86,9 +86,9 @@ def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | 
     if name == "bpe":
         if size < vocabularies.NUM_BYTES:
             raise _too_many_tokens(settings, vocabularies.NUM_BYTES, vocab_size)
-        sources, inputs = sources[:1], [name, size, sources[0].inputs()]
+        sources, inputs = sources[:1], [name, size, sources[0].cache_key()]
     elif name == "chars":
-        inputs = [name, [source.inputs() for source in sources]]
+        inputs = [name, [source.cache_key() for source in sources]]
     else:
         given = load_tokenizer(name)
         inputs = [given.digest, given.extras]
@@ -141,7 +141,7 @@ def _tokenized(source: Source, settings: TextSettings, tokenizer: Path, digest: 
         notes = {kind: [count, source.stored(first)] for kind, (count, first) in documents.notes.items()}
         return facts | {"documents": documents.count, "notes": notes}
 
-    inputs = [source.inputs(), digest, [settings.seq_len, settings.pack] if paired else None]
+    inputs = [source.cache_key(), digest, [settings.seq_len, settings.pack] if paired else None]
     folder, facts = cached("tokens", inputs, build)
     tokens = (ArrayFile.whole(folder / TOKENS_FILE, facts["dtype"]),)
     if not paired:

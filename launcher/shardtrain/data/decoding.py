@@ -1,125 +1,84 @@
-"""Turns a file, however it was compressed and encoded, into the same stream of text."""
+"""Reads a file as text, however it was compressed and encoded."""
 
-import bz2
 import codecs
-import gzip
-import importlib
 import io
-import lzma
+import os
 import re
-import sys
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
+
+import charset_normalizer
+import filetype
+from xopen import xopen
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
 from shardtrain.data.files import Place, named
 
-_BLOCK_BYTES = 1 << 18
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_CHUNK_CHARACTERS = 1 << 18
+_HEAD_BYTES = 1 << 16
+# Bytes that do not decode become this lone surrogate, so that the message can give their line.
+_UNDECODED = "\udc80"
+codecs.register_error("shardtrain.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
 def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[str]:
     """The file's text in bounded chunks, with no byte-order mark and with every line end as \\n."""
-    blocks = _read_bytes(path, advance)
-    block = next(blocks, b"")
-    encoding = _encoding_of(block, encoding)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
-    while True:
-        state = decoder.getstate()
-        try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeError:
-            decoder.setstate(state)
-            valid = newlines.decode(_valid_start(decoder, block), final=True)
-            binary = encoding == "utf-8" and b"\0" in block
-            raise _not_text(Place(path, line + valid.count("\n")), None if binary else encoding) from None
-        # Scraped text has a stray NUL now and then. Archives and damaged files have many.
-        if text.count("\0") > 1 + len(text) // 100:
-            raise _not_text(Place(path, line + text.count("\n", 0, text.index("\0"))), None)
-        line += text.count("\n")
-        if text:
+    head = read_head(path)
+    # Almost any bytes decode as UTF-16, so a file in a legacy encoding would pass for Chinese.
+    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in head else [])]
+    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=1).best()
+    encoding = found.encoding if found and (found.bom or not encoding) else encoding or "utf_8"
+    line, done = 1, 0
+    with _decompressed(path) as (raw, stream):
+        file = io.TextIOWrapper(stream, re.sub("^utf.?8$", "utf-8-sig", encoding), "shardtrain.mark")
+        while text := file.read(_CHUNK_CHARACTERS):
+            _check_text(text, Place(path, line), encoding)
+            line += text.count("\n")
+            advance(raw.tell() - done)
+            done = raw.tell()
             yield text
-        if not block:
-            return
-        block = next(blocks, b"")
 
 
-def _encoding_of(head: bytes, chosen: str | None) -> str:
-    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-        return marked
-    if chosen is not None:
-        return chosen
-    # UTF-8 text has no zero bytes. In UTF-16, spaces, digits and Latin letters all have one, on one side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(8 * min(even, odd), len(head) // 32, 1):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def read_head(path: Path) -> bytes:
+    """The start of the decompressed file. It ends between two characters in every Unicode encoding."""
+    with _decompressed(path) as (_, stream):
+        head = stream.read(_HEAD_BYTES)
+    whole = re.match(rb"(?s)(?:.{4})*..[\0-\x7f]{2}", head) if len(head) == _HEAD_BYTES else None
+    return whole[0] if whole else head
 
 
-def _valid_start(decoder: codecs.IncrementalDecoder, block: bytes) -> str:
-    decoded = ""
-    with suppress(UnicodeError):
-        for index in range(len(block)):
-            decoded += decoder.decode(block[index : index + 1])
-    return decoded
-
-
-def _not_text(where: Place, encoding: str | None) -> Refusal:
-    if encoding is None:
-        return Refusal(
-            f"{where}: this is binary data, not text. Unpack an archive, save a spreadsheet "
-            "as CSV and text as UTF-8, or leave the file out with a glob such as 'folder/*.txt'."
+def _check_text(text: str, start: Place, encoding: str) -> None:
+    # Scraped text has a stray NUL now and then. Archives and damaged files have many.
+    if text.count("\0") > 1 + len(text) // 100 or (_UNDECODED in text and "\0" in text):
+        line = start.number + text.count("\n", 0, text.index("\0"))
+        raise Refusal(
+            f"{Place(start.file, line)}: this is binary data, not text. Unpack an archive, save a "
+            "spreadsheet as CSV and text as UTF-8, or leave the file out with a glob such as 'folder/*.txt'."
         )
-    return Refusal(
-        f"{where}: this is not valid {encoding.removesuffix('-sig').upper()}. Save the file as UTF-8, "
-        "or name its encoding, as in data.encoding=cp1252 for Western text from Windows."
-    )
+    if _UNDECODED in text:
+        line = start.number + text.count("\n", 0, text.index(_UNDECODED))
+        raise Refusal(
+            f"{Place(start.file, line)}: this is not valid {encoding.upper().replace('_', '-')}. Save the "
+            "file as UTF-8, or name its encoding, as in data.encoding=cp1252 for Western text from Windows."
+        )
 
 
-def _read_bytes(path: Path, advance: Advance) -> Iterator[bytes]:
-    done = 0
-    faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
+@contextmanager
+def _decompressed(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """The file itself, which shows the progress, and its decompressed bytes."""
     try:
-        with path.open("rb") as raw:
-            magic = raw.peek(10)
-            stream: BinaryIO | io.BufferedIOBase = raw
-            if magic.startswith(b"\x1f\x8b"):
-                stream = gzip.GzipFile(fileobj=raw)
-            elif magic.startswith(b"\xfd7zXZ\0"):
-                stream = lzma.LZMAFile(raw)  # noqa: SIM115 (closing `raw` is enough)
-            elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", magic):
-                stream = bz2.BZ2File(raw)
-            elif re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):
-                stream, fault = _open_zstd(path, raw)
-                faults += (fault,)
-            while block := stream.read(_BLOCK_BYTES):
-                advance(raw.tell() - done)
-                done = raw.tell()
-                yield block
-    except faults as error:
+        # Opened without its name, or xopen would trust the suffix of a download that was already unpacked.
+        with open(os.open(path, os.O_RDONLY), "rb") as raw:
+            # xopen alone does not know the frame that pzstd writes first.
+            is_zstd = filetype.guess_extension(raw.peek()) == "zst"
+            with xopen(raw, "rb", threads=0, format="zst" if is_zstd else None) as stream:
+                yield raw, stream
+    except Refusal:
+        raise
+    except Exception as error:  # Each decompressor has error classes of its own.
         raise Refusal(
             f"{named(path)} is damaged or cut short ({error}). Copy or download it again."
         ) from None
-
-
-def _open_zstd(path: Path, raw: BinaryIO) -> tuple[BinaryIO, type[Exception]]:
-    try:
-        zstd = importlib.import_module(
-            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-        )
-    except ImportError:
-        raise Refusal(f"Reading {named(path)} needs zstd. Run: pip install backports.zstd") from None
-    return cast(BinaryIO, zstd.open(raw)), zstd.ZstdError

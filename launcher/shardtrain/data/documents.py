@@ -51,7 +51,7 @@ class Documents:
     notes: dict[str, tuple[int, Place]] = field(default_factory=dict)
     """For each thing that the user should hear of, how often it happened, and where first."""
 
-    def recipe(self) -> list[object]:
+    def cache_key(self) -> list[object]:
         """All that decides the pieces, apart from the files' bytes."""
         settings, formats = self.settings, [format_of(file) for file in self.files]
         template = settings.template if settings.prompt_field is not None else None
@@ -79,11 +79,17 @@ class Documents:
             return {"data.text_field": self.settings.text_field}
         return {"data.prompt_field": prompt, "data.completion_field": completion}
 
+    def _text(self, file: Path, advance: Advance) -> Iterable[str]:
+        if not self.is_default_corpus:
+            return read_text(file, self.settings.encoding, advance)
+        advance(file.stat().st_size)
+        with tokenize.open(file) as source:
+            return [source.read()]
+
     def _file_pieces(self, file: Path, advance: Advance) -> Iterator[Piece]:
         if format_of(file) == "text":
-            encoding = _declared_encoding(file) if self.is_default_corpus else self.settings.encoding
             line = 1
-            for text, lead in cut(read_text(file, encoding, advance)):
+            for text, lead in cut(self._text(file, advance)):
                 yield Piece(text, lead, Place(file, line), starts_document=not lead)
                 line += text.count("\n")
             return
@@ -115,11 +121,3 @@ def cut(chunks: Iterable[str], lead: str = "") -> Iterator[tuple[str, str]]:
         rest = rest[at:]
     if rest:
         yield rest, lead
-
-
-def _declared_encoding(source: Path) -> str:
-    with source.open("rb") as file:
-        try:
-            return tokenize.detect_encoding(file.readline)[0]
-        except SyntaxError:
-            return "latin-1"

@@ -7,7 +7,7 @@ _WORD = 2**64 - 1
 
 
 class Permutation:
-    """A Feistel network permutes the numbers of 2h bits. Applied until it lands below `size`, those too."""
+    """A Feistel network with cycle walking: it is applied again until the result is below `size`."""
 
     def __init__(self, size: int, seed: int) -> None:
         self._size = size

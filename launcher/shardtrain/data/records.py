@@ -98,7 +98,10 @@ def _json_rows(path: Path, chunks: Iterator[str], fields: Fields) -> Rows:
 
 
 class _JsonStream:
-    """JSON Lines and JSON arrays alike, whatever the file's suffix: values in a row, or within [ ]."""
+    """JSON Lines and JSON arrays alike, whatever the file's suffix: values in a row, or within [ ].
+
+    The standard decoder parses each record. ijson would lose the line, and reject the NaN that Python writes.
+    """
 
     def __init__(self, path: Path, chunks: Iterator[str]) -> None:
         self._path, self._chunks = path, chunks
@@ -163,12 +166,7 @@ class _JsonStream:
         self._at = end
 
     def _read_more(self) -> bool:
-        """Doubles what is left, so that a long record is parsed only a few times."""
-        left, more = len(self._text) - self._at, ""
-        for chunk in self._chunks:
-            more += chunk
-            if len(more) >= min(left, MAX_RECORD_CHARACTERS - left):
-                break
+        more = next(self._chunks, "")
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardtrain.core.progress import activity
-from shardtrain.data.cache import Content
+from shardtrain.data.cache import FileSet
 from shardtrain.data.documents import Documents, Piece
 from shardtrain.data.files import Place, find, format_of, named, standard_library
 from shardtrain.data.settings import TextSettings
@@ -21,7 +21,7 @@ class Source:
     def __init__(self, key: str, files: list[Path], settings: TextSettings) -> None:
         self.key = key
         self.files = files or standard_library()
-        self.content = Content(self.files)
+        self.content = FileSet(self.files)
         self.documents = Documents(self.files, settings, is_default_corpus=not files)
         if len(files) > 1:
             counts = Counter(map(format_of, files)).items()
@@ -29,9 +29,9 @@ class Source:
         else:
             self.name = named(files[0]) if files else "Python's standard library"
 
-    def inputs(self) -> list[object]:
+    def cache_key(self) -> list[object]:
         """All that decides the text, as a key in the cache."""
-        return [self.content.digest, self.documents.recipe()]
+        return [self.content.digest, self.documents.cache_key()]
 
     @contextmanager
     def reading(self, description: str) -> Iterator[Iterator[Piece]]:

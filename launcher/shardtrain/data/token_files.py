@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
-from shardtrain.data.arrays import ArrayFile, Split, Tally
-from shardtrain.data.cache import Content, Facts
+from shardtrain.data.arrays import ArrayFile, Split, TokenStats
+from shardtrain.data.cache import Facts, FileSet
 from shardtrain.data.files import named
 
 # llm.c's header is 256 int32: a magic number, a version and the number of tokens.
@@ -19,18 +19,18 @@ _LLM_C_HEADER_BYTES = 1024
 _LLM_C_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 
 
-def open_token_files(content: Content, vocab_size: int | None) -> tuple[Split, Facts]:
+def open_token_files(content: FileSet, vocab_size: int | None) -> tuple[Split, Facts]:
     """The files as one stream. They stay where they are, and are read through only once."""
     arrays = tuple(map(_open, content.files))
 
     def scan() -> Facts:
-        tally = Tally()
+        stats = TokenStats()
         with activity("Checking the tokens", sum(array.length for array in arrays)) as advance:
             for array in arrays:
                 for block in _checked_blocks(array, vocab_size):
-                    tally.add(block)
+                    stats.add(block)
                     advance(len(block))
-        return tally.facts()
+        return stats.facts()
 
     facts = content.remembered("scan", scan)
     if vocab_size is not None and facts["highest"] >= vocab_size:

@@ -25,8 +25,8 @@ END_OF_TEXT = "<|endoftext|>"
 def byte_symbols() -> list[str]:
     """The character that stands for each byte in a byte-level vocabulary, in byte order."""
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
-    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    substitutes = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Tokenizer:
         """Runs on all cores. Each piece gets the tokens that it would have in the middle of its document."""
         if self._table is not None:
             return [self._look_up(piece, *self._table) for piece in pieces]
-        # Some tokenizers put a space before any text. The lead takes that space, and is then dropped.
+        # Some tokenizers put a space before any text. So each piece is encoded after the character that
+        # precedes it, and that character's tokens are then dropped.
         leads = list({piece.lead for piece in pieces})
         lead_ids = dict(zip(leads, self._encode(leads), strict=True))
         results = []

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shardtrain.data.arrays import Tally
+from shardtrain.data.arrays import TokenStats
 from shardtrain.data.cache import Facts
 from shardtrain.data.documents import Piece
 from shardtrain.data.files import Place
@@ -26,7 +26,7 @@ def write_stream(folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer) ->
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<i4"
     start = np.array(tokenizer.start_ids, np.int32)
     joint = np.array([tokenizer.end_of_text_id, *tokenizer.start_ids], np.int32)
-    tally = Tally()
+    stats = TokenStats()
     with (folder / TOKENS_FILE).open("wb") as file:
         for batch in _encoded(pieces, tokenizer):
             parts = []
@@ -35,21 +35,21 @@ def write_stream(folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer) ->
                     parts.append(start)
                     start = joint
                 parts.append(ids)
-            _write(file, np.concatenate(parts), dtype, tally)
-    return tally.facts() | {"dtype": dtype}
+            _write(file, np.concatenate(parts), dtype, stats)
+    return stats.facts() | {"dtype": dtype}
 
 
 def write_records(
     folder: Path, pieces: Iterable[Piece], tokenizer: Tokenizer, *, seq_len: int, pack: bool
 ) -> Facts:
     """Samples of whole records, and where each sample starts. A masked token is stored as its complement."""
-    tally, boundaries = Tally(), hashlib.sha256()
+    stats, boundaries = TokenStats(), hashlib.sha256()
     room = num_cut = num_prompts_cut = longest = 0
     first_cut = None
     with (folder / TOKENS_FILE).open("wb") as tokens, (folder / STARTS_FILE).open("wb") as starts:
 
         def mark_boundary() -> None:
-            boundary = np.array(tally.length, STARTS_DTYPE).tobytes()
+            boundary = np.array(stats.length, STARTS_DTYPE).tobytes()
             starts.write(boundary)
             boundaries.update(boundary)
 
@@ -67,17 +67,17 @@ def write_records(
                 mark_boundary()
                 room = seq_len + 1
             room -= len(record)
-            _write(tokens, record, "<i4", tally)
+            _write(tokens, record, "<i4", stats)
         mark_boundary()
-    return tally.facts() | {
+    return stats.facts() | {
         "dtype": "<i4",
         "boundaries": boundaries.hexdigest(),
         "cut": {"count": num_cut, "prompts": num_prompts_cut, "first": first_cut, "longest": longest},
     }
 
 
-def _write(file: BinaryIO, ids: Ids, dtype: str, tally: Tally) -> None:
-    tally.add(ids)
+def _write(file: BinaryIO, ids: Ids, dtype: str, stats: TokenStats) -> None:
+    stats.add(ids)
     file.write(ids.astype(dtype, copy=False).data)
 
 
@@ -105,18 +105,18 @@ def _records(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Pl
 
 
 def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[list[tuple[Piece, Ids]]]:
-    """Two batches are under way, so the cores stay busy while Python reads the next and writes the last."""
+    """Encodes in threads, so the cores stay busy while Python reads and writes other batches."""
 
     def encode(batch: list[Piece]) -> list[tuple[Piece, Ids]]:
         return list(zip(batch, tokenizer.encode_pieces(batch), strict=True))
 
     with ThreadPoolExecutor(2) as pool:
-        under_way = []
+        pending = []
         for batch in _batches(pieces):
-            under_way.append(pool.submit(encode, batch))
-            if len(under_way) > 2:
-                yield under_way.pop(0).result()
-        yield from (future.result() for future in under_way)
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > 2:
+                yield pending.pop(0).result()
+        yield from (future.result() for future in pending)
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

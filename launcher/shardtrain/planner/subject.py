@@ -10,8 +10,8 @@ from torch import nn
 from shardtrain.config.schema import Config, UserTarget
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import find, format_of
-from shardtrain.data.pretrained import load_tokenizer
 from shardtrain.data.settings import TextSettings, check
+from shardtrain.data.tokenizer_files import load_tokenizer
 from shardtrain.data.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
 from shardtrain.models.settings import TransformerSettings
 from shardtrain.planner.forecast import Planner

@@ -67,28 +67,18 @@ def _read(path: Path) -> str:
 
 def _download(name: str) -> Path:
     """The folder in Hugging Face's cache."""
-    import huggingface_hub as hub
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    # The local copy comes first: it needs no network, and the tokens do not change between runs.
-    local = [hub.try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
-    if isinstance(local[0], str) and (local[1] is not None or hub.constants.HF_HUB_OFFLINE):
-        return Path(local[0]).parent
-    were_shown = not are_progress_bars_disabled()
-    disable_progress_bars()
+    # A cached copy needs no network, and keeps the tokens the same from run to run.
+    is_cached = all(try_to_load_from_cache(name, file) for file in ("tokenizer.json", _COMPANIONS[0]))
     try:
-        with activity(f"Fetching the tokenizer of {name}"):
-            return Path(hub.snapshot_download(name, allow_patterns=["tokenizer.json", *_COMPANIONS]))
+        with disable_progress_bars(), activity(f"Fetching the tokenizer of {name}"):
+            files = ["tokenizer.json", *_COMPANIONS]
+            return Path(snapshot_download(name, allow_patterns=files, local_files_only=is_cached))
     except Exception as error:  # Which network errors come through depends on the library's version.
         raise Refusal(
             f"data.tokenizer={name} is not a folder, and could not be fetched from the Hugging Face Hub "
             f"({type(error).__name__}). Check the name and the network, log in with `hf auth login` "
             "for a gated model, or use bpe, bytes or chars."
         ) from error
-    finally:
-        if were_shown:
-            enable_progress_bars()
