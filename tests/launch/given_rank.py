@@ -8,7 +8,8 @@ from pathlib import Path
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch import gpus
-from shardtrain.launch.external.environment import agree, given_ranks, together
+from shardtrain.launch.external.agreement import agree, together
+from shardtrain.launch.external.environment import given_ranks
 from shardtrain.launch.job import Job, run
 from shardtrain.report.console import print_error
 

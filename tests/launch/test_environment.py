@@ -12,7 +12,8 @@ import pytest
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import failures, host
-from shardtrain.launch.external.environment import GivenRanks, agree, first_host, given_ranks
+from shardtrain.launch.external.agreement import agree
+from shardtrain.launch.external.environment import GivenRanks, first_host, given_ranks
 
 BATCH = {"SLURM_JOB_ID": "12", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_NODELIST": "gpu[07-08]"}
 STEP = {**BATCH, "SLURM_STEP_ID": "1", "SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "1"}

@@ -21,7 +21,8 @@ from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
-from shardtrain.launch.external.environment import agree, given_ranks, together, was_restarted
+from shardtrain.launch.external.agreement import agree, together, was_restarted
+from shardtrain.launch.external.environment import given_ranks, is_leader
 from shardtrain.launch.gpus import check_driver, visible_gpus
 from shardtrain.report.console import logging_to
 from shardtrain.report.page import write_run_page
@@ -31,12 +32,6 @@ from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.run.saved import foreign_targets
 
 log = logging.getLogger(__name__)
-
-
-def is_leader() -> bool:
-    """Whether this process is the one that writes the run's folder and talks to the user."""
-    given = given_ranks()
-    return given is None or given.rank == 0
 
 
 def check_job(config: Config, run_dir: Path | None = None) -> Arrangement:

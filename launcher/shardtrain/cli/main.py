@@ -26,21 +26,21 @@ COMMANDS = {
 
 
 def main() -> int:
-    # Given ranks all meet the same fault, and the user should read of it once.
-    speaks = True
+    # Under torchrun or srun, only rank 0 prints errors.
+    prints = True
     try:
         given = given_ranks()
-        speaks = given is None or given.rank == 0
+        prints = given is None or given.rank == 0
         if given is not None:
             tune_allocator()
-        with logging_to(None, visible=speaks):
+        with logging_to(None, visible=prints):
             try:
                 return _dispatch(sys.argv[1:])
             except Interrupted as stop:
                 log.info(str(stop))
                 return stop.exit_status
     except ShardtrainError as error:
-        if speaks:
+        if prints:
             print_error(str(error))
         return error.exit_status
     except KeyboardInterrupt:

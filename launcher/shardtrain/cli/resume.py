@@ -16,7 +16,7 @@ from shardtrain.config.amend import read_override
 from shardtrain.config.compose import key_of
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
-from shardtrain.launch.external.environment import agree, together
+from shardtrain.launch.external.agreement import agree, together
 from shardtrain.run import folder as run_folder
 from shardtrain.run.saved import SavedRun, load_run, locate
 

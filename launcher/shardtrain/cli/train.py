@@ -17,13 +17,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from shardtrain.cli.job import check_job, check_sweep_folder, is_leader, run_job
+from shardtrain.cli.job import check_job, check_sweep_folder, run_job
 from shardtrain.cli.main import COMMANDS
 from shardtrain.config.adoption import fetch_pretrained, restores
 from shardtrain.config.compose import Composer, composing, key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
-from shardtrain.launch.external.environment import together
+from shardtrain.launch.external.agreement import together
+from shardtrain.launch.external.environment import is_leader
 from shardtrain.launch.job import warm_up
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.run_files import replace_file

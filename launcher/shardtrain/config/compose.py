@@ -29,7 +29,7 @@ from shardtrain.config.schema import Config, Settings
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.paths import shipped
 from shardtrain.data.settings import TextSettings
-from shardtrain.launch.external.environment import agree
+from shardtrain.launch.external.agreement import agree
 
 log = logging.getLogger(__name__)
 

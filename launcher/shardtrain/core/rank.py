@@ -23,9 +23,9 @@ class Interrupted(ShardtrainError):
 
 
 class Pulse:
-    """A rank's signs of life, in memory that is shared across a fork and has no name to leave behind."""
+    """A rank's heartbeat and stop signal, in anonymous memory that its supervisor shares across the fork."""
 
-    BEATS, STOP_SIGNAL, LISTENING = range(3)
+    BEATS, STOP_SIGNAL, POLLS_STOP = range(3)
 
     def __init__(self) -> None:
         self.cells = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("q")
@@ -47,9 +47,10 @@ class Rank:
     def stop_signal(self) -> int:
         """0, or the number of the SIGTERM, SIGUSR1 or SIGINT that asks the job to stop.
 
-        The first look is a promise to keep looking. Until then, such a signal ends the job at once.
+        Reading this turns on graceful shutdown, and the caller must then poll it every step. Until it is
+        first read, such a signal ends the job at once.
         """
-        self.pulse.cells[Pulse.LISTENING] = 1
+        self.pulse.cells[Pulse.POLLS_STOP] = 1
         return self.pulse.cells[Pulse.STOP_SIGNAL]
 
     def heartbeat(self) -> None:

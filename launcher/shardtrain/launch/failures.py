@@ -33,8 +33,8 @@ class Failure:
     exit_status: int = 1
     retry: bool = False
     """Another try might succeed."""
-    echo: bool = False
-    """It only follows from the end of another rank."""
+    secondary: bool = False
+    """It is only a consequence of another rank's end, such as a closed connection."""
     stalled: bool = False
     when: float = field(default_factory=time.time)
 
@@ -48,21 +48,22 @@ class Failure:
         return (Refusal if self.exit_status == Refusal.exit_status else ShardtrainError)(self.message)
 
 
+Outcome = Failure | bytes
+"""How a rank or a job ended. Success is the pickled result."""
+
+
 def cause(failures: Iterable[Failure]) -> Failure:
-    """The first real fault. An interruption yields to one, as it claims that the run was saved."""
-    return min(failures, key=lambda failure: (failure.echo, failure.interrupted, failure.when))
+    """The first real fault. It beats an interruption, whose message would claim that the run was saved."""
+    return min(failures, key=lambda failure: (failure.secondary, failure.interrupted, failure.when))
 
 
 def from_exception(error: BaseException, rank: int, log_file: Path) -> Failure:
+    # Libraries such as Hydra and torch's pipelining wrap the exception that matters.
+    while error.__cause__ is not None and not isinstance(error, ShardtrainError):
+        error = error.__cause__
     detail = str(error).strip()
     if isinstance(error, ShardtrainError):
         return Failure(detail, error.exit_status)
-    # Libraries such as Hydra and torch's pipelining wrap the exception that matters.
-    while error.__cause__ is not None:
-        error = error.__cause__
-        detail = str(error).strip()
-        if isinstance(error, ShardtrainError):
-            return Failure(detail, error.exit_status)
     kind = type(error).__name__
     is_system = isinstance(error, RuntimeError | OSError)
     if (
@@ -81,7 +82,7 @@ def from_exception(error: BaseException, rank: int, log_file: Path) -> Failure:
         f"Rank {rank} failed with {kind}{': ' if detail else ''}{detail}{place}\n"
         f"The traceback is in {log_file}",
         retry=True,
-        echo=isinstance(error, RuntimeError) and _LOST_PEER.search(detail) is not None,
+        secondary=isinstance(error, RuntimeError) and _LOST_PEER.search(detail) is not None,
     )
 
 

@@ -1,31 +1,13 @@
 """Runs one function on every rank. Importing this module does not import torch."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from shardtrain.launch.external.environment import given_ranks
+from shardtrain.launch.job_spec import Job
 from shardtrain.launch.local import client
 from shardtrain.report.console import logging_to
 
-
-@dataclass(frozen=True)
-class Job:
-    target: str
-    """As `module:function`. Each rank calls `function(payload, rank)`."""
-    payload: Any
-    world_size: int
-    device: str
-    """`cpu` or `cuda`."""
-    log_file: Path
-    timeout: float = 600.0
-    """Seconds that a rank may go without a heartbeat."""
-    max_restarts: int = 0
-    fingerprint: Mapping[str, str] = field(default_factory=dict)
-    """What must be the same on all given ranks, by name."""
-    imports_from_cwd: bool = True
-    """A job with no code of the user's needs none, and the working folder may be a stranger's run."""
+__all__ = ["Job", "run", "warm_up"]
 
 
 def warm_up() -> None:
@@ -37,7 +19,7 @@ def warm_up() -> None:
 def run(job: Job) -> Any:
     """Returns rank 0's result, or raises one ShardtrainError with the cause of the failure.
 
-    Given ranks each raise the same error, and only rank 0 should show it.
+    Under torchrun or srun every rank raises the same error, and only rank 0 should print it.
     """
     given = given_ranks()
     if given is None:

@@ -4,7 +4,7 @@ import os
 import socket
 from datetime import timedelta
 
-from torch._C._distributed_c10d import Store, TCPStore
+from torch.distributed import Store, TCPStore
 
 
 def open_store(host: str, port: int, timeout: timedelta, listener: socket.socket | None) -> Store:

@@ -3,23 +3,21 @@
 import importlib
 import logging
 import os
+import pickle
 import socket
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Pulse, Rank
 from shardtrain.launch import failures
-from shardtrain.launch.failures import Failure
+from shardtrain.launch.failures import Outcome
 from shardtrain.launch.host import threads_per_rank
-
-if TYPE_CHECKING:
-    from shardtrain.launch.job import Job
+from shardtrain.launch.job_spec import Job
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +29,13 @@ def loopback_interface() -> str:
     return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
 
 
-def collective_timeout(job: "Job") -> timedelta:
+def collective_timeout(job: Job) -> timedelta:
     return timedelta(seconds=job.timeout + _COLLECTIVE_MARGIN_SECONDS)
 
 
 def work(
-    job: "Job",
-    store: Store,
+    job: Job,
+    store: dist.Store,
     pulse: Pulse,
     *,
     rank: int,
@@ -65,10 +63,14 @@ def work(
     return function(job.payload, this_rank)
 
 
-def explain(error: BaseException, job: "Job", rank: int) -> Failure:
-    failure = failures.from_exception(error, rank, job.log_file)
-    logger.debug("The rank ends: %s", error, exc_info=None if failure.interrupted else error)
-    return failure
+def outcome_of(run: Callable[[], Any], job: Job, rank: int) -> Outcome:
+    try:
+        result = run()
+        return pickle.dumps(result if rank == 0 else None)
+    except BaseException as error:
+        failure = failures.from_exception(error, rank, job.log_file)
+        logger.debug("The rank ends: %s", error, exc_info=None if failure.interrupted else error)
+        return failure
 
 
 def _claim_gpu(index: int) -> torch.device:

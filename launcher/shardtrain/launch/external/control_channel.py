@@ -1,4 +1,4 @@
-"""A plain connection from each given rank to rank 0.
+"""The control channel: a plain TCP connection from each given rank to rank 0.
 
 Collectives cannot carry news of a failure, since they are what hangs. These sockets can, and they close
 the moment a rank dies, on any back end.
@@ -20,7 +20,6 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.external.environment import GivenRanks
@@ -36,11 +35,11 @@ _SIOCGIFADDR = 0x8915
 
 
 @cache
-def join(given: GivenRanks) -> "Star":
+def join(given: GivenRanks) -> "ControlChannel":
     """Connects once for all the jobs of this process."""
     raise_open_file_limit(given.world_size)
     try:
-        return Star(given)
+        return ControlChannel(given)
     except (OSError, dist.DistError) as error:
         raise Refusal(
             f"Rank {given.rank} could not meet the other ranks at {given.address}:{given.port} "
@@ -49,7 +48,7 @@ def join(given: GivenRanks) -> "Star":
         ) from error
 
 
-class Star:
+class ControlChannel:
     def __init__(self, given: GivenRanks) -> None:
         self.rank = given.rank
         self.round = 0
@@ -60,12 +59,12 @@ class Star:
         self._host = "127.0.0.1" if given.one_host or given.address == "localhost" else given.address
         self._store = self._open_store()
         # torchrun keeps its store over a restart. A fresh token keeps the dead ranks' keys out of sight.
-        self._token = self._accept_peers() if self.rank == 0 else self._reach_hub()
+        self._token = self._accept_peers() if self.rank == 0 else self._connect_to_rank_0()
         # torchrun's agents count only their own failures.
         self.restarts: int = max(self.share(given.restarts))
 
-    def store(self) -> Store:
-        return PrefixStore(f"shardtrain/{self._token}/{self.round}", self._store)
+    def store(self) -> dist.Store:
+        return dist.PrefixStore(f"shardtrain/{self._token}/{self.round}", self._store)
 
     def send(self, message: Any) -> None:
         """From rank 0 to all others, or from another to rank 0."""
@@ -118,8 +117,8 @@ class Star:
         Left to itself gloo goes by the host's name, which many systems resolve to loopback.
         """
         mine = next((address for address in self._addresses if not _is_loopback(address)), None)
-        hub = self.share(mine)[0]
-        if not (address := mine or hub):
+        of_rank_0 = self.share(mine)[0]
+        if not (address := mine or of_rank_0):
             return loopback_interface()
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
             for _, name in socket.if_nameindex():
@@ -143,7 +142,7 @@ class Star:
             return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
         return socket.create_server(("", port), backlog=4096)
 
-    def _open_store(self) -> Store:
+    def _open_store(self) -> dist.Store:
         serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         listener = self._listen(self._given.port) if serves else None
         return open_store(self._host, self._given.port, timedelta(seconds=JOIN_SECONDS), listener)
@@ -152,7 +151,7 @@ class Star:
         token = secrets.token_hex(16)
         with self._listen(0) as listener:
             listener.settimeout(JOIN_SECONDS)
-            self._store.set("shardtrain/hub", f"{listener.getsockname()[1]} {token}")
+            self._store.set("shardtrain/control", f"{listener.getsockname()[1]} {token}")
             while len(self.peers) < self._given.world_size - 1:
                 link, _ = listener.accept()
                 with link, suppress(OSError, ValueError):
@@ -163,11 +162,11 @@ class Star:
                         self._keep(int(rank), link)
         return token
 
-    def _reach_hub(self) -> str:
+    def _connect_to_rank_0(self) -> str:
         deadline = time.monotonic() + JOIN_SECONDS
         while time.monotonic() < deadline:
             # Until rank 0 has started again, the key may be that of an earlier try.
-            port, token = self._store.get("shardtrain/hub").decode().split()
+            port, token = self._store.get("shardtrain/control").decode().split()
             with suppress(OSError), socket.create_connection((self._host, int(port)), 30) as link:
                 link.sendall(f"{token} {self.rank}".encode())
                 if link.recv(1) == b"!":

@@ -1,13 +1,10 @@
-"""Recognises the ranks that torchrun or srun started."""
+"""Recognises "given" ranks, those that torchrun or srun started, by their environment variables."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.launch.failures import Failure
+from shardtrain.core.errors import Refusal
 
 # SLURM numbers a batch script and an interactive shell as steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
@@ -38,48 +35,10 @@ def given_ranks() -> GivenRanks | None:
     return given
 
 
-def agree(key: str, value: str) -> str:
-    """Rank 0's value. Every given rank must call this, in the same order.
-
-    When torchrun restarts the ranks, they get the first try's value unless that was empty, and so find
-    its run folder.
-    """
+def is_leader() -> bool:
+    """Whether this process is the one that writes the run's folder and talks to the user."""
     given = given_ranks()
-    if given is None:
-        return value
-    from shardtrain.launch.external.control_channel import join
-
-    return join(given).agree(key, value)
-
-
-def was_restarted() -> bool:
-    """Whether torchrun or SLURM has run this command before. Every given rank must call this."""
-    given = given_ranks()
-    if given is None:
-        return False
-    from shardtrain.launch.external.control_channel import join
-
-    return join(given).restarts > 0
-
-
-@contextmanager
-def together() -> Iterator[None]:
-    """Raises on every given rank a ShardtrainError that any of them meets, as one host may lack a file."""
-    given = given_ranks()
-    if given is None:
-        yield
-        return
-    from shardtrain.launch.external.control_channel import join
-
-    fault = None
-    try:
-        yield
-    except ShardtrainError as error:
-        fault = str(error), error.exit_status
-    faults = join(given).share(fault)
-    for rank, (message, exit_status) in ((rank, one) for rank, one in enumerate(faults) if one):
-        where = "" if all(faults) else f"On rank {rank}: "
-        raise Failure(where + message, exit_status).error()
+    return given is None or given.rank == 0
 
 
 def _from_torchrun() -> GivenRanks | None:

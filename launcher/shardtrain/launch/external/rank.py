@@ -1,6 +1,5 @@
 """A job on ranks that torchrun or srun started: this process is one of them."""
 
-import base64
 import gc
 import importlib
 import logging
@@ -11,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,21 +18,20 @@ import torch.distributed as dist
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import gpus, worker
+from shardtrain.launch.external.agreement import together
 from shardtrain.launch.external.control_channel import join
-from shardtrain.launch.external.environment import GivenRanks, together
+from shardtrain.launch.external.environment import GivenRanks
 from shardtrain.launch.external.watcher import Watcher
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.host import allowed_cores
-
-if TYPE_CHECKING:
-    from shardtrain.launch.job import Job
+from shardtrain.launch.job_spec import Job
 
 logger = logging.getLogger(__name__)
 
 
-def run(job: "Job", given: GivenRanks) -> Any:
-    star = join(given)
-    check_same(star.share({"the number of ranks": str(job.world_size), **job.fingerprint}))
+def run(job: Job, given: GivenRanks) -> Any:
+    channel = join(given)
+    check_same(channel.share({"the number of ranks": str(job.world_size), **job.fingerprint}))
     if job.world_size != given.world_size:
         raise Refusal(
             f"parallel.dp × tp × pp is {job.world_size}, but the launcher started {given.world_size} ranks. "
@@ -45,32 +43,30 @@ def run(job: "Job", given: GivenRanks) -> Any:
             "Use torchrun --max-restarts, or sbatch --requeue."
         )
     cores = f"{socket.gethostname()} {allowed_cores()}"
-    num_sharing = star.share(cores).count(cores)
+    num_sharing = channel.share(cores).count(cores)
     gpu = _choose_gpu(given) if job.device == "cuda" else 0
     pulse = Pulse()
-    with _surroundings(job, star.interface()), Watcher(job, star, pulse).watching() as watcher:
-        outcome: Failure | str
-        try:
-            with watcher.interruptible():
-                result = worker.work(
-                    job,
-                    star.store(),
-                    pulse,
-                    rank=given.rank,
-                    gpu=gpu,
-                    num_sharing_cores=num_sharing,
-                    restarts=star.restarts,
-                )
-            outcome = base64.b64encode(pickle.dumps(result if given.rank == 0 else None)).decode()
-        except BaseException as error:
-            outcome = worker.explain(error, job, given.rank)
-        verdict = watcher.verdict_after(outcome)
+
+    def work() -> object:
+        with watcher.interruptible():
+            return worker.work(
+                job,
+                channel.store(),
+                pulse,
+                rank=given.rank,
+                gpu=gpu,
+                num_sharing_cores=num_sharing,
+                restarts=channel.restarts,
+            )
+
+    with _surroundings(job, channel.interface()), Watcher(job, channel, pulse).watching() as watcher:
+        verdict = watcher.verdict_after(worker.outcome_of(work, job, given.rank))
         _disconnect()
     if isinstance(verdict, Failure):
-        if given.rank != 0:  # The launcher ends all ranks when one exits, and rank 0 has yet to speak.
+        if given.rank != 0:  # The launcher ends all ranks when one exits, and rank 0 must print first.
             time.sleep(0.5)
         raise verdict.error()
-    return pickle.loads(base64.b64decode(verdict))
+    return pickle.loads(verdict)
 
 
 def _choose_gpu(given: GivenRanks) -> int:
@@ -96,7 +92,7 @@ def check_same(fingerprints: Sequence[Mapping[str, str]]) -> None:
 
 
 @contextmanager
-def _surroundings(job: "Job", interface: str | None) -> Iterator[None]:
+def _surroundings(job: Job, interface: str | None) -> Iterator[None]:
     """Sets up what a forked rank gets, and puts it back for the caller."""
     path, threads, excepthook = list(sys.path), torch.get_num_threads(), sys.excepthook
     choose = interface is not None and "GLOO_SOCKET_IFNAME" not in os.environ

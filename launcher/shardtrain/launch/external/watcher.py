@@ -1,4 +1,7 @@
-"""Given ranks have no supervisor, so a thread in each does that work, and rank 0's has the last word."""
+"""Given ranks have no supervisor process, so a thread in each applies the failure policy.
+
+Each thread sends its rank's outcome to rank 0, which decides the job's outcome and sends that back.
+"""
 
 import faulthandler
 import logging
@@ -13,47 +16,42 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import failures, signals
-from shardtrain.launch.external.control_channel import LOST, Star
-from shardtrain.launch.failures import Failure
-from shardtrain.launch.policy import GRACE_SECONDS, Silence
+from shardtrain.launch.external.control_channel import LOST, ControlChannel
+from shardtrain.launch.failures import Failure, Outcome
+from shardtrain.launch.job_spec import Job
+from shardtrain.launch.policy import GRACE_SECONDS, FailurePolicy
 from shardtrain.report.console import print_error
-
-if TYPE_CHECKING:
-    from shardtrain.launch.job import Job
 
 logger = logging.getLogger(__name__)
 
-Outcome = Failure | str
-
-# Each look takes the GIL from the training thread.
+# Each poll takes the GIL from the training thread.
 _POLL_SECONDS = 0.1
-_SETTLE_SECONDS = 1.0
-"""How long rank 0 waits for a truer cause than the first that it hears."""
 
 
 class Watcher:
-    def __init__(self, job: "Job", star: Star, pulse: Pulse) -> None:
-        self._job, self._star, self._pulse = job, star, pulse
-        self._silence = Silence(pulse)
+    def __init__(self, job: Job, channel: ControlChannel, pulse: Pulse) -> None:
+        self._job, self._channel, self._pulse = job, channel, pulse
+        # The wait for a truer cause is short, because the ranks close their files after the verdict.
+        self._policy = FailurePolicy(job, {channel.rank: pulse}, patience=1.0)
         self._stops = signals.StopRequests()
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._interruptible = False
-        self._speaks = star.rank == 0
+        self._prints_errors = channel.rank == 0
         self._outcome: Outcome | None = None
-        self._verdict: Outcome = ""
+        self._verdict: Outcome = b""
         self._decided, self._finished = threading.Event(), threading.Event()
 
     @contextmanager
     def watching(self) -> Iterator[Self]:
-        self._star.round += 1
+        self._channel.round += 1
         with ExitStack() as stack:
             self._job.log_file.parent.mkdir(parents=True, exist_ok=True)
             self._log = stack.enter_context(self._job.log_file.open("ab", buffering=0))
-            # Python's handlers wait for the main thread, which may be in C. This socket hears at once.
+            # Python's handlers wait for the main thread, which may be in C. This socket is told at once.
             self._signals, alarm = map(stack.enter_context, socket.socketpair())
             self._signals.setblocking(False)
             alarm.setblocking(False)
@@ -82,11 +80,11 @@ class Watcher:
 
     def _on_signal(self, number: int) -> None:
         self._pulse.request_stop(number)
-        if self._interruptible and not self._pulse.cells[Pulse.LISTENING]:
+        if self._interruptible and not self._policy.stops_gracefully:
             raise failures.from_signal(number, "before training began").error()
 
     def _watch(self) -> None:
-        verdict = self._decide() if self._star.rank == 0 else self._ask()
+        verdict = self._decide() if self._channel.rank == 0 else self._ask()
         faulthandler.cancel_dump_traceback_later()
         if self._stops.first and not isinstance(verdict, Failure):
             verdict = failures.from_signal(self._stops.first, "as the run finished")
@@ -94,76 +92,59 @@ class Watcher:
             logger.debug("The job ends: %s", verdict.message)
             if verdict.stalled:
                 self._log_stack()
-            if self._speaks and self._star.rank != 0:
+            if self._prints_errors and self._channel.rank != 0:
                 print_error(verdict.message)
-                self._speaks = False
+                self._prints_errors = False
         self._verdict = verdict
         self._decided.set()
         if isinstance(verdict, Failure) and not self._finished.wait(GRACE_SECONDS):
             self._exit(verdict)
 
     def _decide(self) -> Outcome:
-        outcomes: dict[int, Outcome] = {}
-        deadline = math.inf
-        while True:
-            if (own := self._look()) is not None:
-                outcomes.setdefault(0, own)
+        policy, deadline = self._policy, math.inf
+        while (verdict := policy.verdict()) is None:
+            if (own := self._own_outcome()) is not None:
+                policy.record(0, own)
                 deadline = min(deadline, time.monotonic() + self._job.timeout + GRACE_SECONDS)
-            for rank, message in self._star.receive(
-                self._star.peers.keys() - outcomes, _POLL_SECONDS
-            ).items():
-                outcomes[rank] = _decoded(message, rank)
-            failed = [outcome for outcome in outcomes.values() if isinstance(outcome, Failure)]
-            if len(outcomes) == self._job.world_size or time.monotonic() > deadline:
-                if not failed and len(outcomes) < self._job.world_size:
-                    failed.append(failures.from_stall(self._job.timeout, self._job.log_file))
-                verdict = failures.cause(failed) if failed else outcomes[0]
-                self._star.send(_encoded(verdict))
-                return verdict
-            if any(map(self._is_urgent, failed)):
-                deadline = min(deadline, time.monotonic() + _SETTLE_SECONDS)
+            unheard = self._channel.peers.keys() - policy.outcomes.keys()
+            for rank, message in self._channel.receive(unheard, _POLL_SECONDS).items():
+                policy.record(rank, _decoded(message, rank))
+            for rank in unheard if time.monotonic() > deadline else ():
+                policy.record(rank, failures.from_stall(self._job.timeout, self._job.log_file))
+        self._channel.send(_encoded(verdict))
+        return verdict
 
     def _ask(self) -> Outcome:
         sent: Outcome | None = None
         deadline = math.inf
         while time.monotonic() < deadline:
-            own = self._look()
+            own = self._own_outcome()
             if sent is None and own is not None:
-                self._star.send(_encoded(sent := own))
-                urgent = isinstance(own, Failure) and self._is_urgent(own)
-                deadline = time.monotonic() + (0 if urgent else self._job.timeout) + GRACE_SECONDS
-            for message in self._star.receive([0], _POLL_SECONDS).values():
-                self._speaks = message is LOST and self._star.rank == 1
+                self._channel.send(_encoded(sent := own))
+                patience = 0 if self._policy.is_urgent(own) else self._job.timeout
+                deadline = time.monotonic() + patience + GRACE_SECONDS
+            for message in self._channel.receive([0], _POLL_SECONDS).values():
+                self._prints_errors = message is LOST and self._channel.rank == 1
                 return _decoded(message, 0)
-        self._speaks = self._star.rank == 1
+        self._prints_errors = self._channel.rank == 1
         if isinstance(sent, Failure):
             return sent
         return failures.from_stall(self._job.timeout, self._job.log_file)
 
-    def _is_urgent(self, failure: Failure) -> bool:
-        """After an interruption the others may be saving still, and that takes as long as it takes."""
-        return not (failure.interrupted and self._pulse.cells[Pulse.LISTENING])
-
-    def _look(self) -> Outcome | None:
+    def _own_outcome(self) -> Outcome | None:
         """This rank's outcome, once it has one."""
         # C code that keeps the GIL stops this thread too. Then this timer, which needs no GIL, ends the rank.
         faulthandler.dump_traceback_later(self._job.timeout + 2 * GRACE_SECONDS, exit=True, file=self._log)
         with suppress(BlockingIOError):
             for number in filter(signals.STOP_SIGNALS.__contains__, self._signals.recv(64)):
-                if not self._stops.first and self._pulse.cells[Pulse.LISTENING]:
+                if not self._stops.first and self._policy.stops_gracefully:
                     signals.announce_stop(number)
                 self._stops.add(number)
         if self._stops.insisted:
             self._exit(failures.from_second_interrupt())
         if self._launcher not in (None, os.getppid()):
-            return Failure(f"The torchrun agent of rank {self._star.rank} has ended, so the job ends too.")
-        if self._outcome is not None:
-            return self._outcome
-        if self._stops.first and not self._pulse.cells[Pulse.LISTENING]:
-            return failures.from_signal(self._stops.first, "before training began")
-        if self._silence.seconds() > self._job.timeout:
-            return failures.from_stall(self._job.timeout, self._job.log_file)
-        return None
+            return Failure(f"The torchrun agent of rank {self._channel.rank} has ended, so the job ends too.")
+        return self._outcome or self._policy.check_running(self._stops.first)
 
     def _log_stack(self) -> None:
         # Written in one piece, so that the stacks of ranks that share the log do not mix.
@@ -173,17 +154,17 @@ class Watcher:
             for thread in threading.enumerate()
             if thread is not threading.current_thread() and (frame := frames.get(thread.ident or 0))
         )
-        logger.debug("Stack of rank %d:\n%s", self._star.rank, "".join(stacks).rstrip())
+        logger.debug("Stack of rank %d:\n%s", self._channel.rank, "".join(stacks).rstrip())
 
     def _exit(self, failure: Failure) -> NoReturn:
         """Nothing else gets a thread out of a collective."""
-        if self._speaks:
+        if self._prints_errors:
             print_error(failure.message)
         os._exit(failure.exit_status)
 
 
 def _encoded(outcome: Outcome) -> Any:
-    return asdict(outcome) if isinstance(outcome, Failure) else outcome
+    return asdict(outcome) if isinstance(outcome, Failure) else outcome.hex()
 
 
 def _decoded(message: Any, rank: int) -> Outcome:
@@ -192,4 +173,4 @@ def _decoded(message: Any, rank: int) -> Outcome:
             f"Rank {rank} was killed, or its host was lost; the launcher's output names the signal. "
             f"If that is SIGKILL, it may have run out of memory. {failures.MEMORY_ADVICE}"
         )
-    return Failure(**message) if isinstance(message, dict) else str(message)
+    return Failure(**message) if isinstance(message, dict) else bytes.fromhex(message)

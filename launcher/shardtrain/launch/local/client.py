@@ -13,22 +13,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.launch import failures, gpus, signals
-from shardtrain.launch.failures import Failure
+from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import allowed_cores
-
-if TYPE_CHECKING:
-    from shardtrain.launch.job import Job
+from shardtrain.launch.job_spec import Job
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 ACCEPTED = None
-"""Opens and closes the talk about a job. Between the two, the parent sends a Request and perhaps a signal's
-number, and the server sends warnings as text, and then a Failure or the pickled result."""
+"""The first message about a job, from the server, and the last, from the parent. Between them the parent
+sends a Request and perhaps a signal's number, and the server sends warnings as text and then the Outcome."""
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.local.server import main; main()"
 # torch and its libraries read these as they load, so a server that loaded under other values is stale.
@@ -37,7 +35,7 @@ _READ_ON_IMPORT = ("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_"
 
 @dataclass(frozen=True)
 class Request:
-    job: "Job"
+    job: Job
     """With its payload pickled: only a rank may import what that needs."""
     folder: str
     path: list[str]
@@ -107,7 +105,7 @@ def shut_down() -> None:
         _idle.pop().close()
 
 
-def run(job: "Job") -> Any:
+def run(job: Job) -> Any:
     if job.device == "cuda":
         warm_up()
         gpus.check_driver(used := gpus.visible_gpus()[: job.world_size])
@@ -154,7 +152,7 @@ def _server() -> Iterator[_Server]:
     _idle.append(server)
 
 
-def _follow(server: _Server, request: Request, stops: signals.StopRequests) -> Failure | bytes:
+def _follow(server: _Server, request: Request, stops: signals.StopRequests) -> Outcome:
     forwarded = False
     try:
         server.lend_streams()
@@ -175,7 +173,7 @@ def _follow(server: _Server, request: Request, stops: signals.StopRequests) -> F
             else:
                 server.busy = False
                 server.connection.send(ACCEPTED)
-                assert isinstance(message, Failure | bytes)
+                assert isinstance(message, Outcome)
                 return message
     except (EOFError, ConnectionError):
         code = server.process.wait()

@@ -13,21 +13,18 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
-from torch._C._distributed_c10d import Store
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import signals, worker
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure
+from shardtrain.launch.job_spec import Job
 from shardtrain.launch.local.client import Request
 from shardtrain.launch.store import open_store
 from shardtrain.report.console import logging_to
-
-if TYPE_CHECKING:
-    from shardtrain.launch.job import Job
 
 _PR_SET_PDEATHSIG = 1
 
@@ -57,28 +54,28 @@ def adopt(request: Request, streams: list[int], server: int, stacks: int) -> Non
 
 
 def run(
-    job: "Job", rank: int, restarts: int, listener: socket.socket, pulse: Pulse, reports: Connection
+    job: Job, rank: int, restarts: int, listener: socket.socket, pulse: Pulse, reports: Connection
 ) -> NoReturn:
     stops = signals.StopRequests()
 
     def on_signal(number: int) -> None:
         pulse.request_stop(number)
-        if not stops.first and pulse.cells[Pulse.LISTENING]:
+        if not stops.first and pulse.cells[Pulse.POLLS_STOP]:
             signals.announce_stop(number)
         stops.add(number)
 
-    outcome: Failure | bytes
+    def work() -> object:
+        with listener:
+            address, port = listener.getsockname()
+            store = open_store(address, port, worker.collective_timeout(job), listener if rank == 0 else None)
+        loaded = replace(job, payload=pickle.loads(job.payload))
+        return worker.work(
+            loaded, store, pulse, rank=rank, gpu=rank, num_sharing_cores=job.world_size, restarts=restarts
+        )
+
     with logging_to(job.log_file, visible=rank == 0, rank=rank), signals.catching(on_signal):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-        try:
-            job = replace(job, payload=pickle.loads(job.payload))
-            store = _store(job, rank, listener)
-            result = worker.work(
-                job, store, pulse, rank=rank, gpu=rank, num_sharing_cores=job.world_size, restarts=restarts
-            )
-            outcome = pickle.dumps(result if rank == 0 else None)
-        except BaseException as error:
-            outcome = worker.explain(error, job, rank)
+        outcome = worker.outcome_of(work, job, rank)
         _flush()
         reports.send(outcome)
         # A rank that failed leaves now, which frees its peers from their collectives. One that succeeded
@@ -88,12 +85,6 @@ def run(
         atexit._run_exitfuncs()
         _flush()
         os._exit(0)
-
-
-def _store(job: "Job", rank: int, listener: socket.socket) -> Store:
-    with listener:
-        address, port = listener.getsockname()
-        return open_store(address, port, worker.collective_timeout(job), listener if rank == 0 else None)
 
 
 def _reopened(number: int, mode: str) -> io.TextIOWrapper:

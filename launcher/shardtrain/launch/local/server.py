@@ -12,12 +12,12 @@ from typing import NoReturn
 
 from shardtrain.core.errors import Refusal
 from shardtrain.launch.allocator import tune_allocator
-from shardtrain.launch.failures import Failure
+from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import raise_open_file_limit
 from shardtrain.launch.local.client import ACCEPTED, Request
 
 # Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
-_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.local.agent")
+_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.local.supervisor")
 
 
 def main() -> NoReturn:
@@ -53,7 +53,7 @@ def _load() -> Failure | None:
 
 
 def _next_streams(channel: socket.socket, connection: Connection, parent: int) -> list[int]:
-    """Waits for a job. A child of the parent may hold the socket open, so its end is not enough to go by."""
+    """Waits for a job, or for the parent to end. A child of the parent may keep the socket open."""
     while os.getppid() == parent:
         if connection.poll(1):
             return socket.recv_fds(channel, 1, 3)[1]
@@ -62,9 +62,8 @@ def _next_streams(channel: socket.socket, connection: Connection, parent: int) -
 
 def _serve(
     request: Request, streams: list[int], channel: socket.socket, connection: Connection, parent: int
-) -> Failure | bytes:
-    from shardtrain.launch.local.agent import run_with_restarts
-    from shardtrain.launch.local.supervisor import Caller
+) -> Outcome:
+    from shardtrain.launch.local.supervisor import Caller, run_with_restarts
 
     # Our own modules are safe to share, and load once for all ranks and jobs. A user's may change on disk.
     if request.job.target.startswith("shardtrain."):

@@ -1,22 +1,26 @@
-"""One try at a job: forks its ranks, and watches them until there is a result or a cause of failure."""
+"""Forks a job's ranks, watches them until there is an outcome, and restarts them after a failure."""
 
+import logging
 import os
 import re
 import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 
 from shardtrain.core.rank import Pulse
 from shardtrain.launch import failures
-from shardtrain.launch.failures import Failure
+from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import num_oom_kills
 from shardtrain.launch.local import rank as forked
 from shardtrain.launch.local.client import POLL_SECONDS, Request
-from shardtrain.launch.policy import GRACE_SECONDS, Silence, log_stack
+from shardtrain.launch.policy import GRACE_SECONDS, FailurePolicy
 from shardtrain.launch.signals import STACK_SIGNAL
+from shardtrain.report.console import logging_to
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,6 @@ class Caller:
     pid: int
     streams: list[int]
 
-    def warn(self, message: str) -> None:
-        self.connection.send(message)
-
     def stop_signal(self) -> int:
         """0 unless it has sent one since the last call. Raises EOFError if it is gone."""
         if os.getppid() != self.pid:
@@ -38,11 +39,21 @@ class Caller:
         return int(self.connection.recv()) if self.connection.poll() else 0
 
 
+def run_with_restarts(request: Request, caller: Caller) -> Outcome:
+    restarts, limit = 0, request.job.max_restarts
+    while True:
+        with closing(_Attempt(request, caller, restarts)) as attempt:
+            outcome = attempt.run()
+        if not isinstance(outcome, Failure) or not outcome.retry or attempt.stop_signal or restarts == limit:
+            return outcome
+        restarts += 1
+        caller.connection.send(f"Restart {restarts} of {limit}: {outcome.message.splitlines()[0]}")
+
+
 class _Process:
     def __init__(self, pid: int, pulse: Pulse, reports: Connection, stacks: int) -> None:
         self.pid, self.pulse, self.reports, self.stacks = pid, pulse, reports, stacks
-        self.silence = Silence(pulse)
-        self.outcome: Failure | bytes | None = None
+        self.outcome: Outcome | None = None
         self.exit_code: int | None = None
 
     def poll(self) -> None:
@@ -67,7 +78,7 @@ class _Process:
         return written.decode(errors="replace")
 
 
-class Attempt:
+class _Attempt:
     def __init__(self, request: Request, caller: Caller, restarts: int) -> None:
         self.stop_signal = 0
         self._request = request
@@ -77,12 +88,23 @@ class Attempt:
         self._ranks: list[_Process] = []
         self._oom_kills = num_oom_kills()
 
-    def start(self) -> list[int]:
+    def run(self) -> Outcome:
         # Bound before any rank exists, the port cannot be taken, and no rank has to retry.
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(self._job.world_size):
                 self._ranks.append(self._fork(rank, listener))
-        return [process.pid for process in self._ranks]
+        outcome = self._watch()
+        if (isinstance(outcome, Failure) and outcome.stalled) or all(p.outcome is None for p in self._ranks):
+            return outcome
+        # Ranks get a moment to run their exit handlers, and to remove their temporary files.
+        deadline = time.monotonic() + (1 if isinstance(outcome, Failure) else GRACE_SECONDS)
+        for process in self._ranks:
+            process.reports.close()
+        while any(process.exit_code is None for process in self._ranks) and time.monotonic() < deadline:
+            time.sleep(0.005)
+            for process in self._ranks:
+                process.poll()
+        return outcome
 
     def _fork(self, rank: int, listener: socket.socket) -> _Process:
         pulse, (ours, theirs), (stacks_out, stacks_in) = Pulse(), Pipe(), os.pipe()
@@ -101,20 +123,6 @@ class Attempt:
         os.close(stacks_in)
         return _Process(pid, pulse, ours, stacks_out)
 
-    def wait(self) -> Failure | bytes:
-        outcome = self._watch()
-        if isinstance(outcome, Failure) and (outcome.stalled or not self._any_ended()):
-            return outcome
-        # Ranks get a moment to run their exit handlers, and to remove their temporary files.
-        deadline = time.monotonic() + (1 if isinstance(outcome, Failure) else GRACE_SECONDS)
-        for process in self._ranks:
-            process.reports.close()
-        while any(process.exit_code is None for process in self._ranks) and time.monotonic() < deadline:
-            time.sleep(0.005)
-            for process in self._ranks:
-                process.poll()
-        return outcome
-
     def close(self) -> None:
         for process in self._ranks:
             process.send(signal.SIGKILL)
@@ -124,38 +132,34 @@ class Attempt:
             process.reports.close()
             os.close(process.stacks)
 
-    def _any_ended(self) -> bool:
-        return any(process.outcome is not None for process in self._ranks)
-
-    def _watch(self) -> Failure | bytes:
-        deadline = float("inf")
+    def _watch(self) -> Outcome:
+        policy = FailurePolicy(self._job, dict(enumerate(p.pulse for p in self._ranks)), GRACE_SECONDS)
         while True:
             wait([p.reports for p in self._ranks if not p.reports.closed], POLL_SECONDS)
-            self._collect()
-            failed = [p.outcome for p in self._ranks if isinstance(p.outcome, Failure)]
-            running = [p for p in self._ranks if p.outcome is None]
-            if not running or time.monotonic() > deadline:
-                return failures.cause(failed) if failed else self._ranks[0].outcome or b""
-            # After an interruption the others may be saving still, and that takes as long as it takes.
-            if not all(failure.interrupted for failure in failed):
-                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-            elif self._share_stop_signal() and not any(p.pulse.cells[Pulse.LISTENING] for p in self._ranks):
-                return failures.from_signal(self.stop_signal, "before training began")
-            elif max(process.silence.seconds() for process in running) > self._job.timeout:
-                return self._stall()
+            self._collect(policy)
+            if (verdict := policy.verdict()) is not None:
+                return verdict
+            if failure := policy.check_running(self._share_stop_signal()):
+                return self._stall() if failure.stalled else failure
 
-    def _collect(self) -> None:
+    def _collect(self, policy: FailurePolicy) -> None:
         self.stop_signal = self._caller.stop_signal() or self.stop_signal
         for rank, process in enumerate(self._ranks):
             process.poll()
             if process.outcome is None and process.exit_code is not None:
                 if stacks := process.read_stacks():
-                    log_stack(self._job.log_file, rank, stacks)
+                    self._log_stack(rank, stacks)
                 kills = num_oom_kills()
                 oom_killed = None if kills is None else kills != self._oom_kills
                 process.outcome = failures.from_exit(
                     process.exit_code, rank, self._job.log_file, oom_killed=oom_killed
                 )
+            if process.outcome is not None:
+                policy.record(rank, process.outcome)
+
+    def _log_stack(self, rank: int, stacks: str) -> None:
+        with logging_to(self._job.log_file, visible=False, rank=rank):
+            logger.debug("Stack of rank %d:\n%s", rank, stacks.rstrip())
 
     def _share_stop_signal(self) -> int:
         """Passes a signal that reached the caller, or any one rank, on to every rank."""
@@ -176,7 +180,7 @@ class Attempt:
         places: dict[str, list[str]] = {}
         for rank, process in enumerate(self._ranks):
             stacks = process.read_stacks(max(deadline - time.monotonic(), 0))
-            log_stack(self._job.log_file, rank, stacks or "It did not answer.")
+            self._log_stack(rank, stacks or "It did not answer.")
             # The innermost frame of each thread. The main thread comes last.
             frames = re.findall(r'hread 0x.*\n +File "(.*)", line (\d+) in (.*)', stacks)
             place = "at {}:{} in {}".format(*frames[-1]) if frames else "with no answer"

@@ -1,0 +1,48 @@
+"""Keeps given ranks in step before a job starts. In a lone process, these functions do nothing.
+
+Every given rank must call them in the same order.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from shardtrain.core.errors import ShardtrainError
+from shardtrain.launch.external.environment import given_ranks
+from shardtrain.launch.failures import Failure
+
+if TYPE_CHECKING:
+    from shardtrain.launch.external.control_channel import ControlChannel
+
+
+def agree(key: str, value: str) -> str:
+    """Rank 0's value. Ranks that torchrun restarts get the first try's, unless that was empty."""
+    return channel.agree(key, value) if (channel := _channel()) else value
+
+
+def was_restarted() -> bool:
+    """Whether torchrun or SLURM has run this command before."""
+    return channel.restarts > 0 if (channel := _channel()) else False
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Raises on every rank a ShardtrainError that any of them meets, as one host may lack a file."""
+    channel, fault = _channel(), None
+    try:
+        yield
+    except ShardtrainError as error:
+        if channel is None:
+            raise
+        fault = str(error), error.exit_status
+    faults = channel.share(fault) if channel else []
+    for rank, (message, exit_status) in ((rank, one) for rank, one in enumerate(faults) if one):
+        raise Failure(message if all(faults) else f"On rank {rank}: {message}", exit_status).error()
+
+
+def _channel() -> "ControlChannel | None":
+    if (given := given_ranks()) is None:
+        return None
+    from shardtrain.launch.external.control_channel import join  # It imports torch.
+
+    return join(given)
