@@ -4,7 +4,6 @@ import importlib.util
 import logging
 import math
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -21,23 +20,16 @@ Log = Callable[[int, Mapping[str, float]], None]
 
 @contextmanager
 def _tensorboard(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
-    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-    from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-    writer = EventFileWriter(str(Path(header.run_dir) / "tensorboard"), max_queue_size=1000, flush_secs=5)
+    from torch.utils.tensorboard import SummaryWriter
 
     def log(step: int, metrics: Mapping[str, float]) -> None:
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
-        writer.add_event(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
 
-    try:
-        # Makes TensorBoard forget the steps that an earlier try took after its last checkpoint.
-        restart = SessionLog(status=SessionLog.START)
-        writer.add_event(Event(wall_time=time.time(), step=header.first_step, session_log=restart))
+    # `purge_step` makes TensorBoard forget the steps that an earlier try took after its last checkpoint.
+    folder = str(Path(header.run_dir) / "tensorboard")
+    with SummaryWriter(folder, purge_step=header.first_step, max_queue=1000, flush_secs=5) as writer:
         yield log
-    finally:
-        writer.close()
 
 
 @contextmanager
