@@ -1,6 +1,7 @@
 """Makes labelled tensors look like CUDA's from Python, and passes on the devices that Python asks for."""
 
 from functools import wraps
+from inspect import isfunction
 
 import torch
 from torch.utils import _device
@@ -163,6 +164,8 @@ def install():
         "record_stream": _record_stream,
         "_make_wrapper_subclass": staticmethod(_make_wrapper_subclass),
     }.items():
+        if isfunction(replacement):
+            replacement.__name__ = name  # A subclass's __torch_function__ may go by it.
         setattr(torch.Tensor, name, replacement)
     storage_device = torch._C.StorageBase.device.__get__
     torch.UntypedStorage.device = property(
