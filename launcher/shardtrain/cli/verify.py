@@ -61,9 +61,7 @@ def _print_table(steps: list[Findings]) -> None:
                 *(f"{findings.norm.layout:.6f}", f"{findings.norm.difference:.1e}"),
                 *(f"{findings.zeros.layout}", f"{findings.zeros.layout - findings.zeros.plain}"),
                 f"{max(findings.updates.values()):.1e}",
-                f"{findings.gradients[worst]:.1e} {text.inert(worst)}",
+                f"{findings.gradients[worst]:.1e} {worst}",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        screen.print_line("  ".join(map(str.ljust, row, widths)).rstrip(), sys.stdout)
+    screen.print_line("\n".join(text.table(rows)), sys.stdout)

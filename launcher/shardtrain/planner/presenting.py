@@ -57,7 +57,7 @@ def forecast_lines(forecast: Forecast) -> Iterator[str]:
             moment = f"in {memory.moment}" if ranks else ""
             rows.append([ranks, place, *map(_size, by_kind), _size(sum(by_kind)), moment])
             ranks = ""
-    yield from _table(rows, left=(0, 1, len(KINDS) + 3))
+    yield from text.table(rows, right=range(2, len(KINDS) + 3))
     yield ""
     sent = max(forecast.sent, key=lambda by_axis: sum(by_axis.values()))
     if parts := ", ".join(f"{text.size(size)} {axis}" for axis, size in sent.items() if size):
@@ -81,7 +81,7 @@ def search_lines(candidates: Sequence[Candidate]) -> Iterator[str]:
                 " ".join(candidate.overrides),
             ]
         )
-    return _table(rows, left=(5,))
+    yield from text.table(rows, right=range(5))
 
 
 def _places(memory: RankMemory) -> Iterator[tuple[str, list[int]]]:
@@ -94,10 +94,3 @@ def _places(memory: RankMemory) -> Iterator[tuple[str, list[int]]]:
 
 def _size(num_bytes: int) -> str:
     return text.size(num_bytes) if num_bytes else "-"
-
-
-def _table(rows: list[list[str]], left: Sequence[int]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rich.cells import cell_len
 from rich.text import Text
 
 from shardtrain.core.errors import Refusal
@@ -82,13 +81,10 @@ def report_sweep(sweep_dir: Path, jobs: Sequence[SweepJob]) -> None:
 
 
 def _print_table(head: list[str], table: list[list[str]], rows: Sequence[_Row]) -> None:
-    lines = [[text.inert(" ".join(cell.split())) for cell in line] for line in (head, *table)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     styles = ["dim", *("red" if row.error else "" if i else "bold green" for i, row in enumerate(rows))]
     screen.print_line("", sys.stdout)
-    for line, style in zip(lines, styles, strict=True):
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
-        screen.print_line(Text("  ".join(padded).rstrip(), style), sys.stdout)
+    for line, style in zip(text.table([head, *table]), styles, strict=True):
+        screen.print_line(Text(line, style), sys.stdout)
     for row in rows:
         if row.error:
             screen.print_line(f"\nJob {row.folder}: {row.error}", sys.stdout)

@@ -2,7 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 # Control codes other than tab and newline, text-direction overrides, and undecodable bytes of file names.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -12,6 +16,16 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 def inert(text: str) -> str:
     """Spells out every character that a terminal would act on."""
     return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """One line a row, never wrapped or cut. The columns numbered in `right` are aligned right."""
+    columns = (Column(justify="right" if i in right else "left") for i in range(len(rows[0])))
+    grid = Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(inert(" ".join(cell.split()))) for cell in row))
+    lines = Console(width=10**6).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 def count(number: float) -> str:
