@@ -7,12 +7,12 @@ import math
 import os
 import shlex
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.utils import get_args_parser
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -33,6 +33,8 @@ from shardtrain.run import folder as run_folder
 
 log = logging.getLogger(__name__)
 
+_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
 
 def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
     """Does what the command does with these overrides, and returns the run's summary.
@@ -40,10 +42,10 @@ def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
     A fault raises an exception with the message that the command would print.
     """
     flags = parse_flags(shlex.split(overrides) if isinstance(overrides, str) else list(overrides))
-    if flags.multirun:
-        raise Refusal("train() runs one job. To sweep, call it in a loop.")
     with logging_to(None, visible=is_leader()), composing(_folders(flags), flags.config_name) as composer:
-        return _single(composer, flags.overrides)
+        if (composed := _compose(composer, flags)).hydra.mode == RunMode.MULTIRUN:
+            raise Refusal("train() runs one job. To sweep, call it in a loop.")
+        return _single(composer, flags.overrides, composed)
 
 
 def main(arguments: list[str]) -> int:
@@ -55,19 +57,33 @@ def main(arguments: list[str]) -> int:
         with composer.refusing(flags.overrides):
             if _inform(composer, flags):
                 return 0
-        if (
-            flags.multirun
-            or composer.hydra.get_mode(composer.config_name, flags.overrides) == RunMode.MULTIRUN
-        ):
-            return _sweep(composer, flags.overrides)
-        _single(composer, flags.overrides)
+        composed = _compose(composer, flags)
+        if composed.hydra.mode == RunMode.MULTIRUN:
+            return _sweep(composer, flags.overrides, composed)
+        _single(composer, flags.overrides, composed)
     return 0
 
 
-def _single(composer: Composer, overrides: list[str]) -> dict[str, Any]:
+def _compose(composer: Composer, flags: argparse.Namespace) -> DictConfig:
+    with together():
+        if flags.multirun:
+            return composer.compose([*flags.overrides, "hydra.mode=MULTIRUN"], RunMode.MULTIRUN)
+        try:
+            return composer.compose(flags.overrides)
+        except Refusal:
+            # Overrides with several values are right if `hydra.mode` asks for a sweep in place of -m.
+            with suppress(Refusal):
+                if (
+                    composed := composer.compose(flags.overrides, RunMode.MULTIRUN)
+                ).hydra.mode == RunMode.MULTIRUN:
+                    return composed
+            raise
+
+
+def _single(composer: Composer, overrides: list[str], composed: DictConfig) -> dict[str, Any]:
     # Before Hydra makes the run's folder, so that a typo leaves nothing behind.
     with logging_to(None, visible=False), together():
-        check_job(composer.load(overrides))
+        check_job(composer.load(overrides, composed))
     warm_up()
 
     def task(job: DictConfig) -> dict[str, Any] | ShardtrainError:
@@ -78,7 +94,7 @@ def _single(composer: Composer, overrides: list[str]) -> dict[str, Any]:
 
     try:
         with composer.refusing(overrides):
-            result = composer.hydra.run(composer.config_name, task, overrides).return_value
+            result = composer.run(composed, task)
     except OSError as error:
         raise Refusal(
             f"Cannot write {error.filename}: {error.strerror}. Choose another hydra.run.dir."
@@ -88,7 +104,7 @@ def _single(composer: Composer, overrides: list[str]) -> dict[str, Any]:
     return dict(result)
 
 
-def _sweep(composer: Composer, overrides: list[str]) -> int:
+def _sweep(composer: Composer, overrides: list[str], composed: DictConfig) -> int:
     jobs: list[SweepJob] = []
     statuses: list[int] = []
     folders: list[Path] = []
@@ -118,8 +134,8 @@ def _sweep(composer: Composer, overrides: list[str]) -> int:
 
     try:
         with composer.refusing(overrides):
-            check_sweep_folder(composer.compose(overrides, RunMode.MULTIRUN))
-            composer.hydra.multirun(composer.config_name, task, [*overrides, "hydra.mode=MULTIRUN"])
+            check_sweep_folder(composed)
+            composer.run(composed, task)
     except SystemExit as stop:
         raise stop.__cause__ or stop from None
     finally:
@@ -146,7 +162,9 @@ def _run(composer: Composer, job: DictConfig) -> dict[str, Any]:
 
 def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
     """Answers Hydra's flags that only show something."""
-    hydra, name = composer.hydra, composer.config_name
+    # This object's class is private, but outside @hydra.main nothing public answers these flags.
+    hydra, name = GlobalHydra.instance().hydra, composer.config_name
+    assert hydra is not None
     if flags.help:
         with redirect_stdout(io.StringIO()) as text:
             hydra.app_help(name, _parser(), flags)
@@ -170,27 +188,39 @@ def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
 
 
 def _parser() -> argparse.ArgumentParser:
-    # Python 3.14 checks each help text as it is added, and one of Hydra's is not a string.
-    check = getattr(argparse.ArgumentParser, "_check_help", None)
-    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    try:
-        parser: argparse.ArgumentParser = get_args_parser()
-    finally:
-        argparse.ArgumentParser._check_help = check  # type: ignore[attr-defined]
+    """Hydra's flags. Its own parser is private, and fails on Python 3.14."""
+    parser = argparse.ArgumentParser("shardtrain", add_help=False)
+    add = parser.add_argument
+    add("overrides", nargs="*", help="key=value, with dots for nested keys")
+    add("--help", "-h", action="store_true", help="Show the commands, groups and settings")
+    add("--hydra-help", action="store_true", help="Show this list")
+    add("--version", action="store_true", help="Show shardtrain's version")
+    add("--cfg", "-c", choices=["job", "hydra", "all"], help="Show the config: job, hydra or all")
+    add("--resolve", action="store_true", help="With --cfg, fill in the interpolations")
+    add("--package", "-p", help="With --cfg, show only this section")
+    add("--info", "-i", nargs="?", const="all", choices=_TOPICS, help=f"Show: {', '.join(_TOPICS)}")
+    add("--run", "-r", action="store_true", help="Run one job, which is the default")
+    add("--multirun", "-m", action="store_true", help="Run a sweep")
+    add(
+        "--shell-completion",
+        "-sc",
+        action="store_true",
+        help='For bash: eval "$(shardtrain -sc install=bash)"',
+    )
+    add("--config-dir", "-cd", help="A folder with your own recipes and group options")
+    add("--config-path", "-cp", help="Another such folder")
+    add("--config-name", "-cn", help="A base config to use in place of train.yaml")
     return parser
 
 
 def parse_flags(arguments: list[str]) -> argparse.Namespace:
-    shows_version = "--version" in arguments
-    flags, unknown = _parser().parse_known_args([word for word in arguments if word != "--version"])
-    # Overrides may stand on either side of a flag.
-    flags.overrides += [word for word in unknown if not word.startswith("-")]
-    for word in unknown:
+    flags, unknown = _parser().parse_known_args(arguments)
+    for word in unknown:  # Overrides may stand on either side of a flag.
+        if word.startswith("--experimental-rerun"):
+            raise Refusal("--experimental-rerun would load a pickle. Use `shardtrain resume RUN`.")
         if word.startswith("-"):
             raise Refusal(f"{word} is not a flag. Settings are written key=value; --help lists them.")
-    if flags.experimental_rerun:
-        raise Refusal("--experimental-rerun would load a pickle. Use `shardtrain resume RUN`.")
-    flags.version = shows_version
+    flags.overrides += unknown
     return flags
 
 

@@ -8,18 +8,23 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cache
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import yaml
-from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import initialize
+
+# Private, but the only way to build the HydraContext that `run_job` and every sweeper take. The public
+# @hydra.main would read sys.argv, compose twice, make the run's folder before any check, and exit.
+from hydra._internal.callbacks import Callbacks
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.utils import configure_log, run_job
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -47,24 +52,40 @@ def unreadable_override(override: str) -> Refusal:
 
 @dataclass(frozen=True)
 class Composer:
-    hydra: Hydra
+    loader: ConfigLoader
     config_name: str
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.refusing(overrides):
-            return self.hydra.compose_config(self.config_name, list(overrides), mode)
+            return self.loader.load_configuration(self.config_name, list(overrides), mode)
 
-    def load(self, overrides: Sequence[str]) -> Config:
-        """For commands that start no Hydra job."""
-        composed = self.compose(overrides)
+    def load(self, overrides: Sequence[str], composed: DictConfig | None = None) -> Config:
+        """The checked config, outside any Hydra job. `composed` saves composing the overrides again."""
+        composed = composed or self.compose(overrides)
         job = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
         return self.config(job, overrides, os.getcwd())
+
+    def run(self, composed: DictConfig, task: TaskFunction) -> Any:
+        """Runs `task` as a Hydra job, or for a sweep as many, between the user's Hydra callbacks."""
+        configure_log(composed.hydra.hydra_logging, composed.hydra.verbose)
+        context = HydraContext(self.loader, callbacks := Callbacks(composed))
+        if composed.hydra.mode == RunMode.MULTIRUN:
+            callbacks.on_multirun_start(composed, config_name=self.config_name)
+            plugins, overrides = Plugins.instance(), OmegaConf.to_container(composed.hydra.overrides.task)
+            sweeper = plugins.instantiate_sweeper(hydra_context=context, task_function=task, config=composed)
+            sweeper.sweep(cast(list[str], overrides))
+            return callbacks.on_multirun_end(composed, config_name=self.config_name)
+        composed.hydra.mode = RunMode.RUN
+        callbacks.on_run_start(composed, config_name=self.config_name)
+        job = run_job(task, composed, "hydra.run.dir", None, context)
+        callbacks.on_run_end(composed, config_name=self.config_name, job_return=job)
+        return job.return_value
 
     def config(self, job: DictConfig, overrides: Sequence[str], folder: str) -> Config:
         values = resolved(job)
         for override in overrides:
             if key_of(override) in GROUPS and not override.startswith("~"):
-                self._drop_strays(values, key_of(override), override.partition("=")[2], overrides)
+                self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
         adopt_pretrained(values, {key_of(o): o.partition("=")[2] for o in overrides}, folder)
         return parse(values, folder)
 
@@ -74,7 +95,7 @@ class Composer:
             yield
         except MissingConfigException as error:
             group, _, option = str(error.missing_cfg_file).rpartition("/")
-            choices = self.hydra.config_loader.get_group_options(group)
+            choices = self.loader.get_group_options(group)
             raise Refusal(
                 f"There is no {group or 'config'} named {option}. {suggest(option, choices)}"
             ) from error
@@ -104,26 +125,29 @@ class Composer:
             )
         return refusal
 
-    def _drop_strays(self, values: dict[str, Any], group: str, option: str, overrides: Sequence[str]) -> None:
+    def _drop_misfits(
+        self, values: dict[str, Any], group: str, option: str, overrides: Sequence[str]
+    ) -> None:
         """A recipe tunes one option of a group. What does not fit the option chosen on top is left out."""
-        loaded = self.hydra.config_loader.repository.load_config(f"{group}/{option}")  # type: ignore[attr-defined]
-        if loaded is None or loaded.defaults_list:
+        path = f"{group}/{option}"
+        source = next((source for source in self.loader.get_sources() if source.is_config(path)), None)
+        if source is None:
             return
-        own: Any = OmegaConf.to_container(loaded.config)
+        own: Any = OmegaConf.to_container(source.load_config(path).config)
         section, explicit = values[group], {".".join(key_of(o).split(".")[:2]) for o in overrides}
-        if f"{group}._target_" not in explicit and own.get("_target_") == "???":
+        if own.get("defaults") or (f"{group}._target_" not in explicit and own.get("_target_") == "???"):
             return
-        strays = [
+        misfits = [
             key
             for key, value in section.items()
             if f"{group}.{key}" not in explicit and (key not in own or not _same_form(own[key], value))
         ]
-        for key in strays:
+        for key in misfits:
             section[key] = own.get(key)
             if key not in own:
                 del section[key]
-        if strays:
-            names = ", ".join(f"{group}.{key}" for key in strays)
+        if misfits:
+            names = ", ".join(f"{group}.{key}" for key in misfits)
             log.warning(f"{group}={option} does not take the recipe's {names}; left out.")
 
 
@@ -133,26 +157,36 @@ def _same_form(default: Any, value: Any) -> bool:
     return default is None or len(lengths) == 1
 
 
+class _SearchPath(SearchPathPlugin):
+    """Hydra makes its plugins with no arguments, so the folders are set on the class while it starts."""
+
+    folders: ClassVar[Sequence[str]] = ()
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.folders:
+            search_path.append("shardtrain", f"file://{folder}")
+
+
 @contextmanager
 def composing(user_folders: Sequence[str] = (), config_name: str | None = None) -> Iterator[Composer]:
     """A file in one of `user_folders` wins over ours of the same name."""
-    search_path = create_config_search_path(None)
     for folder in user_folders:
         if not os.path.isdir(folder):
             raise Refusal(f"The config folder {folder} does not exist. Check --config-dir.")
-    for folder in (*map(os.path.abspath, user_folders), str(shipped("conf")), str(shipped("recipes"))):
-        search_path.prepend("shardtrain", f"file://{folder}", SearchPathQuery(provider="schema"))
     ConfigStore.instance().store("settings", asdict(Settings()), provider="shardtrain")
     ConfigStore.instance().store("text", asdict(TextSettings()), group="data", provider="shardtrain")
-    OmegaConf.register_new_resolver("new_run_name", cache(_new_run_name), replace=True)
+    # Hydra hands the cache on to a sweep's jobs, so they all get the same name.
+    OmegaConf.register_new_resolver("new_run_name", _new_run_name, replace=True, use_cache=True)
+    Plugins.instance().register(_SearchPath)
+    _SearchPath.folders = [*map(os.path.abspath, user_folders), str(shipped("conf")), str(shipped("recipes"))]
     # `shardtrain.train` may be called from inside the user's own Hydra app.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
-    version.setbase("1.3")
     try:
-        yield Composer(Hydra.create_main_hydra2("shardtrain", search_path), config_name or "train")
+        initialize(config_path=None, job_name="shardtrain", version_base="1.3")
+        yield Composer(GlobalHydra.instance().config_loader(), config_name or "train")
     finally:
-        GlobalHydra.instance().hydra = outer
+        GlobalHydra.instance().hydra, _SearchPath.folders = outer, ()
 
 
 def _new_run_name() -> str:
