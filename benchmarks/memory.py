@@ -21,7 +21,7 @@ from shardtrain.config.compose import composing
 from shardtrain.core.rank import Rank
 from shardtrain.launch import job
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 
 MAX_ERROR = 0.05
 STATE_MODEL, PEAK_MODEL = model("gpt2", 4, 256, 8192, 16), model("gpt2", 12, 768, 8192, 8)
@@ -37,15 +37,14 @@ def formula(stage: int, ranks: int, weights: int, gradients: int, optimizer: int
 
 def held_between_steps(request: Request, rank: Rank) -> float:
     """Every tensor alive in the fullest rank, in bytes a parameter. The engine's own account is not used."""
-    mesh = build_mesh(request)
-    with assembled(request, mesh, rank.device) as assembly:
+    with build_trainer(request, rank.device) as trainer:
         for _ in range(2):
-            assembly.trainer.attempt()
+            trainer.attempt()
         gc.collect()
         tensors = (value for value in gc.get_objects() if issubclass(type(value), torch.Tensor))
         storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
-        held = mesh.world.all_gather_objects(sum(storage.nbytes() for storage in storages))
-        return max(held) / assembly.trainer.model.num_parameters
+        held = trainer.mesh.world.all_gather_objects(sum(storage.nbytes() for storage in storages))
+        return max(held) / trainer.model.num_parameters
 
 
 def measure_state(overrides: list[str]) -> float:

@@ -3,6 +3,7 @@ defaults:
   - settings  # seed, parallel, trainer, clip, scaler, lookahead and checkpoint, from the typed schema
   - model: gpt2
   - data: text
+  - objective: auto
   - optimizer: adamw
   - lr_schedule: cosine
   - override hydra/job_logging: none

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from shardtrain.cli.train import train
     from shardtrain.core.layout import Layout
     from shardtrain.core.plan import Plan
+    from shardtrain.objectives.base import Objective
     from shardtrain.ops import clip_grad_norm_, clip_grad_value_, count_zeros, grad_stats
     from shardtrain.precision.optimizer import MixedPrecisionOptimizer
     from shardtrain.precision.scaler import LossScaler
@@ -15,6 +16,7 @@ __all__ = [
     "Layout",
     "LossScaler",
     "MixedPrecisionOptimizer",
+    "Objective",
     "Plan",
     "clip_grad_norm_",
     "clip_grad_value_",
@@ -28,6 +30,7 @@ _HOMES = {
     "Layout": "core.layout",
     "LossScaler": "precision.scaler",
     "MixedPrecisionOptimizer": "precision.optimizer",
+    "Objective": "objectives.base",
     "Plan": "core.plan",
     "clip_grad_norm_": "ops",
     "clip_grad_value_": "ops",

@@ -11,17 +11,20 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.corpus import load_tokenizer, prepare
-from shardtrain.data.loader import Loader, text_datasets
+from shardtrain.data.loader import Loader, TextSamples, text_datasets
 from shardtrain.data.order import Permutation
 from shardtrain.data.settings import TextSettings
+from shardtrain.objectives.built_in import CausalLM, ModelLoss
 
 LAYOUTS = [(1, 12), (1, 1), (2, 3), (3, 2), (4, 1)]
 
 
 def loaders(dataset, dp=1, micro_batch_size=1, **options):
     options = {"seed": 0, "shuffle": True, "batch_size": 12} | options
+    objective = CausalLM() if isinstance(dataset, TextSamples) else ModelLoss()
     return [
-        Loader(dataset, micro_batch_size=micro_batch_size, data=Axis(dp, r), **options) for r in range(dp)
+        Loader(dataset, objective, micro_batch_size=micro_batch_size, data=Axis(dp, r), **options)
+        for r in range(dp)
     ]
 
 
@@ -63,10 +66,10 @@ def test_a_permutation_is_even_and_needs_no_table():
 def test_unshuffled_samples_are_windows_in_order_that_wrap_around():
     train, val = counting(32, val_fraction=0.3)
     (micro,) = loaders(train, 1, 3, batch_size=3, shuffle=False)[0].batch(4)
-    assert micro.inputs["input_ids"].tolist() == [[16, 17, 18, 19], [0, 1, 2, 3], [4, 5, 6, 7]]
-    assert torch.equal(micro.targets, micro.inputs["input_ids"] + 1)
-    assert (micro.num_targets, micro.first_sample, micro.targets.dtype) == (12, 4, torch.int64)
-    assert val.micro_batch(range(len(val)), 2, 0).targets.tolist() == [[23, 24, 25, 26], [27, 28, 29, 30]]
+    assert micro.entries["input_ids"].tolist() == [[16, 17, 18, 19], [0, 1, 2, 3], [4, 5, 6, 7]]
+    assert torch.equal(micro.entries["targets"], micro.entries["input_ids"] + 1)
+    assert (micro.num_targets, micro.first_sample, micro.entries["targets"].dtype) == (12, 4, torch.int64)
+    assert val.rows(range(len(val)), 2)["targets"].tolist() == [[23, 24, 25, 26], [27, 28, 29, 30]]
 
 
 def test_each_epoch_has_every_sample_once_in_a_new_order():
@@ -74,7 +77,7 @@ def test_each_epoch_has_every_sample_once_in_a_new_order():
 
     def epochs(seed):
         (micro,) = loaders(train, 1, 60, batch_size=60, seed=seed)[0].batch(0)
-        return (micro.inputs["input_ids"][:, 0] // 4).view(3, 20).tolist()
+        return (micro.entries["input_ids"][:, 0] // 4).view(3, 20).tolist()
 
     orders = epochs(0) + epochs(1)
     assert all(sorted(order) == list(range(20)) for order in orders)
@@ -83,7 +86,10 @@ def test_each_epoch_has_every_sample_once_in_a_new_order():
 
 @pytest.mark.parametrize(("dp", "micro_batch_size"), LAYOUTS)
 def test_a_batch_depends_on_its_position_alone(dp, micro_batch_size):
-    cases = [(counting(81)[0], lambda m: m.targets), (Noisy(), lambda m: m.inputs["nested"]["noise"])]
+    cases = [
+        (counting(81)[0], lambda m: m.entries["targets"]),
+        (Noisy(), lambda m: m.entries["nested"]["noise"]),
+    ]
     for dataset, values in cases:
         (stream,) = loaders(dataset, 1, 60, batch_size=60)[0].batch(0)
         ranks = loaders(dataset, dp, micro_batch_size)
@@ -104,14 +110,14 @@ def test_evaluation_counts_each_sample_once(dp, micro_batch_size, limit, expecte
         return in_order(batch for batches in by_rank for batch in batches)
 
     micros = evaluated(counting(69)[0])
-    assert {m.targets.shape for m in micros} == {(micro_batch_size, 4)}
-    targets = torch.cat([m.targets for m in micros])
+    assert {m.entries["targets"].shape for m in micros} == {(micro_batch_size, 4)}
+    targets = torch.cat([m.entries["targets"] for m in micros])
     assert targets[targets != IGNORED].tolist() == [4 * index + n for index in expected for n in (1, 2, 3, 4)]
     assert sum(m.num_targets for m in micros) == 4 * len(expected)
 
     micros = evaluated(Noisy())
-    assert all(len(m.inputs["index"]) for m in micros)
-    assert [index for m in micros if m.num_targets for index in m.inputs["index"].tolist()] == list(expected)
+    assert all(len(m.entries["index"]) for m in micros)
+    assert [index for m in micros if m.num_targets for index in m.entries["index"].tolist()] == list(expected)
     assert sum(m.num_targets for m in micros) == sum(index + 1 for index in expected)
 
 
@@ -119,9 +125,7 @@ def test_a_users_batch_is_weighted_by_num_targets_or_else_by_samples():
     def first(dataset, **options):
         return loaders(dataset, 1, 3, shuffle=False, **options)[0].batch(0)[0]
 
-    assert (first(Noisy()).num_targets, set(first(Noisy()).inputs)) == (6, {"index", "nested"})
-    assert first(Noisy(), pass_num_targets=True).inputs["num_targets"].tolist() == [1, 2, 3]
-    assert (first([{"x": 1.0}]).num_targets, first([{"x": 1.0}]).targets) == (3, None)
+    assert (first(Noisy()).num_targets, first([{"x": 1.0}]).num_targets) == (6, 3)
 
 
 @pytest.mark.parametrize(
@@ -152,9 +156,9 @@ def paired(pairs, **settings):
 def shown(dataset):
     """Each sample's inputs and targets: $ ends a text, _ is padding, and . does not count."""
     micro = dataset.micro_batch(range(len(dataset)), len(dataset), 0)
-    assert micro.num_targets == (micro.targets != IGNORED).sum()
+    assert micro.num_targets == (micro.entries["targets"] != IGNORED).sum()
     signs = {255: "$", 0: "_", IGNORED: "."}
-    rows = torch.stack([micro.inputs["input_ids"], micro.targets], 1).tolist()
+    rows = torch.stack([micro.entries["input_ids"], micro.entries["targets"]], 1).tolist()
     return [tuple("".join(signs.get(token) or chr(token) for token in side) for side in row) for row in rows]
 
 
@@ -204,6 +208,6 @@ def test_a_prompt_has_the_tokens_that_sampling_will_give_it():
     corpus, train, _ = paired([("say some", "thing nice"), ("something", " something")] * 9, tokenizer="bpe")
     tokenizer = load_tokenizer(corpus.tokenizer_folder)
     micro = train.micro_batch([0], 1, 0)
-    prompt, targets = tokenizer.encode("say some"), micro.targets[0].tolist()
-    assert micro.inputs["input_ids"][0, : len(prompt)].tolist() == prompt
+    prompt, targets = tokenizer.encode("say some"), micro.entries["targets"][0].tolist()
+    assert micro.entries["input_ids"][0, : len(prompt)].tolist() == prompt
     assert tokenizer.decode([token for token in targets if token != IGNORED]) == "thing nice<|endoftext|>"

@@ -8,6 +8,7 @@ import torch
 from pretrained.tiny import CONTEXT, fine_tuning, save_tiny, write_text
 from shardtrain.inference.generation import Sampling, generate
 from shardtrain.models.attention import KeyValues
+from shardtrain.models.specs import BuiltInSpec, ModelSpec
 from support.runs import plain_model, request_for
 
 CASES = {
@@ -51,10 +52,10 @@ def test_generation_reads_each_token_once_and_then_slides(pair):
     prompt = list(expected)
     for _ in range(10):
         expected.append(int(pair[1](torch.tensor([expected[-CONTEXT:]])).logits[0, -1].argmax()))
-    for model in pair:
+    for spec, model in zip((BuiltInSpec("", 2, 4, 24, CONTEXT), ModelSpec()), pair, strict=True):
         lengths = []
         with model.register_forward_pre_hook(lambda _, args, seen=lengths: seen.append(args[0].size(1))):
-            assert prompt + list(islice(generate(model, prompt, CONTEXT, GREEDY), 10)) == expected
+            assert prompt + list(islice(generate(spec, model, prompt, CONTEXT, GREEDY), 10)) == expected
         assert lengths == [CONTEXT - 6, *[1] * 6, *[CONTEXT] * 3]
 
 
@@ -72,6 +73,6 @@ class Constant(torch.nn.Module):
     [(1, None, [1, 2, 4, 8]), (0.5, 2, [0, 0, 16, 64]), (1e-320, 50, [0, 0, 0, 1])],
 )
 def test_draws_follow_the_logits_of_real_tokens(temperature, top_k, odds):
-    drawn = list(islice(generate(Constant(), [0], 4, Sampling(temperature, top_k, 1, 4)), 1500))
+    drawn = list(islice(generate(ModelSpec(), Constant(), [0], 4, Sampling(temperature, top_k, 1, 4)), 1500))
     shares = [drawn.count(token) / len(drawn) for token in range(5)]
     assert shares == pytest.approx([*(odd / sum(odds) for odd in odds), 0], abs=0.04)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
 from shardtrain.planner.forecast import KINDS, PLACES
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import request_for
 
@@ -52,8 +52,8 @@ def counting(sent):
 def observe(requests):
     results = []
     for request in requests:
-        with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-            trainer, sent = assembly.trainer, Counter()
+        with build_trainer(request, torch.device("cpu")) as trainer:
+            sent = Counter()
             trainer.attempt()
             patches = [patch for patch in counting(sent) if patch.start()]
             trainer.attempt()
@@ -91,10 +91,10 @@ def test_state_buckets_and_traffic_are_those_of_real_ranks(small, forecast_of, t
 
 def allocated_in_a_step(request, trace):
     """The allocator's own record of the most that a step holds beyond the lasting state."""
-    with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-        assembly.trainer.attempt()
+    with build_trainer(request, torch.device("cpu")) as trainer:
+        trainer.attempt()
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-            assembly.trainer.attempt()
+            trainer.attempt()
     profiler.export_chrome_trace(str(trace))
     events = [
         event["args"] for event in json.loads(trace.read_text())["traceEvents"] if event["name"] == "[memory]"

@@ -8,6 +8,7 @@ from shardtrain.core.rank import Rank
 from shardtrain.planner import memory_warning
 from shardtrain.planner.capacity import host_memory
 from shardtrain.run import builders
+from shardtrain.training.main import train_rank
 from support.ranks import on_ranks
 from support.runs import request_for
 
@@ -32,7 +33,7 @@ def test_a_gpu_that_is_too_small_is_named(small):
 
 
 def test_a_small_run_is_not_forecast(small):
-    with mock.patch.object(memory_warning, "Planner", side_effect=AssertionError):
+    with mock.patch.object(memory_warning, "Forecaster", side_effect=AssertionError):
         assert shortage(small, ["a"], GIB, None) is None
 
 
@@ -79,7 +80,7 @@ def train_with(request, limit):
         mock.patch.object(memory_warning, "log") as log,
     ):
         logging.disable()
-        summary = memory_warning.train_rank(request, Rank(torch.device("cpu")))
+        summary = train_rank(request, Rank(torch.device("cpu")))
     return log.warning.call_count, summary["loss"]
 
 

@@ -7,14 +7,13 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from shardtrain.models.settings import FOREIGN
 
 from pretrained.tiny import CONTEXT, edit_config, fine_tuning, save_tiny, write_text
 from shardtrain.cli import verify
 from shardtrain.config import compose
-from shardtrain.config.adoption import fetch_pretrained
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf import architectures
-from shardtrain.models.settings import FOREIGN
 from shardtrain.report.console import logging_to
 from shardtrain.verify import shrink
 from support.runs import plain_model, request_for
@@ -27,7 +26,7 @@ def config_for(*overrides):
 
 def start(folder, *overrides):
     request = request_for([*fine_tuning(folder, write_text(folder)), *overrides])
-    fetch_pretrained(request.config)
+    request.config.model.fetch()
     return plain_model(request)
 
 

@@ -8,7 +8,7 @@ from pretrained.tiny import fine_tuning, plain_sgd, save_tiny, write_text
 from shardtrain.core.layout import Layout
 from shardtrain.models.hf import importing
 from shardtrain.run.builders import build_model
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import TOLERANCES, plain_model, request_for, train_here
 
@@ -87,8 +87,8 @@ def test_only_a_rectangle_is_read_and_no_model_is_built_whole(tmp_path, monkeypa
 def test_rotary_frequencies_stay_exact_in_fp16(tmp_path):
     theirs = save_tiny(tmp_path, "qwen2")
     request = request_for([*fine_tuning(tmp_path, write_text(tmp_path)), "trainer.precision=fp16"])
-    with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-        ours = assembly.trainer.buffers()["model.rotary_emb.inv_freq"]
+    with build_trainer(request, torch.device("cpu")) as trainer:
+        ours = trainer.buffers()["model.rotary_emb.inv_freq"]
     assert ours.dtype == torch.float32
     assert torch.equal(ours, theirs.model.rotary_emb.inv_freq)
 

@@ -24,7 +24,7 @@ def three_steps(run_dir, loggers=(), **changes):
         for step in (1, 2, 3):
             reporter.step(record(step))
             assert read_metrics(run_dir)[-1]["step"] == step
-        reporter.validation(3, 2.5)
+        reporter.validation(3, {"val_loss": 2.5})
 
 
 def test_metrics_have_the_documented_fields(tmp_path):
@@ -124,7 +124,7 @@ def test_tensorboard_reads_one_curve_after_a_resume(tmp_path):
     three_steps(tmp_path, ["tensorboard"])
     with Reporter(header(tmp_path, first_step=3), ["tensorboard"], {}) as reporter:
         reporter.step(record(3, loss=1.0))
-        reporter.validation(3, 2.0)
+        reporter.validation(3, {"val_loss": 2.0})
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(1, 10), (2, 5), (3, 1)]
     assert [(event.step, event.value) for event in events.Scalars("val_loss")] == [(3, 2)]

@@ -20,7 +20,7 @@ _CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "pytest",
         "shardtrain.config.compose",
-        "shardtrain.training.assembly",
+        "shardtrain.training.main",
         "shardtrain.parallel.pipeline.schedule",
     ]
 )

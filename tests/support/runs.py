@@ -13,7 +13,7 @@ from shardtrain.config.compose import composing
 from shardtrain.core.layout import Layout
 from shardtrain.run import builders
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 
 TOLERANCES = {"fp32": (1e-5, 1e-4), "fp16": (1e-2, 1e-2), "bf16": (5e-2, 5e-2)}
 VOCAB_SIZE, SEQ_LEN = 53, 12
@@ -66,13 +66,17 @@ def request_for(overrides, folder="."):
 
 def train_here(request, steps):
     """On each rank: the records of the real updates, the validation loss, and the final masters."""
-    with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-        trainer, records = assembly.trainer, []
+    with build_trainer(request, torch.device("cpu")) as trainer:
+        records = []
         for _ in range(steps + 20):
             if trainer.step < steps:
                 records.append(trainer.attempt()[0])
         weights = {name: weight.numpy() for name, weight in trainer.optimizer.whole_weights().items()}
-        return [record for record in records if not record.skipped], assembly.validate(), weights
+        return (
+            [record for record in records if not record.skipped],
+            trainer.validate(request.config.trainer.eval_samples)["val_loss"],
+            weights,
+        )
 
 
 def plain_model(request):

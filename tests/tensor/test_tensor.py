@@ -14,7 +14,7 @@ from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters
 from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.parallel.tensor.split import split_tensors
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import SGD, request_for, small_model, train_here, write_tokens
 
@@ -50,11 +50,11 @@ def test_dropout_agrees_only_where_activations_are_replicated(sequence, tmp_path
         def draw(place):
             return lambda *_: found[place].append(torch.rand(1).item())
 
-        with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-            for block in assembly.trainer.model.roots[0].blocks:
+        with build_trainer(request, torch.device("cpu")) as trainer:
+            for block in trainer.model.roots[0].blocks:
                 block.attention.qkv.register_forward_hook(draw("inside"))
                 block.attention.register_forward_hook(draw("outside"))
-            assembly.trainer.attempt()
+            trainer.attempt()
         return found
 
     ranks = on_ranks(4, draws)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardtrain.precision.outcome import Verdict
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import SGD, request_for, small_model, write_tokens
 from support.user_models import Regression, Targets
@@ -30,14 +30,14 @@ def regression(counts, losses, layout):
 
 def run(request, function):
     def on_rank():
-        with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-            return function(assembly)
+        with build_trainer(request, torch.device("cpu")) as trainer:
+            return function(trainer)
 
     return on_ranks(request.arrangement.world_size, on_rank)
 
 
 def attempts(count):
-    return lambda assembly: [assembly.trainer.attempt() for _ in range(count)]
+    return lambda trainer: [trainer.attempt() for _ in range(count)]
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,10 @@ def test_a_bad_batch_is_dropped_on_every_rank_and_leaves_the_scale_alone(layout)
 
 def test_five_validation_samples_on_two_ranks_count_once_each():
     request = regression([1] * 10, [0] * 5 + [1, 4, 9, 16, 25], "parallel.dp=2 data.val_fraction=0.5")
-    assert run(request, lambda assembly: assembly.validate()) == [pytest.approx(11)] * 2
+    assert (
+        run(request, lambda trainer: trainer.validate(request.config.trainer.eval_samples)["val_loss"])
+        == [pytest.approx(11)] * 2
+    )
 
 
 def test_an_overflow_runs_the_same_batch_again_with_the_same_dropout(tokens):
@@ -109,8 +112,8 @@ def test_a_weight_tied_across_stages_counts_once_and_stays_equal(tokens):
         [*small_model(tokens), "model.vocab_size=80", "model.width=10", "model.num_heads=1", "parallel.pp=2"]
     )
 
-    def inject(assembly):
-        optimizer = assembly.trainer.optimizer
+    def inject(trainer):
+        optimizer = trainer.optimizer
         tied = next(p for p in optimizer.parameters if p.shape == (80, 10))
         tied.grad = torch.full_like(tied, 0.5)
         return optimizer.get_grad_norm(), optimizer.step(), tied.tolist()
@@ -127,8 +130,8 @@ def test_norms_and_clipping_are_global(layout, norm_type, norm, tokens):
     settings = ["optimizer=sgd", "optimizer.weight_decay=0", "clip.max_norm=1", f"clip.norm_type={norm_type}"]
     request = request_for([*small_model(tokens), *settings, layout])
 
-    def inject(assembly):
-        optimizer, trainer = assembly.trainer.optimizer, assembly.trainer
+    def inject(trainer):
+        optimizer = trainer.optimizer
         values = {"blocks.0.mlp_norm.bias": 3, "blocks.3.mlp.up.bias": 4 * (trainer.mesh.tensor.rank == 0)}
         chosen = {
             p: values[s.layout.name] for p, s in optimizer.store.shards.items() if s.layout.name in values

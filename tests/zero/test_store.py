@@ -11,7 +11,7 @@ from shardtrain import Layout, MixedPrecisionOptimizer
 from shardtrain.core.axis import Axis
 from shardtrain.core.mesh import Mesh
 from shardtrain.parallel.zero.partition import Partition
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import request_for, small_model, write_tokens
 
@@ -75,8 +75,8 @@ def test_reduction_overlaps_backward_and_little_is_alive_at_once(zero, tmp_path)
     def watch():
         exchanges, samples, exchange = [], [], Axis.start_exchange
         Axis.start_exchange = lambda *args: exchanges.append(1) or exchange(*args)
-        with assembled(request, build_mesh(request), torch.device("cpu")) as assembly:
-            buckets = assembly.trainer.optimizer.store.buckets
+        with build_trainer(request, torch.device("cpu")) as trainer:
+            buckets = trainer.optimizer.store.buckets
 
             def sample(*_):
                 full_gradients = sum(bucket.gradients.full is not None for bucket in buckets)
@@ -87,11 +87,11 @@ def test_reduction_overlaps_backward_and_little_is_alive_at_once(zero, tmp_path)
                 sample()
                 output.register_hook(sample)
 
-            assembly.trainer.attempt()
+            trainer.attempt()
             exchanges.clear()
-            for block in assembly.trainer.model.roots[0].blocks:
+            for block in trainer.model.roots[0].blocks:
                 block.mlp.register_forward_hook(hook)
-            assembly.trainer.attempt()
+            trainer.attempt()
             return len(buckets), len(exchanges), samples
 
     num_buckets, num_exchanges, samples = on_ranks(2, watch)[0]

@@ -1,6 +1,5 @@
 """`shardtrain eval RUN [--data PATH] [--json]`."""
 
-import json
 import logging
 import math
 import os
@@ -15,13 +14,15 @@ from shardtrain.config.schema import Config, Parallel
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import find, format_of
 from shardtrain.data.settings import TextSettings
+from shardtrain.objectives.settings import CAUSAL_LM
 from shardtrain.report import screen, text
+from shardtrain.report.run_files import strict_json
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
-_USES = ("model", "data", "trainer.device", "trainer.eval_samples", "trainer.micro_batch_size")
+_USES = ("model", "data", "objective", "trainer.device", "trainer.eval_samples", "trainer.micro_batch_size")
 
 
 def main(arguments: list[str]) -> int:
@@ -40,16 +41,17 @@ def main(arguments: list[str]) -> int:
     # Only now, so that refusals do not wait for torch.
     from shardtrain.inference.scoring import score
 
-    loss, count = score(run, checkpoint, request, held_out=flags.data is None)
-    is_text = request.corpus is not None
+    metrics, count = score(run, checkpoint, request, held_out=flags.data is None)
+    loss, is_text = metrics.pop("loss"), config.objective._target_ == CAUSAL_LM
     perplexity = math.exp(loss) if is_text and loss < 700 else None
     if flags.json:
-        result = {"loss": loss if math.isfinite(loss) else None, "perplexity": perplexity, "tokens": count}
-        line = json.dumps(result | {"step": checkpoint.step})
+        line = strict_json(
+            {"loss": loss, "perplexity": perplexity, "tokens": count, "step": checkpoint.step, **metrics}
+        )
     else:
         line = f"step {checkpoint.step}  loss {text.loss(loss)}"
         line += f"  perplexity {perplexity or math.inf:.6g}  tokens" if is_text else "  targets"
-        line += f" {count:,}"
+        line += f" {count:,}" + "".join(f"  {text.inert(name)} {mean:.4g}" for name, mean in metrics.items())
     screen.print_line(line, sys.stdout)
     return 0
 

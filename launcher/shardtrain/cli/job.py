@@ -88,7 +88,7 @@ def run_job(
                     on_new_run()
             request = Request(config, arrangement, prepare_corpus(config), run_dir, working_folder)
         job = launch.Job(
-            "shardtrain.planner.memory_warning:train_rank",
+            "shardtrain.training.main:train_rank",
             request,
             arrangement.world_size,
             arrangement.device,
@@ -187,7 +187,7 @@ def _unfinished_summary(run_dir: Path, error: ShardtrainError) -> dict[str, Any]
     summary["status"] = "interrupted" if isinstance(error, Interrupted) else "failed"
     for line in iterate_metrics(run_dir):
         if "val_loss" in line:
-            summary["val_loss"] = line["val_loss"]
+            summary |= {name: value for name, value in line.items() if name.startswith("val_")}
         elif not line.get("skipped"):
             summary |= {"steps": line["step"], "loss": line.get("loss")}
     return summary

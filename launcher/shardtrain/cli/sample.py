@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
-from shardtrain.config.schema import Config, UserTarget
+from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings, apply_template
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
 
     model = trained_model(run, checkpoint).to(device_for(run))
     sampling = Sampling(flags.temperature, flags.top_k, flags.seed % 2**63, tokenizer.vocab_size)
-    drawn = islice(generate(model, ids, context, sampling), flags.max_tokens)
+    drawn = islice(generate(run.config.model, model, ids, context, sampling), flags.max_tokens)
     output = screen.console_on(sys.stdout).file
     output.write(text.inert(prompt))
     for piece in _pieces(tokenizer, ids, takewhile(lambda token: token != tokenizer.end_of_text_id, drawn)):
@@ -74,15 +74,14 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def _context(config: Config, data: TextSettings, prompt: list[int], max_tokens: int) -> int | None:
     """How many tokens the model may see at once. Says where the prompt or the answer does not fit."""
     model = config.model
-    context = data.seq_len if isinstance(model, UserTarget) else model.context_length
-    if not isinstance(model, UserTarget):
-        if model.vocab_size is not None and max(prompt) >= model.vocab_size:
-            raise Refusal(
-                f"The prompt starts or goes on with token {max(prompt)}, beyond "
-                f"model.vocab_size={model.vocab_size}. Give a --prompt in the text that it was trained on."
-            )
-        if not model.pretrained and data.seq_len < min(len(prompt) + max_tokens - 1, context or 0):
-            log.warning(f"Positions past data.seq_len={data.seq_len} were never trained.")
+    context = data.seq_len if model.runs_user_code else model.context_length
+    if model.vocab_size is not None and max(prompt) >= model.vocab_size:
+        raise Refusal(
+            f"The prompt starts or goes on with token {max(prompt)}, beyond "
+            f"model.vocab_size={model.vocab_size}. Give a --prompt in the text that it was trained on."
+        )
+    if not model.pretrained and data.seq_len < min(len(prompt) + max_tokens - 1, context or 0):
+        log.warning(f"Positions past data.seq_len={data.seq_len} were never trained.")
     if context and len(prompt) > context:
         log.warning(f"The prompt has {len(prompt):,} tokens, and the model sees only the last {context:,}.")
     return context

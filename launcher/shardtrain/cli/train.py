@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.cli.job import check_job, check_sweep_folder, run_job
 from shardtrain.cli.main import COMMANDS
-from shardtrain.config.adoption import fetch_pretrained, restores
+from shardtrain.config.adoption import restores
 from shardtrain.config.compose import Composer, composing, key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
@@ -156,7 +156,7 @@ def _run(composer: Composer, job: DictConfig) -> dict[str, Any]:
 
     config = composer.config(job, overrides, hydra.runtime.cwd)
     if not restores(config, run_dir):
-        fetch_pretrained(config)
+        config.model.fetch()
     return run_job(config, run_dir, hydra.runtime.cwd, map(key_of, overrides), on_new_run=record_hydra)
 
 

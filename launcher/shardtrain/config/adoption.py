@@ -1,18 +1,17 @@
-"""`model.pretrained`: what it changes in the config, and fetching it. It does not import torch."""
+"""`model.pretrained`: what it changes in the config. It does not import torch."""
 
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.folders import committed
-from shardtrain.config.schema import AUTO, Config, UserTarget
+from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf import hub
-from shardtrain.models.hf.architectures import model_settings, unused_tensors, warn_of_unused
-from shardtrain.models.settings import MODELS, TransformerSettings
+from shardtrain.models.hf.architectures import model_settings
+from shardtrain.models.specs import MODELS
 
 log = logging.getLogger(__name__)
 
@@ -67,18 +66,6 @@ def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[s
         data["seq_len"] = context
 
 
-def pretrained_name(config: Config) -> str | None:
-    return None if isinstance(config.model, UserTarget) else config.model.pretrained
-
-
 def restores(config: Config, run_dir: Path) -> bool:
     """Whether a checkpoint will overwrite the first weights, so that they need not be read."""
     return config.checkpoint.resume not in (None, AUTO) or bool(committed(run_dir / "checkpoints"))
-
-
-def fetch_pretrained(config: Config) -> None:
-    """Before the ranks start, so that they find the files, and a fault in them is a quick refusal."""
-    if (name := pretrained_name(config)) is not None:
-        tensors = hub.stored_tensors(name)
-        if isinstance(config.model, TransformerSettings):
-            warn_of_unused(unused_tensors(asdict(config.model), tensors))

@@ -14,6 +14,7 @@ from shardtrain.config.parse import BUILT_IN, GROUPS, flat_keys, unknown_key
 from shardtrain.config.schema import Settings
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
+from shardtrain.objectives.settings import settle_objective
 
 
 def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, Any]]:
@@ -22,6 +23,7 @@ def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, A
     for change in changes:
         if change.key_or_group in GROUPS:
             _switch(values, change.key_or_group, str(change.input_line))
+    settle_objective(values)
     _fill(values, asdict(Settings()))
     for group in GROUPS:
         if schema := _schema(group, values[group]):

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from shardtrain.config.schema import AUTO, Config, UserTarget
+from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, nearest
-from shardtrain.data.settings import TextSettings
-from shardtrain.models.settings import ForeignSettings, TransformerSettings
+from shardtrain.objectives.settings import MODEL_LOSS
 
 # Enough work to fill the device, and little enough that activations stay a small part of memory.
 _TOKENS_PER_MICRO_BATCH = {"cpu": 1024, "cuda": 8192}
@@ -76,10 +75,10 @@ def _check_policies(config: Config) -> None:
         missing = ["parallel.zero=3"] * (config.parallel.zero < 3)
         missing += ["trainer.offload=cpu"] * (config.trainer.offload == "none")
         raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
-    if not isinstance(config.model, UserTarget) and not isinstance(config.data, TextSettings):
+    if config.objective._target_ == MODEL_LOSS and not config.model.runs_user_code:
         raise Refusal(
             "With data=custom the model must return its own loss, and the built-in ones return logits. "
-            "Add model=custom model._target_=..., or give token files as data.path."
+            "Add model=custom model._target_=..., name an objective, or give token files as data.path."
         )
 
 
@@ -99,33 +98,12 @@ def _virtual_stages(config: Config) -> int:
 
 def _check_model(config: Config, virtual_stages: int) -> None:
     model, data, tp, pp = config.model, config.data, config.parallel.tp, config.parallel.pp
-    if isinstance(data, TextSettings) and config.parallel.sequence and data.seq_len % tp:
+    if data.seq_len and config.parallel.sequence and data.seq_len % tp:
         raise Refusal(
             f"parallel.sequence=true needs parallel.tp={tp} to divide data.seq_len={data.seq_len}. "
             f"Try data.seq_len={nearest(data.seq_len, lambda n: n % tp == 0)}."
         )
-    if isinstance(model, ForeignSettings) and tp * pp > 1:
-        raise Refusal(
-            f"parallel.{'tp' if tp > 1 else 'pp'} needs a Plan, and model.pretrained={model.pretrained} runs "
-            "through transformers, which gives none. Use parallel.dp with parallel.zero=3."
-        )
-    if not isinstance(model, TransformerSettings) or not isinstance(data, TextSettings):
-        return
-    if data.seq_len > model.context_length:
-        raise Refusal(
-            f"data.seq_len={data.seq_len} is longer than model.context_length={model.context_length}. "
-            f"Set data.seq_len={model.context_length}, or raise model.context_length."
-        )
-    if not model.splits_into(tp):
-        raise Refusal(
-            f"parallel.tp={tp} does not divide {model.describe_heads()}. "
-            f"Try parallel.tp={nearest(min(tp, model.num_heads), model.splits_into)}."
-        )
-    if pp * virtual_stages > model.num_layers:
-        stages = f"parallel.pp={pp}" + f" × {virtual_stages} virtual stages" * (virtual_stages > 1)
-        fix = f"parallel.pp={model.num_layers}" * (pp > model.num_layers)
-        fix += f" parallel.virtual_stages={max(model.num_layers // pp, 1)}" * (virtual_stages > 1)
-        raise Refusal(f"{stages} is more stages than model.num_layers={model.num_layers}. Try {fix.strip()}.")
+    model.check_layout(tp, pp, virtual_stages, data.seq_len)
 
 
 def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -> int:
@@ -164,7 +142,7 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
         return given
     if given == AUTO and sizes:
         limit = _SAMPLES_PER_MICRO_BATCH
-        if isinstance(config.data, TextSettings):
+        if config.data.seq_len:
             limit = _TOKENS_PER_MICRO_BATCH[device] // config.data.seq_len
         if pp > 1:
             limit = min(limit, batch // (dp * pp * _MICRO_BATCHES_PER_STAGE))

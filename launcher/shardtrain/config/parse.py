@@ -12,14 +12,22 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from shardtrain.config.schema import AUTO, Config, Settings, UserData, UserTarget
+from shardtrain.config.schema import AUTO, Config, Settings, UserData
 from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.targets import UserTarget
 from shardtrain.data import settings as text
-from shardtrain.models.settings import MODELS
+from shardtrain.models.specs import MODELS
+from shardtrain.models.specs.user import UserSpec
+from shardtrain.objectives.settings import OBJECTIVES, settle_objective
 from shardtrain.optim.settings import OPTIMIZERS, SCHEDULES
 
 T = TypeVar("T")
-BUILT_IN: dict[str, Mapping[str, Any]] = {"model": MODELS, "optimizer": OPTIMIZERS, "lr_schedule": SCHEDULES}
+BUILT_IN: dict[str, Mapping[str, Any]] = {
+    "model": MODELS,
+    "objective": OBJECTIVES,
+    "optimizer": OPTIMIZERS,
+    "lr_schedule": SCHEDULES,
+}
 GROUPS = (*BUILT_IN, "data")
 _TYPE_NAMES = {
     int: "a whole number",
@@ -50,6 +58,7 @@ def parse(
     values: Mapping[str, Any], folder: str, *, modules: str | None = None, check_data: bool = True
 ) -> Config:
     """Relative paths are looked for in `folder`, and so are the user's modules unless `modules` is given."""
+    settle_objective(values := dict(values))
     for key in values:
         if key not in _field_names(Config):
             raise unknown_key(key, [*flat_keys(values), "+recipe"])
@@ -90,7 +99,7 @@ def unknown_key(key: str, known: Iterable[str]) -> Refusal:
 def _target(group: str, values: Mapping[str, Any], folder: str) -> Any:
     schema = BUILT_IN[group].get(str(values.get("_target_")))
     if schema is None:
-        return UserTarget(*_user_target(group, values, folder))
+        return (UserSpec if group == "model" else UserTarget)(*_user_target(group, values, folder))
     settings = _typed(schema, values, f"{group}.")
     settings.check()
     return settings

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.targets import UserTarget
 from shardtrain.data.settings import TextSettings
-from shardtrain.models.settings import ForeignSettings, TransformerSettings
+from shardtrain.models.specs.base import ModelSpec
+from shardtrain.objectives.settings import ObjectiveSettings
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
 from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
 from shardtrain.precision.scaler import ScalerSettings
@@ -43,7 +45,7 @@ class Parallel:
 
 
 @dataclass
-class Trainer:
+class TrainerSettings:
     steps: int = 100
     batch_size: int = 12
     micro_batch_size: int | str = AUTO
@@ -114,7 +116,7 @@ class Settings:
 
     seed: int = 0
     parallel: Parallel = field(default_factory=Parallel)
-    trainer: Trainer = field(default_factory=Trainer)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
     clip: Clip = field(default_factory=Clip)
     scaler: ScalerSettings = field(default_factory=ScalerSettings)
     lookahead: Lookahead = field(default_factory=Lookahead)
@@ -131,17 +133,11 @@ class Settings:
 
 
 @dataclass
-class UserTarget:
-    """A class or function of the user's, and the arguments to call it with."""
-
-    _target_: str
-    arguments: dict[str, Any]
-
-
-@dataclass
 class UserData(UserTarget):
     val_fraction: float = 0.1
     shuffle: bool = True
+    seq_len: ClassVar[None] = None
+    """Its samples need not be sequences."""
 
     def check(self) -> None:
         if not 0 <= self.val_fraction < 1:
@@ -150,8 +146,9 @@ class UserData(UserTarget):
 
 @dataclass(kw_only=True)
 class Config(Settings):
-    model: TransformerSettings | ForeignSettings | UserTarget
+    model: ModelSpec
     data: TextSettings | UserData
+    objective: ObjectiveSettings | UserTarget
     optimizer: OptimizerSettings | UserTarget
     lr_schedule: ScheduleSettings | UserTarget
 

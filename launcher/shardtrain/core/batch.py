@@ -1,25 +1,72 @@
-"""What the data layer hands to a training step."""
+"""What the data layer hands to a training step, and how it reaches a model."""
 
+import inspect
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
 
 IGNORED = -100
 """A target that does not count in the loss."""
 
+Batch = dict[str, Any]
+"""A user's collated samples, or for text the entries below, each an int64 tensor of shape [B, T]."""
+TEXT_ENTRIES = "input_ids", "targets", "token_positions", "document_ids"
+
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Host tensors for one forward pass.
+    """What one forward pass needs, on the host."""
 
-    For text, `inputs` is {"input_ids": [B, T]} and `targets` is [B, T], both int64. For a user's
-    dataset, `inputs` is the collated batch, `targets` is None and the model returns its mean loss.
-    """
-
-    inputs: dict[str, Any]
-    targets: torch.Tensor | None
+    entries: Batch
     num_targets: int
     """This micro-batch's weight in the global mean. It is 0 for one that only keeps ranks in step."""
     first_sample: int
     """The position of its first sample in the run's stream. It seeds dropout."""
+
+
+def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Copies every tensor without waiting for the device, and casts the float ones to `dtype`."""
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        # A copy from pageable memory would wait for all the work that is queued on the GPU.
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+            tensor = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+        # Always a copy, because a model may change its inputs and an overflow runs the batch again.
+        return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    return tree_map_only(torch.Tensor, copied, tree)
+
+
+def call_block(block: nn.Module, args: tuple[Any, ...], named: Batch) -> Any:
+    """Calls `block` with `args`, and with the entries that the rest of its arguments name."""
+    wanted = _argument_names(type(block))[len(args) :]
+    return block(*args, **{name: named[name] for name in wanted if name in named})
+
+
+def call_model(model: nn.Module, args: tuple[Any, ...], named: Batch) -> Any:
+    """A model that has no positional input gets every entry, but `num_targets` only if it names that."""
+    if args:
+        return call_block(model, args, named)
+    counts = "num_targets" in _argument_names(type(model))
+    return model(**{name: value for name, value in named.items() if counts or name != "num_targets"})
+
+
+def as_tuple(output: Any) -> tuple[Any, ...]:
+    """A block's output as the positional arguments of the next block."""
+    return output if type(output) is tuple else (output,)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+@cache
+def _argument_names(kind: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(kind.forward).parameters)[1:]

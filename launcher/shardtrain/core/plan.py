@@ -22,9 +22,10 @@ class Style:
 class Plan:
     """Returned by a model's `plan()` method. In names, `*` stands for one part between dots.
 
-    `blocks` are the modules whose composition is the model's forward pass, in order. Each takes one
-    tensor and returns one. `tensor` gives the tensor-parallel style of layers inside them. Tied weights
-    need no entry: they are the parameters that several modules share.
+    `blocks` are the modules whose composition is the model's forward pass, in order. Each returns a
+    float tensor, or a tuple of them, which the next takes as its first arguments. `tensor` gives the
+    tensor-parallel style of layers inside them. Tied weights need no entry: they are the parameters
+    that several modules share.
     """
 
     blocks: Sequence[str]

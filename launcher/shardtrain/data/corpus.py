@@ -34,6 +34,8 @@ class Corpus:
     hash: str
     """Of the tokens, the mask and the split. It does not depend on paths, formats or the host."""
     tokenizer_folder: Path | None
+    end_of_text: int | None = None
+    """The token that ends each document, if there is a tokenizer to say so."""
 
     @property
     def num_train_tokens(self) -> int:
@@ -53,12 +55,12 @@ def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
     check(settings)
     sources = find_sources(settings)
     if format_of(sources[0].files[0]) == "tokens":
-        tokenizer_folder = None
+        tokenizer_folder = end_of_text = None
         found = [open_token_files(source.content, vocab_size) for source in sources]
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
         tokenizer_folder, facts = _tokenizer(settings, sources, vocab_size)
-        needed = _tokens_needed(settings, facts, vocab_size)
+        needed, end_of_text = _tokens_needed(settings, facts, vocab_size), facts["end"]
         found = [_tokenized(source, settings, tokenizer_folder, facts["digest"]) for source in sources]
         if max(facts["highest"] for _, facts in found) >= needed:
             raise _too_many_tokens(settings, facts["size"], vocab_size)
@@ -66,7 +68,9 @@ def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
         _report(source, facts, settings)
     train, val = _divide(settings, sources, [split for split, _ in found])
     streams = [[facts["hash"], facts.get("boundaries")] for _, facts in found]
-    corpus = Corpus(train, val, needed, digest_of([streams, len(train.span)])[:16], tokenizer_folder)
+    corpus = Corpus(
+        train, val, needed, digest_of([streams, len(train.span)])[:16], tokenizer_folder, end_of_text
+    )
     log.info(
         f"Data: {sources[0].name}, {corpus.num_train_tokens:,} tokens for training "
         f"and {corpus.num_val_tokens:,} for validation, vocabulary {needed:,}."

@@ -8,42 +8,43 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED, MicroBatch
+from shardtrain.core.batch import IGNORED, TEXT_ENTRIES, Batch, MicroBatch
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.data.arrays import Joined, Split
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.order import Permutation
 from shardtrain.data.settings import TextSettings
+from shardtrain.objectives.base import Objective
 
 
 class TextSamples:
     """Windows of a token stream, or whole records padded to the same length."""
 
-    def __init__(self, split: Split, seq_len: int) -> None:
-        self._split, self._seq_len = split, seq_len
+    def __init__(self, split: Split, seq_len: int, end_of_text: int | None) -> None:
+        self._split, self._seq_len, self._end_of_text = split, seq_len, end_of_text
         self._tokens = Joined(split.tokens)
         self._starts = Joined([split.starts]) if split.starts else None
 
     def __len__(self) -> int:
         return self._split.num_samples(self._seq_len)
 
-    def micro_batch(self, indices: Sequence[int], size: int, first_sample: int) -> MicroBatch:
-        """Has `size` rows. Those beyond `indices` have no targets."""
+    def rows(self, indices: Sequence[int], size: int) -> Batch:
+        """Has `size` rows. Those beyond `indices` are all padding."""
         inputs = np.zeros((size, self._seq_len), np.int64)
-        targets = np.full((size, self._seq_len), IGNORED, np.int64)
+        targets, lengths = np.full_like(inputs, IGNORED), np.zeros((size, 1), np.int64)
         for row, index in enumerate(indices):
             stored = self._tokens.read(*self._bounds(index))
-            inputs[row, : len(stored) - 1] = stored[:-1]
-            targets[row, : len(stored) - 1] = stored[1:]
+            lengths[row] = length = len(stored) - 1
+            inputs[row, :length], targets[row, :length] = stored[:-1], stored[1:]
         # A prompt's tokens are stored as their complements.
         np.invert(inputs, out=inputs, where=inputs < 0)
-        masked = targets < 0
-        targets[masked] = IGNORED
-        num_targets = masked.size - int(np.count_nonzero(masked))
-        return MicroBatch(
-            {"input_ids": torch.from_numpy(inputs)}, torch.from_numpy(targets), num_targets, first_sample
-        )
+        targets[targets < 0] = IGNORED
+        positions, ends = np.tile(np.arange(self._seq_len), (size, 1)), inputs == self._end_of_text
+        # An end-of-text token belongs to the document that it ends, and padding to none.
+        documents = np.where(positions < lengths, ends.cumsum(1) - ends, -1)
+        arrays = inputs, targets, positions, documents
+        return dict(zip(TEXT_ENTRIES, map(torch.from_numpy, arrays), strict=True))
 
     def _bounds(self, index: int) -> Sequence[int]:
         if self._starts is None:
@@ -54,26 +55,23 @@ class TextSamples:
 
 
 def text_datasets(corpus: Corpus, settings: TextSettings) -> tuple[TextSamples, TextSamples | None]:
-    val = TextSamples(corpus.val, settings.seq_len) if corpus.val else None
-    return TextSamples(corpus.train, settings.seq_len), val
+    val = TextSamples(corpus.val, settings.seq_len, corpus.end_of_text) if corpus.val else None
+    return TextSamples(corpus.train, settings.seq_len, corpus.end_of_text), val
 
 
 class Loader:
-    """This data rank's part of each global batch, from `text_datasets` or a user's dataset of dicts.
-
-    Set `pass_num_targets` if the user's model takes a `num_targets` argument.
-    """
+    """This data rank's part of each global batch, from `text_datasets` or a user's dataset of dicts."""
 
     def __init__(
         self,
         dataset: Any,
+        objective: Objective,
         *,
         seed: int,
         shuffle: bool,
         batch_size: int,
         micro_batch_size: int,
         data: Axis,
-        pass_num_targets: bool = False,
     ) -> None:
         if batch_size % (data.size * micro_batch_size):
             raise ValueError(f"batch_size={batch_size} is not a multiple of {data.size} × {micro_batch_size}")
@@ -85,8 +83,8 @@ class Loader:
         if not self.num_samples:
             raise Refusal(f"{self._name} has no samples. Check the arguments that it is given.")
         self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
-        self._batch_size, self._micro_batch_size = batch_size, micro_batch_size
-        self._pass_num_targets = pass_num_targets
+        self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
+        self._objective = objective
         # Ranks take micro-batches in turn, so that a short last batch is shared among them.
         self._offsets = range(data.rank * micro_batch_size, batch_size, data.size * micro_batch_size)
         self._epoch_order: tuple[int, Permutation] | None = None
@@ -102,7 +100,7 @@ class Loader:
     def evaluation(self, max_samples: int | None = None) -> Iterator[list[MicroBatch]]:
         """Each sample once, or `max_samples` of them evenly spaced. Every batch has all its micro-batches."""
         count = self.num_samples if max_samples is None else min(max_samples, self.num_samples)
-        for position in range(0, count, self._batch_size):
+        for position in range(0, count, self.batch_size):
             batch = []
             for start in (position + offset for offset in self._offsets):
                 numbers = range(start, min(start + self._micro_batch_size, count))
@@ -121,16 +119,16 @@ class Loader:
 
     def _micro_batch(self, indices: list[int], start: int, stream: str) -> MicroBatch:
         if isinstance(self._dataset, TextSamples):
-            return self._dataset.micro_batch(indices, self._micro_batch_size, start)
-        # A rank with nothing left runs a stand-in of no weight, to take part in the collectives.
-        samples = [self._sample(index, stream, start + n) for n, index in enumerate(indices or [0])]
-        inputs = self._collate(samples, indices)
-        weight = len(samples)
-        if "num_targets" in inputs:
-            weight = self._weight(inputs["num_targets"], indices)
-            if not self._pass_num_targets:
-                del inputs["num_targets"]
-        return MicroBatch(inputs, None, weight if indices else 0, start)
+            size = self._micro_batch_size
+            batch = self._dataset.rows(indices, size)
+        else:
+            # A rank with nothing left runs a stand-in of no weight, to take part in the collectives.
+            samples = [self._sample(index, stream, start + n) for n, index in enumerate(indices or [0])]
+            size, batch = len(samples), self._collate(samples, indices)
+        seeds = [derive_seed(self._seed, stream, "objective", start + row) for row in range(size)]
+        batch = self._objective.prepare(batch, seeds)
+        count = self._objective.count(batch) if indices else 0
+        return MicroBatch(batch, len(indices) if count is None else int(count), start)
 
     def _sample(self, index: int, stream: str, number: int) -> dict[str, Any]:
         seed_everything(derive_seed(self._seed, stream, "sample", number), torch.device("cpu"))
@@ -153,12 +151,10 @@ class Loader:
                     f"{self._name}: {key!r} of samples {indices[:8]} cannot be batched ({cause}). "
                     "Give every sample the same keys, and pad tensors to one shape."
                 ) from error
-        return inputs
-
-    def _weight(self, counts: Any, indices: list[int]) -> int:
+        counts = inputs.get("num_targets", torch.zeros(()))
         if not torch.is_tensor(counts) or bool(((counts < 0) | (counts != counts.long())).any()):
             raise ShardtrainError(
                 f"{self._name}: num_targets of samples {indices[:8]} is {counts}. "
                 "Make it each sample's number of targets: a whole number, 0 or more."
             )
-        return int(counts.long().sum())
+        return inputs

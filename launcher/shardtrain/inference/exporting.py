@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,7 @@ from shardtrain.data.tokenizer import Tokenizer
 from shardtrain.inference.trained import trained_model
 from shardtrain.models.hf import hub
 from shardtrain.models.hf import model as hf_model
-from shardtrain.models.hf.architectures import TRANSLATIONS
-from shardtrain.models.hf.translation import Stored
-from shardtrain.models.settings import TransformerSettings
+from shardtrain.models.hf.translation import Stored, Translation
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.saved import SavedRun
 
@@ -33,19 +30,25 @@ _METADATA = {"format": "pt"}
 def export(
     run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str, folder: Path
 ) -> None:
-    if isinstance(run.config.model, TransformerSettings):
-        _export_built_in(run.config.model, checkpoint, tokenizer, dtype, folder)
+    if translation := run.config.model.translation():
+        _export_translated(
+            translation, run.config.model.saved_settings(), checkpoint, tokenizer, dtype, folder
+        )
     else:
         _export_module(trained_model(run, checkpoint), dtype, folder)
     if tokenizer is not None:
         tokenizer.save(folder)
 
 
-def _export_built_in(
-    model: TransformerSettings, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str, folder: Path
+def _export_translated(
+    translation: Translation,
+    settings: Mapping[str, Any],
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    dtype: str,
+    folder: Path,
 ) -> None:
     """Holds one file's tensors at a time, so that a model larger than memory can be exported."""
-    settings, translation = asdict(model), TRANSLATIONS[model._target_]
     places = {f"{WEIGHTS}/{name}": place for name, place in translation.parameters(settings).items()}
     shards: list[dict[str, Stored]] = [{}]
     total = room = 0

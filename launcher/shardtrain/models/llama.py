@@ -6,7 +6,7 @@ from torch import nn
 
 from shardtrain.core.plan import Plan
 from shardtrain.models.attention import KeyValues, attend, positions
-from shardtrain.models.settings import default_mlp_width
+from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.transformer import Head, Transformer
 
 

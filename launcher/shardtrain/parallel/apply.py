@@ -1,6 +1,5 @@
 """Turns a plain model into this rank's part of it."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shardtrain.core.batch import Batch, as_tuple, call_block
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
@@ -24,18 +24,17 @@ from shardtrain.parallel.zero.store import Structure
 
 
 class Stage(nn.Module):
-    """A run of a Plan's blocks. Each is also given the batch's entries that its `forward` names."""
+    """Some of a Plan's blocks, in order. Each is also given the batch's entries that its `forward` names."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
-        self._arguments = [list(inspect.signature(type(block).forward).parameters)[1:] for block in blocks]
 
-    def forward(self, x: torch.Tensor | None, /, **batch: Any) -> Any:
-        for block, names in zip(self.blocks, self._arguments, strict=True):
-            named = {name: batch[name] for name in names[x is not None :] if name in batch}
-            x = block(**named) if x is None else block(x, **named)
-        return x
+    def forward(self, args: tuple[Any, ...], named: Batch) -> Any:
+        for block in self.blocks:
+            output = call_block(block, args, named)
+            args = as_tuple(output)
+        return output
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class ParallelModel:
 
 def parallelize(
     model: nn.Module,
+    plan: Plan | None,
     source: WeightSource | None,
     mesh: Mesh,
     device: torch.device,
@@ -71,7 +71,6 @@ def parallelize(
     defers_weight_gradients: bool = False,
 ) -> ParallelModel:
     """`model` is on the meta device if there is a `source` of weights, and on the host if not."""
-    plan = Plan.of(model)
     _check(model, plan, mesh)
     name_parameters(model.named_parameters())
     parameters = [parameter for _, parameter in shardable(model.named_parameters())]

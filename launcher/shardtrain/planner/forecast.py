@@ -10,6 +10,7 @@ from torch import nn
 
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
+from shardtrain.objectives.base import Objective
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
@@ -52,19 +53,21 @@ class _Split:
     shares: dict[tuple[int, int], list[Share]] = field(default_factory=dict)
 
 
-class Planner:
+class Forecaster:
     """Forecasts layouts of one model, precision and optimizer, and shares the work between them."""
 
-    def __init__(self, plain: nn.Module, *, built_whole: bool, may_run: bool = True) -> None:
+    def __init__(
+        self, plain: nn.Module, objective: Objective, *, built_whole: bool, may_run: bool = True
+    ) -> None:
         """`built_whole` says that each rank first builds the whole model on the host."""
-        self._plain, self._may_run = plain, may_run
+        self._plain, self._objective, self._may_run = plain, objective, may_run
         self._whole_bytes = sum(parameter.nbytes for parameter in plain.parameters()) * built_whole
         self._splits: dict[Hashable, _Split] = {}
 
     def forecast(self, config: Config, sizes: Arrangement) -> "Forecast":
         key = sizes.tp, config.parallel.sequence, config.trainer.recompute
         if key not in self._splits:
-            sketch = Sketch(self._plain, config, sizes.device, may_run=self._may_run)
+            sketch = Sketch(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
             self._splits[key] = _Split(sketch, Sizer(sketch, config.lookahead.k > 0))
         split, stages = self._splits[key], (sizes.pp, sizes.virtual_stages)
         if sizes.pp > 1 and (
@@ -72,7 +75,9 @@ class Planner:
         ):
             # It cannot be split so, and training has the words for why.
             model, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
-            parallelize(model, no_values, mesh, META, virtual_stages=sizes.virtual_stages)
+            parallelize(
+                model, config.model.plan(model), no_values, mesh, META, virtual_stages=sizes.virtual_stages
+            )
         if stages not in split.shares:
             split.shares[stages] = deal(split.sketch, *stages)
         return Forecast(config, sizes, split.sketch, split.sizer, split.shares[stages], self._whole_bytes)

@@ -1,23 +1,19 @@
-"""Trains, after a warning if the layout will not fit."""
+"""Warns, before training allocates anything, if the layout will not fit in memory."""
 
 import logging
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from shardtrain.config.schema import UserTarget
 from shardtrain.core.axis import Axis
-from shardtrain.core.rank import Rank
 from shardtrain.planner.capacity import host_memory
-from shardtrain.planner.forecast import Planner, RankMemory
+from shardtrain.planner.forecast import Forecaster, RankMemory
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.report import text
+from shardtrain.run.builders import build_objective
 from shardtrain.run.request import Request
-from shardtrain.training import main
 
 log = logging.getLogger(__name__)
 
@@ -25,23 +21,19 @@ log = logging.getLogger(__name__)
 _BYTES_PER_PARAMETER, _BYTES_PER_FEATURE = 40, 16
 
 
-def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
-    world = Axis.of(dist.group.WORLD)
+def warn_if_short(request: Request, plain: nn.Module, world: Axis, device: torch.device) -> None:
     hosts = world.all_gather_objects(socket.gethostname())
-
-    def check(plain: nn.Module) -> None:
-        if world.rank == 0:
-            on_gpu = rank.device.type == "cuda"
-            gpu_memory = torch.cuda.get_device_properties(rank.device).total_memory if on_gpu else None
-            try:
-                if warning := shortage(request, plain, hosts, host_memory(), gpu_memory):
-                    log.warning(warning)
-            except Exception:  # Training either works all the same, or meets the fault and explains it.
-                log.debug("The run's memory could not be planned.", exc_info=True)
-        # The others must not use up the memory before the warning is out.
-        world.all_gather_objects(None)
-
-    return main.train_rank(request, rank, on_model=check)
+    if world.rank == 0:
+        try:
+            gpu_bytes = (
+                torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+            )
+            if warning := shortage(request, plain, hosts, host_memory(), gpu_bytes):
+                log.warning(warning)
+        except Exception:  # Training either works all the same, or meets the fault and explains it.
+            log.debug("The run's memory could not be planned.", exc_info=True)
+    # The others must not use up the memory before the warning is out.
+    world.all_gather_objects(None)
 
 
 def shortage(
@@ -52,8 +44,9 @@ def shortage(
     if bound * max(map(hosts.count, set(hosts))) <= host_bytes and bound <= (gpu_bytes or bound):
         return None
     # A user's forward may cache what it computes, and a tensor with no values must not get into that.
-    may_run = not isinstance(request.config.model, UserTarget)
-    planner = Planner(plain, built_whole=not any(p.is_meta for p in plain.parameters()), may_run=may_run)
+    may_run, built_whole = not request.model.runs_user_code, not any(p.is_meta for p in plain.parameters())
+    objective = build_objective(request.config, request.working_folder)
+    planner = Forecaster(plain, objective, built_whole=built_whole, may_run=may_run)
     forecast = planner.forecast(request.config, request.arrangement)
     ranks = forecast.by_world_rank()
     needs = "This layout needs " + ("at least" if forecast.sketch.unknown else "about")
@@ -74,9 +67,9 @@ def host_need(ranks: Sequence[RankMemory]) -> int:
 def upper_bound(request: Request, plain: nn.Module) -> int:
     """Of any rank's memory. It takes no time, and spares a small run the forecast."""
     config, sizes, shapes = request.config, request.arrangement, [p.shape for p in plain.parameters()]
-    seq_len = getattr(config.data, "seq_len", 0)
+    seq_len = config.data.seq_len or 0
     samples = sizes.micro_batch_size if sizes.pp == 1 else config.trainer.batch_size // sizes.dp
-    scores = getattr(config.model, "num_layers", 0) * getattr(config.model, "num_heads", 0) * seq_len
+    scores = config.model.attention_scores(seq_len)
     activations = _BYTES_PER_FEATURE * samples * seq_len * (sum(map(sum, shapes)) + scores)
     tensors = _BYTES_PER_PARAMETER * sum(shape.numel() for shape in shapes) + activations
     return tensors + max(runtime_usage(sizes.device, tensors, activations).values())

@@ -3,29 +3,28 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import nn
 
 from shardtrain.config.schema import Config
-from shardtrain.core.gradient import Gradient, is_unsaved
+from shardtrain.core.batch import TEXT_ENTRIES, Batch, as_tuple, call_block, to_device
+from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
-from shardtrain.core.plan import Plan
-from shardtrain.data.settings import TextSettings
 from shardtrain.models.hf.model import is_foreign
+from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
+from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.parallel.pipeline.split import block_cost
 from shardtrain.parallel.tensor.loss import SLAB_ELEMENTS
 from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
-from shardtrain.planner.tracing import Watch, kernels_of
+from shardtrain.planner.tracing import Watch, cross_entropy_stand_in, kernels_of
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run import builders
 
 log = logging.getLogger(__name__)
-
-# The loss holds a slab of logits widened to fp32, and two results of its size.
-_SLABS_IN_THE_LOSS = 3
 
 
 @dataclass(frozen=True)
@@ -65,17 +64,21 @@ class Footprint:
 class Sketch:
     """A model with no Plan can be run only whole. Its blocks come between two entries for all the rest."""
 
-    def __init__(self, plain: nn.Module, config: Config, device: str, *, may_run: bool = True) -> None:
+    def __init__(
+        self, plain: nn.Module, objective: Objective, config: Config, device: str, *, may_run: bool = True
+    ) -> None:
         self.dtype: torch.dtype = getattr(torch, PRECISIONS[config.trainer.precision])
         self._model, self._device = meta_copy(plain, self.dtype), device
         self.optimizer = builders.build_optimizer(config, builders.build_groups(config, self._model))
         self.groups = {p: index for index, g in enumerate(self.optimizer.param_groups) for p in g["params"]}
         self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers())
+        self._objective, plan = objective, config.model.plan(self._model)
         mesh = LoneMesh.of(tp=config.parallel.tp)
         assert isinstance(mesh.tensor, CountingAxis)
         self._tally = mesh.tensor.tally
         self._parallel = parallelize(
             self._model,
+            plan,
             no_values,
             mesh,
             META,
@@ -92,7 +95,7 @@ class Sketch:
         self.joined = {p for p in self.groups if self._is_joined(p)}
         """The matrices that Muon puts together from all their ranks, to update each as a whole."""
 
-        plan, managed = Plan.of(self._model), set(self.parameters)
+        managed = set(self.parameters)
         self._modules = self._parallel.placement.structure.blocks
         if plan is not None:
             self._modules = [self._model.get_submodule(name) for name in plan.block_names(self._model)]
@@ -106,7 +109,7 @@ class Sketch:
             rest = self._parallel.num_multiplied - sum(block.cost for block in self.blocks)
             self.blocks = [Block(self.loose), *self.blocks, Block(self.loose, max(rest, 0))]
 
-        self._seq_len = config.data.seq_len if isinstance(config.data, TextSettings) else 0
+        self._seq_len = config.data.seq_len or 0
         self._footprints: dict[Pass, list[Footprint]] = {}
         self.unknown: str | None = None
         """Why activations are left out."""
@@ -132,26 +135,30 @@ class Sketch:
         return isinstance(optimizer, Muon) and len(optimizer.state_layouts(Layout.of(parameter), group)) == 1
 
     def _trace_all(self, how: Pass) -> list[Footprint]:
-        x = torch.empty(how.size, self._seq_len, dtype=torch.int64, device=META)
+        tokens = torch.zeros(how.size, self._seq_len, dtype=torch.int64)
+        example = self._objective.prepare({name: tokens.clone() for name in TEXT_ENTRIES}, range(how.size))
+        batch = to_device(example, META, self.dtype)
+        self._objective.cross_entropy_kernel = partial(cross_entropy_stand_in, SLAB_ELEMENTS[self._device])
+        self._objective.logits_are_split = self._parallel.vocabulary.axis.size > 1
+        args = self._objective.inputs(batch)[0]
         if self.runs_whole:
-            whole, _ = self._trace(self._model, x, how, is_last=True)
+            whole, _ = self._trace(self._model, args, batch, how, is_last=True)
             return [Footprint()] * (len(self.blocks) - 1) + [whole]
         footprints = []
-        alike: dict[tuple[object, ...], tuple[Footprint, torch.Tensor]] = {}
+        alike: dict[tuple[object, ...], tuple[Footprint, Activations]] = {}
         for number, (module, block) in enumerate(zip(self._modules, self.blocks, strict=True), 1):
             is_last = number == len(self.blocks)
-            shapes = tuple((p.shape, p.requires_grad) for p in block.parameters)
-            key = type(module), shapes, x.shape, x.requires_grad, is_last
+            key = type(module), is_last, *((x.shape, x.requires_grad) for x in (*block.parameters, *args))
             if key not in alike:
-                alike[key] = self._trace(module, x, how, is_last=is_last)
-            footprint, x = alike[key]
+                alike[key] = self._trace(module, args, batch, how, is_last=is_last)
+            footprint, args = alike[key]
             footprints.append(footprint)
         return footprints
 
     def _trace(
-        self, module: nn.Module, x: torch.Tensor, how: Pass, *, is_last: bool
-    ) -> tuple[Footprint, torch.Tensor]:
-        """Also returns a fresh tensor like the output."""
+        self, module: nn.Module, args: Activations, batch: Batch, how: Pass, *, is_last: bool
+    ) -> tuple[Footprint, Activations]:
+        """Also returns fresh tensors like the outputs. The last block is traced with the objective."""
         dtype = torch.float32 if how.widens_gradients else self.dtype
         buckets = {p: torch.empty(p.shape, dtype=dtype, device=META) for p in module.parameters()}
         owed: list[Gradient] = []
@@ -167,30 +174,28 @@ class Sketch:
         self._tally.clear()
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
         with Watch(self.dtype, self._device, agrees=is_foreign(self._model)) as watch:
-            output = module(x)
-            output = getattr(output, "logits", output)
+            output = call_block(module, args, self._objective.inputs(batch)[1])
             kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
-            shape, like = output.shape, (output.dtype, output.requires_grad)
-            if output.requires_grad:
-                # The loss writes its gradient over the logits where it can.
-                in_place = is_last and is_unsaved(output)
-                output.backward(output.detach() if in_place else torch.empty_like(output))
-            del output
-            x.grad = None
+            outputs = (self._objective.score(output, batch, how.size)[0],) if is_last else as_tuple(output)
+            likes = [(x.shape, x.dtype, x.requires_grad) for x in outputs]
+            if roots := [x for x in outputs if x.requires_grad]:
+                torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])
+            del output, outputs, roots
+            for x in args:
+                x.grad = None
         for hook in hooks:
             hook.remove()
-        result = torch.empty(shape, dtype=like[0], device=META, requires_grad=like[1])
-        slabs = is_last * _SLABS_IN_THE_LOSS * 4 * min(SLAB_ELEMENTS[self._device], result.numel())
+        results = tuple(torch.empty(s, dtype=d, device=META, requires_grad=r) for s, d, r in likes)
         by_size = {
-            size: Footprint(
-                kept[size], max(gauge.peak, kept[size] + slabs * (size != "large")), gauge.alive * bool(owed)
-            )
+            size: Footprint(kept[size], gauge.peak, gauge.alive * bool(owed))
             for size, gauge in watch.gauges.items()
         }
         sent, collectives = self._tally["bytes"], self._tally["collectives"]
         whole = by_size.pop("all")
-        footprint = replace(whole, output=result.nbytes, sent=sent, collectives=collectives, by_size=by_size)
-        return footprint, result
+        footprint = replace(
+            whole, output=sum(x.nbytes for x in results), sent=sent, collectives=collectives, by_size=by_size
+        )
+        return footprint, results
 
 
 def no_values(layout: Layout) -> torch.Tensor:

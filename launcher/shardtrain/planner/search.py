@@ -10,7 +10,7 @@ from shardtrain.config.arrangement import Arrangement, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.planner.cost import MACHINES, step_seconds
-from shardtrain.planner.forecast import Forecast, Planner
+from shardtrain.planner.forecast import Forecast, Forecaster
 
 Choices = Mapping[str, Any]
 """Values by config key."""
@@ -27,7 +27,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Search:
-    planner: Planner
+    planner: Forecaster
     config: Config
     device: str
     ranks: int
@@ -59,7 +59,7 @@ class Search:
             dp, left = divmod(self.ranks, tp * pp)
             if left or not dp or not {dp, AUTO} & set(self._options("parallel.dp", dp)):
                 continue
-            seq_len = getattr(self.config.data, "seq_len", None)
+            seq_len = self.config.data.seq_len
             splits = tp > 1 and seq_len is not None and seq_len % tp == 0
             schedules = ("1f1b", "interleaved", "zero_bubble") if pp > 1 else (self.config.parallel.schedule,)
             # Hybrid sharding keeps each set of shards within a host.

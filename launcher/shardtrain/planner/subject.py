@@ -1,20 +1,19 @@
 """The model to plan for, built with no weights and without reading text."""
 
 import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardtrain.config.schema import Config, UserTarget
+from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import find, format_of
 from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.tokenizer_files import load_tokenizer
 from shardtrain.data.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
-from shardtrain.models.settings import TransformerSettings
-from shardtrain.planner.forecast import Planner
+from shardtrain.models.specs.base import ModelSpec
+from shardtrain.planner.forecast import Forecaster
 from shardtrain.planner.stand_ins import META
 from shardtrain.run import builders
 from shardtrain.run.request import prepare_corpus
@@ -22,17 +21,15 @@ from shardtrain.run.request import prepare_corpus
 log = logging.getLogger(__name__)
 
 
-def planner_for(config: Config, working_folder: str) -> Planner:
-    settings = config.model
-    if isinstance(settings, TransformerSettings) and settings.vocab_size is None:
-        settings = replace(settings, vocab_size=_vocab_size(config))
-    if not isinstance(settings, UserTarget):
-        return Planner(builders.bare_model(settings, config.seed, working_folder), built_whole=False)
-    model = _users_model(settings, config.seed, working_folder)
-    return Planner(model, built_whole=not hasattr(model, "initial_distribution"))
+def planner_for(config: Config, working_folder: str) -> Forecaster:
+    spec = config.model.with_vocabulary(lambda: _vocab_size(config))
+    build = _emptied_model if spec.runs_user_code else builders.bare_model
+    model = build(spec, config.seed, working_folder)
+    built_whole = spec.runs_user_code and not hasattr(model, "initial_distribution")
+    return Forecaster(model, builders.build_objective(config, working_folder), built_whole=built_whole)
 
 
-def _users_model(settings: UserTarget, seed: int, working_folder: str) -> nn.Module:
+def _emptied_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:
     """Each parameter loses its storage as it is registered, so the constructor may use any device."""
 
     def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -40,18 +37,18 @@ def _users_model(settings: UserTarget, seed: int, working_folder: str) -> nn.Mod
 
     try:
         with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
-            return builders.bare_model(settings, seed, working_folder)
+            return builders.bare_model(spec, seed, working_folder)
     except (RuntimeError, NotImplementedError) as error:
         raise Refusal(
-            f"model._target_={settings._target_} cannot be built without its weights' values, so it "
+            f"model._target_={spec._target_} cannot be built without its weights' values, so it "
             f"cannot be planned ({str(error).splitlines()[0]}). Train it for a step, and read "
             "peak_memory_bytes in summary.json."
         ) from error
 
 
-def _vocab_size(config: Config) -> int:
-    data = config.data
-    assert isinstance(data, TextSettings)
+def _vocab_size(config: Config) -> int | None:
+    if not isinstance(data := config.data, TextSettings):
+        return None
     check(data)
     if any(format_of(file) == "tokens" for file in find("data.path", data.path)):
         corpus = prepare_corpus(config)

@@ -175,14 +175,15 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         for shard in used:
             shard.master.grad = shard.grad
 
-    def step(self, closure: None = None) -> bool:  # type: ignore[override]
+    def step(self, closure: None = None, *, also_summed: torch.Tensor | None = None) -> bool:  # type: ignore[override]
         """Updates the weights unless a gradient or the loss is not finite, and says whether it did.
 
-        Either way the gradients are used up. `last_step` has the details.
+        Either way the gradients are used up. `last_step` has the details. `also_summed` is a float64 vector
+        on the device, which is summed over all ranks in the step's own all-gather and read.
         """
         if closure is not None:
             raise Refusal("step() takes no closure. Call backward(loss), then step().")
-        totals = self._totals(self._norm_type)
+        totals = self._totals(self._norm_type, also_summed)
         verdict = totals.judge(self.scaler)
         culprit = first_nonfinite(self.store, self.masters.order) if verdict is Verdict.BAD_BATCH else None
         if verdict is Verdict.UPDATED:
@@ -190,7 +191,13 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
                 self._clip_by_norm(totals, self._max_norm)
             self.masters.update(totals.used, self._scaling)
         self.last_step = Outcome(
-            verdict, totals.loss / self._divisor, totals.norm, totals.zeros, self._scale, culprit
+            verdict,
+            totals.loss / self._divisor,
+            totals.norm,
+            totals.zeros,
+            self._scale,
+            culprit,
+            totals.also_summed,
         )
         self.zero_grad()
         return verdict is Verdict.UPDATED
@@ -245,10 +252,12 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._scaling = ops.GradScaling(1 / (self._scale * self._divisor), self._clip_value)
         self.store.reducer.measure = Measure(self._norm_type, self._scaling)
 
-    def _totals(self, norm_type: float) -> Totals:
+    def _totals(self, norm_type: float, also_summed: torch.Tensor | None = None) -> Totals:
         self.masters.adopt_new_parameters()
         self.store.complete_gradients()
-        return Totals.gather(self.store, Measure(norm_type, replace(self._scaling, clip=1.0)), self._loss)
+        return Totals.gather(
+            self.store, Measure(norm_type, replace(self._scaling, clip=1.0)), self._loss, also_summed
+        )
 
     def _clip_by_norm(self, totals: Totals, max_norm: float) -> None:
         # The factor is made where the update runs, so that it never has to be read back.

@@ -1,12 +1,14 @@
 """What the gradients of all ranks add up to, and what became of the step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
 import torch
 
 from shardtrain import ops
+from shardtrain.core.batch import to_device
 from shardtrain.core.shard import Shard
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.store import Store
@@ -35,6 +37,8 @@ class Outcome:
     loss_scale: float
     culprit: str | None = None
     """In a bad batch, the first parameter whose gradient is not finite."""
+    also_summed: Sequence[float] = ()
+    """The totals over all ranks of the numbers that `step` was given."""
 
 
 @dataclass(frozen=True)
@@ -47,25 +51,30 @@ class Totals:
     any_gradients: bool
     used: set[Shard]
     """This rank's shards of the parameters that got a gradient on some data rank."""
+    also_summed: list[float]
 
     @classmethod
-    def gather(cls, store: Store, measure: Measure, loss: torch.Tensor) -> "Totals":
+    def gather(
+        cls, store: Store, measure: Measure, loss: torch.Tensor, also_summed: torch.Tensor | None = None
+    ) -> "Totals":
         """Pass one. It reads from the device once."""
         mesh, shards = store.mesh, list(store.shards.values())
         table = [[s in store.used for s in shards], [s.layout.local_numel * s.layout.counts for s in shards]]
-        used, sizes = torch.tensor(table, dtype=torch.float64, device=store.policy.device)
+        used, sizes = to_device(torch.tensor(table, dtype=torch.float64), store.policy.device, torch.float64)
         used = mesh.data.all_reduce(used, "max")
         record = store.measure(measure)
         # As in plain PyTorch, a parameter that no rank used has no gradient, rather than one of zeros.
         record[1] -= sizes @ (1 - used)
         own_loss = loss if mesh.tensor.rank == 0 else torch.zeros_like(loss)
-        records = mesh.world.all_gather(torch.cat([record, torch.stack([own_loss, used.sum()])]))
+        extra = record[:0] if also_summed is None else also_summed
+        records = mesh.world.all_gather(torch.cat([record, torch.stack([own_loss, used.sum()]), extra]))
         joined = ops.combine(records[:, :3], measure.norm_type)
-        norm, zeros, nonfinite, total_loss, num_used, *flags = torch.cat(
+        norm, zeros, nonfinite, total_loss, num_used, *rest = torch.cat(
             [joined, records[:, 3:].sum(0), used]
         ).tolist()
+        sums, flags = rest[: len(extra)], rest[len(extra) :]
         in_use = {shard for shard, flag in zip(shards, flags, strict=True) if flag}
-        return cls(joined[0], norm, int(zeros), int(nonfinite), total_loss, num_used > 0, in_use)
+        return cls(joined[0], norm, int(zeros), int(nonfinite), total_loss, num_used > 0, in_use, sums)
 
     def judge(self, scaler: LossScaler | None) -> Verdict:
         """Decides the step, and tells the scaler."""

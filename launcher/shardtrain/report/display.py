@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from rich.text import Text
@@ -48,7 +48,7 @@ class Display:
         self._losses = Trend()
         self._loss_scale = 1.0
         self._num_skipped = 0
-        self._validation: tuple[int, float] | None = None
+        self._validation: tuple[int, str] | None = None
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -83,10 +83,12 @@ class Display:
                 figures.append(("eta", text.duration(self._seconds_left())))
             self._print(record.step, "  ".join(f"{name} {value}" for name, value in figures))
 
-    def validation(self, step: int, loss: float) -> None:
-        self._validation = step, loss
+    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        own = {name.removeprefix("val_"): mean for name, mean in metrics.items() if name != "val_loss"}
+        shown = text.loss(metrics["val_loss"]) + "".join(f"  {name} {mean}" for name, mean in _shown(own))
+        self._validation = step, shown
         if not self._live:
-            self._print(step, f"val loss {text.loss(loss)}")
+            self._print(step, f"val loss {shown}")
 
     def draw(self, width: int) -> list[Text]:
         width = min(width - 1, MAX_WIDTH)
@@ -106,8 +108,8 @@ class Display:
             value = text.loss(last.loss).ljust(len(steps))
             lines.append(_row("loss", (value, "bold"), " ", (spark, screen.ACCENT)))
         if self._validation:
-            step, loss = self._validation
-            lines.append(_row("val loss", (text.loss(loss), "bold"), (f" at step {step:,}", "dim")))
+            step, shown = self._validation
+            lines.append(_row("val loss", (shown, "bold"), (f" at step {step:,}", "dim")))
         if last:
             cells = [_row(name, value.ljust(_LABEL)) for name, value in self._figures()]
             columns = max(width // (2 * _LABEL), 1)
@@ -132,6 +134,7 @@ class Display:
         last, seconds = recent[-1], sum(record.step_seconds for record in recent)
         speed = sum(record.tokens for record in recent) / seconds if seconds else 0.0
         figures = [
+            *_shown(last.own_metrics),
             ("lr", f"{last.lr:.2e}"),
             ("grad norm", f"{last.grad_norm:.4g}"),
             ("zeros", text.count(last.grad_zeros)),
@@ -151,8 +154,12 @@ class Display:
         screen.print_line(f"step {step:>{len(total)}}/{total}  {message}", sys.stdout)
 
 
+def _shown(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
+    return [(text.inert(name), f"{mean:.4g}") for name, mean in metrics.items()]
+
+
 def _row(label: str, *parts: str | Text | tuple[str, str]) -> Text:
-    return Text.assemble((label.ljust(_LABEL), "dim"), *parts)
+    return Text.assemble((f"{label} ".ljust(_LABEL), "dim"), *parts)
 
 
 def _header_lines(header: RunHeader, width: int) -> Iterator[Text]:

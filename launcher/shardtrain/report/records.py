@@ -1,7 +1,7 @@
 """What the training loop hands to the reporter."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 
@@ -43,10 +43,13 @@ class StepRecord:
     lr: float
     tokens: int
     step_seconds: float
+    own_metrics: Mapping[str, float] = field(default_factory=dict)
+    """Those of the objective or the model, as means over the global batch."""
 
     @property
     def tokens_per_second(self) -> float:
         return self.tokens / self.step_seconds if self.step_seconds > 0 else 0.0
 
     def metrics(self) -> dict[str, float]:
-        return {**asdict(self), "tokens_per_second": self.tokens_per_second}
+        columns = asdict(self) | {"tokens_per_second": self.tokens_per_second} | dict(self.own_metrics)
+        return {name: value for name, value in columns.items() if name != "own_metrics"}

@@ -50,11 +50,12 @@ class Reporter:
             for log in self._logs:
                 log(record.step, metrics)
 
-    def validation(self, step: int, loss: float) -> None:
-        self._append({"step": step, "val_loss": loss})
-        self._display.validation(step, loss)
+    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        """`metrics` holds `val_loss`, and `val_NAME` for each of the objective's own."""
+        self._append({"step": step, **metrics})
+        self._display.validation(step, metrics)
         for log in self._logs:
-            log(step, {"val_loss": loss})
+            log(step, metrics)
 
     def sync(self) -> None:
         """Lets the lines so far outlast a crash of the host, as a checkpoint does."""

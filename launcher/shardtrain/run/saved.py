@@ -20,6 +20,7 @@ from shardtrain.config.amend import amend
 from shardtrain.config.parse import BUILT_IN, parse
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
+from shardtrain.objectives.settings import settle_objective
 from shardtrain.run import folder as run_folder
 
 
@@ -123,6 +124,8 @@ def _decode(text: Any, file: Path) -> dict[str, Any]:
         # Aliases can make a few lines unfold without end, and a run writes none.
         if isinstance(text, str) and not any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(text)):
             values = yaml.safe_load(text)
+    if isinstance(values, dict):
+        settle_objective(values)
     if not isinstance(values, dict) or not all(isinstance(values.get(g), dict) for g in (*BUILT_IN, "data")):
         raise _unreadable(file, "it does not hold a run's config as plain YAML")
     return values

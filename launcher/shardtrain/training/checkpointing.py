@@ -1,15 +1,24 @@
 """What a checkpoint holds of a trainer, and when one may be resumed."""
 
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from shardtrain.checkpoint.loading import load
-from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.checkpoint.stored import Checkpoint, newest_sound
+from shardtrain.config.schema import AUTO
+from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.precision.master_state import WEIGHTS
+from shardtrain.run import folder as run_folder
+from shardtrain.run.request import Request
 from shardtrain.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 BUFFERS = "buffers"
 _VALUES: dict[str, Any] = {
@@ -19,6 +28,46 @@ _VALUES: dict[str, Any] = {
     "updates": int,
     "scaler": dict | None,
 }
+
+
+def starting_point(request: Request, world: Axis) -> Checkpoint | None:
+    """The run's own newest checkpoint comes first: it has one only if it is being continued."""
+    source, found = request.config.checkpoint.resume, None
+    if world.rank == 0:
+        found = newest_sound(request.run_dir / run_folder.CHECKPOINTS)
+        if found is None and run_folder.has_progress(request.run_dir):
+            log.warning(run_folder.STARTS_AGAIN)
+        if found is None and source not in (None, AUTO):
+            found = run_folder.open_checkpoint(Path(str(source)))
+    path = world.all_gather_objects(found.path if found else None)[0]
+    checkpoint = None if path is None else Checkpoint.open(path)
+    steps = request.config.trainer.steps
+    if checkpoint is not None and checkpoint.step > steps:
+        raise Refusal(
+            f"{path} is past trainer.steps={steps}. Set trainer.steps to {checkpoint.step} or more."
+        )
+    return checkpoint
+
+
+def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
+    """The settings that give a checkpoint's numbers their meaning, so that a resume may not change them."""
+    config, model = request.config, request.model.saved_settings()
+    return {
+        "seed": config.seed,
+        "data.shuffle": config.data.shuffle,
+        "optimizer": config.optimizer._target_,
+        "objective": config.objective._target_,
+        "data.seq_len": config.data.seq_len,
+        "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
+        **{f"model.{key}": value for key, value in model.items() if key not in ("dropout", "pretrained")},
+    }
+
+
+def saved_config(request: Request) -> str:
+    """Lets a step's folder say what model it holds. It is YAML text, because JSON has no infinity."""
+    values = run_folder.kept_config(request.run_dir, request.config)
+    values["model"] |= request.model.saved_settings()
+    return yaml.safe_dump(values, sort_keys=False)
 
 
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:

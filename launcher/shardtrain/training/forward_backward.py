@@ -1,92 +1,125 @@
-"""The forward and backward passes over one global batch."""
+"""The forward and backward passes over this rank's micro-batches, with or without a pipeline."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batch import MicroBatch, as_tuple, call_model, describe, to_device
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.core.seeds import derive_seed, seed_everything
+from shardtrain.objectives.base import Objective
+from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
-from shardtrain.parallel.pipeline.relay import Boundary, relay
+from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 
 if TYPE_CHECKING:
-    from shardtrain.parallel.pipeline.schedule import Schedule
+    from shardtrain.parallel.pipeline.schedule import PipelineSchedule
 
 
-class Passes:
+class ForwardBackward:
     def __init__(
         self,
         model: ParallelModel,
+        objective: Objective,
         optimizer: MixedPrecisionOptimizer,
         schedule: str,
         seed: int,
         heartbeat: Callable[[], object],
     ) -> None:
-        self._heartbeat = heartbeat
-        self._model, self._optimizer, self._schedule_name, self._seed = model, optimizer, schedule, seed
+        objective.cross_entropy_kernel = model.vocabulary.summed_loss
+        objective.logits_are_split = model.vocabulary.axis.size > 1
+        if objective.logits_are_split and not objective.accepts_split_logits:
+            raise Refusal(
+                f"The objective {type(objective).__name__} needs whole logits, and parallel.tp splits them. "
+                "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
+                "that reads them only through cross_entropy may set accepts_split_logits = True."
+            )
+        self._model, self._objective, self._optimizer = model, objective, optimizer
+        self._schedule_name, self._seed, self._heartbeat = schedule, seed, heartbeat
         self._store, self._mesh = optimizer.store, model.placement.mesh
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
         model.direct.sink = self._store.receive
-        self._schedule: Schedule | None = None
+        self._schedule: PipelineSchedule | None = None
         self._input_shapes: list[list[int]] = []
 
-    def train(self, batch: Sequence[MicroBatch], num_targets: int) -> None:
+    def train(self, batch: Sequence[MicroBatch], num_targets: int, sums: MetricSums) -> None:
         """Leaves the gradients of the mean loss over the global batch's `num_targets` with the optimizer."""
 
-        def forward(stage: int, number: int, x: torch.Tensor | None) -> torch.Tensor:
+        def forward(stage: int, number: int, inputs: Activations) -> Activations:
             with phase("forward"):
-                output = self._forward(stage, batch[number], x)
+                outputs = self._forward(stage, batch[number], inputs, sums)
             is_loss = stage == self._model.num_stages - 1
-            return self._optimizer.scale_loss(output / num_targets) if is_loss else output
+            return (self._optimizer.scale_loss(outputs[0] / num_targets),) if is_loss else outputs
 
         # A mean over no targets is NaN, and so may its gradients be. The pass only keeps the ranks in step.
         empty = {number for number, micro in enumerate(batch) if not micro.num_targets}
-        if self._mesh.pipeline.size > 1:
-            schedule = self._pipeline(batch)
-            self._set_training(True)
+        schedule = self._pipeline(batch) if self._mesh.pipeline.size > 1 else None
+        self._set_training(True)
+        if schedule:
             # Final sums would make the first stage wait for the last, so the optimizer's step does them.
             with self._optimizer.no_sync():
                 schedule.run(forward, empty)
             return
-        self._set_training(True)
         for number in range(len(batch)):
-            loss = forward(0, number, None)
+            (loss,) = forward(0, number, ())
             syncing = nullcontext() if number == len(batch) - 1 else self._optimizer.no_sync()
             with syncing, self._store.backward(discard=number in empty):
                 if loss.requires_grad:
                     loss.backward()
 
-    def summed_loss(self, micro: MicroBatch) -> torch.Tensor | None:
-        """With no gradients and no dropout. Only the last stage gets it."""
-        return self._relay(micro, {})
+    def evaluate(
+        self, micro: MicroBatch, sums: MetricSums | None
+    ) -> dict[int, tuple[Activations, Activations]]:
+        """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
+        boundaries = {}
 
-    def _relay(
-        self, micro: MicroBatch, seen: dict[int, tuple[Boundary | None, Boundary]]
-    ) -> torch.Tensor | None:
-        def forward(stage: int, x: torch.Tensor | None) -> torch.Tensor:
-            output = self._forward(stage, micro, x)
-            seen[stage] = None if x is None else Boundary.of(x), Boundary.of(output)
-            return output
+        def forward(stage: int, inputs: Activations) -> Activations:
+            outputs = self._forward(stage, micro, inputs, sums)
+            boundaries[stage] = _examples(inputs), _examples(outputs)
+            return outputs
 
         self._set_training(False)
-        return relay(forward, self._model.roots, self._model.num_stages, self._mesh.pipeline, self._device)
+        relay(forward, self._model.roots, self._model.num_stages, self._mesh.pipeline, self._device)
+        return boundaries
 
-    def _pipeline(self, batch: Sequence[MicroBatch]) -> "Schedule":
+    def _forward(
+        self, stage: int, micro: MicroBatch, inputs: Activations, sums: MetricSums | None
+    ) -> Activations:
+        """A stage's outputs. The last stage's is the loss, summed over the micro-batch's targets."""
+        self._heartbeat()
+        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, stage), self._device)
+        root, batch = self._model.roots[stage], to_device(micro.entries, self._device, self._dtype)
+        args, named = self._objective.inputs(batch)
+        output = root(inputs or args, named) if self._model.num_stages > 1 else call_model(root, args, named)
+        if stage < self._model.num_stages - 1:
+            for value in as_tuple(output) or [output]:
+                if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+                    raise ShardtrainError(
+                        "Each block of a Plan must return one float tensor or a tuple of them, "
+                        f"not {describe(value)}."
+                    )
+            return as_tuple(output)
+        loss, metrics = self._objective.score(output, batch, micro.num_targets)
+        # A micro-batch with no targets may give NaN, which must not reach the reported loss.
+        loss = loss if micro.num_targets else loss.nan_to_num(0, 0, 0) * 0
+        # Every tensor rank has the same values, and they count once.
+        if sums and self._mesh.tensor.rank == 0:
+            sums.add(metrics, micro.num_targets, None if torch.is_grad_enabled() else loss)
+        return (loss.float(),)
+
+    def _pipeline(self, batch: Sequence[MicroBatch]) -> "PipelineSchedule":
         if self._schedule is None:
             # Slow to import, and only pipelines need it.
-            from shardtrain.parallel.pipeline.schedule import Schedule
+            from shardtrain.parallel.pipeline.schedule import PipelineSchedule
 
-            boundaries: dict[int, tuple[Boundary | None, Boundary]] = {}
-            self._relay(batch[0], boundaries)
-            self._input_shapes = _shapes(batch[0])
+            boundaries, self._input_shapes = self.evaluate(batch[0], None), _shapes(batch[0])
             roots, axis = self._model.roots, self._mesh.pipeline
-            self._schedule = Schedule(
+            self._schedule = PipelineSchedule(
                 self._schedule_name, roots, boundaries, len(batch), axis, self._device, self._store
             )
         for micro in batch:
@@ -97,71 +130,15 @@ class Passes:
                 )
         return self._schedule
 
-    def _forward(self, stage: int, micro: MicroBatch, x: torch.Tensor | None) -> torch.Tensor:
-        """A stage's output. The last stage's is the loss, summed over the micro-batch's targets."""
-        self._heartbeat()
-        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, stage), self._device)
-        inputs = tree_map_only(torch.Tensor, self._to_device, micro.inputs)
-        root = self._model.roots[stage]
-        if micro.targets is not None:
-            output = root(inputs["input_ids"] if x is None else x)
-        else:
-            output = root(x, **inputs) if self._model.num_stages > 1 else root(**inputs)
-        if stage < self._model.num_stages - 1:
-            if not isinstance(output, torch.Tensor) or not output.is_floating_point():
-                raise ShardtrainError(
-                    f"Each block of a Plan must return one float tensor, not {_kind(output)}."
-                )
-            return output
-        if micro.targets is None and self._model.vocabulary.axis.size > 1:
-            raise Refusal(
-                "With data=custom the model computes its own loss, so it needs whole logits. "
-                "Take the vocabulary style off its last Linear, or use parallel.tp=1."
-            )
-        if micro.targets is None:
-            return _own_loss(output, micro.num_targets)
-        return self._token_loss(output, micro.targets)
-
-    def _token_loss(self, output: Any, targets: torch.Tensor) -> torch.Tensor:
-        logits, vocabulary = getattr(output, "logits", output), self._model.vocabulary
-        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != targets.shape:
-            raise ShardtrainError(
-                f"For input_ids of shape {list(targets.shape)} the model gave {_kind(logits)}. "
-                "It must return logits of shape [batch, position, token], or an object with .logits."
-            )
-        if vocabulary.axis.size == 1 and (largest := int(targets.max())) >= logits.size(-1):
-            raise ShardtrainError(
-                f"The data has token {largest}, but the model gives only {logits.size(-1)} logits. "
-                "Make the model's vocabulary larger, or choose a smaller tokenizer."
-            )
-        return vocabulary.summed_loss(logits, self._to_device(targets))
-
-    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        # A copy, because a model may change its inputs and an overflow runs the batch again.
-        dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(self._device, dtype, non_blocking=True, copy=True)
-
     def _set_training(self, training: bool) -> None:
         for root in self._model.roots.values():
             if root.training != training:
                 root.train(training)
 
 
-def _own_loss(output: Any, num_targets: int) -> torch.Tensor:
-    loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", output)
-    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-        raise ShardtrainError(
-            f"With data=custom the model must return its mean loss, or have it in .loss, not {_kind(loss)}."
-        )
-    loss = loss.float().reshape(())
-    return (loss if num_targets else loss.nan_to_num(0, 0, 0)) * num_targets
+def _examples(tensors: Activations) -> Activations:
+    return tuple(torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=True) for x in tensors)
 
 
 def _shapes(micro: MicroBatch) -> list[list[int]]:
-    return [list(leaf.shape) for leaf in tree_leaves(micro.inputs) if isinstance(leaf, torch.Tensor)]
-
-
-def _kind(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"a {value.dtype} tensor of shape {list(value.shape)}"
-    return f"a {type(value).__name__}"
+    return [list(leaf.shape) for leaf in tree_leaves(micro.entries) if isinstance(leaf, torch.Tensor)]

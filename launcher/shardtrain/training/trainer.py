@@ -1,90 +1,97 @@
-"""One attempt at a step, and validation."""
+"""One training step, and validation."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batch import to_device
 from shardtrain.core.phases import phase
+from shardtrain.data.loader import Loader
+from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
-from shardtrain.training.forward_backward import Passes
+from shardtrain.training.forward_backward import ForwardBackward
+from shardtrain.training.prefetch import Prefetcher
 
 
-class Batches(Protocol):
-    def batch(self, position: int) -> list[MicroBatch]: ...
-
-
+@dataclass
 class Trainer:
-    """`step` counts real updates. `position` counts the samples that are behind it, dropped ones too."""
+    model: ParallelModel
+    optimizer: MixedPrecisionOptimizer
+    learning_rate: Callable[[int], float]
+    passes: ForwardBackward
+    batches: Prefetcher
+    validation_data: Loader | None
+    name: str
+    """The model's class."""
+    kernels: list[str]
+    step: int = 0
+    """The number of updates so far."""
+    position: int = 0
+    """The number of samples used so far, those of dropped batches included."""
 
-    def __init__(
-        self,
-        model: ParallelModel,
-        optimizer: MixedPrecisionOptimizer,
-        passes: Passes,
-        batches: Batches,
-        batch_size: int,
-        learning_rate: Callable[[int], float],
-    ) -> None:
-        self.model, self.optimizer, self.mesh = model, optimizer, model.placement.mesh
-        self.step = self.position = 0
-        self._passes, self._batches, self._batch_size = passes, batches, batch_size
-        self._learning_rate = learning_rate
+    def __post_init__(self) -> None:
+        self.mesh, self.device = self.model.placement.mesh, self.model.placement.device
+        self._metrics = MetricSums(self.mesh.world, self.device)
 
-    def attempt(self, before_update: Callable[[], object] = lambda: None) -> tuple[StepRecord, Outcome]:
+    def attempt(
+        self, before_update: Callable[[], object] = lambda: None, *, prefetch: bool = True
+    ) -> tuple[StepRecord, Outcome]:
+        """The whole of a step. It may end with no update, as after an fp16 overflow."""
         started = time.perf_counter()
-        step, lr = self.step + 1, self._learning_rate(self.step + 1)
+        step, lr = self.step + 1, self.learning_rate(self.step + 1)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
-        with phase("data"):
-            batch = self._batches.batch(self.position)
-        num_targets = int(self.mesh.data.all_reduce(torch.tensor(sum(micro.num_targets for micro in batch))))
+        batch, num_targets = self.batches.take(self.position)
         buffers = {name: tensor.clone() for name, tensor in self.buffers().items()}
 
+        # Forward and backward over every micro-batch. Gradients are reduced as their buckets fill.
         if num_targets:
-            # Forward passes name themselves inside.
             with phase("backward"):
-                self._passes.train(batch, num_targets)
-        before_update()
-        with phase("statistics and update"):
-            updated = self.optimizer.step()
+                self.passes.train(batch, num_targets, self._metrics)
 
+        # The device is still busy with that, so the host has time to fetch the next batch.
+        next_position = self.position + self.batches.loader.batch_size
+        upcoming = next_position if prefetch else None
+        facts = to_device(self.batches.fetch(upcoming), self.device, torch.float64)
+        before_update()
+
+        # The optimizer measures the gradients, reads the device once, and clips and updates.
+        with phase("statistics and update"):
+            updated = self.optimizer.step(also_summed=torch.cat([facts, self._metrics.packed()]))
         outcome = self.optimizer.last_step
         assert outcome is not None
-        if not num_targets:
-            outcome = replace(outcome, loss=math.nan)
+        self.batches.accept(upcoming, outcome.also_summed[: len(facts)])
+        metrics = self._metrics.means(outcome.also_summed[len(facts) :])
+
         if updated:
             self.step = step
             self._share_buffers()
         else:
             for name, (module, attribute) in self.model.buffers.items():
                 setattr(module, attribute, buffers[name])
+        # After an overflow, the same batch runs again with a lower loss scale.
         if outcome.verdict is not Verdict.OVERFLOW:
-            self.position += self._batch_size
-        if self.model.placement.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - started
+            self.position = next_position
+        if not num_targets:
+            outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
-        return StepRecord(step, *measured, not updated, lr, num_targets, seconds), outcome
+        seconds = time.perf_counter() - started
+        return StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics), outcome
 
-    def validate(self, batches: Iterable[Sequence[MicroBatch]]) -> float:
-        """The mean loss over all counted targets, on every rank."""
-        total = torch.zeros(2, dtype=torch.float64, device=self.model.placement.device)
-        for batch in batches:
+    def validate(self, max_samples: int | None) -> dict[str, float]:
+        """`val_loss` and each `val_METRIC`, as means over all counted targets, on every rank."""
+        assert self.validation_data is not None
+        sums = MetricSums(self.mesh.world, self.device)
+        for batch in self.validation_data.evaluation(max_samples):
             for micro in batch:
-                loss = self._passes.summed_loss(micro)
-                if loss is not None and self.mesh.tensor.rank == 0:
-                    total[0] += loss
-                    total[1] += micro.num_targets
-        loss_sum, count = self.mesh.world.all_gather(total).sum(0)
-        return float(loss_sum / count)
+                self.passes.evaluate(micro, sums)
+        return {f"val_{name}": mean for name, mean in ({"loss": math.nan} | sums.means()).items()}
 
     def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
         return {

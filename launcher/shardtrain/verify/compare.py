@@ -17,10 +17,10 @@ from shardtrain.core.rank import Rank
 from shardtrain.precision.outcome import Verdict
 from shardtrain.report.records import StepRecord
 from shardtrain.run.request import Request
-from shardtrain.training.assembly import assembled, build_mesh
+from shardtrain.training.main import build_trainer
 from shardtrain.training.trainer import Trainer
 from shardtrain.verify.findings import Findings, Pair
-from shardtrain.verify.reference import Reference, silence_dropout
+from shardtrain.verify.reference import PlainProcess, silence_dropout
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +32,11 @@ _NOISE_FLOOR = 0.1
 
 def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
     request, num_steps = payload
-    mesh, findings = build_mesh(request), []
-    with assembled(request, mesh, rank.device, rank.heartbeat) as assembly:
-        trainer = assembly.trainer
+    with build_trainer(request, rank.device, rank.heartbeat) as trainer:
+        mesh, findings = trainer.mesh, []
         for root in trainer.model.roots.values():
             silence_dropout(root)
-        reference = Reference(request) if mesh.world.rank == 0 else None
+        reference = PlainProcess(request) if mesh.world.rank == 0 else None
         if reference and any(
             isinstance(m, nn.modules.batchnorm._BatchNorm) for m in reference.model.modules()
         ):
@@ -105,7 +104,7 @@ def _joined(pieces: Iterable[Piece]) -> dict[str, torch.Tensor]:
 
 
 def _compare(
-    reference: Reference, position: int, record: StepRecord, gradients: list[Piece], masters: list[Piece]
+    reference: PlainProcess, position: int, record: StepRecord, gradients: list[Piece], masters: list[Piece]
 ) -> Findings:
     loss, expected = reference.loss_and_gradients(position)
     found, weights = _joined(gradients), _joined(masters)
@@ -136,7 +135,7 @@ def _compare(
     )
 
 
-def _gradient_differences(reference: Reference, found: Tensors, expected: Tensors) -> dict[str, float]:
+def _gradient_differences(reference: PlainProcess, found: Tensors, expected: Tensors) -> dict[str, float]:
     typical = math.hypot(*map(_size, expected.values())) / math.sqrt(
         sum(g.numel() for g in expected.values())
     )

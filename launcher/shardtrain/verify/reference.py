@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from shardtrain.core.axis import Axis
+from shardtrain.core.batch import call_model, to_device
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.data.loader import Loader
@@ -15,7 +14,7 @@ from shardtrain.run import builders
 from shardtrain.run.request import Request
 
 
-class Reference:
+class PlainProcess:
     def __init__(self, request: Request) -> None:
         self._config = config = request.config
         model, source = builders.build_model(request)
@@ -28,28 +27,26 @@ class Reference:
         self.parameters = dict(self.model.named_parameters())
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
+        # No engine is attached to this objective, so its cross-entropy is torch's own.
+        self._objective = builders.build_objective(config, request.working_folder)
         self._loader = Loader(
             builders.build_datasets(request)[0],
+            self._objective,
             seed=config.seed,
             shuffle=config.data.shuffle,
             batch_size=config.trainer.batch_size,
             micro_batch_size=config.trainer.batch_size,
             data=Axis(),
-            pass_num_targets=builders.takes_num_targets(self.model),
         )
 
     def loss_and_gradients(self, position: int) -> tuple[float, dict[str, torch.Tensor]]:
-        (batch,) = self._loader.batch(position)
-        inputs = tree_map_only(
-            torch.Tensor, lambda x: x.float() if x.is_floating_point() else x, batch.inputs
+        (whole,) = self._loader.batch(position)
+        batch, random_state = (
+            to_device(whole.entries, torch.device("cpu"), torch.float32),
+            torch.get_rng_state(),
         )
-        random_state = torch.get_rng_state()
-        if batch.targets is None:
-            output = self.model(**inputs)
-            loss = output["loss"] if isinstance(output, dict) else getattr(output, "loss", output)
-        else:
-            output = self.model(inputs["input_ids"])
-            loss = F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), batch.targets.flatten())
+        output = call_model(self.model, *self._objective.inputs(batch))
+        loss = self._objective.score(output, batch, whole.num_targets)[0] / whole.num_targets
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
                 f"{type(self.model).__name__} draws random numbers in its forward pass, and no two layouts "

@@ -4,14 +4,11 @@ import logging
 import os
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import replace
 
-from shardtrain.config.adoption import fetch_pretrained, pretrained_name
 from shardtrain.config.arrangement import Arrangement, arrange
-from shardtrain.config.schema import AUTO, Config, UserTarget
+from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
-from shardtrain.models.settings import LlamaSettings, TransformerSettings
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +16,6 @@ _MAX_RANKS = 16
 _BYTES_PER_RANK = 300 * 2**20
 # A few seconds of a laptop's time for each step.
 _MAX_FLOPS = 4e11
-_ASSUMED_VOCABULARY = 50_000
 
 
 def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
@@ -32,15 +28,15 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
         trainer.device = "cpu"
     sizes = arrange(config, num_gpus)
     changes = list(_fewer_ranks(config, sizes))
-    if pretrained_name(config) and config.checkpoint.resume is not None:
+    if config.model.pretrained and config.checkpoint.resume is not None:
         log.info("Starting from model.pretrained, not from checkpoint.resume.")
         config.checkpoint.resume = None
-    fetch_pretrained(config)
-    if not isinstance(config.model, UserTarget) and config.model.dropout:
+    config.model.fetch()
+    if config.model.dropout:
         log.info("Dropout is off, because its masks depend on the layout.")
         config.model.dropout = 0.0
-    if isinstance(config.model, TransformerSettings):
-        changes += _less_work(config, config.model, sizes)
+    if isinstance(config.data, TextSettings) and config.model.estimated_parameters():
+        changes += _less_work(config, config.data, sizes)
     if changes:
         log.info(f"Shrunk to fit this machine: {', '.join(changes)}.")
     return config, arrange(config, num_gpus)
@@ -62,14 +58,11 @@ def _fewer_ranks(config: Config, sizes: Arrangement) -> Iterator[str]:
         )
 
 
-def _less_work(config: Config, model: TransformerSettings, sizes: Arrangement) -> Iterator[str]:
-    data, trainer, dp = config.data, config.trainer, int(config.parallel.dp)
-    assert isinstance(data, TextSettings)
+def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterator[str]:
+    trainer, dp = config.trainer, int(config.parallel.dp)
 
     def fits() -> bool:
-        parameters = (
-            12 * model.num_layers * model.width + (model.vocab_size or _ASSUMED_VOCABULARY)
-        ) * model.width
+        parameters = config.model.estimated_parameters() or 0
         # Each data rank's state and its copy of the gradients, and the plain process's own.
         held = parameters * (32 * dp + 40)
         return held < _memory() / 2 and 6 * parameters * trainer.batch_size * data.seq_len < _MAX_FLOPS
@@ -81,16 +74,10 @@ def _less_work(config: Config, model: TransformerSettings, sizes: Arrangement) -
     if not fits() and data.prompt_field is None and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.seq_len:
         data.seq_len = seq_len
         yield f"data.seq_len={seq_len}"
-    if not fits() and (num_layers := max(sizes.pp * sizes.virtual_stages, 2)) < model.num_layers:
-        config.model = model = replace(model, num_layers=num_layers)
-        yield f"model.num_layers={num_layers}"
-    if not fits() and (width := 8 * model.num_heads) < model.width:
-        if model.pretrained:
-            yield "random weights"
-        config.model = model = replace(model, width=width, pretrained=None)
-        if isinstance(model, LlamaSettings):
-            model.mlp_width = None
-        yield f"model.width={width}"
+    for smaller, change in config.model.smaller(max(sizes.pp * sizes.virtual_stages, 2)):
+        if not fits():
+            config.model = smaller
+            yield change
 
 
 def _memory() -> int:

@@ -12,10 +12,10 @@ from shardtrain.models.hf.gpt2_names import GPT2
 from shardtrain.models.hf.hub import StoredTensor
 from shardtrain.models.hf.llama_names import LLAMA
 from shardtrain.models.hf.translation import HEAD, Stored
-from shardtrain.models.settings import FOREIGN
 
 log = logging.getLogger(__name__)
 
+TRANSFORMERS_TARGET = "shardtrain.models.foreign.build"
 TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}
 _NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|MultipleChoice|CTC)"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -43,7 +43,7 @@ def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     log.info(f"{name} runs through transformers, because {reason}.")
     text = config.get("text_config") or config
     return {
-        "_target_": FOREIGN,
+        "_target_": TRANSFORMERS_TARGET,
         "vocab_size": text.get("vocab_size"),
         "context_length": text.get("max_position_embeddings") or text.get("n_positions"),
         # As text with no `$`, so that nothing in it is taken for a `_target_` or an interpolation.

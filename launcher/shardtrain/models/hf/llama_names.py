@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtrain.models.hf.translation import HEAD, Stored, Translation
-from shardtrain.models.settings import default_mlp_width
+from shardtrain.models.sizes import default_mlp_width
 
 _BLOCK = {
     "attention_norm": "input_layernorm",

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,9 @@ from shardtrain.models.hf.importing import imported_weights
 from shardtrain.models.hf.translation import Stored
 
 log = logging.getLogger(__name__)
+
+Decoder = Callable[[torch.Tensor], torch.Tensor]
+"""Takes the tokens that follow those it has had, as [1, T], and returns their logits."""
 
 _DROPOUT = re.compile(r".*(dropout|dropout_prob|dropout_rate|pdrop)")
 # With these, a config.json could name code to fetch, or weights that are not safetensors.
@@ -71,6 +74,24 @@ def with_weights(model: nn.Module, name: str) -> tuple[nn.Module, WeightSource |
 
 def is_foreign(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
+
+
+def cached_decoder(model: nn.Module) -> Decoder:
+    seen: list[torch.Tensor] = []
+    kept: dict[str, Any] = {}
+    options = {"use_cache": True} if is_foreign(model) else {}
+
+    def read(ids: torch.Tensor) -> torch.Tensor:
+        """A model that hands back no cache reads everything again."""
+        seen.append(ids)
+        output = model(ids if kept else torch.cat(seen, dim=1), **kept, **options)
+        # The name depends on the version of transformers.
+        if name := next((key for key in ("cache", "past_key_values") if options and key in output), None):
+            kept[name] = output[name]
+        logits: torch.Tensor = getattr(output, "logits", output)
+        return logits
+
+    return read
 
 
 def keep_frequencies_exact(model: nn.Module) -> None:

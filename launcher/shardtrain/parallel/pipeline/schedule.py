@@ -10,10 +10,10 @@ from torch.distributed import pipelining
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.gradient import Gradient
-from shardtrain.parallel.pipeline.relay import Boundary
+from shardtrain.parallel.pipeline.relay import Activations
 
-Forward = Callable[[int, int, torch.Tensor | None], torch.Tensor]
-"""(stage, micro-batch, input) to output. The first stage gets None; the last returns the scaled loss."""
+Forward = Callable[[int, int, Activations], Activations]
+"""From (stage, micro-batch, inputs) to outputs. The last stage returns the scaled loss."""
 
 
 class GradientSink(Protocol):
@@ -28,14 +28,17 @@ class GradientSink(Protocol):
     def receive(self, parameter: nn.Parameter, gradient: Gradient, *, whole: bool) -> None: ...
 
 
-class Schedule:
-    """One training step's forward and backward passes. The shapes in `boundaries` are fixed for good."""
+class PipelineSchedule:
+    """One training step's forward and backward passes.
+
+    `boundaries` has examples of each stage's inputs and outputs, whose shapes never change.
+    """
 
     def __init__(
         self,
         name: str,
         roots: Mapping[int, nn.Module],
-        boundaries: Mapping[int, tuple[Boundary | None, Boundary]],
+        boundaries: Mapping[int, tuple[Activations, Activations]],
         num_micro_batches: int,
         axis: Axis,
         device: torch.device,
@@ -55,7 +58,7 @@ class Schedule:
             )
             for index, root in roots.items()
         ]
-        options: dict[str, Any] = {"loss_fn": lambda loss, target: loss, "scale_grads": False}
+        options: dict[str, Any] = {"loss_fn": lambda outputs, target: outputs[0], "scale_grads": False}
         self._schedule: Any
         if name == "1f1b":
             self._schedule = pipelining.Schedule1F1B(self._stages[0], num_micro_batches, **options)
@@ -85,18 +88,16 @@ class _Stage(pipelining.PipelineStage):
         root: nn.Module,
         index: int,
         num_stages: int,
-        takes: Boundary | None,
-        gives: Boundary,
+        takes: Activations,
+        gives: Activations,
         axis: Axis,
         device: torch.device,
         sink: GradientSink,
         defer: bool,
     ) -> None:
-        inputs = torch.zeros(1) if takes is None else takes.example()
+        inputs = takes or torch.zeros(1)
         builder = self._weight_pass if defer else None
-        super().__init__(
-            root, index, num_stages, device, inputs, gives.example(), group=axis.group, dw_builder=builder
-        )
+        super().__init__(root, index, num_stages, device, inputs, gives, group=axis.group, dw_builder=builder)
         self._sink = sink
         self._owed: list[tuple[nn.Parameter, Gradient]] = []
         self._micro_batch = 0
@@ -105,23 +106,31 @@ class _Stage(pipelining.PipelineStage):
         self._micro_batch = fwd_chunk_id
         return _unwrapping(super().forward_one_chunk, fwd_chunk_id, *args, **kwargs)
 
-    def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Activations:
+        outputs = self.compute(self.stage_index, self._micro_batch, () if self.is_first else args)
         # A send takes the raw memory, whatever the strides.
-        return self.compute(
-            self.stage_index, self._micro_batch, None if self.is_first else args[0]
-        ).contiguous()
+        return tuple(output.contiguous() for output in outputs)
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
         self._micro_batch = bwd_chunk_id
         super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
-    def backward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
+    def backward_maybe_with_nosync(
+        self, backward_type: Any, bwd_kwargs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if self.dw_builder is None:
             collecting = self._sink.backward(self.submod, discard=self._micro_batch in self.discarded)
         else:
             collecting = self._sink.diverted(lambda *owed: self._owed.append(owed))
         with collecting:
-            return _unwrapping(super().backward_maybe_with_nosync, *args, **kwargs)
+            grads, rest = _unwrapping(
+                super().backward_maybe_with_nosync, backward_type, bwd_kwargs, *args, **kwargs
+            )
+        if not self.is_first:
+            # The previous stage waits for a gradient of every input, also of one that was not used.
+            pairs = zip(grads, bwd_kwargs["input_values"], strict=True)
+            grads = tuple(torch.zeros_like(x) if grad is None else grad for grad, x in pairs)
+        return grads, rest
 
     def _weight_pass(self) -> Callable[[], None]:
         """Zero-bubble: the weight gradients that the input pass just put off."""

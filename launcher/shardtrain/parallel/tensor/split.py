@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.compiling import uncompiled
@@ -82,7 +83,9 @@ class _Splitter:
                     "parallel.sequence=true needs a Plan whose last block ends in a Linear with the "
                     "vocabulary style, which joins the positions again. Add one, or turn it off."
                 )
-            blocks[0].register_forward_hook(lambda _, args, output: self._region.split_sequence(output))
+            blocks[0].register_forward_hook(
+                lambda _, args, output: tree_map(self._region.split_sequence, output)
+            )
 
     def _split_embedding(self, name: str, layer: nn.Embedding) -> None:
         if layer.max_norm is not None or layer.scale_grad_by_freq:

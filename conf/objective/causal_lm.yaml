@@ -1,0 +1,1 @@
+_target_: shardtrain.objectives.built_in.CausalLM

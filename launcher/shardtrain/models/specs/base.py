@@ -1,0 +1,95 @@
+"""All that the launcher knows about one kind of model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Self
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.plan import Plan
+from shardtrain.core.targets import instantiate, locate
+from shardtrain.models.hf.translation import Translation
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from shardtrain.core.layout import WeightSource
+    from shardtrain.models.hf.model import Decoder
+
+
+class ModelSpec:
+    """A subclass is a dataclass whose fields are the config's `model` section."""
+
+    _target_: str
+    pretrained: str | None
+    vocab_size: int | None
+    context_length: int | None
+    dropout: float
+
+    runs_user_code = False
+    """If so, the model may return its own loss, and may not be safe to run on the meta device."""
+
+    def check(self) -> None:
+        """Refuses settings that no layout could use."""
+        if not 0 <= self.dropout < 1:
+            raise Refusal(f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+
+    def check_layout(self, tp: int, pp: int, virtual_stages: int, seq_len: int | None) -> None:
+        """Refuses what the settings alone show to be impossible, before any rank starts."""
+
+    def with_vocabulary(self, size_of_data: Callable[[], int | None]) -> Self:
+        """Fills in the size of the vocabulary, if the settings leave that to the data."""
+        return self
+
+    def fetch(self) -> None:
+        """Downloads and checks pretrained weights, so that the ranks find them."""
+
+    def build(self) -> "nn.Module":
+        """The plain model. Its parameters are on the meta device, unless its constructor fills them."""
+        import torch
+
+        with torch.device("meta" if hasattr(locate("model", self), "initial_distribution") else "cpu"):
+            model = instantiate("model", self)
+        if not isinstance(model, torch.nn.Module):
+            raise Refusal(f"model._target_={self._target_} gave a {type(model).__name__}, not an nn.Module.")
+        return model
+
+    def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
+        """The model to train, and where each rank reads its shards. With no source, the model has values."""
+        from shardtrain.models.initial import seeded_weights
+
+        distribution = getattr(model, "initial_distribution", None)
+        return model, seeded_weights(distribution, seed) if distribution else None
+
+    def plan(self, model: "nn.Module") -> Plan | None:
+        return Plan.of(model)
+
+    def attention_scores(self, seq_len: int) -> int:
+        """How many scores all layers and heads compute for one token, or 0 if that is not known."""
+        return 0
+
+    def flops_per_token(self, num_multiplied: int, seq_len: int) -> float | None:
+        """Of forward and backward, given the number of weights that a token is multiplied by."""
+        return None
+
+    def saved_settings(self) -> dict[str, Any]:
+        """The settings that a checkpoint records, so that it can say which model it holds."""
+        spec: Any = self
+        return asdict(spec)
+
+    def translation(self) -> Translation | None:
+        """The model's Hugging Face names, if they differ from those of its own parameters."""
+        return None
+
+    def decoder(self, model: "nn.Module") -> "Decoder":
+        """A new function that takes the next tokens of a sequence and returns their logits."""
+        from shardtrain.models.hf.model import cached_decoder
+
+        return cached_decoder(model)
+
+    def estimated_parameters(self) -> int | None:
+        """A rough count that needs no model to be built, or None if there is none."""
+        return None
+
+    def smaller(self, min_layers: int) -> Iterator[tuple[Self, str]]:
+        """Ever smaller models that split in the same way, for `verify`, each with what was changed."""
+        return iter(())

@@ -1,0 +1,156 @@
+"""The built-in models: their keys, the limits that they put on a layout, and their pretrained weights."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+from shardtrain.core.errors import Refusal, nearest
+from shardtrain.models.hf import hub
+from shardtrain.models.hf.architectures import TRANSLATIONS, locate_parameters, unused_tensors, warn_of_unused
+from shardtrain.models.hf.translation import Translation
+from shardtrain.models.specs.base import ModelSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from shardtrain.core.layout import WeightSource
+    from shardtrain.models.hf.model import Decoder
+
+_ASSUMED_VOCABULARY = 50_000
+
+
+@dataclass
+class BuiltInSpec(ModelSpec):
+    """GPT-2, and what Llama shares with it."""
+
+    _target_: str
+    num_layers: int
+    num_heads: int
+    width: int
+    context_length: int
+    vocab_size: int | None = None
+    dropout: float = 0.0
+    pretrained: str | None = None
+    """Where the first weights come from. The sizes above have been read from there."""
+
+    def check(self) -> None:
+        self._check_positive("num_layers", "num_heads", "width", "context_length", "vocab_size")
+        super().check()
+        if self.width % self.num_heads:
+            heads = nearest(self.num_heads, lambda n: self.width % n == 0)
+            raise Refusal(
+                f"model.num_heads={self.num_heads} does not divide model.width={self.width}. "
+                f"Try model.num_heads={heads}."
+            )
+
+    def check_layout(self, tp: int, pp: int, virtual_stages: int, seq_len: int | None) -> None:
+        if seq_len and seq_len > self.context_length:
+            raise Refusal(
+                f"data.seq_len={seq_len} is longer than model.context_length={self.context_length}. "
+                f"Set data.seq_len={self.context_length}, or raise model.context_length."
+            )
+        if not self._splits_into(tp):
+            raise Refusal(
+                f"parallel.tp={tp} does not divide {self._describe_heads()}. "
+                f"Try parallel.tp={nearest(min(tp, self.num_heads), self._splits_into)}."
+            )
+        if pp * virtual_stages > self.num_layers:
+            stages = f"parallel.pp={pp}"
+            fixes = [f"parallel.pp={self.num_layers}"] if pp > self.num_layers else []
+            if virtual_stages > 1:
+                stages += f" × {virtual_stages} virtual stages"
+                fixes.append(f"parallel.virtual_stages={max(self.num_layers // pp, 1)}")
+            raise Refusal(
+                f"{stages} is more stages than model.num_layers={self.num_layers}. Try {' '.join(fixes)}."
+            )
+
+    def with_vocabulary(self, size_of_data: Callable[[], int | None]) -> Self:
+        if size := self.vocab_size or size_of_data():
+            return replace(self, vocab_size=size)
+        raise Refusal("With data=custom, a built-in model needs model.vocab_size. Give it a value.")
+
+    def fetch(self) -> None:
+        if self.pretrained:
+            warn_of_unused(unused_tensors(asdict(self), hub.stored_tensors(self.pretrained)))
+
+    def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
+        from shardtrain.models.hf.importing import imported_weights
+
+        if not self.pretrained:
+            return super().first_weights(model, seed)
+        tensors, head = hub.stored_tensors(self.pretrained), model.get_parameter("head.output.weight")
+        return model, imported_weights(model, tensors, locate_parameters(asdict(self), tensors), head=head)
+
+    def attention_scores(self, seq_len: int) -> int:
+        return self.num_layers * self.num_heads * seq_len
+
+    def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
+        """As in PaLM's appendix B: the products with the weights, and those of attention."""
+        return 6 * num_multiplied + 12 * self.num_layers * self.width * seq_len
+
+    def translation(self) -> Translation:
+        return TRANSLATIONS[self._target_]
+
+    def decoder(self, model: "nn.Module") -> "Decoder":
+        from shardtrain.models.attention import KeyValues
+
+        caches = [KeyValues() for _ in range(self.num_layers)]
+        return lambda ids: model(ids, caches)
+
+    def estimated_parameters(self) -> int:
+        return (12 * self.num_layers * self.width + (self.vocab_size or _ASSUMED_VOCABULARY)) * self.width
+
+    def smaller(self, min_layers: int) -> Iterator[tuple[Self, str]]:
+        shallow = replace(self, num_layers=min(self.num_layers, min_layers))
+        if shallow != self:
+            yield shallow, f"model.num_layers={min_layers}"
+        if (width := 8 * self.num_heads) < self.width:
+            weights = "random weights, " if self.pretrained else ""
+            yield shallow._narrowed(width), f"{weights}model.width={width}"
+
+    def _narrowed(self, width: int) -> Self:
+        return replace(self, width=width, pretrained=None)
+
+    def _splits_into(self, tp: int) -> bool:
+        return self.num_heads % tp == 0
+
+    def _describe_heads(self) -> str:
+        return f"model.num_heads={self.num_heads}"
+
+    def _check_positive(self, *keys: str) -> None:
+        for key in keys:
+            if (value := getattr(self, key)) is not None and not value > 0:
+                raise Refusal(f"model.{key} must be above 0, not {value}.")
+
+
+@dataclass
+class LlamaSpec(BuiltInSpec):
+    num_kv_heads: int | None = None
+    mlp_width: int | None = None
+    rope_theta: float = 10_000.0
+    norm_eps: float = 1e-5
+    tie_embeddings: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self._check_positive("num_kv_heads", "mlp_width", "rope_theta", "norm_eps")
+        if self.num_kv_heads and self.num_heads % self.num_kv_heads:
+            raise Refusal(
+                f"model.num_kv_heads={self.num_kv_heads} does not divide model.num_heads={self.num_heads}. "
+                f"Try model.num_kv_heads={nearest(self.num_kv_heads, lambda n: self.num_heads % n == 0)}."
+            )
+        if self.width // self.num_heads % 2:
+            raise Refusal(
+                f"Rotary positions need heads of even width, and model.width={self.width} gives "
+                f"{self.width // self.num_heads}. Try model.width={self.width + self.num_heads}."
+            )
+
+    def _narrowed(self, width: int) -> Self:
+        return replace(super()._narrowed(width), mlp_width=None)
+
+    def _splits_into(self, tp: int) -> bool:
+        kv_heads = self.num_kv_heads or self.num_heads
+        return super()._splits_into(tp) and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+    def _describe_heads(self) -> str:
+        return f"{super()._describe_heads()} with model.num_kv_heads={self.num_kv_heads or self.num_heads}"

@@ -1,0 +1,58 @@
+"""Averages metrics over micro-batches and ranks, with no read of the device of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardtrain.core.axis import Axis
+from shardtrain.core.batch import describe
+from shardtrain.core.errors import ShardtrainError
+from shardtrain.objectives.base import Metrics
+
+# The columns that metrics.jsonl and the loggers have already. A metric of such a name gets a prefix.
+_TAKEN = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
+_TAKEN |= {"tokens_per_second", "mfu", "perplexity"}
+
+
+class MetricSums:
+    """Only the last pipeline stage sees the metrics, so the ranks exchange each name when it first shows."""
+
+    def __init__(self, world: Axis, device: torch.device) -> None:
+        self._world, self._device = world, device
+        self._names: list[str] = []
+        self._sums: dict[str, torch.Tensor] = {}
+
+    def add(self, metrics: Metrics, count: int, loss: torch.Tensor | None = None) -> None:
+        """Adds a micro-batch's sums. One with no targets is left out, because its values may be NaN."""
+        named = {f"own_{n}" if n in _TAKEN or n.startswith("val_") else n: v for n, v in metrics.items()}
+        if loss is not None:
+            named["loss"] = loss
+        for name, value in named.items() if count else ():
+            parts = value if isinstance(value, tuple) else (value, count)
+            pair = torch.stack([self._number(name, part) for part in parts])
+            self._sums[name] = self._sums.get(name, 0) + pair
+
+    def packed(self) -> torch.Tensor:
+        """This rank's number of new names, and then a sum and a count for each name that all ranks know."""
+        nothing = torch.zeros(2, dtype=torch.float64, device=self._device)
+        num_new = nothing[:1] + len(self._sums.keys() - self._names)
+        return torch.cat([num_new, *(self._sums.get(name, nothing) for name in self._names)])
+
+    def means(self, totals: Sequence[float] | None = None) -> dict[str, float]:
+        """Starts the sums afresh. `totals` is `packed()` summed over the ranks, if the caller has that."""
+        num_new, *pairs = totals or self._world.all_gather(self.packed()).sum(0).tolist()
+        if num_new:
+            everyones = self._world.all_gather_objects(list(self._sums))
+            self._names = list(dict.fromkeys(name for names in (self._names, *everyones) for name in names))
+            return self.means()
+        self._sums = {}
+        rows = zip(self._names, pairs[::2], pairs[1::2], strict=True)
+        return {name: total / count for name, total, count in rows if count}
+
+    def _number(self, name: str, value: Any) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor):
+            return torch.full((), float(value), dtype=torch.float64, device=self._device)
+        if value.numel() != 1:
+            raise ShardtrainError(f"The metric {name} is {describe(value)}. Sum it to a single number.")
+        return value.detach().to(self._device, torch.float64).reshape(())

@@ -1,0 +1,62 @@
+"""What a run says about itself: the lines that open it, and summary.json."""
+
+import platform
+import resource
+import sys
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from shardtrain.config.arrangement import describe
+from shardtrain.report.records import RunHeader
+from shardtrain.run.request import Request
+from shardtrain.training.profiling import peak_flops
+from shardtrain.training.trainer import Trainer
+
+
+def run_header(request: Request, trainer: Trainer) -> RunHeader:
+    device, seq_len = trainer.device, request.config.data.seq_len
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    peak = peak_flops(name, request.config.trainer.precision)
+    return RunHeader(
+        title=trainer.name,
+        layout=describe(request.config, request.arrangement),
+        precision=request.config.trainer.precision,
+        device=name,
+        kernels=trainer.kernels,
+        parameters=trainer.model.num_parameters,
+        memory=trainer.optimizer.memory_usage().by_kind,
+        first_step=trainer.step + 1,
+        total_steps=request.config.trainer.steps,
+        run_dir=request.run_dir,
+        flops_per_token=seq_len and request.model.flops_per_token(trainer.model.num_multiplied, seq_len),
+        peak_flops=peak and peak * trainer.mesh.world.size,
+    )
+
+
+def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], status: str) -> dict[str, Any]:
+    return {
+        "status": status,
+        "steps": trainer.step,
+        **latest,
+        "parameters": trainer.model.num_parameters,
+        "world_size": trainer.mesh.world.size,
+        "layout": describe(request.config, request.arrangement),
+        "kernels": trainer.kernels,
+        "peak_memory_bytes": trainer.mesh.world.all_gather_objects(_peak_memory(trainer.device)),
+        "data_hash": request.corpus and request.corpus.hash,
+        "run_dir": str(request.run_dir),
+        "versions": {
+            "shardtrain": version("shardtrain"),
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        },
+    }
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
