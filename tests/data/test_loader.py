@@ -155,7 +155,7 @@ def paired(pairs, **settings):
 
 def shown(dataset):
     """Each sample's inputs and targets: $ ends a text, _ is padding, and . does not count."""
-    micro = dataset.micro_batch(range(len(dataset)), len(dataset), 0)
+    (micro,) = loaders(dataset, 1, len(dataset), batch_size=len(dataset), shuffle=False)[0].batch(0)
     assert micro.num_targets == (micro.entries["targets"] != IGNORED).sum()
     signs = {255: "$", 0: "_", IGNORED: "."}
     rows = torch.stack([micro.entries["input_ids"], micro.entries["targets"]], 1).tolist()
@@ -207,7 +207,14 @@ def test_the_mask_and_the_packing_are_in_the_hash():
 def test_a_prompt_has_the_tokens_that_sampling_will_give_it():
     corpus, train, _ = paired([("say some", "thing nice"), ("something", " something")] * 9, tokenizer="bpe")
     tokenizer = load_tokenizer(corpus.tokenizer_folder)
-    micro = train.micro_batch([0], 1, 0)
+    micro = loaders(train, shuffle=False)[0].batch(0)[0]
     prompt, targets = tokenizer.encode("say some"), micro.entries["targets"][0].tolist()
     assert micro.entries["input_ids"][0, : len(prompt)].tolist() == prompt
     assert tokenizer.decode([token for token in targets if token != IGNORED]) == "thing nice<|endoftext|>"
+
+
+def test_a_sample_says_where_its_documents_and_its_padding_are():
+    _, train, _ = paired([("a", "B"), ("c", "DE"), ("fgh", "IJK")], pack=True)
+    rows = train.rows([0, 1], 3)
+    assert rows["document_ids"].tolist() == [[0, 0, 0, 1, 1, 1, -1, -1], [0] * 6 + [-1] * 2, [-1] * 8]
+    assert rows["token_positions"].tolist() == [list(range(8))] * 3

@@ -90,3 +90,8 @@ class ShiftedLogits(nn.Module):
 
     def forward(self, x, y, mask):
         return -(self.layer(x) + self.shift).log_softmax(-1)[:, 0].mean()
+
+
+class Reporting(Regression):
+    def forward(self, x, y, mask):
+        return {"loss": super().forward(x, y, mask), "first": x[:, 0].mean(), "lr": 7, "vector": x}

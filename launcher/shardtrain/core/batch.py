@@ -1,6 +1,7 @@
 """What the data layer hands to a training step, and how it reaches a model."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -44,7 +45,7 @@ def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 def call_block(block: nn.Module, args: tuple[Any, ...], named: Batch) -> Any:
     """Calls `block` with `args`, and with the entries that the rest of its arguments name."""
-    wanted = _argument_names(type(block))[len(args) :]
+    wanted = _argument_names(type(block).forward)[len(args) :]
     return block(*args, **{name: named[name] for name in wanted if name in named})
 
 
@@ -52,7 +53,7 @@ def call_model(model: nn.Module, args: tuple[Any, ...], named: Batch) -> Any:
     """A model that has no positional input gets every entry, but `num_targets` only if it names that."""
     if args:
         return call_block(model, args, named)
-    counts = "num_targets" in _argument_names(type(model))
+    counts = "num_targets" in _argument_names(type(model).forward)
     return model(**{name: value for name, value in named.items() if counts or name != "num_targets"})
 
 
@@ -68,5 +69,5 @@ def describe(value: object) -> str:
 
 
 @cache
-def _argument_names(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _argument_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
