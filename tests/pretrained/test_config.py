@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from shardtrain.models.settings import FOREIGN
 
 from pretrained.tiny import CONTEXT, edit_config, fine_tuning, save_tiny, write_text
 from shardtrain.cli import verify
 from shardtrain.config import compose
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf import architectures
+from shardtrain.models.hf.architectures import TRANSFORMERS_TARGET
 from shardtrain.report.console import logging_to
 from shardtrain.verify import shrink
 from support.runs import plain_model, request_for
@@ -89,7 +89,7 @@ def test_a_users_class_keeps_its_own_pretrained_flag():
 def test_an_unknown_option_goes_to_transformers_with_one_line(llama, capsys, monkeypatch, option):
     edit_config(llama, **option)
     with logging_to(None, visible=True):
-        assert config_for(f"model.pretrained={llama}", "data.seq_len=8").model._target_ == FOREIGN
+        assert config_for(f"model.pretrained={llama}", "data.seq_len=8").model._target_ == TRANSFORMERS_TARGET
     assert f"through transformers, because the built-in llama does not implement {next(iter(option))}=" in (
         capsys.readouterr().err
     )
