@@ -4,8 +4,10 @@ A kernel gets bare addresses, directly or in a table. Each is traced to the tens
 """
 
 import weakref
+import zlib
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -48,7 +50,9 @@ def _spans_behind(addresses, name, device):
 def _shim():
     from ops.harness.shim import HostCupy  # It imports torch, which is still loading when this file is.
 
-    return HostCupy()
+    header = Path(__file__).with_name("fibers.h")
+    # The checksum is there because the flags key the shim's cache.
+    return HostCupy(("-O1", "-include", str(header), f"-DFIBERS={zlib.crc32(header.read_bytes())}"))
 
 
 class RawKernel:

@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -124,6 +125,7 @@ _FUNCTIONAL = {
 def install():
     group = dist.ProcessGroup
     dist.is_nccl_available = c10d.is_nccl_available = lambda: True
+    torch.cuda.nccl.version = lambda: (2, 28, 0)
     c10d._new_process_group_helper = _new_group(c10d._new_process_group_helper)
     for name, on_nccl in (_METHODS | {old: _METHODS[new] for old, new in _OLDER_NAMES.items()}).items():
         if hasattr(group, name):

@@ -16,7 +16,14 @@ _MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _NO_HOST_SCALARS = {"cat", "stack"}
-_METADATA_ONLY = {"_unsafe_view", "is_same_size", "_has_same_storage_numel", "is_pinned", "is_set_to"}
+_METADATA_ONLY = {
+    "_wrap_tensor_autograd",
+    "_unsafe_view",
+    "is_same_size",
+    "_has_same_storage_numel",
+    "is_pinned",
+    "is_set_to",
+}
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", *_UNINITIALISED}
 
 
