@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import yaml
 from hydra import initialize
@@ -17,18 +17,17 @@ from hydra import initialize
 # @hydra.main would read sys.argv, compose twice, make the run's folder before any check, and exit.
 from hydra._internal.callbacks import Callbacks
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.utils import configure_log, run_job
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.adoption import adopt_pretrained
+from shardtrain.config.folders import ConfigFolder, SearchPath
 from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
 from shardtrain.config.schema import Config, Settings
 from shardtrain.core.errors import Refusal, suggest
@@ -157,16 +156,6 @@ def _same_form(default: Any, value: Any) -> bool:
     return default is None or len(lengths) == 1
 
 
-class _SearchPath(SearchPathPlugin):
-    """Hydra makes its plugins with no arguments, so the folders are set on the class while it starts."""
-
-    folders: ClassVar[Sequence[str]] = ()
-
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        for folder in self.folders:
-            search_path.append("shardtrain", f"file://{folder}")
-
-
 @contextmanager
 def composing(user_folders: Sequence[str] = (), config_name: str | None = None) -> Iterator[Composer]:
     """A file in one of `user_folders` wins over ours of the same name."""
@@ -177,8 +166,9 @@ def composing(user_folders: Sequence[str] = (), config_name: str | None = None) 
     ConfigStore.instance().store("text", asdict(TextSettings()), group="data", provider="shardtrain")
     # Hydra hands the cache on to a sweep's jobs, so they all get the same name.
     OmegaConf.register_new_resolver("new_run_name", _new_run_name, replace=True, use_cache=True)
-    Plugins.instance().register(_SearchPath)
-    _SearchPath.folders = [*map(os.path.abspath, user_folders), str(shipped("conf")), str(shipped("recipes"))]
+    for plugin in SearchPath, ConfigFolder:
+        Plugins.instance().register(plugin)
+    SearchPath.folders = [*map(os.path.abspath, user_folders), str(shipped("conf")), str(shipped("recipes"))]
     # `shardtrain.train` may be called from inside the user's own Hydra app.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
@@ -186,7 +176,7 @@ def composing(user_folders: Sequence[str] = (), config_name: str | None = None) 
         initialize(config_path=None, job_name="shardtrain", version_base="1.3")
         yield Composer(GlobalHydra.instance().config_loader(), config_name or "train")
     finally:
-        GlobalHydra.instance().hydra, _SearchPath.folders = outer, ()
+        GlobalHydra.instance().hydra, SearchPath.folders = outer, ()
 
 
 def _new_run_name() -> str:
