@@ -1,5 +1,6 @@
 import csv
 import random
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -92,7 +93,32 @@ def test_a_sweep_is_ranked_and_text_stays_text(tmp_path, capsys):
 
     html = (tmp_path / "report.html").read_text()
     page = Page(html)
-    assert len(page.lines()) == 4
+    assert len(page.lines()) == 4 * 6
+    assert "Every job: shardtrain +recipe=tiny" in page.text
     assert "<script>" in page.text
     assert not {"script", "link", "img"} & {tag for tag, _ in page.tags}
     assert "://" not in html
+
+
+def test_a_sweep_is_drawn_by_tokens_and_smoothed(tmp_path):
+    jobs = []
+    for tokens in 1_000_000, 2_000_000:
+        lines = [{**line, "tokens": tokens} for line in steps([4.0, 2.0, 4.0, 2.0])]
+        lines.insert(1, {"step": 2, "loss": 9.0, "tokens": 10**9, "skipped": True})
+        jobs.append(SweepJob(run_folder(tmp_path / str(tokens), lines), [f"+batch={tokens}"]))
+    report_sweep(tmp_path, jobs)
+    html = (tmp_path / "report.html").read_text()
+    views = {name: Page(view) for name, view in re.findall(r'<div class="([\w ]+)">(.*?)</div>', html)}
+    buttons = {found["id"] for tag, found in Page(html).tags if tag == "input"}
+    assert buttons == {name for classes in views for name in classes.split()}
+
+    double, single = views["steps off"].lines()
+    assert double == single
+    double, single = views["tokens off"].lines()
+    assert [x for x, _ in double[:2]] == [x for x, _ in single[1::2]]
+    assert "8M" in views["tokens off"].text
+    assert "+batch=2000000" in views["tokens off"].text
+    # The axis spans 4 down to the lowest mean, which is the second: (0.9 × 4 + 2) / 1.9.
+    first, second, third, _ = (y for _, y in views["steps light"].lines()[0])
+    means = 4, 5.6 / 1.9, (0.81 * 4 + 0.9 * 2 + 4) / 2.71
+    assert (third - first) / (second - first) == pytest.approx((means[2] - 4) / (means[1] - 4), abs=0.005)

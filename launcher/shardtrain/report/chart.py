@@ -9,7 +9,7 @@ from itertools import groupby
 from shardtrain.report import text
 
 Point = tuple[int, float | None]
-"""A step and a value. None breaks the line."""
+"""A position on the x axis, such as a step, and a value. None breaks the line."""
 
 _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 58, 20, 10, 26
 
@@ -42,7 +42,9 @@ def ticks(low: float, high: float) -> list[float]:
     return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
-def chart(title: str, series: Sequence[Series], width: int = 480, legend: str = "") -> str:
+def chart(
+    title: str, series: Sequence[Series], width: int = 480, legend: str = "", axis: str = "steps"
+) -> str:
     """A figure with all the series overlaid, or nothing if they hold no value. `legend` is HTML."""
     known = [(step, value) for one in series for step, value in one.points if value is not None]
     if not known:
@@ -84,7 +86,7 @@ def chart(title: str, series: Sequence[Series], width: int = 480, legend: str = 
     return (
         f"<figure><figcaption><b>{caption}</b> &ensp; {legend}</figcaption>"
         f'<svg viewBox="0 0 {width} {_HEIGHT}" role="img" '
-        f'aria-label="{caption} by step">{"".join(shapes())}</svg></figure>'
+        f'aria-label="{caption} by {axis}">{"".join(shapes())}</svg></figure>'
     )
 
 
@@ -94,6 +96,7 @@ def _median(series: Series) -> float:
 
 
 def _label(value: float) -> str:
-    if 1e4 <= abs(value) < 1e6:
-        return f"{value / 1000:.4g}k"
+    for unit, least, size in ("k", 1e4, 1e3), ("M", 1e6, 1e6), ("B", 1e9, 1e9), ("T", 1e12, 1e12):
+        if least <= abs(value) < 1000 * size:
+            return f"{value / size:.4g}{unit}"
     return f"{value:.4g}" if value == 0 or 1e-3 <= abs(value) < 1e4 else f"{value:.2e}".replace(".00e", "e")

@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ from rich.text import Text
 
 from shardtrain.core.errors import Refusal
 from shardtrain.report import page, screen, text
-from shardtrain.report.chart import Series, chart
 from shardtrain.report.run_files import read_summary, replace_file
+from shardtrain.report.sweep_charts import overlaid_curves
 
 CSV = "sweep.csv"
 _RESULTS = ("val_loss", "loss", "steps", "status")
@@ -33,7 +34,8 @@ class SweepJob:
 @dataclass(frozen=True)
 class _Row:
     folder: str
-    settings: Mapping[str, str]
+    overrides: Mapping[str, str]
+    """Each as it was typed, by its key."""
     results: Mapping[str, Any]
     error: str
 
@@ -47,8 +49,12 @@ class _Row:
         results = {name: summary.get(name) for name in _RESULTS}
         if error is not None and results["status"] != "interrupted":
             results["status"] = "failed"
-        settings = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in job.overrides)}
-        return cls(os.path.relpath(job.run_dir, sweep_dir), settings, results, error or "")
+        overrides = {override.partition("=")[0].lstrip("+"): override for override in job.overrides}
+        return cls(os.path.relpath(job.run_dir, sweep_dir), overrides, results, error or "")
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {key: override.partition("=")[2] for key, override in self.overrides.items()}
 
     def order(self) -> tuple[bool, float, float]:
         val_loss, loss = (math.inf if (v := self.results[n]) is None else v for n in ("val_loss", "loss"))
@@ -111,25 +117,21 @@ def _no_formula(cell: Any) -> Any:
 def _write_page(
     sweep_dir: Path, head: list[str], table: list[list[str]], rows: Sequence[_Row], varied: Sequence[str]
 ) -> Path:
-    series: dict[str, list[Series]] = {"loss": [], "val_loss": []}
-    lines = []
+    curves, lines = [], []
     for index, (row, cells) in enumerate(zip(rows, table, strict=True)):
         colour = page.COLOURS[min(index, len(page.COLOURS) - 1)]  # Beyond the best few, all are grey.
-        label = " ".join(f"{key}={row.settings[key]}" for key in varied if key in row.settings) or row.folder
-        curves = page.read_curves(sweep_dir / row.folder)
-        for name, drawn in series.items():
-            drawn.append(Series(label, colour, curves[name]))
+        label = shlex.join(row.overrides[key] for key in varied if key in row.overrides) or row.folder
+        curves.append((label, colour, sweep_dir / row.folder))
         place, *middle, folder = map(page.html_text, cells)
         if (sweep_dir / row.folder / page.PAGE).exists():
             folder = f'<a href="./{quote(os.fsencode(row.folder))}/{page.PAGE}">{folder}</a>'
         lines.append([f"{page.swatch(colour)}&nbsp;{place}", *middle, folder])
     failures = [(page.html_text(row.folder), page.html_text(row.error)) for row in rows if row.error]
-    shared = " ".join(f"{k}={v}" for row in rows[:1] for k, v in row.settings.items() if k not in varied)
+    shared = [override for row in rows[:1] for key, override in row.overrides.items() if key not in varied]
     sections = [
-        f"<p>Every job: <code>{page.html_text(shared)}</code></p>" if shared else "",
+        f"<p>Every job: <code>{page.html_text(shlex.join(['shardtrain', *shared]))}</code></p>",
         page.html_table(lines, head),
-        chart("Training loss", series["loss"], width=1000),
-        chart("Validation loss", series["val_loss"], width=1000),
+        overlaid_curves(curves),
         page.html_table(failures, ("folder", "cause of failure")) if failures else "",
     ]
     return page.write_page(sweep_dir, f"Sweep {sweep_dir.absolute().name}", sections)
