@@ -9,7 +9,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.errors import MissingConfigException
 from hydra.experimental.callback import Callback
 
-from shardtrain.cli import main, train
+from shardtrain.cli import hydra_job, main, train
 from shardtrain.config.compose import composing
 
 EVENTS = []
@@ -25,7 +25,7 @@ def command(monkeypatch, capsys, tmp_path):
     """Runs the command with nothing to train, and returns its exit status and output."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(train, "warm_up", lambda: None)
-    monkeypatch.setattr(train, "run_job", lambda *_, **__: {"loss": 1.0, "val_loss": None})
+    monkeypatch.setattr(hydra_job, "run_job", lambda *_, **__: {"loss": 1.0, "val_loss": None})
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["shardtrain", *words])

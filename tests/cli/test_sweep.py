@@ -5,7 +5,9 @@ import json
 import sys
 
 import pytest
+import yaml
 
+from launch.processes import IMPORT_PATH
 from shardtrain import train
 from shardtrain.cli import main
 from support.runs import small_model, write_tokens
@@ -57,3 +59,79 @@ def test_a_job_that_does_not_compose_is_found_before_any_runs(tmp_path, monkeypa
     assert main.main() == 2
     assert "Did you mean lamb?" in capsys.readouterr().err
     assert not list(tmp_path.glob("sweep/*/metrics.jsonl"))
+
+
+def test_optuna_minimises_the_validation_loss(tmp_path, monkeypatch, short, capsys):
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "optimizer.lr=choice(-1,1e-5,1e-2)"]
+    status, rows = sweep(monkeypatch, tmp_path / "sweep", *short, *search, "hydra.sweeper.n_jobs=1")
+    assert status == 1
+    assert [(float(row["optimizer.lr"]), row["status"]) for row in rows] == [
+        (1e-2, "completed"),
+        (1e-5, "completed"),
+        (-1, "failed"),
+    ]
+    best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())
+    assert (best["best_params"], best["best_value"]) == ({"optimizer.lr": 1e-2}, float(rows[0]["val_loss"]))
+    assert sweep(monkeypatch, tmp_path / "sweep", *short, *search) == (2, rows)
+    assert "holds other runs" in capsys.readouterr().err
+
+
+@pytest.fixture
+def submitit(monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTHONPATH", IMPORT_PATH)
+    monkeypatch.chdir(tmp_path)
+    return ["hydra/launcher=submitit_local"]
+
+
+def test_submitit_runs_jobs_of_two_tasks_and_the_table_follows(
+    tmp_path, monkeypatch, short, submitit, capsys
+):
+    jobs = "hydra.launcher.tasks_per_node=2", "optimizer.lr=-1,1e-3"
+    monkeypatch.setattr(sys, "argv", ["shardtrain", "-m", *short, *submitit, *jobs])
+    assert main.main() == 1
+    table = [line.split() for line in capsys.readouterr().out.splitlines()[2:4]]
+    assert [(row[1], row[-2]) for row in table] == [("0.001", "completed"), ("-1", "failed")]
+    (folder,) = tmp_path.glob("multirun/*/*")
+    train([*short, "parallel.dp=2", f"hydra.run.dir={tmp_path / 'alone'}"])
+    assert curve(folder / "1") == curve(tmp_path / "alone")
+    assert json.loads((folder / "1/summary.json").read_text())["world_size"] == 2
+
+
+PREEMPTED = """
+import os, signal, time
+from pathlib import Path
+import torch
+
+class Net(torch.nn.Embedding):
+    def __init__(self):
+        super().__init__(53, 53)
+
+    def forward(self, input_ids):
+        if not Path("preempted").exists() and torch.distributed.get_rank() == 0:
+            Path("preempted").touch()
+            server = Path(f"/proc/{os.getppid()}/stat").read_text()
+            os.kill(int(server.rpartition(")")[2].split()[1]), signal.SIGUSR2)
+            time.sleep(1)
+        return super().forward(input_ids)
+"""
+
+
+@pytest.mark.faults
+def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path, monkeypatch, submitit):
+    """The job is one task that starts two ranks, and its first step sends that task submitit's warning."""
+    (tmp_path / "net.py").write_text(PREEMPTED)
+    job = ["model=custom", "model._target_=net.Net", f"data.path={write_tokens(tmp_path)}", "data.seq_len=8"]
+    job += ["trainer.steps=4", "parallel.dp=2", "trainer.device=cpu"]
+    status, rows = sweep(monkeypatch, tmp_path / "sweep", *job, *submitit)
+    assert (status, rows[0]["status"]) == (0, "completed")
+    assert "Resumed after step 1" in (tmp_path / "sweep/0/shardtrain.log").read_text()
+    train([*job, f"hydra.run.dir={tmp_path / 'alone'}"])
+    assert curve(tmp_path / "sweep/0") == curve(tmp_path / "alone")
+
+
+def test_a_launcher_that_fails_is_named(tmp_path, monkeypatch, short, submitit, capsys):
+    monkeypatch.setattr(sys, "argv", ["shardtrain", "-m", *short, *submitit, "hydra.launcher.nodes=2"])
+    assert main.main() == 1
+    assert (
+        "error: The sweep failed with ValueError: LocalExecutor can use only one" in capsys.readouterr().err
+    )

@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
 from shardtrain.checkpoint.folders import committed
 from shardtrain.config.advice import warnings_for
 from shardtrain.config.arrangement import Arrangement, arrange
@@ -45,15 +43,6 @@ def check_job(config: Config, run_dir: Path | None = None) -> Arrangement:
     return arrange(config, len(gpus), given.world_size if given else None)
 
 
-def check_sweep_folder(composed: DictConfig) -> None:
-    """Hydra writes its own record there before any job can object, and our table follows."""
-    folder = OmegaConf.select(composed, "hydra.sweep.dir", throw_on_resolution_failure=False)
-    continuing = was_restarted() or OmegaConf.select(composed, "checkpoint.resume") == AUTO
-    with together():
-        if folder is not None:
-            run_folder.check_sweep(Path(str(folder)).absolute(), continuing=continuing)
-
-
 def run_job(
     config: Config,
     run_dir: Path,
@@ -61,11 +50,12 @@ def run_job(
     overridden: Iterable[str],
     *,
     resuming: bool = False,
+    requeued: bool = False,
     on_new_run: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Returns the summary. With `resuming`, the config is the one that `run_dir` had saved."""
     given, log_file = given_ranks(), run_dir / run_folder.LOG
-    continuing = was_restarted() or resuming or config.checkpoint.resume in (AUTO, str(run_dir))
+    continuing = was_restarted() or resuming or requeued or config.checkpoint.resume in (AUTO, str(run_dir))
     if config.checkpoint.resume == str(run_dir):
         config = replace(config, checkpoint=replace(config.checkpoint, resume=AUTO))
     with together():

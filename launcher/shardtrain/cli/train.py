@@ -2,36 +2,29 @@
 
 import argparse
 import io
-import logging
-import math
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from shardtrain.cli.job import check_job, check_sweep_folder, run_job
+from shardtrain.cli.completion import completions
+from shardtrain.cli.hydra_job import run_hydra_job
+from shardtrain.cli.job import check_job
 from shardtrain.cli.main import COMMANDS
-from shardtrain.config.adoption import restores
-from shardtrain.config.compose import Composer, composing, key_of
+from shardtrain.cli.sweep import sweep
+from shardtrain.config.compose import Composer, composing
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.rank import Interrupted
 from shardtrain.launch.external.agreement import together
 from shardtrain.launch.external.environment import is_leader
 from shardtrain.launch.job import warm_up
-from shardtrain.report.console import logging_to, print_error
-from shardtrain.report.run_files import replace_file
-from shardtrain.report.sweep import SweepJob, report_sweep
-from shardtrain.run import folder as run_folder
-
-log = logging.getLogger(__name__)
+from shardtrain.report.console import logging_to
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -59,7 +52,7 @@ def main(arguments: list[str]) -> int:
                 return 0
         composed = _compose(composer, flags)
         if composed.hydra.mode == RunMode.MULTIRUN:
-            return _sweep(composer, flags.overrides, composed)
+            return sweep(composer, flags.overrides, composed)
         _single(composer, flags.overrides, composed)
     return 0
 
@@ -73,9 +66,8 @@ def _compose(composer: Composer, flags: argparse.Namespace) -> DictConfig:
         except Refusal:
             # Overrides with several values are right if `hydra.mode` asks for a sweep in place of -m.
             with suppress(Refusal):
-                if (
-                    composed := composer.compose(flags.overrides, RunMode.MULTIRUN)
-                ).hydra.mode == RunMode.MULTIRUN:
+                composed = composer.compose(flags.overrides, RunMode.MULTIRUN)
+                if composed.hydra.mode == RunMode.MULTIRUN:
                     return composed
             raise
 
@@ -88,7 +80,7 @@ def _single(composer: Composer, overrides: list[str], composed: DictConfig) -> d
 
     def task(job: DictConfig) -> dict[str, Any] | ShardtrainError:
         try:
-            return _run(composer, job)
+            return run_hydra_job(composer, job)
         except ShardtrainError as error:
             return error  # Raised inside, Hydra would add a line of its own.
 
@@ -102,62 +94,6 @@ def _single(composer: Composer, overrides: list[str], composed: DictConfig) -> d
     if isinstance(result, ShardtrainError):
         raise result
     return dict(result)
-
-
-def _sweep(composer: Composer, overrides: list[str], composed: DictConfig) -> int:
-    jobs: list[SweepJob] = []
-    statuses: list[int] = []
-    folders: list[Path] = []
-
-    def task(job: DictConfig) -> float:
-        """Returns what a sweeper should minimise."""
-        hydra = HydraConfig.get()
-        folders.append(Path(hydra.runtime.cwd, hydra.sweep.dir))
-        entry = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
-        failure: ShardtrainError | None = None
-        log.info(f"\nJob {hydra.job.num}: {shlex.join(entry[1])}")
-        try:
-            summary = _run(composer, job)
-            return float(summary["loss"] if summary["val_loss"] is None else summary["val_loss"])
-        except Interrupted as stop:
-            failure = stop
-            # Hydra would catch an ordinary exception and start the next job.
-            raise SystemExit(stop) from stop
-        except ShardtrainError as error:
-            failure = error
-            if is_leader():
-                print_error(str(error))
-            return math.inf
-        finally:
-            jobs.append(SweepJob(*entry, error=str(failure) if failure else None))
-            statuses.append(failure.exit_status if failure else 0)
-
-    try:
-        with composer.refusing(overrides):
-            check_sweep_folder(composed)
-            composer.run(composed, task)
-    except SystemExit as stop:
-        raise stop.__cause__ or stop from None
-    finally:
-        if jobs and is_leader():
-            report_sweep(folders[0], jobs)
-    return statuses[0] if len(set(statuses)) == 1 else int(any(statuses))
-
-
-def _run(composer: Composer, job: DictConfig) -> dict[str, Any]:
-    hydra = HydraConfig.get()
-    run_dir, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
-
-    def record_hydra() -> None:
-        replace_file(
-            run_dir / run_folder.HYDRA / "hydra.yaml", [OmegaConf.to_yaml({"hydra": hydra}).encode()]
-        )
-        run_folder.write_yaml(run_dir / run_folder.HYDRA / "overrides.yaml", overrides)
-
-    config = composer.config(job, overrides, hydra.runtime.cwd)
-    if not restores(config, run_dir):
-        config.model.fetch()
-    return run_job(config, run_dir, hydra.runtime.cwd, map(key_of, overrides), on_new_run=record_hydra)
 
 
 def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
@@ -177,7 +113,14 @@ def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
     elif flags.cfg:
         hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
     elif flags.shell_completion:
-        hydra.shell_completion(name, flags.overrides)
+        action = re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", " ".join(flags.overrides))
+        if action is None:
+            raise Refusal("-sc takes install=SHELL or uninstall=SHELL, where SHELL is bash, zsh or fish.")
+        if action[1] == "query":
+            line = os.environ.get("COMP_LINE", "shardtrain ")
+            print("\n".join(completions(line[: int(os.environ.get("COMP_POINT") or len(line))])))
+        else:
+            hydra.shell_completion(name, flags.overrides)
     elif flags.info:
         hydra.show_info(flags.info, name, flags.overrides)
     elif flags.resolve or flags.package:

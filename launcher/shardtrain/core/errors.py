@@ -17,6 +17,14 @@ class Refusal(ShardtrainError, ValueError):
     exit_status = 2
 
 
+class InvalidChoice(Refusal):
+    """Shell completion reads the choices from it."""
+
+    def __init__(self, message: str, choices: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.choices = list(choices)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them if none is near."""
     choices = sorted(choices)

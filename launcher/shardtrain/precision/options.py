@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.errors import InvalidChoice, Refusal, suggest
 
 PRECISIONS = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 OFFLOADS = ("none", "cpu", "disk")
@@ -11,7 +11,7 @@ OFFLOADS = ("none", "cpu", "disk")
 
 def check_choice(key: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
-        raise Refusal(f"{key} cannot be {value}. {suggest(str(value), choices)}")
+        raise InvalidChoice(f"{key} cannot be {value}. {suggest(str(value), choices)}", choices)
 
 
 def check_limit(key: str, value: float | None) -> None:

@@ -22,6 +22,7 @@ from shardtrain.run.request import Request
 
 CHECKPOINTS, TOKENIZER, LOG, HYDRA = "checkpoints", "tokenizer", "shardtrain.log", ".hydra"
 CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
+SWEEP_RECORDS = ".jobs"
 FORMAT_VERSION = 1
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
@@ -64,7 +65,9 @@ def _check_usable(run_dir: Path, continuing: bool) -> None:
 
 
 def check_sweep(folder: Path, *, continuing: bool) -> None:
-    is_taken = is_run(folder) or (not continuing and os.path.exists(folder / "multirun.yaml"))
+    # Only Hydra's basic sweeper writes multirun.yaml.
+    has_sweep = any(os.path.exists(folder / name) for name in ("multirun.yaml", SWEEP_RECORDS))
+    is_taken = is_run(folder) or (has_sweep and not continuing)
     if is_taken and any(has_progress(about.parent) for about in folder.rglob(ABOUT)):
         raise Refusal(
             f"{folder} holds other runs. Choose another hydra.sweep.dir, "

@@ -26,7 +26,7 @@ class GivenRanks:
 
 def given_ranks() -> GivenRanks | None:
     """None for a lone process, which starts its own ranks."""
-    given = _from_torchrun() or _from_srun()
+    given = _from_torchrun() or _from_submitit_local() or _from_srun()
     if given and not 0 <= given.rank < given.world_size:
         raise Refusal(
             f"The environment makes this process rank {given.rank} of {given.world_size}. "
@@ -57,6 +57,19 @@ def _from_torchrun() -> GivenRanks | None:
     )
 
 
+def _from_submitit_local() -> GivenRanks | None:
+    """On a cluster submitit starts its tasks with srun. Its local executor has variables of its own."""
+    if "SUBMITIT_LOCAL_GLOBALID" not in os.environ or (world_size := _number("SUBMITIT_LOCAL_NTASKS")) == 1:
+        return None
+    rank, job = _number("SUBMITIT_LOCAL_GLOBALID"), _number("SUBMITIT_LOCAL_JOB_ID")
+    return GivenRanks(rank, world_size, rank, str(job), 0, "127.0.0.1", _port_for(job, 0), one_host=True)
+
+
+def _port_for(job: int, step: int) -> int:
+    """Below the ports that Linux hands out, and different for jobs and steps that share a host."""
+    return 20000 + (job * 31 + step) % 10000
+
+
 def _from_srun() -> GivenRanks | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too. Only the tasks of srun have a step.
     steps = {"SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"}
@@ -76,8 +89,7 @@ def _from_srun() -> GivenRanks | None:
         job_id=str(job),
         restarts=_number("SLURM_RESTART_COUNT", 0),
         address=os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_host else first_host(hosts)),
-        # Below the ports that Linux hands out, and different for jobs and steps that share a host.
-        port=_number("MASTER_PORT", 20000 + (job * 31 + step) % 10000),
+        port=_number("MASTER_PORT", _port_for(job, step)),
         one_host=one_host and "MASTER_ADDR" not in os.environ,
     )
 

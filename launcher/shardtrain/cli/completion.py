@@ -1,0 +1,103 @@
+"""Shell completion. Hydra's scripts call `shardtrain -sc query=SHELL` with the command line in COMP_LINE."""
+
+import glob
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
+from importlib import import_module
+from typing import Any
+
+from hydra.core.object_type import ObjectType
+from omegaconf import OmegaConf
+
+from shardtrain.cli.main import COMMANDS
+from shardtrain.config.compose import Composer, composing, key_of
+from shardtrain.config.parse import GROUPS, parse
+from shardtrain.config.schema import AUTO
+from shardtrain.core.errors import InvalidChoice, Refusal
+from shardtrain.data.settings import BUILT_IN_TOKENIZERS
+from shardtrain.report.loggers import LOGGERS
+
+_GROUP_KEYS = {**{group: f"{group}=" for group in GROUPS}, "recipe": "+recipe="}
+# These keys take other values too, so their checks offer no list.
+_SUGGESTED = {"data.tokenizer": BUILT_IN_TOKENIZERS, "loggers": [f"[{name}]" for name in LOGGERS]}
+
+
+def completions(line: str) -> list[str]:
+    """The words that the last one of `line` may become. With none, the shell offers file names."""
+    _, *words, word = re.split(r"\s+", line.lstrip())
+    command = words.pop(0) if words and words[0] in COMMANDS else "train"
+    if word.startswith("-"):
+        candidates = _flags(command)
+    elif _wants_a_path(command, words):
+        candidates = []
+    else:
+        candidates = [] if words or command != "train" else list(COMMANDS)
+        given = re.findall(r"(?:--config-dir|-cd|--config-path|-cp)[ =](\S+)", " ".join(words))
+        with suppress(Refusal), composing(list(map(os.path.expanduser, given))) as composer:
+            candidates += _overrides(composer, words, word)
+    return sorted({candidate for candidate in candidates if candidate.startswith(word)})
+
+
+def _flags(command: str) -> list[str]:
+    with redirect_stdout(io.StringIO()) as text, suppress(SystemExit):
+        import_module(f"shardtrain.cli.{command}").main(["--hydra-help" if command == "train" else "--help"])
+    return re.findall(r"^\s*(?:-\w+,\s*)?(--[\w-]+)", text.getvalue(), re.MULTILINE)
+
+
+def _wants_a_path(command: str, words: list[str]) -> bool:
+    """Before the command has its RUN and OUT, and after a flag that takes a path."""
+    num_paths = len(re.findall(r"\b(RUN|OUT)\b", COMMANDS.get(command, "")))
+    after_flag = bool(words) and words[-1] in ("--config-dir", "-cd", "--config-path", "-cp", "--data")
+    return command == "doctor" or after_flag or len(words) < num_paths
+
+
+def _overrides(composer: Composer, words: list[str], word: str) -> Iterator[str]:
+    typed, equals, value = word.partition("=")
+    key, loader = key_of(typed), composer.loader
+    if equals and (options := loader.get_group_options(key)):
+        # In a sweep, the options before the last comma stay.
+        yield from (f"{word[: len(word) - len(value.rpartition(',')[2])]}{option}" for option in options)
+        return
+    # Only the choice of groups and recipes changes which keys there are.
+    chosen = [other.partition(",")[0] for other in words if "=" in other and key_of(other) in _GROUP_KEYS]
+    settings: Any = OmegaConf.to_container(composer.compose(chosen))
+    if equals:
+        yield from (f"{typed}={choice}" for choice in _values(settings, key, value))
+        return
+    yield from _GROUP_KEYS.values()
+    if key.startswith("hydra/"):
+        yield from (f"hydra/{group}=" for group in loader.get_group_options("hydra", ObjectType.GROUP))
+    prefix = word[: word.rfind(".") + 1]
+    if isinstance(section := _select(settings, key_of(prefix).split(".")[:-1]), dict):
+        yield from (f"{prefix}{name}{'.' if isinstance(v, dict) else '='}" for name, v in section.items())
+
+
+def _values(settings: dict[str, Any], key: str, typed: str) -> list[str]:
+    *path, name = key.split(".")
+    section = _select(settings, path)
+    current = section.get(name) if isinstance(section, dict) else None
+    if isinstance(current, bool):
+        return ["true", "false"]
+    if isinstance(section, dict) and name in section and path[:1] != ["hydra"]:
+        # The config's own check knows the choices, so it is asked, with a value that is none of them.
+        section[name] = -1 if isinstance(current, int) else "?"
+        del settings["hydra"]
+        try:
+            parse(settings, os.getcwd(), check_data=path == ["data"])
+        except InvalidChoice as refusal:
+            return refusal.choices
+        except Refusal:
+            pass
+    if isinstance(current, int | float) or current == AUTO:
+        return [str(current)]
+    files = glob.glob(f"{glob.escape(typed)}*") if key != "loggers" else []
+    return [*_SUGGESTED.get(key, ()), *(file + os.sep if os.path.isdir(file) else file for file in files)]
+
+
+def _select(settings: Any, path: list[str]) -> Any:
+    for name in path:
+        settings = settings.get(name) if isinstance(settings, dict) else None
+    return settings
