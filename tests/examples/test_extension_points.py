@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -143,3 +144,12 @@ def test_a_saved_objective_runs_only_if_it_is_named_again(command):
     command(f"{small} {MASKED} trainer.steps=1 hydra.run.dir=run")
     assert "objective._target_=masked.MaskedTokens" in command.refused("resume run", "run")
     assert "objective is shardtrain" in command.refused("resume run objective=causal_lm", "run")
+
+
+def test_the_examples_in_the_manual_train_together(command):
+    page = (EXAMPLES.parent / "docs" / "design.md").read_text()
+    Path("mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    line = re.search(r"shardtrain (model=custom.*?)```", page, re.S)[1].replace("\\\n", "")
+    data = f"data.path={write_tokens('.')} data.seq_len=8 trainer.device=cpu hydra.run.dir=run"
+    command(f"{line} {data} trainer.steps=12 optimizer.lr=0.05 lr_schedule.warmup_steps=0")
+    assert summary("run")["val_accuracy"] > 0.2
