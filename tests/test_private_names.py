@@ -1,0 +1,201 @@
+"""The private names of torch and Hydra that the package uses: why each is needed, and what it must do."""
+
+import ast
+import ctypes
+import inspect
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import shardtrain
+
+CHECKS = {}
+
+
+def relies_on(*names):
+    def register(test):
+        CHECKS.update(dict.fromkeys(names, test))
+        return test
+
+    return register
+
+
+def private_names():
+    """Those that the source imports or reads, and does not define itself."""
+    files = Path(shardtrain.__file__).parent.rglob("*.py")
+    # These are Python's own.
+    used, defined = set(), {"_asdict", "_replace", "_thread", "_current_frames", "_run_exitfuncs"}
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_bytes()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            used.update(".".join([getattr(node, "module", ""), *(a.name for a in node.names)]).split("."))
+        elif isinstance(node, ast.Attribute):
+            is_ours = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", None) == "self"
+            (defined if is_ours else used).add(node.attr)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+    return {name for name in used - defined if re.match(r"_[^_]", name)}
+
+
+def test_every_private_name_has_a_reason_and_a_check_here():
+    assert private_names() - CHECKS.keys() == set()
+    assert all(check.__doc__ for check in CHECKS.values())
+
+
+@relies_on("_pytree")
+def test_trees_of_tensors():
+    """Batches and blocks' outputs nest tensors in any container, and transformers registers its own here."""
+    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+    doubled = tree_map_only(torch.Tensor, lambda x: 2 * x, {"a": [torch.ones(())], "b": ("text",)})
+    assert tree_leaves(doubled) == [2, "text"] and tree_map(str, (1, 2)) == ("1", "2")
+
+
+@relies_on("_non_persistent_buffers_set")
+def test_which_buffers_are_saved():
+    """`state_dict` would say so too, but it touches every parameter, which ZeRO-3 has freed."""
+    module = nn.Module()
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("passing", torch.ones(1), persistent=False)
+    assert module._non_persistent_buffers_set == {"passing"}
+
+
+@relies_on("_DropoutNd", "_BatchNorm")
+def test_families_of_layers():
+    """`verify` must find every kind of dropout and batch norm, and these are their only common bases."""
+    assert issubclass(nn.FeatureAlphaDropout, nn.modules.dropout._DropoutNd)
+    assert issubclass(nn.SyncBatchNorm, nn.modules.batchnorm._BatchNorm)
+
+
+@relies_on("_version")
+def test_in_place_edits_are_counted():
+    """Nothing else shows, without reading it, that a tensor has been edited."""
+    x = torch.ones(1)
+    before = x._version
+    assert x.view(1).add_(1)._version == x._version == before + 1
+
+
+@relies_on("_execution_engine")
+def test_a_callback_runs_when_backward_ends():
+    """A user's own `loss.backward()` gives no other sign that it is over. DDP and FSDP use the same."""
+    x, seen = torch.ones((), requires_grad=True), []
+    engine = torch.autograd.Variable._execution_engine
+    x.register_hook(lambda _: engine.queue_callback(lambda: seen.append(x.grad.item())))
+    (3 * x).backward()
+    assert seen == [3]
+
+
+@relies_on("_opt_called")
+@pytest.mark.filterwarnings("error")
+def test_schedulers_learn_of_a_fused_update():
+    """The fused update does not call `step`, and torch's schedulers would warn of the wrong order."""
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer._opt_called = True
+    schedule.step()
+
+
+@relies_on("_optimizer_step_pre_hooks", "_global_optimizer_pre_hooks")
+@relies_on("_optimizer_step_post_hooks", "_global_optimizer_post_hooks")
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_step_hooks_can_be_seen(when):
+    """An optimizer with hooks must run its own `step`, and torch has no way to ask whether it has any."""
+    module, optimizer = sys.modules["torch.optim.optimizer"], torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    with getattr(optimizer, f"register_step_{when}_hook")(print):
+        assert print in getattr(optimizer, f"_optimizer_step_{when}_hooks").values()
+    with getattr(module, f"register_optimizer_step_{when}_hook")(print):
+        assert print in getattr(module, f"_global_optimizer_{when}_hooks").values()
+
+
+@relies_on("_swap_data_ptr_")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases resize the storage instead")
+def test_a_storage_can_take_other_memory():
+    """Gathered weights reuse pooled memory while autograd's saved views keep their storage."""
+    x, other = torch.zeros(2), torch.ones(2)
+    view = x[1:]
+    x.untyped_storage()._swap_data_ptr_(other.untyped_storage())
+    assert view == 1
+
+
+@relies_on("_scoped_library")
+def test_kernels_can_be_replaced_for_a_while():
+    """A public Library is undone only when it is collected, and ours must end with the block."""
+    with warnings.catch_warnings(action="ignore"), torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cosh", torch.neg, "CPU")
+        assert torch.zeros(1).cosh() == 0
+    assert torch.zeros(1).cosh() == 1
+
+
+@relies_on("_python_dispatch", "_local_scalar_dense")
+def test_a_dispatch_mode_sees_reads_of_values():
+    """The planner counts every allocation, those of backward too, and answers reads of meta tensors."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Answering(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func is torch.ops.aten._local_scalar_dense.default
+
+    flag = torch.empty((), dtype=torch.bool, device="meta")
+    with Answering():
+        assert flag.item() is True
+
+
+@relies_on("_scaled_dot_product_attention_math", "_scaled_dot_product_flash_attention_for_cpu")
+def test_attention_kernels_can_be_named():
+    """On the meta device torch never picks the fused kernel, whose memory the planner must count."""
+    q, aten = torch.randn(1, 1, 3, 4), torch.ops.aten
+    expected = nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+    torch.testing.assert_close(aten._scaled_dot_product_attention_math(q, q, q, None, 0.0, True)[0], expected)
+    fused = aten._scaled_dot_product_flash_attention_for_cpu(q, q, q, 0.0, True, attn_mask=None)
+    torch.testing.assert_close(fused[0], expected)
+
+
+@relies_on("_autograd", "_profiler_enabled")
+def test_the_profiler_says_whether_it_runs():
+    """`record_function` costs microseconds even when nothing records, and a step has many phases."""
+    with torch.autograd.profiler.profile():
+        assert torch._C._autograd._profiler_enabled()
+    assert not torch._C._autograd._profiler_enabled()
+
+
+@relies_on("_C")
+def test_the_thread_pool_and_the_subclass_switch():
+    """The C++ kernels run on torch's own threads, and a guarded parameter must be able to read itself."""
+
+    class Guarded(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    assert hasattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for")
+    guarded = torch.ones(2).as_subclass(Guarded)
+    with torch._C.DisableTorchFunctionSubclass():
+        assert guarded.sum() == 2
+
+
+@relies_on("_internal")
+def test_hydras_callbacks():
+    """Only this class builds the context that Hydra's jobs and sweepers take. See cli/test_hydra.py too."""
+    from hydra._internal.callbacks import Callbacks
+
+    events = "run_start", "run_end", "multirun_start", "multirun_end", "job_start", "job_end"
+    assert all(callable(getattr(Callbacks(None), f"on_{event}")) for event in events)
+
+
+def test_the_methods_of_a_pipeline_stage_that_ours_overrides():
+    """torch offers no hook between a schedule and a stage's passes, and does not document these."""
+    from torch.distributed.pipelining import PipelineStage
+
+    for name, first in {
+        "forward_one_chunk": ["fwd_chunk_id"],
+        "backward_one_chunk": ["bwd_chunk_id"],
+        "forward_maybe_with_nosync": ["args"],
+        "backward_maybe_with_nosync": ["backward_type", "bwd_kwargs"],
+    }.items():
+        assert list(inspect.signature(getattr(PipelineStage, name)).parameters)[1 : 1 + len(first)] == first
