@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, count
+from operator import attrgetter
 from pathlib import Path
 
 from shardtrain.checkpoint.folders import committed
@@ -14,7 +15,7 @@ from shardtrain.cli.job import check_job, program, run_job
 from shardtrain.cli.overrides import command_parser
 from shardtrain.config.amend import read_override
 from shardtrain.config.compose import key_of
-from shardtrain.config.schema import AUTO, Config
+from shardtrain.config.schema import AUTO
 from shardtrain.core.errors import Refusal
 from shardtrain.launch.external.agreement import agree, together
 from shardtrain.run import folder as run_folder
@@ -82,7 +83,7 @@ def _default_folder(run_dir: Path, step: Path | None) -> Path:
     if step is None or _is_newest(run_dir, step):
         return run_dir
     name = f"{run_dir}-resumed" if step == run_dir else f"{run_dir}-from-{step.name}"
-    paths = (Path(name + f"-{number}" * (number > 1)) for number in count(1))
+    paths = (Path(f"{name}-{number}" if number > 1 else name) for number in count(1))
     return next(path for path in paths if not os.path.lexists(path))
 
 
@@ -94,7 +95,7 @@ def _check_fit(saved: SavedRun, overrides: Sequence[str], command: Sequence[str]
         keys = [key for key in _ADAPTIVE if key not in map(key_of, overrides)]
         for chosen in (some for size in range(1, len(keys) + 1) for some in combinations(keys, size)):
             if _fits(saved, chosen):
-                were = " ".join(_override(key, _setting(saved.config, key)) for key in chosen)
+                were = " ".join(_override(key, attrgetter(key)(saved.config)) for key in chosen)
                 fixed = [*command, *overrides, *(_override(key, _ADAPTIVE[key]) for key in chosen)]
                 raise Refusal(
                     f"{refusal}\nThe run was saved with {were}, which changes only speed and memory. "
@@ -112,11 +113,6 @@ def _fits(saved: SavedRun, adapted: Sequence[str]) -> bool:
         check_job(config, saved.run_dir)
         return True
     return False
-
-
-def _setting(config: Config, key: str) -> object:
-    section, name = key.split(".")
-    return getattr(getattr(config, section), name)
 
 
 def _override(key: str, value: object) -> str:

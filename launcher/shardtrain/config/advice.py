@@ -35,11 +35,11 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
         (
             arrangement.dp == 1 and not config.trainer.offload_params,
             "with parallel.dp=1 there is no other rank to share the state with",
-            ["parallel.zero"] * (parallel.zero > 0),
+            ["parallel.zero"] if parallel.zero else [],
         ),
         (parallel.zero == 0, "with parallel.zero=0 every rank is a replica", ["parallel.replicas"]),
         (config.trainer.offload != "disk", "trainer.offload is not disk", ["trainer.offload_dir"]),
-        (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] * parallel.sequence),
+        (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] if parallel.sequence else []),
         (parallel.pp == 1, "parallel.pp is 1", ["parallel.schedule", "parallel.virtual_stages"]),
         (config.lookahead.k == 0, "lookahead.k=0 turns Lookahead off", ["lookahead.alpha"]),
         (config.checkpoint.every == 0, "checkpoint.every=0 saves nothing", ["checkpoint.keep"]),

@@ -56,6 +56,7 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Ar
 def describe(config: Config, arrangement: Arrangement) -> str:
     parallel, trainer = config.parallel, config.trainer
     num_micro_batches = trainer.batch_size // arrangement.dp // arrangement.micro_batch_size
+    with_weights = " with weights" if trainer.offload_params else ""
     parts = {
         f"dp {arrangement.dp} × tp {arrangement.tp} × pp {arrangement.pp}": True,
         f"ZeRO-{parallel.zero}": True,
@@ -63,7 +64,7 @@ def describe(config: Config, arrangement: Arrangement) -> str:
         "sequence parallel": parallel.sequence and parallel.tp > 1,
         parallel.schedule: parallel.pp > 1,
         f"{arrangement.virtual_stages} virtual stages": arrangement.virtual_stages > 1,
-        f"offload {trainer.offload}" + " with weights" * trainer.offload_params: trainer.offload != "none",
+        f"offload {trainer.offload}{with_weights}": trainer.offload != "none",
         "recompute": trainer.recompute,
         f"{num_micro_batches} × {arrangement.micro_batch_size} samples a rank": True,
     }
@@ -72,8 +73,11 @@ def describe(config: Config, arrangement: Arrangement) -> str:
 
 def _check_policies(config: Config) -> None:
     if config.trainer.offload_params and (config.parallel.zero < 3 or config.trainer.offload == "none"):
-        missing = ["parallel.zero=3"] * (config.parallel.zero < 3)
-        missing += ["trainer.offload=cpu"] * (config.trainer.offload == "none")
+        needs = {
+            "parallel.zero=3": config.parallel.zero < 3,
+            "trainer.offload=cpu": config.trainer.offload == "none",
+        }
+        missing = [setting for setting, is_missing in needs.items() if is_missing]
         raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
     if config.objective._target_ == MODEL_LOSS and not config.model.runs_user_code:
         raise Refusal(
@@ -113,7 +117,7 @@ def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -
         return dp if isinstance(dp, int) else 1
     ranks = dp if isinstance(dp, int) else max(available // (tp * pp), 1)
     if dp == AUTO and given_ranks is None:
-        # The batch is the experiment and the layout is not, so it is the layout that gives way.
+        # The batch is the experiment and the layout is not, so auto uses fewer ranks if it must.
         size = config.trainer.micro_batch_size
         count = config.trainer.batch_size // (size if isinstance(size, int) else 1)
         ranks = max((n for n in range(1, ranks + 1) if count % n == 0 and count // n >= pp), default=1)
@@ -150,7 +154,7 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
 
     size = given if isinstance(given, int) else 1
     if batch % (dp * size):
-        divisor = f"parallel.dp={dp}" + f" × trainer.micro_batch_size={size}" * (given != AUTO)
+        divisor = f"parallel.dp={dp}" + ("" if given == AUTO else f" × trainer.micro_batch_size={size}")
         fault = f"trainer.batch_size={batch} is not a multiple of {divisor}"
     else:
         needs = f"at least {pp}" if schedule == "1f1b" else f"a multiple of {pp}"

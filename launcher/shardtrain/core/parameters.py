@@ -1,9 +1,11 @@
 """Naming a model's parameters and changing what they hold."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
@@ -37,6 +39,15 @@ def rebind(parameter: nn.Parameter, data: torch.Tensor) -> None:
     replacement = nn.Parameter(data.data, parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)
     torch.utils.swap_tensors(parameter, replacement)
+
+
+def parameters_on_meta() -> RemovableHandle:
+    """Inside it, a parameter loses its storage as a module registers it. Buffers keep their values."""
+
+    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return None if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
+
+    return nn.modules.module.register_module_parameter_registration_hook(emptied)
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

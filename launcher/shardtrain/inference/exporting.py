@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 
 from shardtrain.checkpoint.loading import load
@@ -17,7 +18,7 @@ from shardtrain.data.tokenizer import Tokenizer
 from shardtrain.inference.trained import trained_model
 from shardtrain.models.hf import hub
 from shardtrain.models.hf import model as hf_model
-from shardtrain.models.hf.translation import Stored, Translation
+from shardtrain.models.hf.translation import Translation
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.saved import SavedRun
 
@@ -50,26 +51,23 @@ def _export_translated(
 ) -> None:
     """Holds one file's tensors at a time, so that a model larger than memory can be exported."""
     places = {f"{WEIGHTS}/{name}": place for name, place in translation.parameters(settings).items()}
-    shards: list[dict[str, Stored]] = [{}]
-    total = room = 0
-    for key, place in places.items():
-        size = math.prod(checkpoint.entries[key].shape) * getattr(torch, dtype).itemsize
-        if shards[-1] and room + size > SHARD_BYTES:
-            shards, room = [*shards, {}], 0
-        shards[-1][key], room, total = place, room + size, total + size
-
-    files = {}
-    for number, shard in enumerate(shards, 1):
-        file = hub.WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {key: torch.empty(checkpoint.entries[key].shape) for key in shard}
+    keys = {place.name: key for key, place in places.items()}
+    shapes = {name: checkpoint.entries[key].shape for name, key in keys.items()}
+    split = split_state_dict_into_shards_factory(
+        shapes,
+        get_storage_size=lambda shape: math.prod(shape) * getattr(torch, dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        tensors = {keys[name]: torch.empty(shapes[name]) for name in names}
         load(checkpoint, tensors)
-        for key, place in shard.items():
-            tensor = tensors.pop(key)
-            tensors[place.name] = _rounded(place.name, tensor.T if place.transposed else tensor, dtype)
-            files[place.name] = file
+        for name in names:
+            tensor = tensors.pop(keys[name])
+            tensors[name] = _rounded(name, tensor.T if places[keys[name]].transposed else tensor, dtype)
         save_file(tensors, folder / file, _METADATA)
-    if len(shards) > 1:
-        _write_json(folder / hub.INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+    if split.is_sharded:
+        _write_json(folder / hub.INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
     # Left out, these would be the numbers of the original GPT-2 or Llama.
     end = (

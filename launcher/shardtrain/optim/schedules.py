@@ -3,13 +3,19 @@
 import math
 from typing import Any, ClassVar
 
-from shardtrain.optim.settings import ConstantSettings, CosineSettings, LinearSettings, Settings, WSDSettings
+from shardtrain.optim.settings import (
+    CheckedSettings,
+    ConstantSettings,
+    CosineSettings,
+    LinearSettings,
+    WSDSettings,
+)
 
 
 class Schedule:
     """Rises linearly through the warm-up. A decay reaches `min_ratio` at `total_steps`, and stays there."""
 
-    settings: ClassVar[type[Settings]]
+    settings: ClassVar[type[CheckedSettings]]
 
     def __init__(self, total_steps: int, **options: Any) -> None:
         self.total_steps = total_steps

@@ -42,7 +42,7 @@ def _require(key: str, value: Any, limit: Limit) -> None:
 
 
 @dataclass
-class Settings:
+class CheckedSettings:
     """A subclass gives a key its limit as `Annotated[type, limit]`."""
 
     section: ClassVar[str]
@@ -68,9 +68,9 @@ class Settings:
             _require(f"{self.section}.{key}", getattr(self, key), limit)
 
 
-SettingsT = TypeVar("SettingsT", bound=type[Settings])
-OPTIMIZERS: dict[str, type[Settings]] = {}
-SCHEDULES: dict[str, type[Settings]] = {}
+SettingsT = TypeVar("SettingsT", bound=type[CheckedSettings])
+OPTIMIZERS: dict[str, type[CheckedSettings]] = {}
+SCHEDULES: dict[str, type[CheckedSettings]] = {}
 
 
 def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
@@ -90,7 +90,7 @@ def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
 
 
 @dataclass
-class OptimizerSettings(Settings):
+class OptimizerSettings(CheckedSettings):
     section = "optimizer"
     lr: Annotated[float, NOT_NEGATIVE]
     weight_decay: Annotated[float, NOT_NEGATIVE]
@@ -160,7 +160,7 @@ class MuonSettings(_AdamSettings):
 
 
 @dataclass
-class ScheduleSettings(Settings):
+class ScheduleSettings(CheckedSettings):
     section = "lr_schedule"
     warmup_steps: Annotated[int, NOT_NEGATIVE]
 

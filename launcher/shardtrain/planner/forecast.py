@@ -73,7 +73,7 @@ class Forecaster:
         if sizes.pp > 1 and (
             split.sketch.runs_whole or sizes.pp * sizes.virtual_stages > len(split.sketch.blocks)
         ):
-            # It cannot be split so, and training has the words for why.
+            # This split is impossible. Trying it raises the same refusal that training would.
             model, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
             parallelize(
                 model, config.model.plan(model), no_values, mesh, META, virtual_stages=sizes.virtual_stages

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 from typing import Any
 
 from shardtrain.config.arrangement import Arrangement, arrange
@@ -95,7 +96,9 @@ class Search:
             with suppress(Refusal):
                 sized = {**choices, key: size}
                 forecast = self.planner.forecast(*self._arranged(sized))
-                shown = {k: v for k, v in sized.items() if k in _ALWAYS_SHOWN or v != _value(self.config, k)}
+                shown = {
+                    k: v for k, v in sized.items() if k in _ALWAYS_SHOWN or v != attrgetter(k)(self.config)
+                }
                 overrides = [f"{k}={str(v).lower()}" for k, v in shown.items()]
                 yield Candidate(forecast, overrides, step_seconds(forecast))
 
@@ -112,7 +115,7 @@ class Search:
         return config, arrange(config, self.ranks * (self.device == "cuda"), self.ranks)
 
     def _options(self, key: str, *offered: Any) -> tuple[Any, ...]:
-        return (_value(self.config, key),) if key in self.fixed else offered
+        return (attrgetter(key)(self.config),) if key in self.fixed else offered
 
 
 def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candidate]:
@@ -138,8 +141,3 @@ def leanest(candidates: list[Candidate]) -> Candidate:
     most = max(map(thrift, candidates))
     thrifty = [candidate for candidate in candidates if thrift(candidate) == most]
     return min(thrifty, key=lambda candidate: max(rank.needed for rank in candidate.forecast.memory))
-
-
-def _value(config: Config, key: str) -> Any:
-    section, _, name = key.partition(".")
-    return getattr(getattr(config, section), name)

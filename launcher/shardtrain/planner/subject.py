@@ -1,20 +1,15 @@
 """The model to plan for, built with no weights and without reading text."""
 
 import logging
-from typing import Any
-
-import torch
-from torch import nn
 
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
+from shardtrain.core.parameters import parameters_on_meta
 from shardtrain.data.files import find, format_of
 from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.tokenizer_files import load_tokenizer
 from shardtrain.data.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
-from shardtrain.models.specs.base import ModelSpec
 from shardtrain.planner.forecast import Forecaster
-from shardtrain.planner.stand_ins import META
 from shardtrain.run import builders
 from shardtrain.run.request import prepare_corpus
 
@@ -23,27 +18,17 @@ log = logging.getLogger(__name__)
 
 def planner_for(config: Config, working_folder: str) -> Forecaster:
     spec = config.model.with_vocabulary(lambda: _vocab_size(config))
-    build = _emptied_model if spec.runs_user_code else builders.bare_model
-    model = build(spec, config.seed, working_folder)
-    built_whole = spec.runs_user_code and not hasattr(model, "initial_distribution")
-    return Forecaster(model, builders.build_objective(config, working_folder), built_whole=built_whole)
-
-
-def _emptied_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:
-    """Each parameter loses its storage as it is registered, so the constructor may use any device."""
-
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return None if parameter.is_meta else nn.Parameter(parameter.data.to(META), parameter.requires_grad)
-
     try:
-        with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
-            return builders.bare_model(spec, seed, working_folder)
+        with parameters_on_meta():
+            model = builders.bare_model(spec, config.seed, working_folder)
     except (RuntimeError, NotImplementedError) as error:
         raise Refusal(
             f"model._target_={spec._target_} cannot be built without its weights' values, so it "
             f"cannot be planned ({str(error).splitlines()[0]}). Train it for a step, and read "
             "peak_memory_bytes in summary.json."
         ) from error
+    built_whole = spec.runs_user_code and not hasattr(model, "initial_distribution")
+    return Forecaster(model, builders.build_objective(config, working_folder), built_whole=built_whole)
 
 
 def _vocab_size(config: Config) -> int | None:

@@ -62,11 +62,10 @@ def load_run(
     targets = list(foreign_targets(values))
     folder = _module_folder([target for _, target in targets], about.get("working_folder"))
     if missing := [word for key, target in targets if (word := f"{key}={target}") not in typed]:
+        where = "" if folder == os.getcwd() else f", and looks for it in {folder}"
         raise Refusal(
-            f"{path} names code that is not part of shardtrain"
-            + f", and looks for it in {folder}" * (folder != os.getcwd())
-            + ". It runs only if you name it yourself. If you trust it:\n"
-            + shlex.join([*command, *overrides, *missing])
+            f"{path} names code that is not part of shardtrain{where}. It runs only if you name it yourself. "
+            f"If you trust it:\n{shlex.join([*command, *overrides, *missing])}"
         )
     config = parse(values, os.getcwd(), modules=folder, check_data=check_data)
     return SavedRun(config, run_dir, folder, tokenizer if has_tokenizer else None)

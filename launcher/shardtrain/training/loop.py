@@ -55,7 +55,7 @@ class Loop:
         try:
             self._train(reporter)
         except Exception:
-            # A fault in a later step must not cost the checkpoint under way. A lost rank can fail it.
+            # Finish the checkpoint that is being written. That fails too if a rank was lost.
             with suppress(RuntimeError):
                 self.saver.close()
             raise
@@ -71,7 +71,7 @@ class Loop:
             saves = self._is_due(self.save_every)
             profiles = self.settings.profile and trainer.step == profile_after
             with profiled(self.trace, trainer.device) if profiles else nullcontext():
-                # The next batch waits for a validation or a save, which a dataset's crash must not cost.
+                # Validate and save before fetching, so that even a dataset that crashes cannot cost them.
                 record, outcome = trainer.attempt(self.saver.release, prefetch=not (validates or saves))
             if reporter:
                 reporter.step(record)

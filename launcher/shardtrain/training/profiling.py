@@ -41,7 +41,7 @@ def profiled(trace: Path, device: torch.device) -> Iterator[None]:
     # Or the profiler prints a line of its own at each start and stop.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with profile(activities=activities, acc_events=True) as profiler:
         yield
     trace.parent.mkdir(parents=True, exist_ok=True)

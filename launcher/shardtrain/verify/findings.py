@@ -49,7 +49,7 @@ class Findings:
             ("update", self.updates, allowed.update),
         ):
             if names := [name for name, difference in differences.items() if not difference <= limit]:
-                others = f", as do {len(names) - 1} more" * (len(names) > 1)
+                others = f", as do {len(names) - 1} more" if len(names) > 1 else ""
                 found.append(
                     f"the {what} of {names[0]} differs by {differences[names[0]]:.1e} "
                     f"(limit {limit:.1e}){others}"

@@ -1,7 +1,6 @@
 """Cuts a run down until this machine can rehearse it, keeping the way it is split."""
 
 import logging
-import os
 from collections.abc import Iterator
 from copy import deepcopy
 
@@ -9,6 +8,7 @@ from shardtrain.config.arrangement import Arrangement, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
+from shardtrain.planner.capacity import host_memory
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +50,9 @@ def _fewer_ranks(config: Config, sizes: Arrangement) -> Iterator[str]:
         dp = replicas * min(sizes.dp // (parallel.replicas if parallel.zero else 1), 2)
         config.trainer.batch_size = config.trainer.batch_size // sizes.dp * dp
         parallel.dp, parallel.replicas = dp, replicas
-        yield f"parallel.dp={dp}" + f" parallel.replicas={replicas}" * (replicas > 1)
+        yield f"parallel.dp={dp} parallel.replicas={replicas}" if replicas > 1 else f"parallel.dp={dp}"
     ranks = int(parallel.dp) * sizes.tp * sizes.pp
-    if sizes.device == "cpu" and ranks * _BYTES_PER_RANK > _memory():
+    if sizes.device == "cpu" and ranks * _BYTES_PER_RANK > host_memory():
         raise Refusal(
             f"{ranks} ranks do not fit in this machine's memory. Verify a smaller parallel.tp or parallel.pp."
         )
@@ -65,7 +65,7 @@ def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterat
         parameters = config.model.estimated_parameters() or 0
         # Each data rank's state and its copy of the gradients, and the plain process's own.
         held = parameters * (32 * dp + 40)
-        return held < _memory() / 2 and 6 * parameters * trainer.batch_size * data.seq_len < _MAX_FLOPS
+        return held < host_memory() / 2 and 6 * parameters * trainer.batch_size * data.seq_len < _MAX_FLOPS
 
     if not fits() and (batch_size := dp * sizes.pp * 2) < trainer.batch_size:
         trainer.batch_size, trainer.micro_batch_size = batch_size, 1
@@ -78,7 +78,3 @@ def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterat
         if not fits():
             config.model = smaller
             yield change
-
-
-def _memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

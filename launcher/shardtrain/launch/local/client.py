@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
 ACCEPTED = None
 """The first message about a job, from the server, and the last, from the parent. Between them the parent
-sends a Request and perhaps a signal's number, and the server sends warnings as text and then the Outcome."""
+sends a request and perhaps a signal's number, and the server sends warnings as text and then the Outcome."""
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.local.server import main; main()"
 # torch and its libraries read these as they load, so a server that loaded under other values is stale.
@@ -34,7 +34,7 @@ _READ_ON_IMPORT = ("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_"
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     job: Job
     """With its payload pickled: only a rank may import what that needs."""
     folder: str
@@ -113,7 +113,7 @@ def run(job: Job) -> Any:
             gpus.check_architecture(gpu, gpus.torch_architectures())
     folder = os.getcwd()
     sent = replace(job, payload=pickle.dumps(job.payload), log_file=job.log_file.absolute())
-    request = Request(sent, folder, [folder] * job.imports_from_cwd + sys.path, dict(os.environ))
+    request = JobRequest(sent, folder, [folder] * job.imports_from_cwd + sys.path, dict(os.environ))
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()
@@ -152,7 +152,7 @@ def _server() -> Iterator[_Server]:
     _idle.append(server)
 
 
-def _follow(server: _Server, request: Request, stops: signals.StopRequests) -> Outcome:
+def _follow(server: _Server, request: JobRequest, stops: signals.StopRequests) -> Outcome:
     forwarded = False
     try:
         server.lend_streams()

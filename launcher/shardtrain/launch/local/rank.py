@@ -22,14 +22,14 @@ from shardtrain.launch import signals, worker
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure
 from shardtrain.launch.job_spec import Job
-from shardtrain.launch.local.client import Request
+from shardtrain.launch.local.client import JobRequest
 from shardtrain.launch.store import open_store
 from shardtrain.report.console import logging_to
 
 _PR_SET_PDEATHSIG = 1
 
 
-def adopt(request: Request, streams: list[int], server: int, stacks: int) -> None:
+def adopt(request: JobRequest, streams: list[int], server: int, stacks: int) -> None:
     """Makes this process look like a child of the one that asked for the job."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

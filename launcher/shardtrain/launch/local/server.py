@@ -14,7 +14,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import raise_open_file_limit
-from shardtrain.launch.local.client import ACCEPTED, Request
+from shardtrain.launch.local.client import ACCEPTED, JobRequest
 
 # Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
 _PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.local.supervisor")
@@ -61,7 +61,7 @@ def _next_streams(channel: socket.socket, connection: Connection, parent: int) -
 
 
 def _serve(
-    request: Request, streams: list[int], channel: socket.socket, connection: Connection, parent: int
+    request: JobRequest, streams: list[int], channel: socket.socket, connection: Connection, parent: int
 ) -> Outcome:
     from shardtrain.launch.local.supervisor import Caller, run_with_restarts
 

@@ -15,7 +15,7 @@ from shardtrain.launch import failures
 from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import num_oom_kills
 from shardtrain.launch.local import rank as forked
-from shardtrain.launch.local.client import POLL_SECONDS, Request
+from shardtrain.launch.local.client import POLL_SECONDS, JobRequest
 from shardtrain.launch.policy import GRACE_SECONDS, FailurePolicy
 from shardtrain.launch.signals import STACK_SIGNAL
 from shardtrain.report.console import logging_to
@@ -39,7 +39,7 @@ class Caller:
         return int(self.connection.recv()) if self.connection.poll() else 0
 
 
-def run_with_restarts(request: Request, caller: Caller) -> Outcome:
+def run_with_restarts(request: JobRequest, caller: Caller) -> Outcome:
     restarts, limit = 0, request.job.max_restarts
     while True:
         with closing(_Attempt(request, caller, restarts)) as attempt:
@@ -79,7 +79,7 @@ class _Process:
 
 
 class _Attempt:
-    def __init__(self, request: Request, caller: Caller, restarts: int) -> None:
+    def __init__(self, request: JobRequest, caller: Caller, restarts: int) -> None:
         self.stop_signal = 0
         self._request = request
         self._job = request.job

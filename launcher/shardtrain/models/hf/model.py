@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.parameters import parameters_on_meta
 from shardtrain.models.hf import hub
 from shardtrain.models.hf.architectures import not_causal, warn_of_unused
 from shardtrain.models.hf.importing import imported_weights
@@ -32,7 +32,7 @@ _LEFTOVERS = re.compile(r".*\.(inv_freq|(attn|attention)\.(masked_)?bias)|lm_hea
 def build(config: str, dropout: float) -> nn.Module:
     """Its parameters are on the meta device, and its buffers have their values."""
     values = json.loads(config, object_hook=_without_unsafe_keys)
-    with _loading() as transformers, register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
+    with _loading() as transformers, parameters_on_meta():
         if values["model_type"] not in transformers.CONFIG_MAPPING:
             raise Refusal(
                 f"model.pretrained: transformers {transformers.__version__} has no {values['model_type']} "
@@ -149,10 +149,6 @@ def _loading() -> Iterator[Any]:
                 f"model.pretrained: transformers cannot load it as a causal language model ({cause}). "
                 "Check that its config.json belongs to its weights."
             ) from error
-
-
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _without_unsafe_keys(values: Mapping[str, Any]) -> object:
