@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data import decoding, records
+from shardtrain.data import csv_records, decoding, fields, json_records
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -205,7 +205,8 @@ def test_faults_name_the_file_and_the_line(name, content, message, prepared):
     [("a.jsonl", '{"text": "', 1), ("a.json", '[\n{"text": "', 2), ("a.csv", "text\n", 2)],
 )
 def test_a_record_past_the_limit_is_refused_before_its_end(name, start, line, prepared, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 1000)
+    for module in (csv_records, fields, json_records):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
     monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", 100)
     Path(name).write_bytes(start.encode() + b"x" * 1500 + b"\xff never reached")
     with pytest.raises(Refusal, match=f"line {line}.*limit of 1,000 characters"):

@@ -37,6 +37,9 @@ def files(own_folder):
         ({"path": []}, "names no file"),
         ({"path": ""}, "names no file"),
         ({"path": {"a": "b"}}, "names no file"),
+        ({"format": "jsno"}, "Did you mean json"),
+        ({"token_dtype": "float32"}, "data.token_dtype=float32 is not known"),
+        ({"version": 3}, "data.version=3 is not known"),
         ({"seq_len": 0}, "data.seq_len=0"),
         ({"val_fraction": 1.0}, "data.val_fraction=1.0"),
         ({"val_fraction": float("nan")}, "data.val_fraction=nan"),
@@ -67,12 +70,22 @@ def test_it_is_a_structured_config_whose_path_may_be_a_list():
 
 def test_unused_keys():
     def unused(**settings):
-        return set(unused_keys(TextSettings(**settings)))
+        return set(unused_keys(TextSettings(**settings))) & {
+            "text_field",
+            "template",
+            "pack",
+            "tokenizer",
+            "encoding",
+            "val_fraction",
+        }
 
     assert unused() == {"text_field", "template", "pack", "encoding"}
     assert unused(path="rows.jsonl") == {"template", "pack"}
     assert unused(path="rows.jsonl", val_path="rows.jsonl", **PAIR) == {"text_field", "val_fraction"}
     assert unused(path="train.bin") == {"text_field", "template", "pack", "tokenizer", "encoding"}
+    assert {"quoting", "token_dtype"} <= set(unused_keys(TextSettings("rows.jsonl")))
+    assert "token_dtype" not in unused_keys(TextSettings("train.bin"))
+    assert "quoting" not in unused_keys(TextSettings("rows.jsonl", format="tsv"))
 
 
 def test_a_template_leaves_the_records_own_text_alone():

@@ -12,7 +12,8 @@ from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import key_of
 from shardtrain.config.schema import Config, Parallel
 from shardtrain.core.errors import Refusal
-from shardtrain.data.files import find, format_of
+from shardtrain.data.files import format_of
+from shardtrain.data.listing import list_files
 from shardtrain.data.settings import TextSettings
 from shardtrain.objectives.settings import CAUSAL_LM
 from shardtrain.report import screen, text
@@ -64,7 +65,13 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
         )
     path = os.path.abspath(os.path.expanduser(path))
     data = replace(data, path=path, val_path=None, val_fraction=0)
-    if data.prompt_field and {format_of(file) for file in find("--data", path)} <= {"text", "tokens"}:
+    files = list_files("--data", path).files
+    # The run's data.format described other files, so it holds only for those whose suffix says nothing.
+    if "data.format" not in overridden and any(
+        format_of(file) != "text" or file.suffix == ".txt" for file in files
+    ):
+        data = replace(data, format=None)
+    if data.prompt_field and set(data.formats()) <= {"text", "tokens"}:
         log.info("--data has no fields, so all of its tokens count.")
         data = replace(data, prompt_field=None, completion_field=None)
     if "trainer.eval_samples" not in overridden:
@@ -74,13 +81,15 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
 
 def _request(config: Config, run: SavedRun, checkpoint: Checkpoint) -> Request:
     """For one process. Its micro-batches are no larger than the run's own."""
-    if isinstance(data := config.data, TextSettings) and tokenizer_name(run) is None:
-        files = find("--data", data.path)
-        if not files or format_of(files[0]) != "tokens":
-            raise Refusal(
-                f"{checkpoint.path} has no tokenizer beside it. "
-                "Name the one that it was trained with: data.tokenizer=NAME_OR_FOLDER."
-            )
+    if (
+        isinstance(data := config.data, TextSettings)
+        and tokenizer_name(run) is None
+        and "tokens" not in data.formats()
+    ):
+        raise Refusal(
+            f"{checkpoint.path} has no tokenizer beside it. "
+            "Name the one that it was trained with: data.tokenizer=NAME_OR_FOLDER."
+        )
     trainer = replace(config.trainer, offload_params=False)
     config = replace(config, parallel=Parallel(dp=1), trainer=replace(trainer, device="cpu"))
     return Request(config, arrange(config, 0), prepare_corpus(config), run.run_dir, run.working_folder)

@@ -27,7 +27,7 @@ from shardtrain.report.page import write_run_page
 from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
 from shardtrain.run import folder as run_folder
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.run.saved import foreign_targets
+from shardtrain.run.saved import foreign_targets, with_saved_data_version
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,8 @@ def run_job(
     continuing = was_restarted() or resuming or requeued or config.checkpoint.resume in (AUTO, str(run_dir))
     if config.checkpoint.resume == str(run_dir):
         config = replace(config, checkpoint=replace(config.checkpoint, resume=AUTO))
+    if continuing or config.checkpoint.resume is not None:
+        config = with_saved_data_version(config, run_dir)
     with together():
         arrangement = check_job(config, run_dir)
     with (

@@ -21,11 +21,14 @@ from shardtrain.data.files import named
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-"""Raise it when the same inputs would give other files."""
+FORMAT = 2
+"""The newest that is read. Entries of tokens have that of `data.version`, and all others have 1."""
 Facts = dict[str, Any]
+Check = Callable[[Path, Facts], bool]
+"""Reads an entry's files in full, and says whether they still agree with its facts."""
 
 _MANIFEST = "manifest.json"
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 32, 4096
 _COARSEST_FILE_CLOCK_NS = 2 * 10**9
 
 
@@ -33,11 +36,13 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def cached(kind: str, inputs: object, build: Callable[[Path], Facts]) -> tuple[Path, Facts]:
+def cached(
+    kind: str, inputs: object, build: Callable[[Path], Facts], check: Check | None = None, format: int = 1
+) -> tuple[Path, Facts]:
     """The folder that `build` fills, and the facts it returns. Of processes that race, one builds."""
-    folder = cache_root() / "data" / f"{kind}-v{FORMAT}-{digest_of(inputs)[:32]}"
+    folder = _folder_of(kind, inputs, format)
     try:
-        if (facts := _read(folder)) is None:
+        if (facts := _read(folder, check)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(f"{folder}.lock")
             try:
@@ -46,8 +51,8 @@ def cached(kind: str, inputs: object, build: Callable[[Path], Facts]) -> tuple[P
                 with activity("Waiting for another process that is preparing this data"):
                     lock.acquire()
             try:
-                if (facts := _read(folder)) is None:
-                    facts = _build(folder, build)
+                if (facts := _read(folder, check)) is None:
+                    facts = _build(folder, build, format)
             finally:
                 lock.release()
     except OSError as error:
@@ -58,14 +63,28 @@ def cached(kind: str, inputs: object, build: Callable[[Path], Facts]) -> tuple[P
     return folder, facts
 
 
-def _read(folder: Path) -> Facts | None:
+def existing(kind: str, inputs: object, check: Check) -> tuple[Path, Facts] | None:
+    """A sound entry in format 1, if there is one."""
+    folder = _folder_of(kind, inputs, 1)
+    with suppress(OSError):
+        if (facts := _read(folder, check)) is not None:
+            return folder, facts
+    return None
+
+
+def _folder_of(kind: str, inputs: object, format: int) -> Path:
+    return cache_root() / "data" / f"{kind}-v{format}-{digest_of(inputs)[:32]}"
+
+
+def _read(folder: Path, check: Check | None) -> Facts | None:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         newer = manifest["format"] > FORMAT
         if not newer:
+            facts = dict(manifest["facts"])
             whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-            return dict(manifest["facts"]) if whole else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return facts if whole and (check is None or _is_sound(folder, facts, check)) else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
     raise Refusal(
         f"{folder} has cache format {manifest['format']}, and this release reads up to {FORMAT}. "
@@ -73,7 +92,41 @@ def _read(folder: Path) -> Facts | None:
     )
 
 
-def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
+def _is_sound(folder: Path, facts: Facts, check: Check) -> bool:
+    """The full check is made again only when the entry's fingerprint has changed since it last passed."""
+    fingerprint, record = _fingerprint(folder), folder.with_suffix(".checked")
+    with suppress(OSError):
+        if record.read_bytes() == fingerprint:
+            return True
+    if not check(folder, facts):
+        return False
+    with suppress(OSError):  # A cache may be read-only.
+        record.write_bytes(fingerprint)
+    return True
+
+
+def _fingerprint(folder: Path) -> bytes:
+    """Times and sizes show a write. The sampled blocks show damage that the file system did not record."""
+    parts = []
+    for path in _files_in(folder):
+        with path.open("rb") as file:
+            parts.append([path.name, _stamp(path), sampled_digest(file.fileno())])
+    return digest_of(parts).encode()
+
+
+def sampled_digest(descriptor: int) -> str:
+    """Of blocks spread evenly over an open file. It reads the same amount of any large file."""
+    size, digest = os.fstat(descriptor).st_size, hashlib.sha256()
+    for offset in range(0, size, max(size // _SAMPLED_BLOCKS, _BLOCK_BYTES)):
+        digest.update(os.pread(descriptor, _BLOCK_BYTES, offset))
+    return digest.hexdigest()
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _build(folder: Path, build: Callable[[Path], Facts], format: int) -> Facts:
     if folder.exists():
         log.warning(f"The cached data in {folder} is damaged, so it is made again.")
         shutil.rmtree(folder)
@@ -82,12 +135,14 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
     partial.mkdir()
     try:
         facts = build(partial)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        (partial / _MANIFEST).write_text(json.dumps({"format": FORMAT, "sizes": sizes, "facts": facts}))
-        for file in partial.iterdir():
+        sizes = {str(file.relative_to(partial)): file.stat().st_size for file in _files_in(partial)}
+        (partial / _MANIFEST).write_text(json.dumps({"format": format, "sizes": sizes, "facts": facts}))
+        for file in _files_in(partial):
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         partial.rename(folder)
+        if sizes:
+            folder.with_suffix(".checked").write_bytes(_fingerprint(folder))
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return facts
@@ -105,8 +160,8 @@ class FileSet:
     def digest(self) -> str:
         return str(self.remembered("digest", self._hash)["digest"])
 
-    def remembered(self, kind: str, read: Callable[[], Facts]) -> Facts:
-        """What `read` finds in the files. They are read again only after they change."""
+    def remembered(self, kind: str, read: Callable[[], Facts], settings: Sequence[object] = ()) -> Facts:
+        """What `read` finds in the files. They are read again only after they or `settings` change."""
 
         def build(*_: Path) -> Facts:
             facts = read()
@@ -116,7 +171,7 @@ class FileSet:
         # A file written within a tick of the file system's clock could change again and keep its stamp.
         if time.time_ns() - max(changed for *_, changed in self._stamps) < _COARSEST_FILE_CLOCK_NS:
             return build()
-        return cached(kind, [list(map(str, self.files)), self._stamps], build)[1]
+        return cached(kind, [list(map(str, self.files)), self._stamps, *settings], build)[1]
 
     def check_unchanged(self) -> None:
         for file, stamp in zip(self.files, self._stamps, strict=True):

@@ -10,15 +10,15 @@ from pathlib import Path
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
 from shardtrain.data import vocabularies
-from shardtrain.data.arrays import ArrayFile, Split
+from shardtrain.data.arrays import Split
 from shardtrain.data.cache import Facts, cached, digest_of
-from shardtrain.data.files import format_of
+from shardtrain.data.files import named
 from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.source import Source, find_sources
+from shardtrain.data.token_cache import tokenized
 from shardtrain.data.token_files import open_token_files
 from shardtrain.data.tokenizer import Tokenizer
 from shardtrain.data.tokenizer_files import load_tokenizer
-from shardtrain.data.tokenizing import STARTS_DTYPE, STARTS_FILE, TOKENS_FILE, write_records, write_stream
 
 __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
 
@@ -54,19 +54,22 @@ def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
     """Tokenizes into the cache if need be. `vocab_size` is the model's, if it has one already."""
     check(settings)
     sources = find_sources(settings)
-    if format_of(sources[0].files[0]) == "tokens":
+    if sources[0].formats[0] == "tokens":
         tokenizer_folder = end_of_text = None
-        found = [open_token_files(source.content, vocab_size) for source in sources]
+        found = [open_token_files(source.content, settings, vocab_size) for source in sources]
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
         tokenizer_folder, facts = _tokenizer(settings, sources, vocab_size)
         needed, end_of_text = _tokens_needed(settings, facts, vocab_size), facts["end"]
-        found = [_tokenized(source, settings, tokenizer_folder, facts["digest"]) for source in sources]
+        tokenizer = load_tokenizer(tokenizer_folder)
+        found = [tokenized(source, settings, tokenizer) for source in sources]
         if max(facts["highest"] for _, facts in found) >= needed:
             raise _too_many_tokens(settings, facts["size"], vocab_size)
     for source, (_, facts) in zip(sources, found, strict=True):
         _report(source, facts, settings)
     train, val = _divide(settings, sources, [split for split, _ in found])
+    if val and len(sources) == 1 and settings.path is not None:
+        _report_held_out_files(sources[0], found[0][1], val.span.start, settings)
     streams = [[facts["hash"], facts.get("boundaries")] for _, facts in found]
     corpus = Corpus(
         train, val, needed, digest_of([streams, len(train.span)])[:16], tokenizer_folder, end_of_text
@@ -99,8 +102,8 @@ def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | 
 
     def texts() -> Iterator[str]:
         for source in sources:
-            with source.reading("Reading the data") as pieces:
-                yield from (piece.text for piece in pieces)
+            with source.reading("Reading the data") as advance:
+                yield from (piece.text for piece in source.documents.pieces(advance))
 
     def build(folder: Path) -> Facts:
         if name == "bpe":
@@ -112,7 +115,10 @@ def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | 
         tokenizer.save(folder)
         return {"digest": tokenizer.digest, "size": tokenizer.vocab_size, "end": tokenizer.end_of_text_id}
 
-    return cached("tokenizer", inputs, build)
+    def is_sound(folder: Path, facts: Facts) -> bool:
+        return bool(load_tokenizer(folder).digest == facts["digest"])
+
+    return cached("tokenizer", inputs, build, is_sound)
 
 
 def _tokens_needed(settings: TextSettings, tokenizer: Facts, vocab_size: int | None) -> int:
@@ -130,30 +136,6 @@ def _too_many_tokens(settings: TextSettings, size: int, vocab_size: int | None) 
     )
 
 
-def _tokenized(source: Source, settings: TextSettings, tokenizer: Path, digest: str) -> tuple[Split, Facts]:
-    paired, documents = settings.prompt_field is not None, source.documents
-
-    def build(folder: Path) -> Facts:
-        with source.reading("Tokenizing") as pieces:
-            arguments = folder, pieces, load_tokenizer(tokenizer)
-            if paired:
-                facts = write_records(*arguments, seq_len=settings.seq_len, pack=settings.pack)
-            else:
-                facts = write_stream(*arguments)
-        if paired and facts["cut"]["count"]:
-            facts["cut"]["first"] = source.stored(facts["cut"]["first"])
-        notes = {kind: [count, source.stored(first)] for kind, (count, first) in documents.notes.items()}
-        return facts | {"documents": documents.count, "notes": notes}
-
-    inputs = [source.cache_key(), digest, [settings.seq_len, settings.pack] if paired else None]
-    folder, facts = cached("tokens", inputs, build)
-    tokens = (ArrayFile.whole(folder / TOKENS_FILE, facts["dtype"]),)
-    if not paired:
-        return Split(tokens, range(facts["length"])), facts
-    starts = ArrayFile.whole(folder / STARTS_FILE, STARTS_DTYPE)
-    return Split(tokens, range(starts.length - 1), starts), facts
-
-
 def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
     for kind, (count, first) in facts.get("notes", {}).items():
         log.warning(f"{source.key}: {count:,} {kind} (first: {source.place(first)}).")
@@ -163,6 +145,16 @@ def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
             f"{source.key}: {cut['count']:,} of {facts['documents']:,} records were cut to fit "
             f"data.seq_len={settings.seq_len}{prompts} (first: {source.place(cut['first'])}). "
             f"data.seq_len={cut['longest'] - 1} would hold them all."
+        )
+
+
+def _report_held_out_files(source: Source, facts: Facts, boundary: int, settings: TextSettings) -> None:
+    starts = zip(source.files, facts.get("file_starts", ()), strict=False)
+    if files := [file for file, start in starts if start is not None and start >= boundary]:
+        which = named(files[0]) + (f" and of {len(files) - 1:,} later file(s)" if files[1:] else "")
+        log.warning(
+            f"data.val_fraction={settings.val_fraction} holds out the tail of the data, which includes the "
+            f"whole of {which}. None of that is trained on. To choose what validates, set data.val_path."
         )
 
 

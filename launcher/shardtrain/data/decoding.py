@@ -21,19 +21,15 @@ _CHUNK_CHARACTERS = 1 << 18
 _HEAD_BYTES = 1 << 16
 # Bytes that do not decode become this lone surrogate, so that the message can give their line.
 _UNDECODED = "\udc80"
-codecs.register_error("shardtrain.mark", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("shardtrain.mark", lambda error: (_UNDECODED, error.end))
 
 
 def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[str]:
     """The file's text in bounded chunks, with no byte-order mark and with every line end as \\n."""
-    head = read_head(path)
-    # Almost any bytes decode as UTF-16, so a file in a legacy encoding would pass for Chinese.
-    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in head else [])]
-    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=1).best()
-    encoding = found.encoding if found and (found.bom or not encoding) else encoding or "utf_8"
+    encoding = _encoding_of(read_head(path), encoding)
     line, done = 1, 0
     with _decompressed(path) as (raw, stream):
-        file = io.TextIOWrapper(stream, re.sub("^utf.?8$", "utf-8-sig", encoding), "shardtrain.mark")
+        file = io.TextIOWrapper(stream, encoding, "shardtrain.mark")
         while text := file.read(_CHUNK_CHARACTERS):
             _check_text(text, Place(path, line), encoding)
             line += text.count("\n")
@@ -50,6 +46,18 @@ def read_head(path: Path) -> bytes:
     return whole[0] if whole else head
 
 
+def decode_head(head: bytes, encoding: str | None) -> str:
+    return head.decode(_encoding_of(head, encoding), "replace")
+
+
+def _encoding_of(head: bytes, chosen: str | None) -> str:
+    # Almost any bytes decode as UTF-16, so a file in a legacy encoding would pass for Chinese.
+    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in head else [])]
+    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=1).best()
+    name = codecs.lookup(found.encoding if found and (found.bom or not chosen) else chosen or "utf-8").name
+    return "utf-8-sig" if name == "utf-8" else name
+
+
 def _check_text(text: str, start: Place, encoding: str) -> None:
     # Scraped text has a stray NUL now and then. Archives and damaged files have many.
     if text.count("\0") > 1 + len(text) // 100 or (_UNDECODED in text and "\0" in text):
@@ -60,8 +68,9 @@ def _check_text(text: str, start: Place, encoding: str) -> None:
         )
     if _UNDECODED in text:
         line = start.number + text.count("\n", 0, text.index(_UNDECODED))
+        name = encoding.removesuffix("-sig").upper()
         raise Refusal(
-            f"{Place(start.file, line)}: this is not valid {encoding.upper().replace('_', '-')}. Save the "
+            f"{Place(start.file, line)}: this is not valid {name}. Save the "
             "file as UTF-8, or name its encoding, as in data.encoding=cp1252 for Western text from Windows."
         )
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from shardtrain.core.progress import Advance
 from shardtrain.data.decoding import read_text
-from shardtrain.data.files import Place, format_of
+from shardtrain.data.fields import Field, as_text
+from shardtrain.data.files import Format, Place, format_of
 from shardtrain.data.records import read_records
 from shardtrain.data.settings import TextSettings, apply_template
 
@@ -30,12 +31,13 @@ class Piece(NamedTuple):
     """Its record, or in a text file the line that it starts on."""
     is_prompt: bool = False
     starts_document: bool = False
+    is_record: bool = False
 
     def place(self, index: int) -> str:
         """Where `text[index]` came from, for a message."""
         if self.where is None:
             return "The prompt"
-        if format_of(self.where.file) != "text":
+        if self.is_record:
             return str(self.where)
         return str(Place(self.where.file, self.where.number + self.text.count("\n", 0, index)))
 
@@ -51,12 +53,18 @@ class Documents:
     notes: dict[str, tuple[int, Place]] = field(default_factory=dict)
     """For each thing that the user should hear of, how often it happened, and where first."""
 
+    def format_of(self, file: Path) -> Format:
+        return "text" if self.is_default_corpus else format_of(file, self.settings.format)
+
     def cache_key(self) -> list[object]:
         """All that decides the pieces, apart from the files' bytes."""
-        settings, formats = self.settings, [format_of(file) for file in self.files]
+        settings, formats = self.settings, list(map(self.format_of, self.files))
         template = settings.template if settings.prompt_field is not None else None
-        fields = None if set(formats) == {"text"} else self._fields()
-        return [formats, fields, template, settings.encoding, self.is_default_corpus]
+        fields = None if set(formats) == {"text"} else {field.key: field.name for field in self._fields()}
+        key = [formats, fields, template, settings.encoding, self.is_default_corpus]
+        # Later settings join the key only when they are set, so that the entries of release 0.1 keep theirs.
+        later = {"quoting": settings.quoting}
+        return [*key, *([name, value] for name, value in later.items() if value is not None)]
 
     def pieces(self, advance: Advance) -> Iterator[Piece]:
         self.count, self.notes = 0, {}
@@ -73,11 +81,11 @@ class Documents:
         count, first = self.notes.get(kind, (0, where))
         self.notes[kind] = count + 1, first
 
-    def _fields(self) -> dict[str, str]:
+    def _fields(self) -> list[Field]:
         prompt, completion = self.settings.prompt_field, self.settings.completion_field
         if prompt is None or completion is None:
-            return {"data.text_field": self.settings.text_field}
-        return {"data.prompt_field": prompt, "data.completion_field": completion}
+            return [Field(self.settings.text_field, "data.text_field")]
+        return [Field(prompt, "data.prompt_field"), Field(completion, "data.completion_field")]
 
     def _text(self, file: Path, advance: Advance) -> Iterable[str]:
         if not self.is_default_corpus:
@@ -87,13 +95,15 @@ class Documents:
             return [source.read()]
 
     def _file_pieces(self, file: Path, advance: Advance) -> Iterator[Piece]:
-        if format_of(file) == "text":
+        if self.format_of(file) == "text":
             line = 1
             for text, lead in cut(self._text(file, advance)):
                 yield Piece(text, lead, Place(file, line), starts_document=not lead)
                 line += text.count("\n")
             return
-        for where, values in read_records(file, self._fields(), self.settings.encoding, advance):
+        fields = self._fields()
+        for where, row in read_records(file, fields, self.settings, advance):
+            values = [as_text(where, field.name, value) for field, value in zip(fields, row, strict=False)]
             if not any(values):
                 kind = "empty record(s)" if values else "line(s) above a table's header"
                 self._note(f"{kind} were left out", where)
@@ -102,9 +112,9 @@ class Documents:
                 self._note(f"record(s) have an empty {'completion' if values[0] else 'prompt'}", where)
             prompt, body = apply_template(self.settings.template, *values) if values[1:] else ("", values[0])
             for text, lead in cut([prompt]):
-                yield Piece(text, lead, where, is_prompt=True, starts_document=not lead)
+                yield Piece(text, lead, where, is_prompt=True, starts_document=not lead, is_record=True)
             for text, lead in cut([body], prompt[-1:]):
-                yield Piece(text, lead, where, starts_document=not lead)
+                yield Piece(text, lead, where, starts_document=not lead, is_record=True)
 
 
 def cut(chunks: Iterable[str], lead: str = "") -> Iterator[tuple[str, str]]:

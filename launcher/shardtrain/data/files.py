@@ -8,19 +8,23 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from shardtrain.core.errors import Refusal
 
-Format = Literal["text", "JSON", "CSV", "TSV", "Parquet", "tokens"]
+Format = Literal["text", "JSON", "CSV", "TSV", "Parquet", "Arrow", "tokens"]
 
-_FORMATS: dict[str, Format] = {
+FORMATS: dict[str, Format] = {name.lower(): name for name in get_args(Format)} | {"jsonl": "JSON"}
+"""By their names in `data.format`."""
+_BY_SUFFIX: dict[str, Format] = {
     ".json": "JSON",
     ".jsonl": "JSON",
     ".ndjson": "JSON",
     ".csv": "CSV",
     ".tsv": "TSV",
     ".parquet": "Parquet",
+    ".arrow": "Arrow",
+    ".feather": "Arrow",
     ".bin": "tokens",
     ".npy": "tokens",
 }
@@ -28,10 +32,13 @@ _COMPRESSED = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
-def format_of(path: Path) -> Format:
+def format_of(path: Path, chosen: str | None = None) -> Format:
+    """`chosen` is `data.format`."""
+    if chosen is not None:
+        return FORMATS[chosen.lower()]
     if path.suffix.lower() in _COMPRESSED:
         path = path.with_suffix("")
-    return _FORMATS.get(path.suffix.lower(), "text")
+    return _BY_SUFFIX.get(path.suffix.lower(), "text")
 
 
 def named(path: Path | str) -> str:
@@ -41,20 +48,20 @@ def named(path: Path | str) -> str:
 
 
 class Place(NamedTuple):
-    """A line of a file, or a row of a Parquet file. Number 0 is the whole file."""
+    """A line of a file, or a row of a Parquet or Arrow file. Number 0 is the whole file."""
 
     file: Path
     number: int = 0
     record: int = 0
     """Within a JSON array, which may be all on one line."""
+    unit: str = "line"
 
     def __str__(self) -> str:
-        unit = "row" if format_of(self.file) == "Parquet" else "line"
-        within = [f"{name} {at}" for name, at in ((unit, self.number), ("record", self.record)) if at]
+        within = [f"{name} {at}" for name, at in ((self.unit, self.number), ("record", self.record)) if at]
         return ", ".join([named(self.file), *within])
 
 
-def _entries(key: str, value: Any) -> list[str]:
+def entries_of(key: str, value: Any) -> list[str]:
     """The entries of a setting that is unset, one path or a list of paths."""
     if value is None:
         return []
@@ -68,12 +75,8 @@ def _entries(key: str, value: Any) -> list[str]:
     return [str(entry) for entry in entries]
 
 
-def find(key: str, value: Any) -> list[Path]:
-    """Lists keep their order. Folders and globs are sorted, so that every host sees the same order."""
-    return [file for entry in _entries(key, value) for file in _expand(key, entry)]
-
-
-def _expand(key: str, entry: str) -> list[Path]:
+def expand(key: str, entry: str) -> list[Path]:
+    """The files of a folder or a glob are sorted, so that every host sees the same order."""
     expanded = os.path.expanduser(entry)
     matches = [expanded] if os.path.exists(expanded) else glob.glob(expanded, recursive=True)
     if not matches:

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.data.files import find, format_of, named
+from shardtrain.data.files import FORMATS, Format, format_of, named
+from shardtrain.data.listing import Listing, list_files
 
 BUILT_IN_TOKENIZERS = ("bpe", "bytes", "chars")
+TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
+VERSION = 2
 
 
 @dataclass
@@ -33,6 +36,23 @@ class TextSettings:
     """For files that are not Unicode. Unset: UTF-8, UTF-16 or UTF-32, as each file shows."""
     seq_len: int = 256
     shuffle: bool = True
+    format: str | None = None
+    """Of every file. Unset: each file's suffix gives it."""
+    token_dtype: str | None = None
+    """Of token files that have no header or index. Unset: uint16."""
+    quoting: bool | None = None
+    """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
+    version: int = VERSION
+    """Of the rules that turn files into tokens. A run that release 0.1 saved goes on with 1."""
+
+    def listing(self, key: str) -> Listing:
+        """The files of `path` or of `val_path`."""
+        return list_files(f"data.{key}", getattr(self, key), keep_all=self.version == 1)
+
+    def formats(self) -> dict[Format, Path]:
+        """Each format among the files, with the first file that has it."""
+        files = self.listing("path").files + self.listing("val_path").files
+        return {format_of(file, self.format): file for file in reversed(files)}
 
 
 def check(settings: TextSettings) -> None:
@@ -45,16 +65,22 @@ def check(settings: TextSettings) -> None:
         )
     _check_encoding(settings.encoding)
     _check_fields(settings)
-    files = find("data.path", settings.path) + find("data.val_path", settings.val_path)
-    _check_formats(settings, files)
-    if settings.tokenizer is not None and not any(format_of(file) == "tokens" for file in files):
+    for key, value, choices in (
+        ("format", settings.format and settings.format.lower(), FORMATS),
+        ("token_dtype", settings.token_dtype, TOKEN_DTYPES),
+        ("version", str(settings.version), ("1", "2")),
+    ):
+        if value is not None and value not in choices:
+            raise Refusal(f"data.{key}={value} is not known. {suggest(value, choices)}")
+    formats = settings.formats()
+    _check_formats(settings, formats)
+    if settings.tokenizer is not None and "tokens" not in formats:
         check_tokenizer(settings.tokenizer)
 
 
 def unused_keys(settings: TextSettings) -> dict[str, str]:
     """Each key, without `data.`, that has no effect with these settings, and the reason."""
-    files = find("data.path", settings.path) + find("data.val_path", settings.val_path)
-    formats = set(map(format_of, files))
+    formats = set(settings.formats())
     unused = {}
     if settings.val_path is not None:
         unused["val_fraction"] = "data.val_path gives the validation data"
@@ -63,11 +89,17 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
     else:
         unused["template"] = unused["pack"] = "data.prompt_field and data.completion_field are not set"
     if formats <= {"text", "tokens"}:
-        unused["text_field"] = "the data has no records (JSON, CSV, TSV or Parquet)"
-    if formats <= {"Parquet", "tokens"}:
+        unused["text_field"] = "the data has no records (JSON, CSV, TSV, Parquet or Arrow)"
+    if formats <= {"Parquet", "Arrow", "tokens"}:
         unused["encoding"] = "no file of yours is read as text"
     if "tokens" in formats:
         unused["tokenizer"] = "the data is already tokenized"
+    else:
+        unused["token_dtype"] = "the data has no token files"
+    if not formats & {"CSV", "TSV"}:
+        unused["quoting"] = "the data has no CSV or TSV file"
+    if not formats:
+        unused["format"] = "data.path is not set"
     return unused
 
 
@@ -124,8 +156,8 @@ def _check_fields(settings: TextSettings) -> None:
         )
 
 
-def _check_formats(settings: TextSettings, files: list[Path]) -> None:
-    example = {format_of(file): named(file) for file in reversed(files)}
+def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
+    example = {format: named(file) for format, file in formats.items()}
     if settings.path is None:
         example["text"] = "the default corpus"
     if "tokens" in example and len(example) > 1:
@@ -137,7 +169,8 @@ def _check_formats(settings: TextSettings, files: list[Path]) -> None:
     if settings.prompt_field is not None and (plain := example.get("text") or example.get("tokens")):
         raise Refusal(
             f"data.prompt_field is set, but {plain} has no fields. "
-            "Name only .jsonl, .json, .csv, .tsv or .parquet files in data.path, or unset both fields."
+            "Name only files of records in data.path, set data.format if their suffix misleads, "
+            "or unset both fields."
         )
-    if "Parquet" in example and importlib.util.find_spec("pyarrow") is None:
-        raise Refusal(f"Reading {example['Parquet']} needs pyarrow. Run: pip install pyarrow")
+    if (table := example.get("Parquet") or example.get("Arrow")) and not importlib.util.find_spec("pyarrow"):
+        raise Refusal(f"Reading {table} needs pyarrow. Run: pip install pyarrow")

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardtrain.core.progress import activity
-from shardtrain.data.cache import FileSet
-from shardtrain.data.documents import Documents, Piece
-from shardtrain.data.files import Place, find, format_of, named, standard_library
+from shardtrain.core.progress import Advance, activity
+from shardtrain.data.cache import Facts, FileSet
+from shardtrain.data.contents import check_content
+from shardtrain.data.documents import Documents
+from shardtrain.data.files import Place, named, standard_library
+from shardtrain.data.listing import describe
 from shardtrain.data.settings import TextSettings
 
 log = logging.getLogger(__name__)
@@ -23,20 +25,31 @@ class Source:
         self.files = files or standard_library()
         self.content = FileSet(self.files)
         self.documents = Documents(self.files, settings, is_default_corpus=not files)
+        self.formats = list(map(self.documents.format_of, self.files))
+        if files and settings.version > 1:
+            self._check_contents(settings)
         if len(files) > 1:
-            counts = Counter(map(format_of, files)).items()
+            counts = Counter(self.formats).items()
             self.name = f"{len(files):,} files ({', '.join(f'{name}: {count:,}' for name, count in counts)})"
         else:
             self.name = named(files[0]) if files else "Python's standard library"
+
+    def _check_contents(self, settings: TextSettings) -> None:
+        def check() -> Facts:
+            for file, format in zip(self.files, self.formats, strict=True):
+                check_content(file, format, settings.encoding, is_chosen=settings.format is not None)
+            return {}
+
+        self.content.remembered("contents", check, [settings.format, settings.encoding])
 
     def cache_key(self) -> list[object]:
         """All that decides the text, as a key in the cache."""
         return [self.content.digest, self.documents.cache_key()]
 
     @contextmanager
-    def reading(self, description: str) -> Iterator[Iterator[Piece]]:
+    def reading(self, description: str) -> Iterator[Advance]:
         with activity(description, self.content.num_bytes) as advance:
-            yield self.documents.pieces(advance)
+            yield advance
         self.content.check_unchanged()
 
     def stored(self, place: Place) -> list[int]:
@@ -44,12 +57,18 @@ class Source:
         return [self.files.index(place.file), place.number, place.record]
 
     def place(self, stored: list[int]) -> Place:
-        return Place(self.files[stored[0]], *stored[1:])
+        index, number, record = stored
+        return Place(
+            self.files[index],
+            number,
+            record,
+            "row" if self.formats[index] in ("Parquet", "Arrow") else "line",
+        )
 
 
 def find_sources(settings: TextSettings) -> list[Source]:
     """The training data, and then any validation data."""
-    train, val = find("data.path", settings.path), find("data.val_path", settings.val_path)
+    train, val = _files(settings, "path"), _files(settings, "val_path")
     held_out = {file.resolve() for file in val}
     rest = [file for file in train if file.resolve() not in held_out] if val else train
     if train and not rest:
@@ -58,3 +77,12 @@ def find_sources(settings: TextSettings) -> list[Source]:
         log.info(f"{len(train) - len(rest):,} file(s) of data.path are in data.val_path, and only validate.")
     sources = [Source("data.path", rest or train, settings)]
     return [*sources, Source("data.val_path", val, settings)] if val else sources
+
+
+def _files(settings: TextSettings, key: str) -> list[Path]:
+    listing = settings.listing(key)
+    if left_out := {file: kind for file, kind in listing.left_out.items() if kind != "metadata"}:
+        log.warning(f"data.{key}: left out {describe(left_out)}. To read such a file, name it in data.{key}.")
+    elif listing.left_out:
+        log.info(f"data.{key}: not read as data: {describe(listing.left_out)}.")
+    return listing.files

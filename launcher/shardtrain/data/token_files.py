@@ -1,7 +1,9 @@
 """Opens and checks files of tokens that were made elsewhere."""
 
 import os
+import struct
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,28 @@ from shardtrain.core.progress import activity
 from shardtrain.data.arrays import ArrayFile, Split, TokenStats
 from shardtrain.data.cache import Facts, FileSet
 from shardtrain.data.files import named
+from shardtrain.data.settings import TextSettings
 
 # llm.c's header is 256 int32: a magic number, a version and the number of tokens.
 _LLM_C_HEADER_BYTES = 1024
 _LLM_C_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
+# Megatron's index begins with a magic string, a version, a code for the type of the tokens, and the numbers
+# of sequences and of documents. Each sequence's length follows, as int32.
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LARGEST_VOCABULARY = 1 << 24
 
 
-def open_token_files(content: FileSet, vocab_size: int | None) -> tuple[Split, Facts]:
+def open_token_files(content: FileSet, settings: TextSettings, vocab_size: int | None) -> tuple[Split, Facts]:
     """The files as one stream. They stay where they are, and are read through only once."""
-    arrays = tuple(map(_open, content.files))
+    arrays = tuple(_open(path, settings) for path in content.files)
+    if settings.token_dtype is not None:
+        for array in arrays:
+            if (found := np.dtype(array.dtype).name) != settings.token_dtype:
+                raise Refusal(
+                    f"data.token_dtype={settings.token_dtype}, but {named(array.path)} says that it holds "
+                    f"{found}. Leave the setting out: it is for files with no header or index."
+                )
 
     def scan() -> Facts:
         stats = TokenStats()
@@ -32,21 +47,28 @@ def open_token_files(content: FileSet, vocab_size: int | None) -> tuple[Split, F
                     advance(len(block))
         return stats.facts()
 
-    facts = content.remembered("scan", scan)
+    # Only a file with no header can be read in more than one way.
+    widths = [array.dtype for array in arrays if not array.offset and array.dtype != "<u2"]
+    facts = content.remembered("scan", scan, widths)
     if vocab_size is not None and facts["highest"] >= vocab_size:
         scan()  # The last scan was for a larger model. This one finds the token, and refuses it.
-    return Split(arrays, range(facts["length"])), facts
+    content.check_unchanged()
+    file_starts = [0, *accumulate(array.length for array in arrays[:-1])]
+    return Split(arrays, range(facts["length"])), facts | {"file_starts": file_starts}
 
 
 def _checked_blocks(array: ArrayFile, vocab_size: int | None) -> Iterator[NDArray[Any]]:
-    limit, at = vocab_size or 2**31, 0
+    limit, at = vocab_size or _LARGEST_VOCABULARY, 0
     for block in array.blocks():
         if int(block.min()) < 0 or int(block.max()) >= limit:
             wide = block.astype("int64")
             index = int(((wide < 0) | (wide >= limit)).argmax())
             fault = f"{named(array.path)}: the token at index {at + index:,} is {block[index]}"
-            if vocab_size is None or block[index] < 0:
-                raise Refusal(f"{fault}, which no vocabulary has. Save only token numbers in the file.")
+            if not 0 <= block[index] < _LARGEST_VOCABULARY:
+                raise Refusal(
+                    f"{fault}, which no vocabulary has. Save only token numbers in the file, "
+                    "or correct data.token_dtype if it has no header."
+                )
             highest = max(int(each.max()) for each in array.blocks())
             raise Refusal(
                 f"{fault}, beyond model.vocab_size={vocab_size}. Set model.vocab_size to {highest + 1} "
@@ -56,41 +78,94 @@ def _checked_blocks(array: ArrayFile, vocab_size: int | None) -> Iterator[NDArra
         yield block
 
 
-def _open(path: Path) -> ArrayFile:
-    """nanoGPT's bare uint16 .bin, llm.c's .bin with its header, or a .npy of integers."""
-    if path.suffix.lower() not in (".bin", ".npy"):
-        raise Refusal(f"{named(path)} is compressed, but token files are memory-mapped. Unpack it first.")
+def _open(path: Path, settings: TextSettings) -> ArrayFile:
+    if settings.format is None and path.suffix.lower() not in (".bin", ".npy"):
+        raise Refusal(f"{named(path)} is compressed, but token files are read in place. Unpack it first.")
     with path.open("rb") as file:
         head = file.read(1 << 14)
-    size = path.stat().st_size
-    if head.startswith(b"\x93NUMPY") or path.suffix.lower() == ".npy":
+    if head.startswith(b"\x93NUMPY") or (path.suffix.lower() == ".npy" and settings.token_dtype is None):
         return _open_npy(path)
-    if (magic := int.from_bytes(head[:4], "little")) in _LLM_C_FORMATS:
-        version, dtype = _LLM_C_FORMATS[magic]
-        found, length = (int.from_bytes(head[at : at + 4], "little") for at in (4, 8))
-        if found != version:
-            raise Refusal(
-                f"{named(path)} has version {found} of llm.c's header, and only {version} is known. "
-                "Save the tokens as .npy."
-            )
-        if size != (expected := _LLM_C_HEADER_BYTES + length * np.dtype(dtype).itemsize):
-            raise Refusal(
-                f"{named(path)} has {size:,} bytes, but its header promises {length:,} tokens in "
-                f"{expected:,}. Copy or download it again."
-            )
-        return ArrayFile(path, dtype, length, _LLM_C_HEADER_BYTES)
-    if size % 2:
+    if int.from_bytes(head[:4], "little") in _LLM_C_FORMATS:
+        return _open_llm_c(path, head)
+    if settings.version > 1 and (index := path.with_suffix(".idx")).is_file():
+        return _open_megatron(path, index)
+    dtype = np.dtype(settings.token_dtype or "uint16").newbyteorder("<")
+    if path.stat().st_size % dtype.itemsize:
         raise Refusal(
-            f"{named(path)} has an odd number of bytes, so it does not hold uint16 tokens. "
-            "Copy it again if it was cut short, or save the tokens as .npy."
+            f"{named(path)} has {path.stat().st_size:,} bytes, which is no whole number of {dtype.name} "
+            "tokens. Copy it again if it was cut short, or set data.token_dtype to their type."
         )
+    if settings.version > 1:
+        _check_no_header(path, head)
+        if settings.token_dtype is None:
+            _check_width(path, head)
+    return ArrayFile.whole(path, dtype.str)
+
+
+def _check_no_header(path: Path, head: bytes) -> None:
+    """Tools in llm.c's style write a date as their magic number, and fill the rest of 1,024 bytes with 0."""
+    magic = int.from_bytes(head[:4], "little")
+    if 2020_00_00 < magic < 2100_00_00 and head[256:_LLM_C_HEADER_BYTES] == bytes(_LLM_C_HEADER_BYTES - 256):
+        raise Refusal(
+            f"{named(path)} begins with another tool's header (magic number {magic}). "
+            "Read the tokens with that tool, and save them with numpy.save."
+        )
+
+
+def _check_width(path: Path, head: bytes) -> None:
+    """Read as uint16, wider tokens have an upper half near 0 at every second place."""
     halves = np.frombuffer(head, "<u2")
-    if len(halves) > 64 and halves[1::2].max() <= 3 and halves[::2].max() > 31:
+    if len(halves) < 32:
+        return
+    lower, upper = int(halves[::2].max()), int(halves[1::2].max())
+    if (upper < 16 and lower > 31) or upper == 0 < lower:
+        bits, name = (32, "uint32") if halves[2::4].any() else (64, "int64")
         raise Refusal(
-            f"{named(path)} seems to hold 32-bit or 64-bit tokens, but a .bin with no header holds uint16. "
-            "Save the tokens as .npy, which records their type."
+            f"{named(path)} seems to hold {bits}-bit ids, and a .bin with no header is read as uint16. "
+            f"Set data.token_dtype={name}, or data.token_dtype=uint16 if they really are 16-bit."
         )
-    return ArrayFile.whole(path, "<u2")
+
+
+def _open_llm_c(path: Path, head: bytes) -> ArrayFile:
+    magic, found, length = (int.from_bytes(head[at : at + 4], "little") for at in (0, 4, 8))
+    version, dtype = _LLM_C_FORMATS[magic]
+    if found != version:
+        raise Refusal(
+            f"{named(path)} has version {found} of llm.c's header, and only {version} is known. "
+            "Save the tokens as .npy."
+        )
+    return _of_promised_size(ArrayFile(path, dtype, length, _LLM_C_HEADER_BYTES), "its header")
+
+
+def _open_megatron(path: Path, index: Path) -> ArrayFile:
+    with index.open("rb") as file:
+        magic, version, code, count, _ = _MEGATRON_HEADER.unpack(
+            file.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size)
+        )
+    if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_DTYPES:
+        raise Refusal(
+            f"{named(index)} is not version 1 of Megatron's index of integer tokens. Copy or download it "
+            f"again, or move it away to read {named(path)} as bare tokens."
+        )
+    if index.stat().st_size < _MEGATRON_HEADER.size + 12 * count:
+        raise Refusal(f"{named(index)} is cut short. Copy or download it again.")
+    dtype, length = _MEGATRON_DTYPES[code], 0
+    if count:
+        # The lengths are followed by each sequence's offset in bytes, so the last of each gives the total.
+        last_length = np.fromfile(index, "<i4", 1, offset=_MEGATRON_HEADER.size + 4 * (count - 1))[0]
+        last_offset = np.fromfile(index, "<i8", 1, offset=_MEGATRON_HEADER.size + 12 * count - 8)[0]
+        length = int(last_offset) // np.dtype(dtype).itemsize + int(last_length)
+    return _of_promised_size(ArrayFile(path, dtype, length), named(index))
+
+
+def _of_promised_size(array: ArrayFile, promiser: str) -> ArrayFile:
+    size, expected = array.path.stat().st_size, array.offset + array.length * np.dtype(array.dtype).itemsize
+    if size != expected:
+        raise Refusal(
+            f"{named(array.path)} has {size:,} bytes, but {promiser} promises {array.length:,} tokens in "
+            f"{expected:,}. Copy or download it again."
+        )
+    return array
 
 
 def _open_npy(path: Path) -> ArrayFile:

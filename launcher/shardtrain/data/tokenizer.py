@@ -49,6 +49,15 @@ class Tokenizer:
     def end_of_text_id(self) -> int:
         return int(self._backend.token_to_id(self.end_of_text))
 
+    @property
+    def stop_tokens(self) -> list[str]:
+        """Those at which the model stops generating. The first ends a text."""
+        return list(dict.fromkeys([self.end_of_text, *self.extras.get("stop_tokens", [])]))
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        return [int(self._backend.token_to_id(token)) for token in self.stop_tokens]
+
     @cached_property
     def start_ids(self) -> list[int]:
         """What the tokenizer puts before every document, such as Llama's beginning-of-text token."""
@@ -59,7 +68,14 @@ class Tokenizer:
         """The tokens of a document that starts with `text`."""
         if re.search("[\\ud800-\\udfff]", text):
             raise Refusal("The prompt is not valid UTF-8. Set the terminal's encoding to UTF-8.")
-        return [*self.start_ids, *self.encode_pieces([Piece(text)])[0].tolist()]
+        return list(self.with_start(self.encode_pieces([Piece(text)])[0]).tolist())
+
+    def with_start(self, ids: Ids, *, always: bool = False) -> Ids:
+        """Puts the start tokens first. Text that spells them itself gets no second ones, unless `always`."""
+        start = self.start_ids
+        if not start or (not always and ids[: len(start)].tolist() == start):
+            return ids
+        return np.concatenate([np.array(start, np.int32), ids])
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))

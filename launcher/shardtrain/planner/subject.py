@@ -5,7 +5,6 @@ import logging
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
-from shardtrain.data.files import find, format_of
 from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.tokenizer_files import load_tokenizer
 from shardtrain.data.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
@@ -35,7 +34,7 @@ def _vocab_size(config: Config) -> int | None:
     if not isinstance(data := config.data, TextSettings):
         return None
     check(data)
-    if any(format_of(file) == "tokens" for file in find("data.path", data.path)):
+    if "tokens" in data.formats():
         corpus = prepare_corpus(config)
         assert corpus is not None
         return corpus.vocab_size

@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,8 +18,9 @@ from shardtrain.checkpoint.manifest import MANIFEST, Damaged
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.amend import amend
 from shardtrain.config.parse import BUILT_IN, parse
-from shardtrain.config.schema import Config
-from shardtrain.core.errors import Refusal
+from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.data.settings import TextSettings
 from shardtrain.objectives.settings import settle_objective
 from shardtrain.run import folder as run_folder
 
@@ -127,7 +128,31 @@ def _decode(text: Any, file: Path) -> dict[str, Any]:
         settle_objective(values)
     if not isinstance(values, dict) or not all(isinstance(values.get(g), dict) for g in (*BUILT_IN, "data")):
         raise _unreadable(file, "it does not hold a run's config as plain YAML")
+    if "_target_" not in values["data"]:
+        # Release 0.1 had no such key.
+        values["data"].setdefault("version", 1)
     return values
+
+
+def with_saved_data_version(config: Config, run_dir: Path) -> Config:
+    """A command that goes on from a checkpoint reads its data by the same rules as that run did."""
+    source = config.checkpoint.resume
+    if run_folder.has_checkpoint(run_dir) or source in (None, AUTO):
+        source = str(run_dir)
+    if not isinstance(config.data, TextSettings):
+        return config
+    # A checkpoint that is missing or damaged is reported by whoever loads the tensors.
+    with suppress(ShardtrainError, KeyError):
+        path = Path(str(source))
+        step = (
+            path
+            if run_folder.is_step_folder(path)
+            else next(iter(committed(run_folder.checkpoints_folder(path)).values()))
+        )
+        saved = _decode(Checkpoint.open(step).values.get("config"), step / MANIFEST)
+        if saved["data"]["version"] == 1:
+            return replace(config, data=replace(config.data, version=1))
+    return config
 
 
 def _newest_readable(run_dir: Path) -> Checkpoint | None:
