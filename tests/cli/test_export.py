@@ -1,6 +1,9 @@
 """From a Hugging Face folder, through a layout, to a folder that transformers loads."""
 
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -79,3 +82,25 @@ def test_nothing_is_overwritten_or_left_half_written(scratch_run, tmp_path, monk
     with pytest.raises(ShardtrainError, match="No space left"):
         exported(scratch_run, tmp_path / "out")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("mine", "kept")]
+
+
+def test_a_stopped_export_leaves_nothing(scratch_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "export", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(ShardtrainError, match="Stopped by SIGTERM") as stopped:
+        export.main([str(scratch_run), str(tmp_path / "out")])
+    assert stopped.value.exit_status == 143
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_next_export_clears_up_after_a_killed_one_but_not_a_live_one(scratch_run, tmp_path):
+    script = (
+        "import os, sys, pathlib; from shardtrain.cli.export import _all_or_nothing\n"
+        "with _all_or_nothing(pathlib.Path(sys.argv[1])): os.kill(os.getpid(), 9)"
+    )
+    with export._all_or_nothing(tmp_path / "live") as folder:
+        (folder / "weights").touch()
+        subprocess.run([sys.executable, "-c", script, tmp_path / "killed"], check=False)
+        assert list(tmp_path.glob(".killed.partial-*"))
+        assert export.main([str(scratch_run), str(tmp_path / "out")]) == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["live", "out"]
+    assert (tmp_path / "live/weights").exists()

@@ -16,12 +16,12 @@ def test_the_innermost_destination_wins_and_all_is_put_back(tmp_path, capsys):
     before = list(root.handlers), root.level, root.propagate, warnings.showwarning
     with logging_to(None, visible=True):
         logger.info("outer")
-        with logging_to(tmp_path / "new" / "log", visible=False, rank=3):
+        with logging_to(tmp_path / "inner", visible=False, rank=3):
             logger.warning("inner")
         logger.debug("detail")
         logger.warning("again")
     assert capsys.readouterr() == ("", "outer\nwarning: again\n")
-    assert (tmp_path / "new" / "log").read_text().endswith(" [rank 3] WARNING inner\n")
+    assert (tmp_path / "inner").read_text().endswith(" [rank 3] WARNING inner\n")
     assert (root.handlers, root.level, root.propagate, warnings.showwarning) == before
 
 

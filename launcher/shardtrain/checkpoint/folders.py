@@ -33,7 +33,10 @@ def begin(folder: Path, step: int) -> None:
     for suffix in (_PARTIAL, _REPLACED, _DELETED):
         for _, path in _listing(folder, suffix):
             _remove(path)
-    partial_folder(folder, step).mkdir(parents=True)
+    folder.mkdir(
+        exist_ok=True
+    )  # Not its parents: a run that was moved or deleted must not come back in part.
+    partial_folder(folder, step).mkdir()
     _sync(folder.parent)
 
 

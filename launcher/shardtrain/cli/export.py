@@ -5,9 +5,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
@@ -15,10 +16,14 @@ from shardtrain.config.compose import key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings
+from shardtrain.launch import signals
+from shardtrain.launch.failures import from_signal
 from shardtrain.precision.options import PRECISIONS, check_choice
 from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
+
+_LOCK = "lock"
 
 
 def main(arguments: list[str]) -> int:
@@ -58,19 +63,33 @@ def _all_or_nothing(out: Path) -> Iterator[Path]:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise Refusal(f"{out} is there already, and nothing is overwritten. Name a new or empty folder.")
         out.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(out.parent)
         scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
     except OSError as error:
         raise Refusal(f"Cannot write {out}: {error.strerror}. Name another folder.") from error
     try:
-        # Made inside the private one, so that it has the usual permissions.
-        (folder := scratch / "export").mkdir()
-        yield folder
-        for file in folder.glob("*.safetensors"):
-            file.chmod(folder.stat().st_mode & 0o666)
-        os.replace(folder, out)
+        with FileLock(scratch / _LOCK), signals.catching(_stop):
+            # Made inside the private one, so that it has the usual permissions.
+            (folder := scratch / "export").mkdir()
+            yield folder
+            for file in folder.glob("*.safetensors"):
+                file.chmod(folder.stat().st_mode & 0o666)
+            os.replace(folder, out)
     except (OSError, SafetensorError) as error:
         raise ShardtrainError(
             f"Cannot write {out}: {error}. Free some space, or name another folder."
         ) from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _stop(signal_number: int) -> None:
+    raise from_signal(signal_number, "before the export was complete, so nothing was written").error()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """SIGKILL leaves an export's scratch folder behind, but frees its lock."""
+    for folder in parent.glob(".*.partial-*/export"):
+        with suppress(OSError), FileLock(folder.with_name(_LOCK), timeout=0):
+            shutil.rmtree(folder.parent)
+            log.info(f"Removed {folder.parent}, which an export that was killed left behind.")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import shlex
 import shutil
@@ -9,6 +10,7 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +65,8 @@ def run_job(
     with together():
         arrangement = check_job(config, run_dir)
     with (
-        _claimed(run_dir, continuing),
-        _closing_up(run_dir, config, resuming),
+        _claimed(run_dir, continuing) as locate,
+        _closing_up(run_dir, locate, config, resuming),
         logging_to(log_file, visible=is_leader(), rank=given.rank if given else None),
     ):
         for warning in warnings_for(config, arrangement, overridden):
@@ -92,7 +94,14 @@ def run_job(
         )
         summary: dict[str, Any] = launch.run(job)
         if is_leader():
+            if locate() != run_dir:
+                raise ShardtrainError("The run's folder is gone.")
             _finish(run_dir, summary)
+            if not math.isfinite(summary["val_loss"] or 0):
+                log.warning(
+                    f"The last validation loss is {summary['val_loss']}, so this model may be unusable. "
+                    "Lower optimizer.lr, try trainer.precision=bf16, or look for faults in the held-out data."
+                )
             log.info(f"Done. The run is in {run_dir}")
         return summary
 
@@ -104,21 +113,26 @@ def program() -> str:
 
 
 @contextmanager
-def _claimed(run_dir: Path, continuing: bool) -> Iterator[None]:
+def _claimed(run_dir: Path, continuing: bool) -> Iterator[Callable[[], Path | None]]:
+    """Yields a function that tells the leader where the folder is now."""
     with ExitStack() as stack:
         objection = ""
+        locate: Callable[[], Path | None] = partial(Path, run_dir)
         try:
             if is_leader():
                 stack.enter_context(run_folder.claimed(run_dir, continuing=continuing))
+                locate = stack.enter_context(run_folder.followed(run_dir))
         except Refusal as refusal:
             objection = str(refusal)
         if objection := agree(f"claim {run_dir.name}", objection):
             raise Refusal(objection)
-        yield
+        yield locate
 
 
 @contextmanager
-def _closing_up(run_dir: Path, config: Config, resuming: bool) -> Iterator[None]:
+def _closing_up(
+    run_dir: Path, locate: Callable[[], Path | None], config: Config, resuming: bool
+) -> Iterator[None]:
     """Records a job that ends early and says how to go on, or leaves a run that refused it as it was."""
     log_file, summary_file = run_dir / run_folder.LOG, run_dir / SUMMARY
     had_run = resuming or run_folder.has_progress(run_dir)
@@ -131,6 +145,8 @@ def _closing_up(run_dir: Path, config: Config, resuming: bool) -> Iterator[None]
                 agree("the log is quiet", "")
         if not is_leader():
             raise
+        if (moved_to := locate()) != run_dir:
+            raise _folder_lost(run_dir, moved_to, config) from error
         # The ranks write a summary as soon as they have accepted the run.
         began = _stat(summary_file) != summary_before
         # The disk may be the cause, and the first error is the one to show.
@@ -144,6 +160,20 @@ def _closing_up(run_dir: Path, config: Config, resuming: bool) -> Iterator[None]
         if not isinstance(error, Refusal):
             error.args = (f"{error}{_way_on(run_dir, config, error)}",)
         raise
+
+
+def _folder_lost(run_dir: Path, moved_to: Path | None, config: Config) -> ShardtrainError:
+    """Whatever write failed first, this is the cause."""
+    if moved_to is None:
+        return ShardtrainError(
+            f"The run stopped, because {run_dir} was deleted or moved while it was in use."
+        )
+    error = ShardtrainError(
+        f"The run stopped, because {run_dir} was moved to {moved_to} while it was in use."
+    )
+    with suppress(ShardtrainError):
+        _finish(moved_to, _unfinished_summary(moved_to, error))
+    return ShardtrainError(f"{error}{_way_on(moved_to, config, error)}")
 
 
 def _stat(file: Path) -> tuple[int, int] | None:

@@ -3,13 +3,16 @@
 import logging
 import signal
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 
 from shardtrain.core.errors import Refusal, ShardtrainError, suggest
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.external.environment import given_ranks
+from shardtrain.launch.host import occupy_standard_streams
 from shardtrain.report.console import logging_to, print_error
+from shardtrain.report.screen import printing_results
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ COMMANDS = {
 
 
 def main() -> int:
+    occupy_standard_streams()
     # Under torchrun or srun, only rank 0 prints errors.
     prints = True
     try:
@@ -55,5 +59,7 @@ def _dispatch(arguments: list[str]) -> int:
             raise Refusal(
                 f"{name} is not a command, and an override is written key=value. {suggest(name, COMMANDS)}"
             )
-    status: int = import_module(f"shardtrain.cli.{name}").main(arguments)
+    # A run's results are in its folder, so it goes on without its display.
+    with nullcontext() if name in ("train", "resume") else printing_results():
+        status: int = import_module(f"shardtrain.cli.{name}").main(arguments)
     return status

@@ -23,8 +23,10 @@ from shardtrain.config.compose import Composer, composing
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.external.agreement import together
 from shardtrain.launch.external.environment import is_leader
+from shardtrain.launch.host import occupy_standard_streams
 from shardtrain.launch.job import warm_up
 from shardtrain.report.console import logging_to
+from shardtrain.report.screen import printing_results
 
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -34,6 +36,7 @@ def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
 
     A fault raises an exception with the message that the command would print.
     """
+    occupy_standard_streams()
     flags = parse_flags(shlex.split(overrides) if isinstance(overrides, str) else list(overrides))
     with logging_to(None, visible=is_leader()), composing(_folders(flags), flags.config_name) as composer:
         if (composed := _compose(composer, flags)).hydra.mode == RunMode.MULTIRUN:
@@ -43,11 +46,8 @@ def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
 
 def main(arguments: list[str]) -> int:
     flags = parse_flags(arguments)
-    if flags.version:
-        print(f"shardtrain {version('shardtrain')}")
-        return 0
     with composing(_folders(flags), flags.config_name) as composer:
-        with composer.refusing(flags.overrides):
+        with composer.refusing(flags.overrides), printing_results():
             if _inform(composer, flags):
                 return 0
         composed = _compose(composer, flags)
@@ -101,7 +101,9 @@ def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
     # This object's class is private, but outside @hydra.main nothing public answers these flags.
     hydra, name = GlobalHydra.instance().hydra, composer.config_name
     assert hydra is not None
-    if flags.help:
+    if flags.version:
+        print(f"shardtrain {version('shardtrain')}")
+    elif flags.help:
         with redirect_stdout(io.StringIO()) as text:
             hydra.app_help(name, _parser(), flags)
         lines = [f"shardtrain {command} {about}".split("  ") for command, about in COMMANDS.items()]

@@ -14,6 +14,7 @@ from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.report import screen, text
+from shardtrain.report.run_files import writing
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.verify.findings import TOLERANCES, Findings
 from shardtrain.verify.shrink import rehearsal
@@ -34,7 +35,9 @@ def main(arguments: list[str]) -> int:
         log.info("Starting from the initial weights, not from checkpoint.resume.")
     launch.warm_up()
     log_file = cache_root() / "verify.log"
-    log_file.unlink(missing_ok=True)
+    with writing(log_file):
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        log_file.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         request = Request(config, sizes, prepare_corpus(config), Path(folder), os.getcwd())
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")

@@ -12,6 +12,16 @@ from shardtrain.core.errors import Refusal
 _OPEN_FILES = resource.RLIMIT_NOFILE
 
 
+def occupy_standard_streams() -> None:
+    """Opens /dev/null on any of descriptors 0 to 2 that is closed, as after `>&-`.
+
+    Otherwise the next socket or file would get that number, and the ranks would print into it.
+    """
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def raise_open_file_limit(world_size: int) -> None:
     """The usual soft limit of 1,024 open files is too low from a few hundred ranks on."""
     soft, hard = (math.inf if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(_OPEN_FILES))

@@ -35,10 +35,8 @@ class _LogFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # A full disk is reported by whatever cannot be saved, not by a traceback for each lost line.
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.open("ab", buffering=0) as file:
-                file.write(f"{text.inert(self.format(record))}\n".encode())
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            file.write(f"{text.inert(self.format(record))}\n".encode())
 
 
 class _Terminal(logging.Handler):

@@ -40,6 +40,7 @@ def _wandb(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
     # Kept in the folder, so that a resumed run continues the same charts.
     id_file = run_dir / "wandb" / "run_id"
     if not id_file.exists():
+        id_file.parent.mkdir(exist_ok=True)
         replace_file(id_file, [secrets.token_hex(8).encode()])
     try:
         run = wandb.init(

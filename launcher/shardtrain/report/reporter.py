@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.report.display import Display
 from shardtrain.report.loggers import LOGGERS, check_loggers
 from shardtrain.report.records import RunHeader, StepRecord
@@ -28,7 +29,7 @@ class Reporter:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             with writing(self._path):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._folder = self._path.parent.stat()
                 self._file = stack.enter_context(self._path.open("ab", buffering=0))
             self._logs = [stack.enter_context(LOGGERS[n](self._header, self._config)) for n in self._names]
             stack.enter_context(self._display.shown())
@@ -65,5 +66,8 @@ class Reporter:
     def _append(self, metrics: Mapping[str, float]) -> None:
         line = f"{strict_json(metrics)}\n".encode()
         with writing(self._path):
+            # The open file would follow a folder that is moved, but the checkpoints would not.
+            if not os.path.samestat(self._folder, self._path.parent.stat()):
+                raise ShardtrainError(f"Another folder has taken the place of {self._path.parent}.")
             while line:
                 line = line[self._file.write(line) :]

@@ -45,10 +45,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def replace_file(path: Path, parts: Iterable[bytes]) -> None:
-    """Writes the file whole or not at all."""
+    """Writes the file whole or not at all. It makes no folder, so a run that was deleted stays deleted."""
     draft = path.with_name(f".{path.name}.partial")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
                 file.writelines(parts)

@@ -7,13 +7,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import IO, Any, TextIO, cast
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.report.text import inert
 
 View = Callable[[int], list[Text]]
@@ -29,21 +30,37 @@ class _Forgiving:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.encoding = getattr(stream, "encoding", None) or "utf-8"
+        self.error: OSError | None = None
 
-    def write(self, text: str) -> None:
+    def write(self, text: str) -> int:
         try:
             self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
             self._stream.flush()
-        except OSError:
+        except OSError as error:
+            self.error = error
             # The user's own prints, and Python's flush at exit, would fail in the same way.
             with suppress(OSError), open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
     def flush(self) -> None:
         """Every write is flushed already."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+@contextmanager
+def printing_results() -> Iterator[None]:
+    """Fails at the end if what was printed did not reach stdout, unless its reader chose to leave."""
+    # Python has no stdout if it was closed. Every write to a file that is open for reading fails too.
+    with open(os.devnull) as unwritable:
+        stream = _Forgiving(sys.stdout or unwritable)
+        with redirect_stdout(cast(TextIO, stream)):
+            yield
+    if stream.error and not isinstance(stream.error, BrokenPipeError):
+        cause = stream.error.strerror or "It is closed"
+        raise ShardtrainError(f"Cannot write the result to standard output: {cause}. Send it somewhere else.")
 
 
 class _Console(Console):

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,24 @@ def claimed(run_dir: Path, *, continuing: bool) -> Iterator[None]:
         except OSError as error:
             raise Refusal(f"Cannot write in {run_dir}: {error.strerror}. {_ELSEWHERE}.") from error
         yield
+
+
+@contextmanager
+def followed(run_dir: Path) -> Iterator[Callable[[], Path | None]]:
+    """Yields a function that gives the folder's path now, or None if it was deleted or cannot be traced."""
+    descriptor = os.open(run_dir, os.O_RDONLY)
+
+    def locate() -> Path | None:
+        for path in run_dir, Path(os.path.realpath(f"/proc/self/fd/{descriptor}")):
+            with suppress(OSError):
+                if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                    return path
+        return None
+
+    try:
+        yield locate
+    finally:
+        os.close(descriptor)
 
 
 def _check_usable(run_dir: Path, continuing: bool) -> None:
@@ -127,6 +145,8 @@ def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
     """Keeps what `shardtrain resume` needs to start the run again."""
     about = {"format_version": FORMAT_VERSION, "working_folder": working_folder}
     replace_file(run_dir / ABOUT, [json.dumps(about, indent=2).encode(), b"\n"])
+    with writing(run_dir / HYDRA):
+        (run_dir / HYDRA).mkdir(exist_ok=True)
     write_yaml(run_dir / CONFIG, kept_config(run_dir, config))
 
 

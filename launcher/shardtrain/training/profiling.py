@@ -44,7 +44,7 @@ def profiled(trace: Path, device: torch.device) -> Iterator[None]:
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with profile(activities=activities, acc_events=True) as profiler:
         yield
-    trace.parent.mkdir(parents=True, exist_ok=True)
+    trace.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(trace))
 
     phases: Counter[str] = Counter()
