@@ -87,7 +87,7 @@ def train_with(request, limit):
 def test_training_warns_once_and_computes_the_same(small, tmp_path):
     overrides = [*small, "parallel.tp=2", "model.dropout=0.1", "trainer.steps=2", "checkpoint.every=0"]
     cases = []
-    for limit in 2**20, 2**40:
+    for limit in 400 * 2**20, 2**40:
         (tmp_path / str(limit)).mkdir()
         cases.append((request_for(overrides, tmp_path / str(limit)), limit))
     first, second = on_ranks(2, lambda: [train_with(*case) for case in cases])

@@ -29,7 +29,9 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
         return
     if (name := before.pop("pretrained", None)) is None:
         return
-    if name == "":
+    if name == "":  # A recipe asks for one.
+        if before.get("_target_") not in MODELS:
+            return  # The user's own class brings its weights.
         raise Refusal("model.pretrained needs a value. Add model.pretrained=NAME_OR_FOLDER to the command.")
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(name := str(name))))
     name = path if os.path.exists(path) else name

@@ -1,5 +1,6 @@
 """Settles what `auto` means, and refuses sizes that do not fit together."""
 
+import math
 from dataclasses import dataclass
 
 from shardtrain.config.schema import AUTO, Config
@@ -141,7 +142,8 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
         count, left = divmod(batch_size, dp * size)
         return not left and count >= pp and (schedule == "1f1b" or count % pp == 0)
 
-    sizes = [size for size in range(1, batch // dp + 1) if fits(batch, size)]
+    small_divisors = [n for n in range(1, math.isqrt(batch) + 1) if batch % n == 0]
+    sizes = sorted({size for n in small_divisors for size in (n, batch // n) if fits(batch, size)})
     if isinstance(given, int) and given in sizes:
         return given
     if given == AUTO and sizes:
@@ -162,7 +164,9 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
             f"parallel.pp={pp} with the {schedule} schedule needs {needs} micro-batches a rank, "
             f"and trainer.batch_size={batch} gives {batch // (dp * size)}"
         )
-    fixes = [f"trainer.batch_size={nearest(batch, lambda n: fits(n, size))}"]
+    # The batches that fit are multiples of this unit, with at least a micro-batch for each stage.
+    unit = dp * size * (1 if schedule == "1f1b" else pp)
+    fixes = [f"trainer.batch_size={max((batch + (unit - 1) // 2) // unit * unit, dp * size * pp)}"]
     if sizes:
         fixes.insert(0, f"trainer.micro_batch_size={min(sizes, key=lambda n: abs(n - size))}")
     raise Refusal(f"{fault}. Try {' or '.join(fixes)}.")

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar
 
-from shardtrain.core.errors import Refusal
+from shardtrain.core.errors import Refusal, check_at_most
 from shardtrain.core.targets import UserTarget
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.specs.base import ModelSpec
@@ -40,6 +40,7 @@ class Parallel:
     def check(self) -> None:
         _at_least(1, "parallel", dp=self.dp, tp=self.tp, pp=self.pp, replicas=self.replicas)
         _at_least(1, "parallel", virtual_stages=self.virtual_stages, bucket_size=self.bucket_size)
+        check_at_most(2**20, "parallel", dp=self.dp, tp=self.tp, pp=self.pp, replicas=self.replicas)
         check_choice("parallel.zero", str(self.zero), tuple("0123"))
         check_choice("parallel.schedule", self.schedule, ("1f1b", "interleaved", "zero_bubble"))
 
@@ -68,6 +69,7 @@ class TrainerSettings:
         _at_least(1, "trainer", steps=self.steps, batch_size=self.batch_size, max_skipped=self.max_skipped)
         _at_least(1, "trainer", micro_batch_size=self.micro_batch_size, eval_samples=self.eval_samples)
         _at_least(0, "trainer", eval_every=self.eval_every, max_restarts=self.max_restarts)
+        check_at_most(10**8, "trainer", batch_size=self.batch_size)
         check_choice("trainer.precision", self.precision, PRECISIONS)
         check_choice("trainer.offload", self.offload, OFFLOADS)
         check_choice("trainer.device", self.device, (AUTO, "cpu", "cuda"))

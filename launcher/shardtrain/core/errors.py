@@ -33,6 +33,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
 
 
+def check_at_most(most: int, section: str, **values: int | str | None) -> None:
+    """For sizes far beyond any real run, which would take hours to check or overflow inside torch."""
+    for key, value in values.items():
+        if isinstance(value, int) and value > most:
+            raise Refusal(f"{section}.{key} can be {most:,} at most, not {value:,}.")
+
+
 def nearest(value: int, works: Callable[[int], bool]) -> int:
     """The positive number closest to `value` that works, the smaller of two. One must exist."""
     candidates = (number for distance in count() for number in (value - distance, value + distance))

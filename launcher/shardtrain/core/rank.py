@@ -2,12 +2,18 @@
 
 import mmap
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from shardtrain.core.errors import ShardtrainError
 
 if TYPE_CHECKING:
     import torch
+
+
+def bounded_wait(seconds: float) -> timedelta:
+    """At most 24 days, since torch, gloo and Python hold some timeouts as 32-bit milliseconds."""
+    return timedelta(seconds=min(seconds, 24 * 86400))
 
 
 class Interrupted(ShardtrainError):

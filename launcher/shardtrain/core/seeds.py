@@ -24,8 +24,8 @@ def seed_everything(seed: int, device: torch.device) -> None:
     """Seeds every generator that a model or a dataset is likely to draw from."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    default_generator(device).manual_seed(seed)
+    torch.default_generator.manual_seed(seed % 2**64)
+    default_generator(device).manual_seed(seed % 2**64)
 
 
 @contextmanager

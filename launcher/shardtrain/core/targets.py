@@ -1,6 +1,8 @@
 """Calls what a config's `_target_` names. It does not import torch."""
 
+import inspect
 import sys
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -58,6 +60,19 @@ def instantiate(group: str, settings: Any, *args: Any, **kwargs: Any) -> Any:
         raise
     except (ImportError, TypeError, ValueError, OSError) as error:
         raise Refusal(
-            f"{group}._target_={settings._target_} could not be built: {error}. Its arguments are "
-            f"{', '.join(given) or 'none'}; add one with +{group}.NAME=VALUE, or drop one with ~{group}.NAME."
+            f"{group}._target_={settings._target_} could not be built: {str(error).rstrip('.')}. "
+            f"{_what_it_takes(target, len(args), kwargs)}It was given {', '.join(given) or 'none'}. "
+            f"Add an argument with +{group}.NAME=VALUE, or drop one with ~{group}.NAME."
         ) from error
+
+
+def _what_it_takes(target: Any, num_ours: int, ours: Collection[str]) -> str:
+    """Leaves out the arguments that shardtrain passes itself, by position and by name."""
+    try:
+        parameters = list(inspect.signature(target).parameters.values())[num_ours:]
+    except (TypeError, ValueError):  # A built-in function may have no signature.
+        return ""
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [name for name in names if name not in ours]
+    more = ["any other name"] if any(p.kind is p.VAR_KEYWORD for p in parameters) else []
+    return f"It takes {', '.join([*names, *more]) or 'no arguments'}. "

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.rank import Pulse, Rank
+from shardtrain.core.rank import Pulse, Rank, bounded_wait
 from shardtrain.launch import failures
 from shardtrain.launch.failures import Outcome
 from shardtrain.launch.host import threads_per_rank
@@ -30,7 +30,7 @@ def loopback_interface() -> str:
 
 
 def collective_timeout(job: Job) -> timedelta:
-    return timedelta(seconds=job.timeout + _COLLECTIVE_MARGIN_SECONDS)
+    return bounded_wait(job.timeout + _COLLECTIVE_MARGIN_SECONDS)
 
 
 def work(

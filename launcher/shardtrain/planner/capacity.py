@@ -24,3 +24,8 @@ def host_memory(root: Path = Path("/")) -> int:
         values = read_or_empty(folder / "memory.max"), read_or_empty(folder / "memory.limit_in_bytes")
         limits += [int(value) for value in values if value.isdigit()]
     return min(limits)
+
+
+def swap_space() -> int:
+    found = re.search(r"SwapTotal: +(\d+) kB", read_or_empty(Path("/proc/meminfo")))
+    return int(found[1]) * 1024 if found else 0

@@ -1,4 +1,4 @@
-"""Warns, before training allocates anything, if the layout will not fit in memory."""
+"""Before training allocates anything, warns of a layout that may not fit, and refuses one that cannot."""
 
 import logging
 import socket
@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.planner.capacity import host_memory
+from shardtrain.core.errors import Refusal
+from shardtrain.planner.capacity import host_memory, swap_space
 from shardtrain.planner.forecast import Forecaster, RankMemory
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.report import text
@@ -19,10 +20,17 @@ log = logging.getLogger(__name__)
 
 # More than any layout holds: for a parameter, and for a token and each row or column of a weight.
 _BYTES_PER_PARAMETER, _BYTES_PER_FEATURE = 40, 16
+_HOPELESS = 2
+"""A run is refused if it needs this many times the memory that there is. No forecast is so far off."""
+
+
+class _CannotFit(Refusal):
+    pass
 
 
 def warn_if_short(request: Request, plain: nn.Module, world: Axis, device: torch.device) -> None:
     hosts = world.all_gather_objects(socket.gethostname())
+    refusal = None
     if world.rank == 0:
         try:
             gpu_bytes = (
@@ -30,10 +38,13 @@ def warn_if_short(request: Request, plain: nn.Module, world: Axis, device: torch
             )
             if warning := shortage(request, plain, hosts, host_memory(), gpu_bytes):
                 log.warning(warning)
+        except _CannotFit as error:
+            refusal = str(error)
         except Exception:  # Training either works all the same, or meets the fault and explains it.
             log.debug("The run's memory could not be planned.", exc_info=True)
     # The others must not use up the memory before the warning is out.
-    world.all_gather_objects(None)
+    if refusal := world.all_gather_objects(refusal)[0]:
+        raise Refusal(refusal)
 
 
 def shortage(
@@ -51,12 +62,17 @@ def shortage(
     ranks = forecast.by_world_rank()
     needs = "This layout needs " + ("at least" if forecast.sketch.unknown else "about")
     fix = f"`shardtrain plan` with the same overrides shows why, and with --ranks {len(ranks)} what fits."
-    if gpu_bytes is not None and (needed := max(rank.needed for rank in ranks)) > gpu_bytes:
-        return f"{needs} {text.size(needed)} on a GPU that has {text.size(gpu_bytes)}. {fix}"
     by_host = ([rank for rank, its in zip(ranks, hosts, strict=True) if its == host] for host in set(hosts))
-    if (needed := max(map(host_need, by_host))) > host_bytes:
-        return f"{needs} {text.size(needed)} on a host that allows {text.size(host_bytes)}. {fix}"
-    return None
+    places = [(max(map(host_need, by_host)), "a host that allows", host_bytes, swap_space())]
+    if gpu_bytes is not None:
+        places.insert(0, (max(rank.needed for rank in ranks), "a GPU that has", gpu_bytes, 0))
+    warning = None
+    for needed, place, size, swap in places:
+        message = f"{needs} {text.size(needed)} on {place} {text.size(size)}. {fix}"
+        if needed > _HOPELESS * (size + swap):
+            raise _CannotFit(message)
+        warning = warning or (message if needed > size else None)
+    return warning
 
 
 def host_need(ranks: Sequence[RankMemory]) -> int:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.progress import activity
-from shardtrain.core.rank import Rank
+from shardtrain.core.rank import Rank, bounded_wait
 from shardtrain.data.loader import Loader
 from shardtrain.ops.wide_matmul import wide_matmuls
 from shardtrain.parallel.apply import ParallelModel, parallelize
@@ -70,7 +69,7 @@ def build_trainer(
     """Builds the mesh, the kernels, the plain objects, this rank's part of the model, and its optimizer."""
     config, sizes, parallel = request.config, request.arrangement, request.config.parallel
     # Longer than the launcher's own limit, which can say where each rank is stuck.
-    timeout = timedelta(seconds=2 * config.trainer.timeout + 60)
+    timeout = bounded_wait(2 * config.trainer.timeout + 60)
     mesh = Mesh.build(
         sizes.dp, sizes.tp, sizes.pp, zero=parallel.zero, replicas=parallel.replicas, timeout=timeout
     )

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn, Self
 
-from shardtrain.core.rank import Pulse
+from shardtrain.core.rank import Pulse, bounded_wait
 from shardtrain.launch import failures, signals
 from shardtrain.launch.external.control_channel import LOST, ControlChannel
 from shardtrain.launch.failures import Failure, Outcome
@@ -134,7 +134,8 @@ class Watcher:
     def _own_outcome(self) -> Outcome | None:
         """This rank's outcome, once it has one."""
         # C code that keeps the GIL stops this thread too. Then this timer, which needs no GIL, ends the rank.
-        faulthandler.dump_traceback_later(self._job.timeout + 2 * GRACE_SECONDS, exit=True, file=self._log)
+        limit = bounded_wait(self._job.timeout + 2 * GRACE_SECONDS)
+        faulthandler.dump_traceback_later(limit.total_seconds(), exit=True, file=self._log)
         with suppress(BlockingIOError):
             for number in filter(signals.STOP_SIGNALS.__contains__, self._signals.recv(64)):
                 if not self._stops.first and self._policy.stops_gracefully:

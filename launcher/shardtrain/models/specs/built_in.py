@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from shardtrain.core.errors import Refusal, nearest
+from shardtrain.core.errors import Refusal, check_at_most, nearest
 from shardtrain.models.hf import hub
 from shardtrain.models.hf.architectures import TRANSLATIONS, locate_parameters, unused_tensors, warn_of_unused
 from shardtrain.models.hf.translation import Translation
@@ -35,6 +35,9 @@ class BuiltInSpec(ModelSpec):
 
     def check(self) -> None:
         self._check_positive("num_layers", "num_heads", "width", "context_length", "vocab_size")
+        check_at_most(2**14, "model", num_layers=self.num_layers, num_heads=self.num_heads)
+        check_at_most(2**24, "model", width=self.width)
+        check_at_most(2**32, "model", context_length=self.context_length, vocab_size=self.vocab_size)
         super().check()
         if self.width % self.num_heads:
             heads = nearest(self.num_heads, lambda n: self.width % n == 0)
@@ -134,6 +137,8 @@ class LlamaSpec(BuiltInSpec):
     def check(self) -> None:
         super().check()
         self._check_positive("num_kv_heads", "mlp_width", "rope_theta", "norm_eps")
+        check_at_most(2**14, "model", num_kv_heads=self.num_kv_heads)
+        check_at_most(2**32, "model", mlp_width=self.mlp_width)
         if self.num_kv_heads and self.num_heads % self.num_kv_heads:
             raise Refusal(
                 f"model.num_kv_heads={self.num_kv_heads} does not divide model.num_heads={self.num_heads}. "
