@@ -12,7 +12,6 @@ from pretrained.tiny import CONTEXT, edit_config, fine_tuning, save_tiny, write_
 from shardtrain.cli import verify
 from shardtrain.config import compose
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf import architectures
 from shardtrain.models.hf.architectures import TRANSFORMERS_TARGET
 from shardtrain.report.console import logging_to
 from shardtrain.verify import shrink
@@ -86,7 +85,7 @@ def test_a_users_class_keeps_its_own_pretrained_flag():
 @pytest.mark.parametrize(
     "option", [{"rope_scaling": {"type": "linear", "factor": 2}}, {"next_years_idea": 3}]
 )
-def test_an_unknown_option_goes_to_transformers_with_one_line(llama, capsys, monkeypatch, option):
+def test_an_unknown_option_goes_to_transformers_with_one_line(llama, capsys, option):
     edit_config(llama, **option)
     with logging_to(None, visible=True):
         assert config_for(f"model.pretrained={llama}", "data.seq_len=8").model._target_ == TRANSFORMERS_TARGET
@@ -95,9 +94,6 @@ def test_an_unknown_option_goes_to_transformers_with_one_line(llama, capsys, mon
     )
     with pytest.raises(Refusal, match=r"parallel.tp needs a Plan.*parallel.zero=3"):
         start(llama, "parallel.tp=2")
-    monkeypatch.setattr(architectures, "find_spec", lambda name: None)
-    with pytest.raises(Refusal, match=r"pip install 'shardtrain\[hf\]'"):
-        start(llama)
 
 
 def only_pickles(folder):

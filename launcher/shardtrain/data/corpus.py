@@ -18,7 +18,7 @@ from shardtrain.data.source import Source, find_sources
 from shardtrain.data.token_cache import tokenized
 from shardtrain.data.token_files import open_token_files
 from shardtrain.data.tokenizer import Tokenizer
-from shardtrain.data.tokenizer_files import load_tokenizer
+from shardtrain.data.tokenizer_files import is_sound, load_tokenizer
 
 __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
 
@@ -47,10 +47,10 @@ class Corpus:
 
     def save_tokenizer(self, folder: str | os.PathLike[str]) -> None:
         if self.tokenizer_folder is not None:
-            load_tokenizer(self.tokenizer_folder).save(folder)
+            Tokenizer.load(self.tokenizer_folder).save(folder)
 
 
-def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
+def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bool = False) -> Corpus:
     """Tokenizes into the cache if need be. `vocab_size` is the model's, if it has one already."""
     check(settings)
     sources = find_sources(settings)
@@ -60,11 +60,19 @@ def prepare(settings: TextSettings, vocab_size: int | None) -> Corpus:
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
         tokenizer_folder, facts = _tokenizer(settings, sources, vocab_size)
-        needed, end_of_text = _tokens_needed(settings, facts, vocab_size), facts["end"]
-        tokenizer = load_tokenizer(tokenizer_folder)
+        tokenizer, end_of_text = Tokenizer.load(tokenizer_folder), facts["end"]
+        needed = min(facts["size"], vocab_size or facts["size"])
+        # A model need not have rows for added tokens that the data never uses. One document needs no
+        # end-of-text token, for example, so nanoGPT's 65 characters fit a model of 65.
+        if needed < facts["size"] and not set(range(needed, facts["size"])) <= set(
+            tokenizer.added_tokens.values()
+        ):
+            raise _too_many_tokens(settings, facts["size"], vocab_size, is_pretrained)
         found = [tokenized(source, settings, tokenizer) for source in sources]
-        if max(facts["highest"] for _, facts in found) >= needed:
-            raise _too_many_tokens(settings, facts["size"], vocab_size)
+        if (highest := max(facts["highest"] for _, facts in found)) >= needed:
+            raise _too_many_tokens(
+                settings, facts["size"], vocab_size, is_pretrained, tokenizer.decode([highest])
+            )
     for source, (_, facts) in zip(sources, found, strict=True):
         _report(source, facts, settings)
     train, val = _divide(settings, sources, [split for split, _ in found])
@@ -97,8 +105,8 @@ def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | 
     elif name == "chars":
         inputs = [name, [source.cache_key() for source in sources]]
     else:
-        given = load_tokenizer(name)
-        inputs = [given.digest, given.extras]
+        given = load_tokenizer(name, data_version=settings.version)
+        inputs = [given.identity]
 
     def texts() -> Iterator[str]:
         for source in sources:
@@ -113,26 +121,30 @@ def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | 
         else:
             tokenizer = given or vocabularies.chars_tokenizer(texts())
         tokenizer.save(folder)
-        return {"digest": tokenizer.digest, "size": tokenizer.vocab_size, "end": tokenizer.end_of_text_id}
-
-    def is_sound(folder: Path, facts: Facts) -> bool:
-        return bool(load_tokenizer(folder).digest == facts["digest"])
+        return {
+            "digest": tokenizer.digest,
+            "identity": tokenizer.identity,
+            "size": tokenizer.vocab_size,
+            "end": tokenizer.end_of_text_id,
+        }
 
     return cached("tokenizer", inputs, build, is_sound)
 
 
-def _tokens_needed(settings: TextSettings, tokenizer: Facts, vocab_size: int | None) -> int:
-    size: int = tokenizer["size"]
-    # One document needs no end-of-text token, so nanoGPT's 65 characters fit a model of 65.
-    if vocab_size is not None and vocab_size < size - (tokenizer["end"] == size - 1):
-        raise _too_many_tokens(settings, size, vocab_size)
-    return min(size, vocab_size or size)
-
-
-def _too_many_tokens(settings: TextSettings, size: int, vocab_size: int | None) -> Refusal:
+def _too_many_tokens(
+    settings: TextSettings, size: int, vocab_size: int | None, is_pretrained: bool = False, used: str = ""
+) -> Refusal:
+    name, limit = f"data.tokenizer={settings.tokenizer or 'bpe'}", f"beyond model.vocab_size={vocab_size}"
+    fault = (
+        f"The data has the token {used!r} of {name}, which is {limit}"
+        if used
+        else f"{name} needs {size} tokens, {limit}"
+    )
+    if not is_pretrained:
+        return Refusal(f"{fault}. Set model.vocab_size to {size} or more, or use another tokenizer.")
+    fix = "Remove it from the data" if used else "Use the model's own tokenizer"
     return Refusal(
-        f"data.tokenizer={settings.tokenizer or 'bpe'} needs {size} tokens, beyond "
-        f"model.vocab_size={vocab_size}. Set model.vocab_size to {size} or more, or use another tokenizer."
+        f"{fault}. {fix}, or enlarge the model with transformers' resize_token_embeddings({size})."
     )
 
 

@@ -1,10 +1,10 @@
-"""One class for every tokenizer, stored as `transformers` stores them."""
+"""One class for every tokenizer. It is saved in a plain form that `transformers` loads too."""
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,19 @@ import tokenizers
 from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
+from shardtrain.data.cache import digest_of
 from shardtrain.data.documents import Piece
 
 Ids = NDArray[np.int32]
 
 END_OF_TEXT = "<|endoftext|>"
+DEFINITION, CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+
+_ORIGINAL, _ABOUT = "original", "shardtrain.json"
+_ABOUT_FIELDS = ("model_type", "model_stops", "end_of_turn", "chat_template_source")
+_ABOUT_FORMAT = 1
+# Every config that is written here ends with these, which is how it is known again.
+_LAST_SETTINGS = ["tokenizer_class", "eos_token", "clean_up_tokenization_spaces", "model_input_names"]
 
 
 def byte_symbols() -> list[str]:
@@ -29,34 +37,70 @@ def byte_symbols() -> list[str]:
     return [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
 
 
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     definition: str = field(repr=False)
     """The text of tokenizer.json."""
     end_of_text: str = END_OF_TEXT
     extras: dict[str, Any] = field(default_factory=dict, repr=False)
-    """Settings that only `transformers` reads."""
+    """The other settings of tokenizer_config.json, such as special tokens and the chat template."""
+    original: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """The files that it was loaded from, by name and untouched, for an export to copy."""
+    model_type: str | None = None
+    """Of the model that those files came with."""
+    model_stops: tuple[str, ...] = ()
+    """The tokens at which that model stops generating."""
+    end_of_turn: str | None = None
+    """The token that ends an assistant's turn. It is set only for a run on conversations."""
+    chat_template_source: str | None = None
+    """`data.chat_template`, if that has replaced the tokenizer's own template."""
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256((self.definition + self.end_of_text).encode()).hexdigest()
+        """Of all that decides the tokens of a text."""
+        splitting = "split" if self.extras.get("split_special_tokens") else ""
+        return hashlib.sha256((self.definition + self.end_of_text + splitting).encode()).hexdigest()
+
+    @cached_property
+    def identity(self) -> str:
+        """Of all that is saved."""
+        original = {
+            name: hashlib.sha256(content).hexdigest() for name, content in sorted(self.original.items())
+        }
+        return digest_of([self.digest, self.extras, original, self._about()])
 
     @cached_property
     def vocab_size(self) -> int:
         return int(max(self._backend.get_vocab().values())) + 1
 
     @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """Those that are matched whole before the text is split, such as the special tokens."""
+        return {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
+
+    def id_of(self, token: str) -> int:
+        return int(self._backend.token_to_id(token))
+
+    @cached_property
     def end_of_text_id(self) -> int:
-        return int(self._backend.token_to_id(self.end_of_text))
+        return self.id_of(self.end_of_text)
 
     @property
     def stop_tokens(self) -> list[str]:
         """Those at which the model stops generating. The first ends a text."""
-        return list(dict.fromkeys([self.end_of_text, *self.extras.get("stop_tokens", [])]))
+        return list(
+            dict.fromkeys([self.end_of_text, *self.model_stops, self.end_of_turn or self.end_of_text])
+        )
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        return [int(self._backend.token_to_id(token)) for token in self.stop_tokens]
+        return list(map(self.id_of, self.stop_tokens))
 
     @cached_property
     def start_ids(self) -> list[int]:
@@ -95,16 +139,50 @@ class Tokenizer:
             results.append(np.array(ids[len(lead) :] if apart else self._encode([piece.text])[0], np.int32))
         return results
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        settings = self.extras | {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": self.end_of_text,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
+    def plain_files(self) -> dict[str, bytes]:
+        """Two files that give these very tokens in `transformers`, with no help from a model's class."""
+        values = ["PreTrainedTokenizerFast", self.end_of_text, False, ["input_ids", "attention_mask"]]
+        settings = self.extras | dict(zip(_LAST_SETTINGS, values, strict=True))
+        return {
+            DEFINITION: self.definition.encode(),
+            CONFIG: (json.dumps(settings, indent=2) + "\n").encode(),
         }
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, "tokenizer.json").write_bytes(self.definition.encode())
-        Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the plain files, and the original ones in a folder beside them."""
+        files = self.plain_files() | {
+            f"{_ORIGINAL}/{name}": content for name, content in self.original.items()
+        }
+        if any((about := self._about()).values()):
+            files[_ABOUT] = json.dumps({"format": _ABOUT_FORMAT} | about, indent=2).encode()
+        write_files(Path(folder), files)
+
+    @staticmethod
+    def is_saved_in(folder: Path) -> bool:
+        if not (folder / CONFIG).is_file() or not (folder / DEFINITION).is_file():
+            return False
+        settings = json.loads((folder / CONFIG).read_bytes())
+        return isinstance(settings, dict) and list(settings)[-len(_LAST_SETTINGS) :] == _LAST_SETTINGS
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        """From what `save` wrote."""
+        settings = json.loads((folder / CONFIG).read_bytes())
+        about = json.loads((folder / _ABOUT).read_bytes()) if (folder / _ABOUT).exists() else {}
+        if about.get("format", _ABOUT_FORMAT) > _ABOUT_FORMAT:
+            raise Refusal(f"{folder} was saved by a newer release. Upgrade shardtrain.")
+        files = sorted(file for file in (folder / _ORIGINAL).rglob("*") if file.is_file())
+        return cls(
+            (folder / DEFINITION).read_bytes().decode("utf-8-sig"),
+            settings["eos_token"],
+            {key: value for key, value in settings.items() if key not in _LAST_SETTINGS},
+            {str(file.relative_to(folder / _ORIGINAL)): file.read_bytes() for file in files},
+            **{name: about.get(name) for name in _ABOUT_FIELDS}
+            | {"model_stops": tuple(about.get("model_stops", ()))},
+        )
+
+    def _about(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ABOUT_FIELDS}
 
     @cached_property
     def _backend(self) -> Any:
@@ -116,6 +194,7 @@ class Tokenizer:
             ) from None
         backend.no_truncation()
         backend.no_padding()
+        backend.encode_special_tokens = bool(self.extras.get("split_special_tokens"))
         if backend.token_to_id(self.end_of_text) is None:
             raise Refusal(
                 f"data.tokenizer: the end-of-text token {self.end_of_text!r} is not in its vocabulary. "
@@ -135,7 +214,9 @@ class Tokenizer:
     @cached_property
     def _table(self) -> tuple[Ids, bool] | None:
         """For `bytes` and `chars`: the token of each byte or code point, and whether it is by byte."""
-        if '"merges":[]' not in "".join(self.definition[-200:].split()):
+        if '"merges":[]' not in "".join(self.definition[-200:].split()) or self.extras.get(
+            "split_special_tokens"
+        ):
             return None
         spec = json.loads(self.definition)
         split = spec["pre_tokenizer"] or {}

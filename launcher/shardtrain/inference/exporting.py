@@ -15,6 +15,7 @@ from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.tokenizer import Tokenizer
+from shardtrain.data.tokenizer_export import export_tokenizer
 from shardtrain.inference.trained import trained_model
 from shardtrain.models.hf import hub
 from shardtrain.models.hf import model as hf_model
@@ -38,7 +39,7 @@ def export(
     else:
         _export_module(trained_model(run, checkpoint), dtype, folder)
     if tokenizer is not None:
-        tokenizer.save(folder)
+        export_tokenizer(tokenizer, folder)
 
 
 def _export_translated(

@@ -29,4 +29,4 @@ class Request:
 def prepare_corpus(config: Config) -> Corpus | None:
     if not isinstance(config.data, TextSettings):
         return None
-    return prepare(config.data, config.model.vocab_size)
+    return prepare(config.data, config.model.vocab_size, is_pretrained=config.model.pretrained is not None)

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 from shardtrain.core.errors import Refusal
@@ -36,10 +35,6 @@ def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
             if not options:
                 return {"_target_": translation.target, **translation.settings(config)}
             reason = f"the built-in {translation.model_type} does not implement {options}"
-    if find_spec("transformers") is None:
-        raise Refusal(
-            f"model.pretrained={name} needs transformers, because {reason}. Run: pip install 'shardtrain[hf]'"
-        )
     log.info(f"{name} runs through transformers, because {reason}.")
     text = config.get("text_config") or config
     return {

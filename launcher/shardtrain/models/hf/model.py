@@ -103,10 +103,8 @@ def keep_frequencies_exact(model: nn.Module) -> None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    try:
-        import transformers
-    except ImportError as error:
-        raise Refusal("This model needs transformers. Run: pip install 'shardtrain[hf]'") from error
+    import transformers
+
     control = transformers.logging
     level, were_shown = control.get_verbosity(), control.is_progress_bar_enabled()
     control.set_verbosity_error()
