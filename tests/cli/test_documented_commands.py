@@ -110,7 +110,7 @@ def jobs_of(overrides):
 
 @pytest.mark.parametrize(("line", "given_ranks"), documented())
 def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys):
-    words = shlex.split(line, comments=True)
+    words = shlex.split(line.partition(" | ")[0], comments=True)
     command = words.pop(0) if words[0].isalpha() else "train"
     assert command in ("train", *COMMANDS)
     if PLACEHOLDER.search(f" {shlex.join(words)}".replace("'", "")) or not words:
@@ -133,6 +133,8 @@ def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys):
     with composing(folders) as composer:
         for job in jobs_of(overrides) if getattr(flags, "multirun", False) else [overrides]:
             config = composer.load(job)
+            sizes = re.findall(r"hydra\.launcher\.(?:nodes|tasks_per_node)=(\d+)", line)
+            given_ranks = math.prod(map(int, sizes)) if sizes else given_ranks
             # A saved run has its own sizes, and `plan --ranks` chooses the layout itself.
             if command in ("train", "verify", "plan") and not getattr(flags, "ranks", None):
                 arrange(config, 8 if given_ranks or config.trainer.device == "cuda" else 0, given_ranks)

@@ -27,6 +27,7 @@ def load(folder, name, content, *overrides):
         ("mine.yaml", BODY),
         ("mine.yaml", "# Notes\n# @package trainer\nsteps: 3\n"),
         ("mine.yml", HEADER + BODY),
+        ("mine.YAML", BODY),
     ],
 )
 def test_a_recipe(tmp_path, name, content):
@@ -56,10 +57,16 @@ def test_a_misspelt_name_is_matched_with_yml_files_too(tmp_path):
         ("trainer:\n\tsteps: 3\n", "line 2"),
         (f"{BODY}---\nseed: 1\n", "single document"),
         ("- trainer.steps=3\n", "holds a list"),
+        ("", "is empty"),
         ("#" * 2**21, "larger than 1 MiB"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_cannot_be_a_recipe_is_named(tmp_path, content, cause):
     with pytest.raises(Refusal, match=rf"mine\.yaml.*{cause}"):
         load(tmp_path, "recipe/mine.yaml", content)
+
+
+def test_a_number_in_quotes_is_named_as_text(tmp_path):
+    with pytest.raises(Refusal, match="not the text '3'"):
+        load(tmp_path, "recipe/mine.yaml", "trainer:\n  steps: '3'\n")

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.core.errors import Refusal
 
-_SUFFIXES = (".yaml", ".yml")
+_SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 _MAX_BYTES = 2**20
 
 
@@ -68,10 +68,13 @@ class ConfigFolder(ConfigSource):
             raise Refusal(f"{file} cannot be read as YAML: {cause}") from error
         header = re.search(r"^\s*(?:---\s*)?#+\s*@package\s+(\S+)", text, re.MULTILINE)
         package = header[1] if header else "_global_" if config_path.startswith("recipe/") else None
+        if package == "_global_" and not text.strip():
+            raise Refusal(f"{file} is empty. Write settings in it as `key: value` lines.")
         if package == "_global_" and not isinstance(config, DictConfig):
             raise Refusal(f"{file} holds a list. Write settings as `key: value` lines.")
         return ConfigResult(self.provider, self.full_path(), config, {"package": package})
 
     def _file(self, config_path: str) -> Path | None:
-        names = [config_path] if config_path.endswith(_SUFFIXES) else [config_path + s for s in _SUFFIXES]
-        return next((file for name in names if (file := Path(self.path, name)).is_file()), None)
+        named = Path(self.path, config_path)
+        suffixes = [""] if named.suffix in _SUFFIXES else _SUFFIXES
+        return next((file for suffix in suffixes if (file := Path(f"{named}{suffix}")).is_file()), None)

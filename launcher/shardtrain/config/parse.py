@@ -1,6 +1,7 @@
 """From what Hydra composed to a typed, checked Config."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, fields, is_dataclass
@@ -186,4 +187,6 @@ def _converted(value: Any, kind: Any, key: str) -> Any:
         return str(value)
     names = [_TYPE_NAMES.get(get_origin(option) or option, "a section") for option in options]
     wanted = "a whole number or auto" if options == (int, str) else " or ".join(names)
+    if isinstance(value, str) and re.fullmatch(r"[-+.\de]*\d|true|false", value):
+        value = f"the text '{value}'. Leave out the quotes"
     raise Refusal(f"{key} must be {wanted}, not {'null' if value is None else value}.")
