@@ -1,6 +1,7 @@
 import json
 import random
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -218,3 +219,12 @@ def test_a_sample_says_where_its_documents_and_its_padding_are():
     rows = train.rows([0, 1], 3)
     assert rows["document_ids"].tolist() == [[0, 0, 0, 1, 1, 1, -1, -1], [0] * 6 + [-1] * 2, [-1] * 8]
     assert rows["token_positions"].tolist() == [list(range(8))] * 3
+
+
+@pytest.mark.parametrize(
+    ("pack", "expected"), [(True, [0] * 5 + [1] * 2 + [-1]), (False, [0] * 4 + [-1] * 4)]
+)
+def test_an_end_of_text_inside_a_record_does_not_start_a_document(pack, expected):
+    corpus, *_ = paired([("a", "B\0C"), ("d", "E")], pack=pack)
+    corpus, settings = replace(corpus, end_of_text=0), TextSettings(seq_len=8, pack=pack)
+    assert text_datasets(corpus, settings)[0].rows([0], 1)["document_ids"].tolist() == [expected]

@@ -25,6 +25,7 @@ class TextSamples:
         self._split, self._seq_len, self._end_of_text = split, seq_len, end_of_text
         self._tokens = Joined(split.tokens)
         self._starts = Joined([split.starts]) if split.starts else None
+        self._records = Joined([split.records]) if split.records else None
 
     def __len__(self) -> int:
         return self._split.num_samples(self._seq_len)
@@ -32,17 +33,19 @@ class TextSamples:
     def rows(self, indices: Sequence[int], size: int) -> Batch:
         """Has `size` rows. Those beyond `indices` are all padding."""
         inputs = np.zeros((size, self._seq_len), np.int64)
-        targets, lengths = np.full_like(inputs, IGNORED), np.zeros((size, 1), np.int64)
+        targets, documents = np.full_like(inputs, IGNORED), np.full_like(inputs, -1)
         for row, index in enumerate(indices):
-            stored = self._tokens.read(*self._bounds(index))
-            lengths[row] = length = len(stored) - 1
-            inputs[row, :length], targets[row, :length] = stored[:-1], stored[1:]
-        # A prompt's tokens are stored as their complements.
-        np.invert(inputs, out=inputs, where=inputs < 0)
-        targets[targets < 0] = IGNORED
-        positions, ends = np.tile(np.arange(self._seq_len), (size, 1)), inputs == self._end_of_text
-        # An end-of-text token belongs to the document that it ends, and padding to none.
-        documents = np.where(positions < lengths, ends.cumsum(1) - ends, -1)
+            start, stop = self._bounds(index)
+            stored, length = self._tokens.read(start, stop), stop - start - 1
+            # A prompt's tokens are stored as their complements.
+            inputs[row, :length] = tokens = np.where(stored < 0, ~stored, stored)[:-1]
+            targets[row, :length] = np.where(stored < 0, IGNORED, stored)[1:]
+            if self._records:
+                later_starts = self._records.between(start + 1, stop) - start
+            else:
+                later_starts = np.flatnonzero(tokens == self._end_of_text) + 1
+            documents[row, :length] = later_starts.searchsorted(np.arange(length), "right")
+        positions = np.tile(np.arange(self._seq_len), (size, 1))
         arrays = inputs, targets, positions, documents
         return dict(zip(TEXT_ENTRIES, map(torch.from_numpy, arrays), strict=True))
 
@@ -55,8 +58,10 @@ class TextSamples:
 
 
 def text_datasets(corpus: Corpus, settings: TextSettings) -> tuple[TextSamples, TextSamples | None]:
-    val = TextSamples(corpus.val, settings.seq_len, corpus.end_of_text) if corpus.val else None
-    return TextSamples(corpus.train, settings.seq_len, corpus.end_of_text), val
+    # A record that has a sample to itself is one document, whatever tokens it holds.
+    end = None if corpus.train.starts and not settings.pack else corpus.end_of_text
+    val = TextSamples(corpus.val, settings.seq_len, end) if corpus.val else None
+    return TextSamples(corpus.train, settings.seq_len, end), val
 
 
 class Loader:
