@@ -43,12 +43,15 @@ class Jobs:
         self.trained = cache(self.train)
         """Shares a run between the tests that only read it."""
 
-    def attempt(self, overrides):
-        """Later overrides win. Returns the run's folder, and how the command ended."""
-        folder = Path(tempfile.mkdtemp(prefix="run-", dir=self._folder))
-        fixed = f"data.path='{self._tokens}'", f"trainer.device={self._device}", f"hydra.run.dir='{folder}'"
+    def arguments(self, overrides):
+        """Later overrides replace earlier ones."""
         settings = {word.partition("=")[0]: word for word in f"{SMALL_GPT2} {overrides}".split()}
-        return folder, self.machine.shardtrain(*settings.values(), *fixed)
+        return *settings.values(), f"data.path='{self._tokens}'", f"trainer.device={self._device}"
+
+    def attempt(self, overrides):
+        """Returns the run's folder, and how the command ended."""
+        folder = Path(tempfile.mkdtemp(prefix="run-", dir=self._folder))
+        return folder, self.machine.shardtrain(*self.arguments(overrides), f"hydra.run.dir='{folder}'")
 
     def train(self, overrides=""):
         folder, finished = self.attempt(overrides)

@@ -61,3 +61,17 @@ def test_layout(gpu, cpu, name):
 @pytest.mark.parametrize("name", IN_16_BITS)
 def test_precision(gpu, cpu, name, precision):
     check(gpu, cpu, LAYOUTS[name], precision)
+
+
+@wide
+@pytest.mark.parametrize(
+    "both",
+    [
+        "model=llama model.num_kv_heads=1",
+        "model.dropout=0.1 trainer.recompute=true trainer.micro_batch_size=4",
+        "optimizer=lamb optimizer.lr=0.3 lookahead.k=3 lookahead.alpha=0.9 clip.value=0.05",
+        "optimizer=adafactor optimizer.lr=0.3",
+    ],
+)
+def test_other_models_and_optimizers(gpu, cpu, both):
+    check(gpu, cpu, "parallel.zero=3" if "dropout" in both else "parallel.dp=2 parallel.zero=3", "fp32", both)
