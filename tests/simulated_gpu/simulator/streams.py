@@ -26,7 +26,7 @@ class _Current(threading.local):
     """As in CUDA, a new thread starts on device 0 and on each device's default stream."""
 
     def __init__(self):
-        self.device, self.streams = 0, {}
+        self.device, self.streams, self.awaited = 0, {}, {}
 
 
 current = _Current()
@@ -59,10 +59,11 @@ def _join(clock, other):
 
 
 def host_waits(clock, cause):
-    """A wait for work that the host has already seen finish is not recorded."""
+    """A wait for work that this thread has already seen finish is not recorded."""
     with lock:
-        if cause and not all(Moment(*entry).precedes(None) for entry in clock.items()):
+        if cause and any(time > current.awaited.get(name, 0) for name, time in clock.items()):
             record.emit("sync", cause=cause)
+        _join(current.awaited, clock)
         _join(_host_clock, clock)
     for callback in after_host_wait:
         callback()
