@@ -10,6 +10,8 @@ from torch.utils.hooks import RemovableHandle
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 
+_STAYS_FP32 = "shardtrain_stays_fp32"
+
 
 def shardable(named: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, nn.Parameter]]:
     """The float parameters. Integer ones cannot be trained, and stay whole like buffers."""
@@ -28,6 +30,15 @@ def name_parameters(named: Iterable[tuple[str, nn.Parameter]]) -> None:
     for name, parameter in named:
         if not Layout.of(parameter).name:
             Layout.whole(name, parameter.shape).attach(parameter)
+
+
+def keep_in_fp32(parameter: nn.Parameter) -> None:
+    """Exempts a parameter from the cast to the working precision."""
+    vars(parameter)[_STAYS_FP32] = True
+
+
+def stays_fp32(parameter: nn.Parameter) -> bool:
+    return _STAYS_FP32 in vars(parameter)
 
 
 def rebind(parameter: nn.Parameter, data: torch.Tensor) -> None:

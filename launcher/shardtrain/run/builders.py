@@ -14,10 +14,11 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
 from shardtrain.data.loader import text_datasets
-from shardtrain.models.hf.model import keep_frequencies_exact
+from shardtrain.models.hf.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.groups import parameter_groups
+from shardtrain.precision.options import PRECISIONS
 from shardtrain.run.request import Request
 
 _HOST = torch.device("cpu")
@@ -32,7 +33,7 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     # A checkpoint is about to overwrite the weights, so pretrained ones need not be read.
     skips_reading = spec.pretrained and restores(config, request.run_dir)
     model, source = (model, _zeros) if skips_reading else spec.first_weights(model, config.seed)
-    keep_frequencies_exact(model)
+    mark_fp32_tensors(model, PRECISIONS[config.trainer.precision])
     return model.train(), source
 
 

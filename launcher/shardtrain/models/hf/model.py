@@ -17,6 +17,7 @@ from shardtrain.models.hf import hub
 from shardtrain.models.hf.architectures import not_causal, warn_of_unused
 from shardtrain.models.hf.importing import imported_weights
 from shardtrain.models.hf.translation import Stored
+from shardtrain.models.hf.vision import auto_class, freeze_all_but_text
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,10 @@ def build(config: str, dropout: float) -> nn.Module:
         for key, value in text.to_dict().items():
             if _DROPOUT.fullmatch(key) and type(value) in (int, float):
                 setattr(text, key, dropout)
-        model: nn.Module = transformers.AutoModelForCausalLM.from_config(
+        model: nn.Module = auto_class(settings).from_config(
             settings, dtype=torch.float32, trust_remote_code=False
         )
+    freeze_all_but_text(model)
     # transformers builds encoders this way too, and they would learn to copy the next token.
     if {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {False}:
         raise not_causal(f"{values['model_type']} model that sees later tokens")
@@ -94,13 +96,6 @@ def cached_decoder(model: nn.Module) -> Decoder:
     return read
 
 
-def keep_frequencies_exact(model: nn.Module) -> None:
-    """Rounded to 16 bits, rotary frequencies would turn distant positions by the wrong angle."""
-    for module in filter(is_foreign, model.modules()):
-        names = [name for name, _ in module.named_buffers(recurse=False) if name.endswith("inv_freq")]
-        vars(module).setdefault("fp32_buffers", names)
-
-
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
     import transformers
@@ -129,6 +124,7 @@ def _converted(empty: Any, name: str) -> nn.Module:
     model, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise Refusal(f"model.pretrained={name} lacks {missing[0]}. Name a whole causal language model.")
+    freeze_all_but_text(model)
     warn_of_unused(sorted(found["unexpected_keys"]))
     log.info("transformers converts this checkpoint's tensors, so each rank loads it whole before sharding.")
     return model
