@@ -24,7 +24,7 @@ def load(recipe, *overrides):
 @pytest.mark.parametrize("recipe", names(shipped("recipes") / "recipe"))
 def test_any_optimizer_and_schedule_go_on_top(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    needed = [f"model.pretrained={tmp_path}"] * (recipe == "finetune")
+    needed = [f"model.pretrained={tmp_path}"] * (recipe in ("finetune", "chat"))
     own = load(recipe, *needed)
     arrange(own, 0)
     optimizers, schedules = (names(shipped("conf") / group) for group in ("optimizer", "lr_schedule"))

@@ -53,3 +53,12 @@ def test_the_seed_decides_also_past_the_context(sample):
 def test_a_bad_flag_is_refused(sample, flag):
     with pytest.raises(Refusal, match=flag.partition("=")[0]):
         sample(flag)
+
+
+def test_a_template_takes_other_fields_from_the_command(sample):
+    template = "data.template='{hint}Q:{prompt}\\nA: {completion}'"
+    assert sample("--prompt=a", "--temperature=0", template) == "Q:a\nA: yes\n"
+    assert sample("--prompt=a", "--field=hint=x=", template).startswith("x=Q:a\nA:")
+    for flag in ("--field=hint=x", "--system=x"):
+        with pytest.raises(Refusal, match=flag.partition("=")[0]):
+            sample(flag)

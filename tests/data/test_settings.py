@@ -80,7 +80,7 @@ def test_unused_keys():
         }
 
     assert unused() == {"text_field", "template", "pack", "encoding"}
-    assert unused(path="rows.jsonl") == {"template", "pack"}
+    assert unused(path="rows.jsonl") == {"template"}
     assert unused(path="rows.jsonl", val_path="rows.jsonl", **PAIR) == {"text_field", "val_fraction"}
     assert unused(path="train.bin") == {"text_field", "template", "pack", "tokenizer", "encoding"}
     assert {"quoting", "token_dtype"} <= set(unused_keys(TextSettings("rows.jsonl")))

@@ -71,9 +71,11 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
         format_of(file) != "text" or file.suffix == ".txt" for file in files
     ):
         data = replace(data, format=None)
-    if data.prompt_field and set(data.formats()) <= {"text", "tokens"}:
+    if (data.prompt_field or data.messages_field) and set(data.formats()) <= {"text", "tokens"}:
         log.info("--data has no fields, so all of its tokens count.")
-        data = replace(data, prompt_field=None, completion_field=None)
+        data = replace(
+            data, prompt_field=None, completion_field=None, messages_field=None, chat_template=None
+        )
     if "trainer.eval_samples" not in overridden:
         trainer = replace(trainer, eval_samples=None)
     return replace(run.config, data=data, trainer=trainer)

@@ -5,18 +5,22 @@ import logging
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice, takewhile
 
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
+from shardtrain.data.assistant_turns import TurnFinder
+from shardtrain.data.chat_template import with_chat_template
+from shardtrain.data.conversations import Conversation
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings, apply_template
 from shardtrain.report import screen, text
 
 log = logging.getLogger(__name__)
 
-_USES = ("model", "data.tokenizer", "data.template", "trainer.device")
+_USES = ("model", "data.tokenizer", "data.template", "data.chat_template", "trainer.device")
 
 
 def main(arguments: list[str]) -> int:
@@ -30,12 +34,13 @@ def main(arguments: list[str]) -> int:
             f"{flags.run} has no tokenizer, so its tokens cannot become text. "
             "Name the one that made them: data.tokenizer=NAME_OR_FOLDER."
         )
-    tokenizer, prompt = load_tokenizer(name), flags.prompt
-    if data.prompt_field is not None:
-        if data.template.count("{completion}") != 1:
-            raise Refusal(f"data.template={data.template!r} must hold {{prompt}} and then {{completion}}.")
-        prompt, _ = apply_template(data.template, prompt)
-    ids = tokenizer.encode(prompt) or [tokenizer.end_of_text_id]
+    tokenizer = load_tokenizer(name, data_version=data.version)
+    if tokenizer.end_of_turn or data.messages_field or (data.prompt_field and data.chat_template):
+        tokenizer, prompt = _chat_prompt(tokenizer, data, flags)
+        ids = tokenizer.encode(prompt, add_start=False)
+    else:
+        prompt = _plain_prompt(data, flags)
+        ids = tokenizer.encode(prompt) or [tokenizer.end_of_text_id]
     context = _context(run.config, data, ids, flags.max_tokens)
 
     # Only now, so that refusals do not wait for torch.
@@ -47,15 +52,61 @@ def main(arguments: list[str]) -> int:
     drawn = islice(generate(run.config.model, model, ids, context, sampling), flags.max_tokens)
     output = screen.console_on(sys.stdout).file
     output.write(text.inert(prompt))
-    for piece in _pieces(tokenizer, ids, takewhile(lambda token: token != tokenizer.end_of_text_id, drawn)):
+    for piece in _pieces(tokenizer, ids, takewhile(lambda token: token not in tokenizer.stop_ids, drawn)):
         output.write(text.inert(piece))
     output.write("\n")
     return 0
 
 
+def _chat_prompt(
+    tokenizer: Tokenizer, data: TextSettings, flags: argparse.Namespace
+) -> tuple[Tokenizer, str]:
+    """Also gives the tokenizer the template's end of turn as a stop token."""
+    if flags.field:
+        raise Refusal(
+            "--field is for data.template, and this run was trained on conversations. Leave it out."
+        )
+    if not flags.prompt:
+        raise Refusal("This run was trained on conversations. Give the user's message as --prompt.")
+    tokenizer = with_chat_template(tokenizer, data.chat_template)
+    finder = TurnFinder(tokenizer)
+    turns = ("system", flags.system), ("user", flags.prompt)
+    messages = [{"role": role, "content": content} for role, content in turns if content is not None]
+    conversation = finder.template.adapted(Conversation("The prompt", messages))
+    prompt = finder.template.render(conversation, add_generation_prompt=True)
+    return replace(tokenizer, end_of_turn=finder.end_of_turn), prompt
+
+
+def _plain_prompt(data: TextSettings, flags: argparse.Namespace) -> str:
+    if flags.system is not None:
+        raise Refusal("--system is for runs that were trained on conversations. Leave it out.")
+    fields = dict.fromkeys(data.template_fields(), "")
+    for entry in flags.field:
+        name, equals, value = entry.partition("=")
+        if name not in fields or not equals:
+            known = ", ".join(fields) or "none"
+            raise Refusal(
+                f"--field takes NAME=TEXT for a field that data.template names ({known}), not {entry!r}."
+            )
+        fields[name] = value
+    if data.prompt_field is None:
+        return str(flags.prompt)
+    if data.template.count("{completion}") != 1:
+        raise Refusal(f"data.template={data.template!r} must hold {{prompt}} and then {{completion}}.")
+    return apply_template(data.template, flags.prompt, fields=fields if data.version > 1 else None)[0]
+
+
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = run_parser("sample")
-    parser.add_argument("--prompt", default="", help="the text to go on from, inside the run's data.template")
+    parser.add_argument("--prompt", default="", help="the text to go on from, inside the run's template")
+    parser.add_argument("--system", help="a system message, for a run on conversations")
+    parser.add_argument(
+        "--field",
+        action="append",
+        default=[],
+        metavar="NAME=TEXT",
+        help="another field of data.template (default: empty)",
+    )
     parser.add_argument("--max-tokens", type=int, default=100, help="default: 100")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest (default: 0.8)")
     parser.add_argument("--top-k", type=int, help="draw from this many of the likeliest (default: all)")

@@ -134,6 +134,8 @@ def _data(values: Mapping[str, Any], folder: str, modules: str, check: bool) -> 
     name = settings.tokenizer
     if name not in (None, *text.BUILT_IN_TOKENIZERS) and os.path.exists(path := _absolute(name, folder)):
         settings.tokenizer = path
+    if settings.chat_template and os.path.exists(path := _absolute(settings.chat_template, folder)):
+        settings.chat_template = path
     if check:
         text.check(settings)
     return settings

@@ -2,23 +2,21 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
-from shardtrain.data import vocabularies
 from shardtrain.data.arrays import Split
-from shardtrain.data.cache import Facts, cached, digest_of
+from shardtrain.data.cache import Facts, digest_of
 from shardtrain.data.files import named
-from shardtrain.data.settings import TextSettings, check
+from shardtrain.data.run_tokenizer import run_tokenizer, too_many_tokens
+from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, check
 from shardtrain.data.source import Source, find_sources
 from shardtrain.data.token_cache import tokenized
 from shardtrain.data.token_files import open_token_files
 from shardtrain.data.tokenizer import Tokenizer
-from shardtrain.data.tokenizer_files import is_sound, load_tokenizer
+from shardtrain.data.tokenizer_files import load_tokenizer
 
 __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
 
@@ -54,12 +52,13 @@ def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bo
     """Tokenizes into the cache if need be. `vocab_size` is the model's, if it has one already."""
     check(settings)
     sources = find_sources(settings)
+    _check_kind_of_records(settings, sources)
     if sources[0].formats[0] == "tokens":
         tokenizer_folder = end_of_text = None
         found = [open_token_files(source.content, settings, vocab_size) for source in sources]
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
-        tokenizer_folder, facts = _tokenizer(settings, sources, vocab_size)
+        tokenizer_folder, facts = run_tokenizer(settings, sources, vocab_size)
         tokenizer, end_of_text = Tokenizer.load(tokenizer_folder), facts["end"]
         needed = min(facts["size"], vocab_size or facts["size"])
         # A model need not have rows for added tokens that the data never uses. One document needs no
@@ -67,10 +66,10 @@ def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bo
         if needed < facts["size"] and not set(range(needed, facts["size"])) <= set(
             tokenizer.added_tokens.values()
         ):
-            raise _too_many_tokens(settings, facts["size"], vocab_size, is_pretrained)
+            raise too_many_tokens(settings, facts["size"], vocab_size, is_pretrained)
         found = [tokenized(source, settings, tokenizer) for source in sources]
         if (highest := max(facts["highest"] for _, facts in found)) >= needed:
-            raise _too_many_tokens(
+            raise too_many_tokens(
                 settings, facts["size"], vocab_size, is_pretrained, tokenizer.decode([highest])
             )
     for source, (_, facts) in zip(sources, found, strict=True):
@@ -92,60 +91,20 @@ def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bo
     return corpus
 
 
-def _tokenizer(settings: TextSettings, sources: list[Source], vocab_size: int | None) -> tuple[Path, Facts]:
-    """The tokenizer's folder in the cache. Its facts spare a cache hit from loading it."""
-    name = settings.tokenizer or "bpe"
-    size = vocab_size or vocabularies.DEFAULT_BPE_SIZE
-    inputs: list[object]
-    given = None
-    if name == "bpe":
-        if size < vocabularies.NUM_BYTES:
-            raise _too_many_tokens(settings, vocabularies.NUM_BYTES, vocab_size)
-        sources, inputs = sources[:1], [name, size, sources[0].cache_key()]
-    elif name == "chars":
-        inputs = [name, [source.cache_key() for source in sources]]
-    else:
-        given = load_tokenizer(name, data_version=settings.version)
-        inputs = [given.identity]
-
-    def texts() -> Iterator[str]:
-        for source in sources:
-            with source.reading("Reading the data") as advance:
-                yield from (piece.text for piece in source.documents.pieces(advance))
-
-    def build(folder: Path) -> Facts:
-        if name == "bpe":
-            sample = vocabularies.bpe_sample(texts(), size)
-            with activity("Training the tokenizer"):
-                tokenizer = vocabularies.bpe_tokenizer(sample, size)
-        else:
-            tokenizer = given or vocabularies.chars_tokenizer(texts())
-        tokenizer.save(folder)
-        return {
-            "digest": tokenizer.digest,
-            "identity": tokenizer.identity,
-            "size": tokenizer.vocab_size,
-            "end": tokenizer.end_of_text_id,
-        }
-
-    return cached("tokenizer", inputs, build, is_sound)
-
-
-def _too_many_tokens(
-    settings: TextSettings, size: int, vocab_size: int | None, is_pretrained: bool = False, used: str = ""
-) -> Refusal:
-    name, limit = f"data.tokenizer={settings.tokenizer or 'bpe'}", f"beyond model.vocab_size={vocab_size}"
-    fault = (
-        f"The data has the token {used!r} of {name}, which is {limit}"
-        if used
-        else f"{name} needs {size} tokens, {limit}"
-    )
-    if not is_pretrained:
-        return Refusal(f"{fault}. Set model.vocab_size to {size} or more, or use another tokenizer.")
-    fix = "Remove it from the data" if used else "Use the model's own tokenizer"
-    return Refusal(
-        f"{fault}. {fix}, or enlarge the model with transformers' resize_token_embeddings({size})."
-    )
+def _check_kind_of_records(settings: TextSettings, sources: list[Source]) -> None:
+    """For settings whose effect depends on what the records turn out to be."""
+    if any(source.documents.holds_conversations for source in sources):
+        if settings.template != PLAIN_TEMPLATE:
+            raise Refusal(
+                "data.template does not apply to conversations. Unset it, or use data.chat_template."
+            )
+        if settings.tokenizer == "chars":
+            raise Refusal("data.tokenizer=chars lacks a chat template's characters. Use bpe or bytes.")
+    elif set(sources[0].formats) != {"tokens"}:
+        if settings.chat_template is not None:
+            log.warning("The data holds no conversations, so data.chat_template is only kept for the export.")
+        if settings.pack and settings.prompt_field is None and set(sources[0].formats) != {"text"}:
+            log.warning("data.pack has no effect: the records are plain text, which is always joined.")
 
 
 def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
@@ -153,8 +112,9 @@ def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
         log.warning(f"{source.key}: {count:,} {kind} (first: {source.place(first)}).")
     if (cut := facts.get("cut")) and cut["count"]:
         prompts = f", {cut['prompts']:,} of them in the prompt" if cut["prompts"] else ""
+        kind = "conversations" if source.documents.holds_conversations else "records"
         log.warning(
-            f"{source.key}: {cut['count']:,} of {facts['documents']:,} records were cut to fit "
+            f"{source.key}: {cut['count']:,} of {facts['documents']:,} {kind} were cut to fit "
             f"data.seq_len={settings.seq_len}{prompts} (first: {source.place(cut['first'])}). "
             f"data.seq_len={cut['longest'] - 1} would hold them all."
         )

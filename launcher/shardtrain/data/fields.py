@@ -1,7 +1,7 @@
 """Finds a field in a record, and turns its value into text."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ class Field(NamedTuple):
     """The setting that names it. A field with none is optional, and is None where a record lacks it."""
 
 
-Rows = Iterator[tuple[Place, list[Any]]]
+Rows = Generator[tuple[Place, list[Any]], None, None]
 """Each record's place and its wanted values. A title above a table's header has no values."""
 
 

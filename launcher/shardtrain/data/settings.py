@@ -4,6 +4,7 @@ import importlib.util
 import io
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from shardtrain.data.listing import Listing, list_files
 BUILT_IN_TOKENIZERS = ("bpe", "bytes", "chars")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
 VERSION = 2
+PLAIN_TEMPLATE = "{prompt}{completion}"
+
+# A field's name in braces, or in double braces that stand for single ones. Other braces are text.
+_PLACEHOLDER = re.compile(r"\{\{(?!prompt\}|completion\})([^\W\d][\w .-]*)\}\}|\{([^\W\d][\w .-]*)\}")
 
 
 @dataclass
@@ -29,13 +34,17 @@ class TextSettings:
     text_field: str = "text"
     prompt_field: str | None = None
     completion_field: str | None = None
-    template: str = "{prompt}{completion}"
+    template: str = PLAIN_TEMPLATE
     pack: bool = False
-    """Puts as many whole prompt and completion records in a sample as fit, in place of one."""
+    """Puts as many whole records or conversations in a sample as fit, in place of one."""
     encoding: str | None = None
     """For files that are not Unicode. Unset: UTF-8, UTF-16 or UTF-32, as each file shows."""
     seq_len: int = 256
     shuffle: bool = True
+    messages_field: str | None = None
+    """The field with a conversation. Unset: `messages` or `conversations`, in records with no text field."""
+    chat_template: str | None = None
+    """A Jinja file, or a model's name or folder. Unset: the tokenizer's."""
     format: str | None = None
     """Of every file. Unset: each file's suffix gives it."""
     token_dtype: str | None = None
@@ -44,6 +53,12 @@ class TextSettings:
     """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
     version: int = VERSION
     """Of the rules that turn files into tokens. A run that release 0.1 saved goes on with 1."""
+
+    def template_fields(self) -> list[str]:
+        """Those that the template names besides the prompt and the completion."""
+        names = dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(self.template))
+        is_used = self.prompt_field is not None and self.version > 1
+        return [name for name in names if is_used and name not in (None, "prompt", "completion")]
 
     def listing(self, key: str) -> Listing:
         """The files of `path` or of `val_path`."""
@@ -87,13 +102,15 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
     if settings.prompt_field is not None:
         unused["text_field"] = "data.prompt_field and data.completion_field give the text"
     else:
-        unused["template"] = unused["pack"] = "data.prompt_field and data.completion_field are not set"
+        unused["template"] = "data.prompt_field and data.completion_field are not set"
+    if settings.messages_field is not None:
+        unused["text_field"] = "data.messages_field gives the text"
     if formats <= {"text", "tokens"}:
-        unused["text_field"] = "the data has no records (JSON, CSV, TSV, Parquet or Arrow)"
+        unused["text_field"] = unused["pack"] = "the data has no records (JSON, CSV, TSV, Parquet or Arrow)"
     if formats <= {"Parquet", "Arrow", "tokens"}:
         unused["encoding"] = "no file of yours is read as text"
     if "tokens" in formats:
-        unused["tokenizer"] = "the data is already tokenized"
+        unused["tokenizer"] = unused["chat_template"] = "the data is already tokenized"
     else:
         unused["token_dtype"] = "the data has no token files"
     if not formats & {"CSV", "TSV"}:
@@ -103,13 +120,25 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
     return unused
 
 
-def apply_template(template: str, prompt: str, completion: str = "") -> tuple[str, str]:
-    """The text that is masked, and the text that counts. The first is also the prompt to sample from."""
+def apply_template(
+    template: str, prompt: str, completion: str = "", fields: Mapping[str, str] | None = None
+) -> tuple[str, str]:
+    """The text that is masked, and the text that counts. The first is also the prompt to sample from.
+
+    Without `fields`, other names in braces are text, as they are in data version 1.
+    """
+
+    def fill(text: str) -> str:
+        if fields is None:
+            return text.replace("{prompt}", prompt)
+        values = {**fields, "prompt": prompt}
+        return _PLACEHOLDER.sub(lambda match: f"{{{match[1]}}}" if match[1] else values[match[2]], text)
+
     # A command line has no easy way to type a line break.
     before, after = template.replace("\\n", "\n").replace("\\t", "\t").split("{completion}")
     # Tokenizers join a space to the word after it, so a prompt should not end with one.
     masked = before.rstrip(" ")
-    return masked.replace("{prompt}", prompt), before[len(masked) :] + completion + after
+    return fill(masked), before[len(masked) :] + completion + fill(after)
 
 
 def check_tokenizer(name: str) -> None:
@@ -144,6 +173,11 @@ def _check_fields(settings: TextSettings) -> None:
             f"data.{given}_field is set, but data.{missing}_field is not. "
             "Set both, or use data.text_field to train on all of one field."
         )
+    if prompt is not None and settings.messages_field is not None:
+        raise Refusal(
+            "data.messages_field and data.prompt_field are both set. Keep the first for whole conversations, "
+            "or the second, with data.completion_field, to learn only the completion."
+        )
     if prompt is not None and prompt == completion:
         raise Refusal(
             f"data.prompt_field and data.completion_field are both {prompt!r}. "
@@ -166,11 +200,12 @@ def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
             f"The data mixes token files ({example['tokens']}) with text ({other}). "
             "Name one kind in data.path and data.val_path, with a glob such as 'folder/*.bin' if need be."
         )
-    if settings.prompt_field is not None and (plain := example.get("text") or example.get("tokens")):
+    key = "prompt_field" if settings.messages_field is None else "messages_field"
+    if getattr(settings, key) is not None and (plain := example.get("text") or example.get("tokens")):
         raise Refusal(
-            f"data.prompt_field is set, but {plain} has no fields. "
+            f"data.{key} is set, but {plain} has no fields. "
             "Name only files of records in data.path, set data.format if their suffix misleads, "
-            "or unset both fields."
+            "or unset the field."
         )
     if (table := example.get("Parquet") or example.get("Arrow")) and not importlib.util.find_spec("pyarrow"):
         raise Refusal(f"Reading {table} needs pyarrow. Run: pip install pyarrow")

@@ -9,6 +9,7 @@ from pathlib import Path
 from shardtrain.core.progress import Advance, activity
 from shardtrain.data.cache import Facts, FileSet
 from shardtrain.data.contents import check_content
+from shardtrain.data.conversations import holds_conversations
 from shardtrain.data.documents import Documents
 from shardtrain.data.files import Place, named, standard_library
 from shardtrain.data.listing import describe
@@ -28,6 +29,8 @@ class Source:
         self.formats = list(map(self.documents.format_of, self.files))
         if files and settings.version > 1:
             self._check_contents(settings)
+            if set(self.formats) - {"text", "tokens"}:
+                self.documents.holds_conversations = self._holds_conversations(settings)
         if len(files) > 1:
             counts = Counter(self.formats).items()
             self.name = f"{len(files):,} files ({', '.join(f'{name}: {count:,}' for name, count in counts)})"
@@ -41,6 +44,13 @@ class Source:
             return {}
 
         self.content.remembered("contents", check, [settings.format, settings.encoding])
+
+    def _holds_conversations(self, settings: TextSettings) -> bool:
+        def peek() -> Facts:
+            return {"found": holds_conversations(self.files, settings)}
+
+        used = [self.documents.cache_key(), settings.messages_field, settings.chat_template is None]
+        return bool(self.content.remembered("conversations", peek, used)["found"])
 
     def cache_key(self) -> list[object]:
         """All that decides the text, as a key in the cache."""

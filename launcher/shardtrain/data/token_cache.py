@@ -17,6 +17,7 @@ from shardtrain.data.tokenizing import (
     STARTS_DTYPE,
     STARTS_FILE,
     TOKENS_FILE,
+    conversation_records,
     paired_records,
     write_records,
     write_stream,
@@ -28,12 +29,16 @@ _HASHED = {STARTS_FILE: "boundaries", RECORDS_FILE: "record_boundaries"}
 
 def tokenized(source: Source, settings: TextSettings, tokenizer: Tokenizer) -> tuple[Split, Facts]:
     documents = source.documents
-    has_records = settings.prompt_field is not None
+    has_records = settings.prompt_field is not None or documents.holds_conversations
 
     def build(folder: Path) -> Facts:
         with source.reading("Tokenizing") as advance:
             if has_records:
-                records = paired_records(documents.pieces(advance), tokenizer, settings.version)
+                records = (
+                    conversation_records(documents, tokenizer, advance)
+                    if documents.holds_conversations
+                    else paired_records(documents.pieces(advance), tokenizer, settings.version)
+                )
                 facts = write_records(folder, records, seq_len=settings.seq_len, pack=settings.pack)
             else:
                 facts = write_stream(folder, documents.pieces(advance), tokenizer, settings.version)
@@ -47,7 +52,9 @@ def tokenized(source: Source, settings: TextSettings, tokenizer: Tokenizer) -> t
     if settings.version == 1:
         folder, facts = cached("tokens", key, build, _is_sound)
     else:
-        new_key = [*key, tokenizer.stop_tokens if has_records else None]
+        new_key: list[object] = [*key, tokenizer.stop_tokens if has_records else None]
+        if documents.holds_conversations:
+            new_key.append(tokenizer.extras)
         entry = _released_entry(key, source, settings, tokenizer)
         folder, facts = entry or cached("tokens", new_key, build, _is_sound, format=2)
     tokens = (ArrayFile.whole(folder / TOKENS_FILE, facts["dtype"]),)

@@ -108,11 +108,12 @@ class Tokenizer:
         marked = self._backend.encode(self.end_of_text)
         return list(marked.ids[: marked.sequence_ids.index(0)])
 
-    def encode(self, text: str) -> list[int]:
-        """The tokens of a document that starts with `text`."""
+    def encode(self, text: str, *, add_start: bool = True) -> list[int]:
+        """The tokens of a document that starts with `text`. A chat template adds any start token itself."""
         if re.search("[\\ud800-\\udfff]", text):
             raise Refusal("The prompt is not valid UTF-8. Set the terminal's encoding to UTF-8.")
-        return list(self.with_start(self.encode_pieces([Piece(text)])[0]).tolist())
+        ids = self.encode_pieces([Piece(text)])[0]
+        return list((self.with_start(ids) if add_start else ids).tolist())
 
     def with_start(self, ids: Ids, *, always: bool = False) -> Ids:
         """Puts the start tokens first. Text that spells them itself gets no second ones, unless `always`."""
@@ -138,6 +139,13 @@ class Tokenizer:
             apart = ids[: len(lead)] == lead
             results.append(np.array(ids[len(lead) :] if apart else self._encode([piece.text])[0], np.int32))
         return results
+
+    def encode_with_spans(self, texts: list[str]) -> list[tuple[Ids, NDArray[np.int64]]]:
+        """Each text's tokens with no start token added, and the characters that each token stands for."""
+        return [
+            (np.array(each.ids, np.int32), np.array(each.offsets, np.int64).reshape(-1, 2))
+            for each in self._encodings(texts, self._backend.encode_batch)
+        ]
 
     def plain_files(self) -> dict[str, bytes]:
         """Two files that give these very tokens in `transformers`, with no help from a model's class."""
@@ -171,14 +179,14 @@ class Tokenizer:
         about = json.loads((folder / _ABOUT).read_bytes()) if (folder / _ABOUT).exists() else {}
         if about.get("format", _ABOUT_FORMAT) > _ABOUT_FORMAT:
             raise Refusal(f"{folder} was saved by a newer release. Upgrade shardtrain.")
+        about["model_stops"] = tuple(about.get("model_stops", ()))
         files = sorted(file for file in (folder / _ORIGINAL).rglob("*") if file.is_file())
         return cls(
             (folder / DEFINITION).read_bytes().decode("utf-8-sig"),
             settings["eos_token"],
             {key: value for key, value in settings.items() if key not in _LAST_SETTINGS},
             {str(file.relative_to(folder / _ORIGINAL)): file.read_bytes() for file in files},
-            **{name: about.get(name) for name in _ABOUT_FIELDS}
-            | {"model_stops": tuple(about.get("model_stops", ()))},
+            **{name: about[name] for name in _ABOUT_FIELDS if name in about},
         )
 
     def _about(self) -> dict[str, Any]:
@@ -203,9 +211,11 @@ class Tokenizer:
         return backend
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        backend = self._backend
+        return [each.ids for each in self._encodings(texts, self._backend.encode_batch_fast)]
+
+    def _encodings(self, texts: list[str], encode: Any) -> Any:
         try:
-            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return encode(texts, add_special_tokens=False)
         except Exception as error:
             raise Refusal(
                 f"data.tokenizer cannot encode the text ({error}). Use one that can, such as bpe or bytes."

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardtrain.data.tokenizer import CHAT_TEMPLATE, Tokenizer, write_files
+from shardtrain.data.tokenizer import Tokenizer, write_files
 
 
 def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -15,12 +15,14 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     else:
         # Beside another kind of model, transformers could load the original files with another class.
         write_files(folder, tokenizer.plain_files())
-        if CHAT_TEMPLATE in tokenizer.original:
-            write_files(folder, {CHAT_TEMPLATE: tokenizer.original[CHAT_TEMPLATE]})
+        write_files(
+            folder, {name: content for name, content in tokenizer.original.items() if name.endswith(".jinja")}
+        )
     if tokenizer.chat_template_source is not None:
-        # transformers would choose these over the template that the run was given.
+        # transformers could choose one of the model's own templates over the one that the run was given.
         for file in [*folder.glob("additional_chat_templates/*.jinja"), *folder.glob("chat_template.json")]:
-            file.unlink()
+            if str(file.relative_to(folder)) not in tokenizer.original:
+                file.unlink()
     if tokenizer.end_of_turn is not None and config:
         _stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder / "generation_config.json", config)
 

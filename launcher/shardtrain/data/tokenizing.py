@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import numpy as np
 
+from shardtrain.core.errors import Refusal
+from shardtrain.core.progress import Advance
 from shardtrain.data.arrays import TokenStats
+from shardtrain.data.assistant_turns import Span, TurnFinder
 from shardtrain.data.cache import Facts
-from shardtrain.data.documents import Piece
+from shardtrain.data.documents import Documents, Piece
+from shardtrain.data.fields import as_text
 from shardtrain.data.files import Place
 from shardtrain.data.tokenizer import Ids, Tokenizer
 
@@ -125,14 +130,41 @@ def paired_records(pieces: Iterable[Piece], tokenizer: Tokenizer, version: int) 
         yield finish(parts)
 
 
+def conversation_records(documents: Documents, tokenizer: Tokenizer, advance: Advance) -> Iterator[Record]:
+    """The tokens of each rendered conversation. A token counts if any of it lies in an assistant's turn."""
+    finder = TurnFinder(tokenizer)
+
+    def rendered() -> Iterator[tuple[Place, str, list[Span]]]:
+        for conversation in documents.conversations(advance):
+            where = conversation.where
+            assert isinstance(where, Place)
+            text, spans = finder.spans(conversation, partial(documents.note, where=where))
+            yield where, as_text(where, "the conversation", text), spans
+
+    def encode(batch: list[tuple[Place, str, list[Span]]]) -> list[Record]:
+        records, encoded = [], tokenizer.encode_with_spans([text for _, text, _ in batch])
+        for (where, _, spans), (ids, offsets) in zip(batch, encoded, strict=True):
+            counts = np.zeros(len(ids), bool)
+            for start, end in spans:
+                counts |= (offsets[:, 1] > start) & (offsets[:, 0] < end)
+            counts[:1] = False
+            if not counts.any():
+                raise Refusal(f"{where}: the assistant's turns have no tokens. Remove the record.")
+            records.append((where, np.where(counts, ids, ~ids)))
+        return records
+
+    for records in _in_batches(encode, rendered(), lambda item: len(item[1])):
+        yield from records
+
+
 def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[list[tuple[Piece, Ids]]]:
     def encode(batch: list[Piece]) -> list[tuple[Piece, Ids]]:
         return list(zip(batch, tokenizer.encode_pieces(batch), strict=True))
 
-    return in_batches(encode, pieces, lambda piece: len(piece.text))
+    return _in_batches(encode, pieces, lambda piece: len(piece.text))
 
 
-def in_batches(
+def _in_batches(
     encode: Callable[[list[Item]], Result], items: Iterable[Item], size_of: Callable[[Item], int]
 ) -> Iterator[Result]:
     """Encodes in threads, so the cores stay busy while Python reads and writes other batches."""

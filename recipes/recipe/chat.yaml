@@ -1,0 +1,20 @@
+# @package _global_
+# Fine-tunes a Hugging Face model on conversations. Give model.pretrained and data.path.
+# A base model also needs data.chat_template.
+model:
+  pretrained: ""  # required; ??? would not replace the base's null
+data:
+  seq_len: 1024
+parallel:
+  zero: 2
+trainer:
+  steps: 200
+  batch_size: 16
+  eval_every: 50
+checkpoint:
+  every: 100
+optimizer:
+  lr: 1.0e-4
+  weight_decay: 0.0
+lr_schedule:
+  warmup_steps: 5
