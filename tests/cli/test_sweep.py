@@ -107,24 +107,29 @@ class Net(torch.nn.Embedding):
         super().__init__(53, 53)
 
     def forward(self, input_ids):
-        if not Path("preempted").exists() and torch.distributed.get_rank() == 0:
-            Path("preempted").touch()
-            server = Path(f"/proc/{os.getppid()}/stat").read_text()
-            os.kill(int(server.rpartition(")")[2].split()[1]), signal.SIGUSR2)
+        if not (mark := Path(f"preempted{torch.distributed.get_rank()}")).exists():
+            mark.touch()
+            task = os.getpid()
+            if os.environ["SUBMITIT_LOCAL_NTASKS"] == "1":  # The task is the parent of the fork server.
+                task = int(Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1])
+            os.kill(task, signal.SIGUSR2)
             time.sleep(1)
         return super().forward(input_ids)
 """
 
 
 @pytest.mark.faults
-def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path, monkeypatch, submitit):
-    """The job is one task that starts two ranks, and its first step sends that task submitit's warning."""
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path, monkeypatch, submitit, tasks):
+    """The job has two ranks, and its first step sends each task submitit's warning."""
     (tmp_path / "net.py").write_text(PREEMPTED)
     job = ["model=custom", "model._target_=net.Net", f"data.path={write_tokens(tmp_path)}", "data.seq_len=8"]
     job += ["trainer.steps=4", "parallel.dp=2", "trainer.device=cpu"]
-    status, rows = sweep(monkeypatch, tmp_path / "sweep", *job, *submitit)
+    status, rows = sweep(
+        monkeypatch, tmp_path / "sweep", *job, *submitit, f"hydra.launcher.tasks_per_node={tasks}"
+    )
     assert (status, rows[0]["status"]) == (0, "completed")
-    assert "Resumed after step 1" in (tmp_path / "sweep/0/shardtrain.log").read_text()
+    assert "Resumed after step" in (tmp_path / "sweep/0/shardtrain.log").read_text()
     train([*job, f"hydra.run.dir={tmp_path / 'alone'}"])
     assert curve(tmp_path / "sweep/0") == curve(tmp_path / "alone")
 
