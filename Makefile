@@ -6,7 +6,7 @@ PEER ?= .venv-deepspeed
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 
-.PHONY: run test test-layouts test-faults test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run test test-layouts test-faults test-plugins test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -22,6 +22,9 @@ test-faults: $(DEVELOPER)
 
 test-simulated-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -m "" tests/simulated_gpu $(ARGS)
+
+test-plugins: $(DEVELOPER)
+	$(BIN)/pytest -q -m plugins $(ARGS)
 
 test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)

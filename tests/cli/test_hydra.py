@@ -1,5 +1,6 @@
 """What shardtrain relies on in Hydra. These fail if a private name that it uses changes."""
 
+import logging
 import sys
 
 import pytest
@@ -31,7 +32,12 @@ def command(monkeypatch, capsys, tmp_path):
         monkeypatch.setattr(sys, "argv", ["shardtrain", *words])
         return main.main(), capsys.readouterr().out
 
-    return run
+    # Hydra's --info sends all logging to the stream that this test captures.
+    root = logging.getLogger()
+    level = root.level
+    monkeypatch.setattr(root, "handlers", list(root.handlers))
+    yield run
+    root.setLevel(level)
 
 
 def test_a_run_is_composed_once(command, monkeypatch):

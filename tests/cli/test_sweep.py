@@ -83,6 +83,16 @@ def submitit(monkeypatch, tmp_path):
     return ["hydra/launcher=submitit_local"]
 
 
+def test_submitit_hands_back_how_a_job_ended(tmp_path, monkeypatch, short, submitit):
+    """The job is refused in its own process, which is quick because it needs no torch."""
+    status, (row,) = sweep(monkeypatch, tmp_path / "sweep", *short, *submitit, "optimizer.lr=-1")
+    assert (status, row["status"]) == (2, "failed")
+    (output,) = tmp_path.glob("sweep/.submitit/*/*.err")
+    assert "optimizer.lr" in row["error"]
+    assert row["error"] in output.read_text()
+
+
+@pytest.mark.plugins
 def test_submitit_runs_jobs_of_two_tasks_and_the_table_follows(
     tmp_path, monkeypatch, short, submitit, capsys
 ):
@@ -118,7 +128,7 @@ class Net(torch.nn.Embedding):
 """
 
 
-@pytest.mark.faults
+@pytest.mark.plugins
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_a_preempted_submitit_job_saves_and_goes_on(tmp_path, monkeypatch, submitit, tasks):
     """The job has two ranks, and its first step sends each task submitit's warning."""

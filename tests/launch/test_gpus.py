@@ -9,6 +9,7 @@ import shardtrain
 from shardtrain.core.errors import Refusal
 from shardtrain.launch import gpus
 from shardtrain.launch.job import Job, run
+from shardtrain.launch.local import client
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90a"]
@@ -77,6 +78,7 @@ def test_an_old_driver_is_refused_before_the_run_has_a_folder(driver, monkeypatc
 
 def test_an_old_gpu_is_refused_before_any_rank_starts(driver, monkeypatch, tmp_path):
     monkeypatch.setattr(gpus, "torch_architectures", lambda: CUDA_13)
+    monkeypatch.setattr(client, "warm_up", lambda: None)
     with pytest.raises(Refusal, match=r"Card 2 \(sm_70\) is too old.*older CUDA"):
         run(Job("launch.targets:describe", None, 2, "cuda", tmp_path / "log"))
     assert not (tmp_path / "log").exists()
