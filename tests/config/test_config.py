@@ -35,7 +35,7 @@ def load():
         ("+recipe=gtp2", "Did you mean gpt2?"),
         ("optimizer=adam", "Did you mean adamw?"),
         ("trainer.precision=f16", "Did you mean fp16?"),
-        ("trainer.steps=1.5", "trainer.steps must be a whole number, not 1.5"),
+        ("trainer.steps=1.5", "trainer.steps must be a whole number or null, not 1.5"),
         ("trainer.steps=0", "1 or more"),
         ("trainer.steps=1,2", "Add -m"),
         ("trainer=3", "trainer is a section"),

@@ -33,6 +33,7 @@ def test_metrics_have_the_documented_fields(tmp_path):
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert len(lines) == 10
     assert lines[0] == {
+        "epoch": 0.0,
         "step": 1,
         "loss": 10,
         "grad_norm": None,

@@ -7,6 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+BEST = "best"
 _PARTIAL, _REPLACED, _DELETED = ".partial", ".replaced", ".deleted"
 _NAME = re.compile(r"step_([0-9]{8,})(\.partial|\.replaced|\.deleted)?")
 
@@ -33,21 +34,41 @@ def begin(folder: Path, step: int) -> None:
     for suffix in (_PARTIAL, _REPLACED, _DELETED):
         for _, path in _listing(folder, suffix):
             _remove(path)
-    folder.mkdir(
-        exist_ok=True
-    )  # Not its parents: a run that was moved or deleted must not come back in part.
+    # Not its parents: a run that was moved or deleted must not come back in part.
+    folder.mkdir(exist_ok=True)
     partial_folder(folder, step).mkdir()
     _sync(folder.parent)
 
 
 def commit(folder: Path, step: int) -> None:
     """Gives the partial folder, whose files are synced, its final name."""
-    target, partial = step_folder(folder, step), partial_folder(folder, step)
+    _publish(step_folder(folder, step))
+
+
+def keep_as_best(folder: Path, source: Path) -> None:
+    """Makes `best` a folder of its own with the files of `source`, so that it outlives that step's folder."""
+    target = folder / BEST
+    partial = target.with_suffix(_PARTIAL)
+    _remove(partial)
+    partial.mkdir()
+    for file in source.iterdir():
+        try:
+            os.link(file, partial / file.name)
+        except OSError:
+            # Another file system, or one with no hard links.
+            _sync(Path(shutil.copyfile(file, partial / file.name)))
+    if os.path.lexists(target):
+        _remove(target.with_suffix(_REPLACED))
+    _publish(target)
+
+
+def _publish(target: Path) -> None:
+    partial = target.with_suffix(_PARTIAL)
     _sync(partial)
     if os.path.lexists(target):
         target.rename(target.with_suffix(_REPLACED))
     partial.rename(target)
-    _sync(folder)
+    _sync(target.parent)
     # The next save tries again, and this one has succeeded.
     with suppress(OSError):
         _remove(target.with_suffix(_REPLACED))
@@ -79,8 +100,8 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:

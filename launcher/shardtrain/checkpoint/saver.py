@@ -25,6 +25,9 @@ from shardtrain.core.progress import activity
 
 log = logging.getLogger(__name__)
 
+INTERIM = "interim"
+"""Where this value is true, the step was saved only as the best, and goes once a later one is complete."""
+
 
 class Saver:
     """Every rank builds one and makes the same calls. A failed save raises on all ranks in the same call."""
@@ -43,11 +46,18 @@ class Saver:
         self._running: tuple[threading.Thread, Snapshot] | None = None
         self._failure: Exception | None = None
 
-    def save(self, step: int, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> None:
+    def save(
+        self,
+        step: int,
+        tensors: Mapping[str, torch.Tensor],
+        values: Mapping[str, Any],
+        *,
+        is_best: bool = False,
+    ) -> None:
         """Starts a save, after the last has ended. `tensors` must not change until `release` or `close`."""
         self.close()
         snapshot = Snapshot(tensors)
-        writer = Writer(self.folder, step, self._world.rank, snapshot, copy.deepcopy(dict(values)))
+        writer = Writer(self.folder, step, self._world.rank, snapshot, copy.deepcopy(dict(values)), is_best)
         # A daemon, so that a rank whose peers have died can still exit.
         thread = threading.Thread(target=self._write, args=(step, snapshot, writer), name="save", daemon=True)
         thread.start()
@@ -97,25 +107,28 @@ class Saver:
 
     def _prune(self, newest: int) -> None:
         """Later steps are left alone: they are from before a resume, and must not crowd this one out."""
-        if self._keep is None:
-            return
         num_kept = 1
         try:
             for step, path in folders.committed(self.folder).items():
-                if step < newest and num_kept < self._keep:
-                    num_kept += _looks_whole(path)
-                elif step < newest:
+                checkpoint = _if_whole(path) if step <= newest else None
+                is_interim = checkpoint is not None and checkpoint.values.get(INTERIM) is True
+                if step == newest:
+                    num_kept -= is_interim
+                elif step < newest and (is_interim or (self._keep is not None and num_kept >= self._keep)):
                     folders.delete(path)
+                else:
+                    num_kept += checkpoint is not None
         except OSError as error:
             log.warning("Could not delete an old checkpoint: %s. Delete it by hand to free the space.", error)
 
 
-def _looks_whole(path: Path) -> bool:
+def _if_whole(path: Path) -> Checkpoint | None:
     try:
-        Checkpoint.open(path).verify_sizes()
+        checkpoint = Checkpoint.open(path)
+        checkpoint.verify_sizes()
     except Refusal:
-        return False
-    return True
+        return None
+    return checkpoint
 
 
 def _failure(error: BaseException, step: int, folder: Path) -> Exception:

@@ -59,11 +59,11 @@ class Writer(StorageWriter):
     """Writes one step: a data file from each rank, then the manifest and the commit from rank 0."""
 
     def __init__(
-        self, folder: Path, step: int, rank: int, snapshot: Snapshot, values: dict[str, Any]
+        self, folder: Path, step: int, rank: int, snapshot: Snapshot, values: dict[str, Any], is_best: bool
     ) -> None:
         self._folder, self._step, self._file = folder, step, data_file(rank)
         self._partial = folders.partial_folder(folder, step)
-        self._snapshot, self._values = snapshot, values
+        self._snapshot, self._values, self._is_best = snapshot, values, is_best
         self._entries: dict[str, Entry] = {}
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
@@ -99,6 +99,9 @@ class Writer(StorageWriter):
         encoded = Manifest(self._step, self._values, self._entries, chunks).encode()
         with _synced(self._partial / MANIFEST) as file:
             file.write(encoded)
+        if self._is_best:
+            # Before the commit, so that no committed step names a best that a kill has lost.
+            folders.keep_as_best(self._folder, self._partial)
         folders.commit(self._folder, self._step)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:

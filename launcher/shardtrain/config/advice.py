@@ -20,7 +20,7 @@ def warnings_for(config: Config, arrangement: Arrangement, overridden: Iterable[
             f"trainer.batch_size={config.trainer.batch_size} splits evenly over only {arrangement.dp}."
         )
     schedule, steps = config.lr_schedule, config.trainer.steps
-    if isinstance(schedule, ScheduleSettings) and schedule.warmup_steps > steps:
+    if isinstance(schedule, ScheduleSettings) and steps and (schedule.warmup_steps or 0) > steps:
         yield (
             f"lr_schedule.warmup_steps={schedule.warmup_steps} is longer than trainer.steps={steps}, "
             "so the learning rate never reaches optimizer.lr."
@@ -43,6 +43,7 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
         (parallel.pp == 1, "parallel.pp is 1", ["parallel.schedule", "parallel.virtual_stages"]),
         (config.lookahead.k == 0, "lookahead.k=0 turns Lookahead off", ["lookahead.alpha"]),
         (config.checkpoint.every == 0, "checkpoint.every=0 saves nothing", ["checkpoint.keep"]),
+        (config.trainer.eval_every == 0, "trainer.eval_every=0 validates only once", ["trainer.patience"]),
         (not has_validation, "there is no validation data", ["trainer.eval_every", "trainer.eval_samples"]),
     ]
     idle = {key: reason for applies, reason, keys in cases if applies for key in keys}

@@ -9,6 +9,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 
+from shardtrain.config.alternatives import choose_alternatives
 from shardtrain.config.compose import composing, key_of, unreadable_override
 from shardtrain.config.parse import BUILT_IN, GROUPS, flat_keys, unknown_key
 from shardtrain.config.schema import Settings
@@ -31,6 +32,7 @@ def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, A
     changes = [change for change in changes if change.key_or_group not in GROUPS]
     for change in changes:
         _apply(values, change)
+    choose_alternatives(values, set(map(key_of, overrides)))
     return [(change.key_or_group, change.value()) for change in changes if not change.is_delete()]
 
 

@@ -80,6 +80,8 @@ def _check_policies(config: Config) -> None:
         }
         missing = [setting for setting, is_missing in needs.items() if is_missing]
         raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
+    if config.trainer.tokens and not config.data.seq_len:
+        raise Refusal("trainer.tokens cannot count the tokens of data=custom. Give trainer.epochs or .steps.")
     if config.objective._target_ == MODEL_LOSS and not config.model.runs_user_code:
         raise Refusal(
             "With data=custom the model must return its own loss, and the built-in ones return logits. "

@@ -27,6 +27,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.adoption import adopt_pretrained
+from shardtrain.config.alternatives import choose_alternatives
 from shardtrain.config.folders import ConfigFolder, SearchPath
 from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
 from shardtrain.config.schema import Config, Settings
@@ -85,6 +86,7 @@ class Composer:
         for override in overrides:
             if key_of(override) in GROUPS and not override.startswith("~"):
                 self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
+        choose_alternatives(values, set(map(key_of, overrides)))
         adopt_pretrained(values, {key_of(o): o.partition("=")[2] for o in overrides}, folder)
         return parse(values, folder)
 

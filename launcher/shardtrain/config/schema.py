@@ -47,7 +47,9 @@ class Parallel:
 
 @dataclass
 class TrainerSettings:
-    steps: int = 100
+    steps: int | None = 100
+    epochs: float | None = None
+    tokens: int | None = None
     batch_size: int = 12
     micro_batch_size: int | str = AUTO
     precision: str = "fp32"
@@ -61,6 +63,7 @@ class TrainerSettings:
     profile: bool = False
     eval_every: int = 500
     eval_samples: int | None = 256
+    patience: int | None = None
     max_skipped: int = 10
     timeout: float = 1800.0
     max_restarts: int = 0
@@ -68,6 +71,11 @@ class TrainerSettings:
     def check(self) -> None:
         _at_least(1, "trainer", steps=self.steps, batch_size=self.batch_size, max_skipped=self.max_skipped)
         _at_least(1, "trainer", micro_batch_size=self.micro_batch_size, eval_samples=self.eval_samples)
+        _at_least(1, "trainer", tokens=self.tokens, patience=self.patience)
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise Refusal(f"trainer.epochs must be a number above 0, not {self.epochs}.")
+        if self.steps is self.epochs is self.tokens is None:
+            raise Refusal("The run has no length. Give trainer.steps, trainer.epochs or trainer.tokens.")
         _at_least(0, "trainer", eval_every=self.eval_every, max_restarts=self.max_restarts)
         check_at_most(10**8, "trainer", batch_size=self.batch_size)
         check_choice("trainer.precision", self.precision, PRECISIONS)
@@ -105,6 +113,7 @@ class Lookahead:
 class Checkpoints:
     every: int = 1000
     keep: int | None = 3
+    keep_best: bool = False
     resume: str | None = None
 
     def check(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, default_collate
 
 from shardtrain.core.axis import Axis
@@ -48,6 +49,19 @@ class TextSamples:
         positions = np.tile(np.arange(self._seq_len), (size, 1))
         arrays = inputs, targets, positions, documents
         return dict(zip(TEXT_ENTRIES, map(torch.from_numpy, arrays), strict=True))
+
+    def target_counts(self) -> NDArray[np.int64]:
+        """How many targets each sample has."""
+        if self._starts is None:
+            return np.broadcast_to(np.int64(self._seq_len), len(self))
+        starts = self._starts.read(self._split.span.start, self._split.span.stop + 1)
+        counts = []
+        for first in range(0, len(self), step := max(2**22 // self._seq_len, 1)):
+            some = starts[first : first + step + 1]
+            counted = self._tokens.read(some[0], some[-1]) >= 0
+            counted[some[:-1] - some[0]] = False
+            counts.append(np.add.reduceat(counted, some[:-1] - some[0], dtype=np.int64))
+        return np.concatenate(counts)
 
     def _bounds(self, index: int) -> Sequence[int]:
         if self._starts is None:
@@ -112,6 +126,18 @@ class Loader:
                 indices = [number * self.num_samples // count for number in numbers]
                 batch.append(self._micro_batch(indices, start, "evaluation"))
             yield batch
+
+    def samples_holding(self, num_targets: int) -> int:
+        """The fewest samples from the start of the stream that have this many targets. It needs text."""
+        counts = self._dataset.target_counts()
+        if (most := int(counts.max())) == counts.min():
+            return -(-num_targets // most)
+        epochs, missing = divmod(num_targets - 1, int(counts.sum()))
+        number = epochs * self.num_samples
+        while missing >= 0:
+            missing -= counts[self.index(number)]
+            number += 1
+        return number
 
     def index(self, number: int) -> int:
         """Which of the dataset's samples comes at this place in the stream."""

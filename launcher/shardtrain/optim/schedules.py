@@ -1,6 +1,7 @@
 """Learning-rate schedules: each maps an update's number, from 1, to a factor on the base rate."""
 
 import math
+from fractions import Fraction
 from typing import Any, ClassVar
 
 from shardtrain.optim.settings import (
@@ -20,7 +21,10 @@ class Schedule:
     def __init__(self, total_steps: int, **options: Any) -> None:
         self.total_steps = total_steps
         self.options = self.settings.resolve(options)
-        self.warmup_steps: int = self.options["warmup_steps"]
+        self.warmup_steps: int = self.options["warmup_steps"] or 0
+        if (ratio := self.options["warmup_ratio"]) is not None:
+            # From the decimal digits, so that 0.07 of 100 steps is 7 and not 8.
+            self.warmup_steps = math.ceil(Fraction(str(ratio)) * total_steps)
 
     def __call__(self, update: int) -> float:
         if update <= self.warmup_steps:

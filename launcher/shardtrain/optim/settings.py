@@ -31,6 +31,11 @@ def _several(count: int, limit: Limit) -> Limit:
     )
 
 
+def _optional(limit: Limit) -> Limit:
+    wording, holds = limit
+    return wording, lambda value: value is None or holds(value)
+
+
 def _require(key: str, value: Any, limit: Limit) -> None:
     wording, holds = limit
     try:
@@ -162,7 +167,8 @@ class MuonSettings(_AdamSettings):
 @dataclass
 class ScheduleSettings(CheckedSettings):
     section = "lr_schedule"
-    warmup_steps: Annotated[int, NOT_NEGATIVE]
+    warmup_steps: Annotated[int | None, _optional(NOT_NEGATIVE)]
+    warmup_ratio: Annotated[float | None, _optional(SHARE)]
 
 
 @dataclass

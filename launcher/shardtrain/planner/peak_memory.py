@@ -55,7 +55,8 @@ class Step:
             sum(on_disk[i : i + _BUCKETS_OFF_THE_DISK]) for i in range(len(on_disk))
         )
         # The copy lives until the disk has caught up, which may take the whole of the next step.
-        if 0 < self.config.checkpoint.every < self.config.trainer.steps:
+        saving, steps = self.config.checkpoint, self.config.trainer.steps
+        if saving.keep_best or (saving.every and (steps is None or saving.every < steps)):
             update["host", "buffers"] += min(COPY_BYTES, sum(bucket.saved for bucket in self.buckets))
         yield "the update", update
 

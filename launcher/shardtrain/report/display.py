@@ -135,6 +135,7 @@ class Display:
         speed = sum(record.tokens for record in recent) / seconds if seconds else 0.0
         figures = [
             *_shown(last.own_metrics),
+            ("epoch", f"{last.epoch:,.2f}"),
             ("lr", f"{last.lr:.2e}"),
             ("grad norm", f"{last.grad_norm:.4g}"),
             ("zeros", text.count(last.grad_zeros)),
@@ -166,6 +167,9 @@ def _header_lines(header: RunHeader, width: int) -> Iterator[Text]:
     title = (text.inert(header.title), f"bold {screen.ACCENT}")
     yield Text.assemble(title, f"  {header.parameters:,} parameters")
     yield _row("layout", text.inert(header.layout))
+    if header.num_samples:
+        length = f"{header.total_steps:,} steps of {header.batch_size:,} make {header.epochs:.4g} epochs"
+        yield _row("data", f"{header.num_samples:,} samples; {length}")
     yield _row("compute", f"{header.precision} on {header.device}, {' + '.join(header.kernels)} kernels")
     for side, place in enumerate(("device", "host", "disk")):
         sizes = {kind: size for kind, held in header.memory.items() if (size := sum(held[side : side + 1]))}

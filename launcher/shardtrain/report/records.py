@@ -22,6 +22,11 @@ class RunHeader:
     flops_per_token: float | None = None
     peak_flops: float | None = None
     """Of all ranks together."""
+    num_samples: int = 0
+    """In one epoch of the training data."""
+    batch_size: int = 0
+    epochs: float = 0.0
+    """How many will have passed at the last step."""
 
     def utilisation(self, tokens_per_second: float) -> float | None:
         """Model FLOPs utilisation, where it can be known."""
@@ -45,6 +50,8 @@ class StepRecord:
     step_seconds: float
     own_metrics: Mapping[str, float] = field(default_factory=dict)
     """Those of the objective or the model, as means over the global batch."""
+    epoch: float = 0.0
+    """The passes over the training data so far, this step's samples included."""
 
     @property
     def tokens_per_second(self) -> float:

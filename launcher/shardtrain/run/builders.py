@@ -68,9 +68,11 @@ def build_optimizer(config: Config, groups: list[dict[str, Any]]) -> torch.optim
     return optimizer
 
 
-def build_learning_rate(config: Config, optimizer: torch.optim.Optimizer) -> Callable[[int], float]:
+def build_learning_rate(
+    config: Config, optimizer: torch.optim.Optimizer, total_steps: int
+) -> Callable[[int], float]:
     """The rate at each update, from 1."""
-    schedule = instantiate("lr_schedule", config.lr_schedule, total_steps=config.trainer.steps)
+    schedule = instantiate("lr_schedule", config.lr_schedule, total_steps=total_steps)
     peak = float(optimizer.defaults["lr"])
     return lambda update: peak * float(schedule(update))
 

@@ -40,13 +40,7 @@ def starting_point(request: Request, world: Axis) -> Checkpoint | None:
         if found is None and source not in (None, AUTO):
             found = run_folder.open_checkpoint(Path(str(source)))
     path = world.all_gather_objects(found.path if found else None)[0]
-    checkpoint = None if path is None else Checkpoint.open(path)
-    steps = request.config.trainer.steps
-    if checkpoint is not None and checkpoint.step > steps:
-        raise Refusal(
-            f"{path} is past trainer.steps={steps}. Set trainer.steps to {checkpoint.step} or more."
-        )
-    return checkpoint
+    return None if path is None else Checkpoint.open(path)
 
 
 def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from shardtrain.run import folder as run_folder
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import starting_point
 from shardtrain.training.forward_backward import ForwardBackward
+from shardtrain.training.length import Length
 from shardtrain.training.loop import Loop
 from shardtrain.training.prefetch import Prefetcher
 from shardtrain.training.summary import run_header, run_summary
@@ -48,7 +49,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             loop.resume(checkpoint)
 
         # The folder changes only once every rank has accepted the checkpoint.
-        summary, reporter = run_summary(request, trainer, loop.latest, "running"), None
+        summary, reporter = run_summary(request, trainer, loop.results, "running"), None
         if world.rank == 0:
             run_folder.record_request(request)
             rewind_metrics(request.run_dir, loop.saved_step)
@@ -56,7 +57,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             reporter = Reporter(run_header(request, trainer), config.loggers, config.as_dict())
         with reporter or nullcontext():
             loop.run(reporter)
-        return run_summary(request, trainer, loop.latest, "completed")
+        return run_summary(request, trainer, loop.results, "completed")
 
 
 @contextmanager
@@ -106,13 +107,15 @@ def build_trainer(
         micro_batch_size=sizes.micro_batch_size,
         data=mesh.data,
     )
+    training_data = loader(training_set)
     with wide_matmuls(optimizer.store.policy.dtype, device):
         yield Trainer(
             model,
             optimizer,
-            builders.build_learning_rate(config, optimizer.unwrap()),
+            partial(builders.build_learning_rate, config, optimizer.unwrap()),
+            Length.of(config.trainer, training_data),
             ForwardBackward(model, objective, optimizer, parallel.schedule, config.seed, heartbeat),
-            Prefetcher(loader(training_set), mesh, stop_signal),
+            Prefetcher(training_data, mesh, stop_signal),
             None if validation_set is None else loader(validation_set),
             type(plain).__name__,
             kernels,

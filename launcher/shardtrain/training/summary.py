@@ -20,6 +20,8 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
     device, seq_len = trainer.device, request.config.data.seq_len
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     peak = peak_flops(name, request.config.trainer.precision)
+    loader = trainer.batches.loader
+    last_position = trainer.position + (trainer.total_steps - trainer.step) * loader.batch_size
     return RunHeader(
         title=trainer.name,
         layout=describe(request.config, request.arrangement),
@@ -29,10 +31,13 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         parameters=trainer.model.num_parameters,
         memory=trainer.optimizer.memory_usage().by_kind,
         first_step=trainer.step + 1,
-        total_steps=request.config.trainer.steps,
+        total_steps=trainer.total_steps,
         run_dir=request.run_dir,
         flops_per_token=seq_len and request.model.flops_per_token(trainer.model.num_multiplied, seq_len),
         peak_flops=peak and peak * trainer.mesh.world.size,
+        num_samples=loader.num_samples,
+        batch_size=loader.batch_size,
+        epochs=last_position / loader.num_samples,
     )
 
 

@@ -16,6 +16,7 @@ from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
 from shardtrain.training.forward_backward import ForwardBackward
+from shardtrain.training.length import Length
 from shardtrain.training.prefetch import Prefetcher
 
 
@@ -23,7 +24,9 @@ from shardtrain.training.prefetch import Prefetcher
 class Trainer:
     model: ParallelModel
     optimizer: MixedPrecisionOptimizer
-    learning_rate: Callable[[int], float]
+    schedule: Callable[[int], Callable[[int], float]]
+    """From a run's number of steps to its learning rate at each."""
+    length: Length
     passes: ForwardBackward
     batches: Prefetcher
     validation_data: Loader | None
@@ -38,6 +41,10 @@ class Trainer:
     def __post_init__(self) -> None:
         self.mesh, self.device = self.model.placement.mesh, self.model.placement.device
         self._metrics = MetricSums(self.mesh.world, self.device)
+        self.set_total_steps(self.length.total_steps())
+
+    def set_total_steps(self, total_steps: int) -> None:
+        self.total_steps, self.learning_rate = total_steps, self.schedule(total_steps)
 
     def attempt(
         self, before_update: Callable[[], object] = lambda: None, *, prefetch: bool = True
@@ -81,8 +88,8 @@ class Trainer:
         if not num_targets:
             outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
-        seconds = time.perf_counter() - started
-        return StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics), outcome
+        seconds, epoch = time.perf_counter() - started, self.position / self.batches.loader.num_samples
+        return StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics, epoch), outcome
 
     def validate(self, max_samples: int | None) -> dict[str, float]:
         """`val_loss` and each `val_METRIC`, as means over all counted targets, on every rank."""

@@ -1,0 +1,35 @@
+"""How long a run is, when that is given in epochs or tokens."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from shardtrain.config.schema import TrainerSettings
+from shardtrain.data.loader import Loader
+
+
+@dataclass(frozen=True)
+class Length:
+    settings: TrainerSettings
+    num_samples: int | None
+    """How many samples the run trains on, or None if `trainer.steps` gives its length."""
+
+    @classmethod
+    def of(cls, settings: TrainerSettings, loader: Loader) -> "Length":
+        if settings.epochs is not None:
+            # From the decimal digits, so that 1.1 epochs of 10 samples are 11 and not 12.
+            return cls(settings, math.ceil(Fraction(str(settings.epochs)) * loader.num_samples))
+        return cls(settings, settings.tokens and loader.samples_holding(settings.tokens))
+
+    @property
+    def key(self) -> str:
+        """The setting that gives the length."""
+        names = (name for name in ("epochs", "tokens", "steps") if getattr(self.settings, name) is not None)
+        return f"trainer.{next(names)}"
+
+    def total_steps(self, step: int = 0, samples_trained: int = 0) -> int:
+        """Counts on from what is done, because a resumed run may have another batch size."""
+        if self.num_samples is None:
+            assert self.settings.steps is not None
+            return self.settings.steps
+        return step - (samples_trained - self.num_samples) // self.settings.batch_size
