@@ -14,6 +14,7 @@ from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import request_for
 
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 WIDER = "model.width=96 model.num_heads=4 parallel.bucket_size=40000 trainer.batch_size=8"
 LAYOUTS = [
     "parallel.dp=4 parallel.zero=0 trainer.offload=cpu",
@@ -43,7 +44,7 @@ def counting(sent):
 
     return [
         wrap(dist, "all_reduce", lambda x, op, group, **_: 2 * x.nbytes * (1 - 1 / group.size())),
-        wrap(dist, "all_gather", lambda parts, x, group, **_: x.nbytes * (group.size() - 1)),
+        wrap(dist, ALL_GATHER, lambda whole, x, group, **_: x.nbytes * (group.size() - 1)),
         wrap(dist, "broadcast", broadcast),
         wrap(dist.ProcessGroup, "send", lambda group, tensors, *_: tensors[0].nbytes),
     ]
@@ -74,7 +75,7 @@ def test_state_buckets_and_traffic_are_those_of_real_ranks(small, forecast_of, t
         for stage, memory in enumerate(forecast.memory):
             observed = results[stage * per_stage : (stage + 1) * per_stage]
             held, _, num_buckets = max(observed, key=lambda seen: sum(map(sum, seen[0].values())))
-            packing = forecast.shares[stage].packing(parallel.zero == 3, parallel.bucket_size)
+            packing = forecast.shares[stage].packing(forecast.policy)
             assert len(packing.buckets) == num_buckets, name
             for place in PLACES:
                 real = {kind: getattr(size, place) for kind, size in held.items()}

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardtrain import LossScaler, MixedPrecisionOptimizer
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.optim.adafactor import Adafactor
 from shardtrain.optim.adamw import AdamW
 from support.ranks import on_ranks
 from support.user_models import Irregular, Vectors
@@ -349,3 +350,31 @@ def test_the_own_loop_example_in_the_docs_learns():
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     assert names["loss"].item() < 0.05
     assert isinstance(names["optimizer"].unwrap(), torch.optim.AdamW)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, Adafactor])
+def test_a_state_that_was_cut_in_other_places_loads_and_goes_on(kind):
+    def build(zero, bucket_size):
+        model = network()
+        options = {"zero": zero, "bucket_size": bucket_size, "process_group": dist.group.WORLD}
+        return model, MixedPrecisionOptimizer(
+            model, kind(model.parameters(), lr=0.1), lookahead_k=3, **options
+        )
+
+    def train(model, optimizer):
+        for _ in range(2):
+            take_step(optimizer, model(batch(dist.get_rank())).square().mean())
+        return optimizer.whole_weights()
+
+    def compare():
+        for zero in 1, 3:
+            first, second = build(zero, 1), build(zero, 1000)
+            train(*first)
+            state = copy.deepcopy(first[1].state_dict())
+            assert state["spans"] != second[1].state_dict()["spans"]
+            second[1].load_state_dict(state)
+            assert_close(train(*second), train(*first))
+            with pytest.raises(Refusal, match="on the rank that saved it"):
+                second[1].load_state_dict(second[1].store.mesh.shard.all_gather_objects(state)[0])
+
+    on_ranks(3, compare)

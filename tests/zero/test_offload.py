@@ -43,7 +43,19 @@ class LateLink(HostLink):
             self.in_flight.append((job, source.clone()))
         # After `wait` only the device may go on: the host still must not read or write its side.
         wait = (lambda: self.run_through(job)) if uploads else (lambda: None)
-        return SimpleNamespace(wait=wait, finish=lambda: self.finish(job))
+        return SimpleNamespace(wait=wait, finish=lambda: self.finish(job), event=job, host_work=None)
+
+    def add(self, total, addend):
+        """The host adds only when it is asked for the result."""
+        staging = torch.empty_like(addend)
+        download, unadded = self.copy(staging, addend), [staging]
+
+        def finish():
+            download.finish()
+            while unadded:
+                total.add_(unadded.pop())
+
+        return SimpleNamespace(wait=download.wait, finish=finish, event=download.event, host_work=finish)
 
     def run_through(self, job):
         while not job.done:
@@ -61,7 +73,7 @@ class LateLink(HostLink):
             )
 
 
-def train(kind=torch.optim.AdamW, **options):
+def train(kind=torch.optim.AdamW, passes=3, **options):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4)))
     group = dist.group.WORLD if dist.is_initialized() else None
@@ -72,7 +84,8 @@ def train(kind=torch.optim.AdamW, **options):
     torch.manual_seed(1 + (dist.get_rank() if group else 0))
     for _ in range(3):
         with optimizer.no_sync():
-            optimizer.backward(model(torch.randn(3, 6).to(model[0].weight.dtype)).square().mean())
+            for _ in range(passes - 1):
+                optimizer.backward(model(torch.randn(3, 6).to(model[0].weight.dtype)).square().mean())
         optimizer.backward(model(torch.randn(3, 6).to(model[0].weight.dtype)).square().mean())
         assert optimizer.step()
     return optimizer
@@ -94,12 +107,12 @@ def test_offload_never_reads_early_or_reuses_a_buffer_in_flight():
     on_ranks(2, compare)
 
 
-def test_statistics_are_taken_on_the_device_before_the_copy(monkeypatch):
+def test_statistics_of_a_single_pass_are_taken_on_the_device_before_the_copy(monkeypatch):
     measured, measure = [], ops.measure
     monkeypatch.setattr(
         ops, "measure", lambda tensors, *rest: measured.extend(tensors) or measure(tensors, *rest)
     )
-    optimizer = train(zero=2, offload="cpu")
+    optimizer = train(zero=2, offload="cpu", passes=1)
     on_host = {shard.grad.data_ptr() for shard in optimizer.store.shards.values()}
     assert len(measured) == 3 * 8
     assert on_host.isdisjoint(tensor.data_ptr() for tensor in measured)

@@ -73,8 +73,8 @@ def test_reduction_overlaps_backward_and_little_is_alive_at_once(zero, tmp_path)
     request = request_for([*small_model(write_tokens(tmp_path)), "model.num_layers=8", *layout])
 
     def watch():
-        exchanges, samples, exchange = [], [], Axis.start_exchange
-        Axis.start_exchange = lambda *args: exchanges.append(1) or exchange(*args)
+        exchanges, samples, exchange = [], [], Axis.start_reduce_scatter
+        Axis.start_reduce_scatter = lambda *args: exchanges.append(1) or exchange(*args)
         with build_trainer(request, torch.device("cpu")) as trainer:
             buckets = trainer.optimizer.store.buckets
 

@@ -35,7 +35,11 @@ class Parallel:
     sequence: bool = False
     schedule: str = "1f1b"
     virtual_stages: int | str = AUTO
-    bucket_size: int = 2**23
+    bucket_size: int | str = AUTO
+
+    @property
+    def bucket_limit(self) -> int | None:
+        return self.bucket_size if isinstance(self.bucket_size, int) else None
 
     def check(self) -> None:
         _at_least(1, "parallel", dp=self.dp, tp=self.tp, pp=self.pp, replicas=self.replicas)

@@ -50,8 +50,7 @@ class Axis:
         return Pending(dist.all_reduce(tensor, reduce_op, self.group, async_op=True))
 
     def all_reduce(self, tensor: torch.Tensor, op: Literal["sum", "max"] = "sum") -> torch.Tensor:
-        if tensor.is_cpu and self.size > 1 and dist.get_backend(self.group) == "nccl":
-            # A user's own group may have no back end for the host.
+        if self._needs_gpu(tensor):
             return tensor.copy_(self.all_reduce(tensor.cuda(), op))
         self.start_all_reduce(tensor, op).wait()
         return tensor
@@ -60,10 +59,10 @@ class Axis:
         """Every rank's tensor, stacked in rank order."""
         if self.size == 1:
             return tensor.unsqueeze(0)
+        if self._needs_gpu(tensor):
+            return self.all_gather(tensor.cuda()).cpu()
         stacked = tensor.new_empty((self.size, *tensor.shape))
-        Pending(
-            dist.all_gather(list(stacked.unbind()), tensor.contiguous(), self.group, async_op=True)
-        ).wait()
+        Pending(_all_gather(stacked.view(-1), tensor.contiguous().view(-1), self.group)).wait()
         return stacked
 
     def all_gather_objects(self, value: T) -> list[T]:
@@ -81,11 +80,13 @@ class Axis:
                 tensor.copy_(dense)
 
     def start_gather_in_place(self, flat: torch.Tensor, cuts: Sequence[int]) -> Pending:
-        """Fills each `flat[cuts[r]:cuts[r + 1]]` from rank r."""
+        """Fills each `flat[cuts[r]:cuts[r + 1]]` from rank r, and allocates nothing."""
         if self.size == 1:
             return Pending()
-        parts = [flat[start:stop] for start, stop in pairwise(cuts)]
-        if flat.is_cuda:
+        if not flat.is_cpu and _is_even(cuts):
+            return Pending(_all_gather(flat, flat[cuts[self.rank] : cuts[self.rank + 1]], self.group))
+        parts = _split(flat, cuts)
+        if not flat.is_cpu:
             return Pending(dist.all_gather(parts, parts[self.rank], self.group, async_op=True))
         # gloo's all-gather takes only equal parts, and makes a hidden copy of the whole.
         return Pending(
@@ -96,29 +97,54 @@ class Axis:
             )
         )
 
-    def start_exchange(
+    def start_reduce_scatter(
         self, flat: torch.Tensor, cuts: Sequence[int]
     ) -> tuple[torch.Tensor, torch.Tensor, Pending]:
-        """Sends `flat[cuts[r]:cuts[r + 1]]` to rank r. Returns this rank's part, and a row from each peer.
+        """Sums `flat[cuts[r]:cuts[r + 1]]` over all ranks, for rank r.
 
-        Adding them up completes a reduce-scatter. Done so, a 16-bit wire format still gets an fp32 sum,
-        the order of the sum is fixed, and gloo sends half the bytes.
+        Returns this rank's part of `flat`, and rows that the caller must still add to it after the wait.
+        NCCL sums in place, in `flat`'s dtype, and leaves no rows. gloo's reduce-scatter is an all-reduce
+        underneath, so there each rank sends every owner its part, which takes half the bytes.
         """
-        parts = [flat[start:stop] for start, stop in pairwise(cuts)]
-        own, peers = parts[self.rank], [rank for rank in range(self.size) if rank != self.rank]
-        others = scratch.empty([len(peers), own.numel()], flat.dtype, flat.device)
-        if flat.is_cuda and peers:
-            nothing = flat[:0]
-            received = [*others[: self.rank], nothing, *others[self.rank :]]
-            sent = [*parts[: self.rank], nothing, *parts[self.rank + 1 :]]
-            return own, others, Pending(dist.all_to_all(received, sent, self.group, async_op=True))
-        # gloo's all-to-all would copy this rank's own part too.
+        own = flat[cuts[self.rank] : cuts[self.rank + 1]]
+        peers = [rank for rank in range(self.size) if rank != self.rank] if flat.is_cpu else []
+        rows = scratch.empty([len(peers), own.numel()], flat.dtype, flat.device)
+        if self.size == 1:
+            return own, rows, Pending()
+        if not flat.is_cpu and _is_even(cuts):
+            return own, rows, Pending(_reduce_scatter(own, flat, self.group))
+        parts = _split(flat, cuts)
+        if not flat.is_cpu:
+            return own, rows, Pending(dist.reduce_scatter(own, parts, group=self.group, async_op=True))
         works = [
             dist.irecv(row, group=self.group, group_src=peer)
-            for row, peer in zip(others, peers, strict=True)
+            for row, peer in zip(rows, peers, strict=True)
             if row.numel()
         ]
         works += [
             dist.isend(parts[peer], group=self.group, group_dst=peer) for peer in peers if parts[peer].numel()
         ]
-        return own, others, Pending(*works)
+        return own, rows, Pending(*works)
+
+    def _needs_gpu(self, tensor: torch.Tensor) -> bool:
+        """A user's own process group may have no back end for host tensors."""
+        return tensor.is_cpu and self.size > 1 and dist.get_backend(self.group) == "nccl"
+
+
+def _split(flat: torch.Tensor, cuts: Sequence[int]) -> list[torch.Tensor]:
+    return [flat[start:stop] for start, stop in pairwise(cuts)]
+
+
+def _is_even(cuts: Sequence[int]) -> bool:
+    """Only then has NCCL one collective for the job. It runs uneven parts as a group of one for each rank."""
+    return len({stop - start for start, stop in pairwise(cuts)}) == 1
+
+
+# torch 2.13 renamed these two collectives and deprecated the names that 2.11 has.
+def _all_gather(whole: torch.Tensor, part: torch.Tensor, group: dist.ProcessGroup | None) -> Any:
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, part, group, async_op=True)
+
+
+def _reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: dist.ProcessGroup | None) -> Any:
+    collective = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    return collective(part, whole, group=group, async_op=True)

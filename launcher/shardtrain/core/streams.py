@@ -1,27 +1,36 @@
-"""Streams, events and pinned memory. Nothing else in the engine touches them."""
+"""CUDA streams, events and pinned memory. Nothing else in the engine touches them."""
+
+import mmap
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import torch
 
 
+@dataclass
 class Transfer:
-    """A copy under way. It keeps both tensors alive, so drop it only after `finish`."""
+    """A copy that is under way. It keeps its tensors alive, so wait for it before dropping it."""
 
-    def __init__(self, event: torch.cuda.Event | None = None, *tensors: torch.Tensor) -> None:
-        self._event = event
-        self._tensors = tensors
+    event: torch.cuda.Event | None = None
+    tensors: tuple[torch.Tensor, ...] = ()
+    host_work: Future[None] | None = None
+    """What the host does with the copy once it has arrived."""
 
     def wait(self) -> None:
         """Orders later work on the device after the copy. The host may run ahead."""
-        if self._event is not None:
-            self._event.wait(torch.cuda.current_stream(self._event.device))
+        if self.event is not None and self.tensors:
+            self.event.wait(torch.cuda.current_stream(self.event.device))
         # From here on the allocator's own stream order protects the device tensor.
-        self._tensors = ()
+        self.tensors = ()
 
     def finish(self) -> None:
         """Blocks until the host may read the destination or overwrite the source."""
-        if self._event is not None:
-            self._event.synchronize()
-        self._tensors = ()
+        if self.host_work is not None:
+            self.host_work.result()
+        elif self.event is not None:
+            self.event.synchronize()
+        self.event, self.tensors, self.host_work = None, (), None
 
 
 class HostLink:
@@ -30,16 +39,66 @@ class HostLink:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._adder = ThreadPoolExecutor(1, "add on the host")
+        self._staging: dict[int, torch.Tensor] = {}
 
     def host_zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.zeros(numel, dtype=dtype, device="cpu", pin_memory=self._stream is not None)
+        if self._stream is None or not numel:
+            return torch.zeros(numel, dtype=dtype, device="cpu")
+        return _pinned_zeros(numel, dtype)
 
-    def copy(self, destination: torch.Tensor, source: torch.Tensor) -> Transfer:
-        """Starts after the work queued so far. Copies run in the order they were started."""
+    def follow(self) -> None:
+        """Orders later copies after the work that this thread has queued on the device so far."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def copy(self, destination: torch.Tensor, source: torch.Tensor, *, follow: bool = True) -> Transfer:
+        """Copies run in the order they were started, and with `follow`, after the work queued so far."""
         if self._stream is None:
             destination.copy_(source)
             return Transfer()
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        if follow:
+            self.follow()
         with torch.cuda.stream(self._stream):
             destination.copy_(source, non_blocking=True)
-        return Transfer(self._stream.record_event(), destination, source)
+        return Transfer(self._stream.record_event(), (destination, source))
+
+    def add(self, total: torch.Tensor, addend: torch.Tensor) -> Transfer:
+        """Adds a device tensor to a host one, which never has to travel to the device.
+
+        Each `total` gets a pinned staging buffer for good, so finish its last addition before the next.
+        """
+        if self._stream is None:
+            total += addend
+            return Transfer()
+        if total.data_ptr() not in self._staging:
+            self._staging[total.data_ptr()] = self.host_zeros(total.numel(), addend.dtype)
+        staging = self._staging[total.data_ptr()]
+        download = self.copy(staging, addend)
+        download.host_work = self._adder.submit(_add_on_arrival, total, staging, Transfer(download.event))
+        return download
+
+
+def _add_on_arrival(total: torch.Tensor, staging: torch.Tensor, download: Transfer) -> None:
+    download.finish()
+    total += staging
+
+
+def pinned_bytes(num_bytes: int) -> int:
+    """The host memory that a pinned buffer really takes."""
+    return -(-num_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _pinned_zeros(numel: int, dtype: torch.dtype) -> torch.Tensor:
+    """Pins whole pages of our own, because torch's allocator rounds each buffer up to a power of two."""
+    pages = mmap.mmap(-1, pinned_bytes(numel * dtype.itemsize), mmap.MAP_PRIVATE)
+    # Touching the pages on all of torch's threads is quicker than leaving that to the driver.
+    tensor = torch.frombuffer(pages, dtype=dtype, count=numel).zero_()
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), len(pages), 0))
+    weakref.finalize(tensor.untyped_storage(), _unpin, tensor.data_ptr(), pages).atexit = False
+    return tensor
+
+
+def _unpin(address: int, pages: mmap.mmap) -> None:
+    """It is given `pages` so that they stay mapped until CUDA has let go of them."""
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -34,12 +34,12 @@ class Placement:
     ) -> "Placement":
         if isinstance(model, nn.Module):
             named = list(model.named_parameters())
-            structure = Structure([model], list(dict.fromkeys(repeated_blocks(model))))
+            structure = Structure([model], list(dict.fromkeys(repeated_blocks(model))), in_own_loop=True)
         elif zero == 3:
             raise Refusal("zero=3 gathers weights block by block, so pass the model, not its parameters.")
         else:
             named = [(f"parameter{index}", p) for index, p in enumerate(dict.fromkeys(model))]
-            structure = Structure()
+            structure = Structure(in_own_loop=True)
         named = list(shardable(named))
         devices = {parameter.device for _, parameter in named}
         if len(devices) != 1 or torch.device("meta") in devices:

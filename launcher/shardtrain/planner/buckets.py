@@ -15,10 +15,12 @@ from shardtrain.optim.base import ShardOptimizer
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.sgd import SGD
 from shardtrain.parallel.zero.bucket import Bucket
+from shardtrain.parallel.zero.gradients import PassingBytes
+from shardtrain.parallel.zero.packing import Packed
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.meta_model import Sketch, no_values
-from shardtrain.planner.stand_ins import META, LoneMesh, NoDisk, NoHost
+from shardtrain.planner.stand_ins import LoneMesh, NoDisk, NoHost
 
 Usage = Counter[tuple[str, str]]
 """Bytes by (place, kind)."""
@@ -31,12 +33,7 @@ class BucketSize:
     lasting: Usage
     gathered: int
     """Its working weights, where they come and go."""
-    staged: int
-    """Its gradients during a backward pass, where they come and go."""
-    received: int
-    """The other ranks' gradients for this rank's part, during a reduction."""
-    summed: int
-    """The running sum of a reduction, on its way to the host."""
+    gradients: PassingBytes
     scratch: int
     """The optimizer's temporaries."""
     saved: int
@@ -53,12 +50,11 @@ class Sizer:
         self._sizes: dict[Hashable, BucketSize] = {}
         self._moments: dict[int, int] = {}
 
-    def sizes(
-        self, buckets: Sequence[Sequence[nn.Parameter]], dp: int, shards: int, policy: Policy
-    ) -> list[BucketSize]:
-        """For the shard rank that owns the most. Cuts fall on rows, so the others own a little less."""
-        keys = [tuple(map(self._shapes.__getitem__, members)) for members in buckets]
-        examples, owned = dict(zip(keys, buckets, strict=True)), np.zeros(shards, np.int64)
+    def sizes(self, buckets: Sequence[Packed], dp: int, shards: int, policy: Policy) -> list[BucketSize]:
+        """For the shard rank that owns the most. In an uneven bucket the others own a little less."""
+        keys = [tuple(map(self._shapes.__getitem__, packed.parameters)) for packed in buckets]
+        examples = {key: packed.parameters for key, packed in zip(keys, buckets, strict=True)}
+        owned = np.zeros(shards, np.int64)
         for key, count in Counter(keys).items():
             if (key, shards) not in self._owned:
                 partition = Partition(list(map(Layout.of, examples[key])), LoneMesh.of(dp=dp, shards=shards))
@@ -77,7 +73,15 @@ class Sizer:
         groups = [self._sketch.groups[p] for p in members if p in self._sketch.groups]
         doubles = [Layout.of(p).attach(nn.Parameter(p.detach())) for p in members]
         disk = NoDisk() if policy.offload_dir else None
-        bucket = Bucket(doubles, mesh, policy, NoHost(META), disk, trainable=bool(groups), source=no_values)
+        bucket = Bucket(
+            Packed(doubles, None),
+            mesh,
+            policy,
+            NoHost(pins=policy.on_gpu),
+            disk,
+            trainable=bool(groups),
+            source=no_values,
+        )
         lasting, counted = Usage(), set()
         for _, kind, offloaded, tensor in bucket.holdings():
             if (storage := tensor.untyped_storage()) not in counted:
@@ -88,17 +92,14 @@ class Sizer:
         whole, owned = bucket.weights.full.nbytes, bucket.partition.owned_numel
         gathered = whole if policy.stage == 3 else 0
         if bucket.gradients is None:
-            return BucketSize(lasting, gathered, 0, 0, 0, 0, bucket.weights.master.nbytes)
+            return BucketSize(lasting, gathered, PassingBytes(), 0, bucket.weights.master.nbytes)
         layouts = bucket.partition.owned_layouts
         state = 4 * (sum(map(self._state_numel, layouts, groups)) + owned * self._lookahead)
         lasting["disk" if disk else "host" if policy.offload else "device", "optimizer"] += state
-        stays = bucket.gradients.lasting
         return BucketSize(
             lasting,
             gathered,
-            staged=0 if stays else whole,
-            received=(mesh.shard.size - 1) * owned * (4 if stays else policy.dtype.itemsize),
-            summed=4 * owned if policy.offload and not stays else 0,
+            bucket.gradients.passing_bytes(),
             scratch=4 * self._scratch_numel(layouts, members),
             saved=4 * owned + state,
         )

@@ -102,25 +102,40 @@ class Forecast:
     def num_shards(self) -> int:
         return self.sizes.dp // self.config.parallel.replicas if self.config.parallel.zero else 1
 
+    @property
+    def _keeps_whole_gradients(self) -> bool:
+        return self.policy.keeps_whole_gradients(self.sizes.dp, self.num_shards)
+
     @cached_property
     def footprints(self) -> list[Footprint]:
-        parallel, alone = self.config.parallel, self.num_shards == 1 and self.config.trainer.offload == "none"
-        widens = self.sketch.dtype != torch.float32 and ((parallel.zero < 2 and self.sizes.dp > 1) or alone)
-        defers = self.sizes.pp > 1 and parallel.schedule == "zero_bubble"
+        # Only a CPU needs a temporary to write a 16-bit product into an fp32 bucket.
+        widens = self.sketch.dtype != torch.float32 and self._keeps_whole_gradients and not self.policy.on_gpu
+        defers = self.sizes.pp > 1 and self.config.parallel.schedule == "zero_bubble"
         return self.sketch.footprints(Pass(self.sizes.micro_batch_size, widens and not defers, defers))
 
     @cached_property
     def memory(self) -> list[RankMemory]:
         return list(self.each_memory())
 
+    @cached_property
+    def policy(self) -> Policy:
+        parallel, trainer = self.config.parallel, self.config.trainer
+        return Policy(
+            parallel.zero,
+            self.sketch.dtype,
+            META,
+            trainer.offload != "none",
+            trainer.offload_params,
+            Path() if trainer.offload == "disk" else None,
+            parallel.bucket_limit,
+            planned_for=self.sizes.device,
+        )
+
     def each_memory(self) -> Iterator[RankMemory]:
-        parallel, trainer, on_cpu = self.config.parallel, self.config.trainer, self.sizes.device == "cpu"
-        folder = Path() if trainer.offload == "disk" else None
-        offloads = trainer.offload != "none"
-        policy = Policy(parallel.zero, self.sketch.dtype, META, offloads, trainer.offload_params, folder)
+        on_cpu = self.sizes.device == "cpu"
         for rank, share in enumerate(self.shares):
-            packing = share.packing(parallel.zero == 3, parallel.bucket_size)
-            buckets = self.sizer.sizes(packing.buckets, self.sizes.dp, self.num_shards, policy)
+            packing = share.packing(self.policy)
+            buckets = self.sizer.sizes(packing.buckets, self.sizes.dp, self.num_shards, self.policy)
             step = Step(
                 self.config,
                 self.sizes,
@@ -152,8 +167,9 @@ class Forecast:
         """The bytes that a rank sends in a step, by axis."""
         zero, passes, shards = self.config.parallel.zero, self.num_micro_batches, self.num_shards
         width, footprints, sent = self.sketch.dtype.itemsize, self.footprints, []
+        per_gradient = 4 if self._keeps_whole_gradients else self.policy.wire_dtype.itemsize * passes
         for share in self.shares:
-            gradients = share.trained_numel * (4 if zero < 2 else width * passes)
+            gradients = share.trained_numel * per_gradient
             weights = width * (2 * passes * share.numel if zero == 3 else share.trained_numel)
             by_axis = {
                 "shard": (gradients + weights) * (shards - 1) / shards

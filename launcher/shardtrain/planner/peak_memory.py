@@ -8,6 +8,7 @@ from itertools import accumulate
 from shardtrain.checkpoint.snapshot import COPY_BYTES
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
+from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.planner.buckets import BucketSize, Usage
 from shardtrain.planner.meta_model import Footprint, Sketch
 from shardtrain.planner.stages import Packing, Share, backlogs
@@ -34,6 +35,7 @@ class Step:
         usage = Usage({("device", "weights"): self.sketch.buffer_bytes})
         for bucket in self.buckets:
             usage.update(bucket.lasting)
+            usage["host", "buffers"] += bucket.gradients.host_staging * (self.num_micro_batches > 1)
         return usage
 
     def moments(self) -> Iterator[tuple[str, Usage]]:
@@ -44,7 +46,7 @@ class Step:
             "the backward pass",
             Usage({("device", "activations"): activations, ("device", "buffers"): buffers + links}),
         )
-        reduction = max(bucket.received for bucket in self.buckets)
+        reduction = max(bucket.gradients.sending for bucket in self.buckets)
         yield "the gradients' reduction", Usage({("device", "buffers"): reduction + links})
 
         update = Usage({("device", "buffers"): links})
@@ -101,8 +103,8 @@ class Step:
         first_use = {index: number for number in reversed(stage) for index in used[number]}
         by_arrival = self.config.parallel.zero < 3 or self._defers
         # In a pipeline, buckets that last are reduced only after the last pass.
-        reduces = self.sizes.pp == 1 or any(bucket.staged for bucket in buckets)
-        sums_in_place = self.sketch.dtype.itemsize == 4 and self.num_micro_batches == 1
+        reduces = self.sizes.pp == 1 or any(bucket.gradients.filling for bucket in buckets)
+        batches = [packed.batch for packed in self.packing.buckets]
 
         def gathered(number: int) -> int:
             """This block's weights and the next one's. Those outside any block stay all along."""
@@ -110,7 +112,9 @@ class Step:
             return sum(buckets[i].gathered for i in {i for n in blocks if n in stage for i in used[n]})
 
         filling: dict[int, int] = {}
-        under_way = downloading = 0
+        under_way = 0
+        sending: list[PassingBytes] = []
+        latest_batch = None
         for place, number in reversed(list(enumerate(stage))):
             during = kept[place] + footprints[place].peak + owed[-1] - owed[place + 1]
             after, weights, next_weights = kept[place], gathered(number), gathered(number - 1)
@@ -119,22 +123,25 @@ class Step:
             if self._defers:
                 yield during, weights
                 during, weights = owed[place + 1], 0
-            if not by_arrival:
-                filling |= {index: buckets[index].staged for index in used[number]}
+            # ZeRO-3 reduces a block's buckets as backward leaves it, and the others as each batch fills.
+            for batch in dict.fromkeys(batches[index] for index in reversed(used[number])):
+                members = [index for index in used[number] if batches[index] == batch]
+                filling |= {index: buckets[index].gradients.filling for index in members}
                 yield during, weights + sum(filling.values()) + under_way
-            for index in reversed(used[number]) if by_arrival else used[number]:
-                bucket, now = buckets[index], (during, weights) if by_arrival else (after, next_weights)
-                filling[index] = bucket.staged
-                yield now[0], now[1] + sum(filling.values()) + under_way
-                if first_use[index] == number and reduces:
-                    # Starting a reduction moves each older one a step on.
-                    summed = 0 if sums_in_place else bucket.summed
-                    under_way = filling.pop(index) + bucket.received + summed + downloading
-                    downloading = bucket.summed and (summed or bucket.staged)
-                    yield (
-                        after if index == used[number][0] else now[0],
-                        now[1] + sum(filling.values()) + under_way,
-                    )
+                activations, held = (during, weights) if by_arrival else (after, next_weights)
+                for index in (index for index in members if reduces and first_use[index] == number):
+                    if batch != latest_batch:
+                        summing = max((older.summing for older in sending), default=0)
+                        yield activations, held + sum(filling.values()) + under_way + summing
+                        under_way, sending = sum(older.downloading for older in sending), []
+                    latest_batch = batch
+                    sending.append(buckets[index].gradients)
+                    under_way += sending[-1].sending
+                    del filling[index]
+                if used[number][0] in members:
+                    activations = after
+                yield activations, held + sum(filling.values()) + under_way
+        yield 0, sum(filling.values()) + under_way + max((last.summing for last in sending), default=0)
 
 
 def boundaries(share: Share, footprints: Sequence[Footprint]) -> Iterator[int]:

@@ -9,7 +9,8 @@ from torch import nn
 
 from shardtrain.core.layout import Layout
 from shardtrain.parallel.pipeline.split import balance
-from shardtrain.parallel.zero.partition import pack
+from shardtrain.parallel.zero.packing import Packed, pack
+from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.meta_model import Sketch
 from shardtrain.planner.stand_ins import all_reduced
 
@@ -18,7 +19,7 @@ _balance = cache(balance)
 
 @dataclass(frozen=True)
 class Packing:
-    buckets: list[list[nn.Parameter]]
+    buckets: list[Packed]
     of_block: dict[int, list[int]]
     """The buckets that each block uses, in order."""
 
@@ -27,21 +28,23 @@ class Share:
     """One pipeline rank's part of a Sketch."""
 
     def __init__(
-        self, sketch: Sketch, stages: Sequence[range], holders: dict[nn.Parameter, set[int]]
+        self,
+        sketch: Sketch,
+        all_stages: Sequence[range],
+        rank: int,
+        pp: int,
+        holders: dict[nn.Parameter, set[int]],
     ) -> None:
-        self.stages = stages
-        self.numbers = [number for stage in stages for number in stage]
+        self._all_stages, self.stages = all_stages, all_stages[rank::pp]
+        self.numbers = [number for stage in self.stages for number in stage]
         self._sketch, self._holders = sketch, holders
-        self._homes: dict[nn.Parameter, list[int]] = defaultdict(list)
-        for number in self.numbers:
-            for parameter in sketch.blocks[number].parameters:
-                self._homes[parameter].append(number)
+        self._held = {parameter for number in self.numbers for parameter in sketch.blocks[number].parameters}
         self.cost = sum(sketch.blocks[number].cost for number in self.numbers)
-        self.numel = sum(parameter.numel() for parameter in self._homes)
-        self._trained = [parameter for parameter in self._homes if parameter in sketch.groups]
+        self.numel = sum(parameter.numel() for parameter in self._held)
+        self._trained = [parameter for parameter in self._held if parameter in sketch.groups]
         self.trained_numel = sum(parameter.numel() for parameter in self._trained)
         self.joined_bytes = sum(4 * Layout.of(p).numel for p in self._trained if p in sketch.joined)
-        self._packings: dict[tuple[bool, int], Packing] = {}
+        self._packings: dict[Policy, Packing] = {}
 
     @cached_property
     def tied_bytes(self) -> float:
@@ -54,24 +57,17 @@ class Share:
         pairs = ((p, axis) for p in self._trained for axis in Layout.of(p).partial_over)
         return sum(all_reduced(4 * p.numel(), axis.size) for p, axis in pairs)
 
-    def packing(self, by_block: bool, bucket_size: int) -> Packing:
-        """As the store packs: a bucket stays within a stage, and for ZeRO-3 within a block."""
-        if (by_block, bucket_size) not in self._packings:
-            stage_of = {number: stage.start for stage in self.stages for number in stage}
-
-            def kind(parameter: nn.Parameter) -> tuple[object, ...]:
-                homes = self._homes[parameter]
-                units = frozenset(homes if by_block else map(stage_of.__getitem__, homes))
-                sums = Layout.of(parameter).partial_over, frozenset(self._holders[parameter])
-                return parameter in self._sketch.groups, sums, units
-
-            buckets = pack((p for p in self._sketch.parameters if p in self._homes), kind, bucket_size)
-            index = {parameter: i for i, members in enumerate(buckets) for parameter in members}
-            of_block = {
-                n: sorted({index[p] for p in self._sketch.blocks[n].parameters}) for n in self.numbers
-            }
-            self._packings[by_block, bucket_size] = Packing(buckets, of_block)
-        return self._packings[by_block, bucket_size]
+    def packing(self, policy: Policy) -> Packing:
+        if policy not in self._packings:
+            sketch, blocks = self._sketch, [block.parameters for block in self._sketch.blocks]
+            # Other ranks' stages are listed too, which sets apart the weights that are tied to them.
+            roots = [[p for number in stage for p in blocks[number]] for stage in self._all_stages]
+            held = [parameter for parameter in sketch.parameters if parameter in self._held]
+            buckets = pack(held, sketch.groups, roots, blocks[1:-1] if sketch.runs_whole else blocks, policy)
+            index = {parameter: i for i, packed in enumerate(buckets) for parameter in packed.parameters}
+            of_block = {number: sorted({index[p] for p in blocks[number]}) for number in self.numbers}
+            self._packings[policy] = Packing(buckets, of_block)
+        return self._packings[policy]
 
 
 def deal(sketch: Sketch, pp: int, virtual_stages: int) -> list[Share]:
@@ -80,7 +76,7 @@ def deal(sketch: Sketch, pp: int, virtual_stages: int) -> list[Share]:
     for stage, numbers in enumerate(stages):
         for parameter in (p for number in numbers for p in sketch.blocks[number].parameters):
             holders[parameter].add(stage % pp)
-    return [Share(sketch, stages[rank::pp], holders) for rank in range(pp)]
+    return [Share(sketch, stages, rank, pp, holders) for rank in range(pp)]
 
 
 def backlogs(

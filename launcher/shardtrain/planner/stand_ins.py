@@ -11,8 +11,8 @@ from torch import nn
 
 from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.streams import HostLink
-from shardtrain.parallel.zero.disk_offload import Spill
+from shardtrain.core.streams import HostLink, pinned_bytes
+from shardtrain.parallel.zero.disk_offload import DiskOffload
 
 META = torch.device("meta")
 
@@ -38,11 +38,11 @@ class CountingAxis(Axis):
     def start_gather_in_place(self, flat: torch.Tensor, cuts: Sequence[int]) -> Pending:
         return self._count((cuts[self.rank + 1] - cuts[self.rank]) * flat.itemsize * (self.size - 1))
 
-    def start_exchange(
+    def start_reduce_scatter(
         self, flat: torch.Tensor, cuts: Sequence[int]
     ) -> tuple[torch.Tensor, torch.Tensor, Pending]:
         own = flat[cuts[self.rank] : cuts[self.rank + 1]]
-        return own, flat.new_empty(self.size - 1, own.numel()), self._count(flat.nbytes - own.nbytes)
+        return own, flat.new_empty(0, own.numel()), self._count(flat.nbytes - own.nbytes)
 
     def _count(self, num_bytes: float) -> Pending:
         self.tally.update(bytes=round(num_bytes), collectives=1)
@@ -62,11 +62,16 @@ class LoneMesh(Mesh):
 
 
 class NoHost(HostLink):
+    def __init__(self, *, pins: bool) -> None:
+        super().__init__(META)
+        self._pins = pins
+
     def host_zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(numel, dtype=dtype, device=META)
+        taken = pinned_bytes(numel * dtype.itemsize) // dtype.itemsize if self._pins else numel
+        return torch.empty(taken, dtype=dtype, device=META)[:numel]
 
 
-class NoDisk(Spill):
+class NoDisk(DiskOffload):
     def __init__(self) -> None:
         self._storages: list[torch.UntypedStorage] = []
 

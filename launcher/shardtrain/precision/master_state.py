@@ -18,6 +18,7 @@ from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.memory import MemoryUsage
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.parallel.zero.store import Store, is_trained_elsewhere
+from shardtrain.precision.resharding import check_coverage, join_rows
 from shardtrain.precision.scaler import LossScaler
 from shardtrain.precision.updater import Updater
 
@@ -80,21 +81,20 @@ class MasterState:
         """Pass two, bucket by bucket, so that each one's copies and gather overlap the update of the next."""
         self.store.prepare_update()
         self.follow_edited_weights()
-        buckets, spill = [bucket for bucket in self.store.buckets if bucket.shards], self.store.spill
+        buckets, disk = [bucket for bucket in self.store.buckets if bucket.shards], self.store.disk
         batches = [[shard for shard in bucket.shards if shard in used] for bucket in buckets]
         streaming = (
-            spill.streaming([b.partition for b in buckets]) if spill else nullcontext(lambda index: None)
+            disk.streaming([b.partition for b in buckets]) if disk else nullcontext(lambda index: None)
         )
         with streaming as write_back:
 
             def publish(index: int) -> None:
-                buckets[index].weights.publish()
-                self._spill_state(buckets[index])
+                self.store.publish(buckets[index])
+                self._move_state_to_disk(buckets[index])
                 write_back(index)
 
             self._updater.step(batches, scaling, publish)
-        for bucket in buckets:
-            bucket.weights.wait()
+        self.store.end_update()
 
     def follow_edited_weights(self) -> None:
         """Takes into the masters what the user wrote into the model, as `model.load_state_dict` does."""
@@ -120,9 +120,7 @@ class MasterState:
             if tensor.ndim
         )
         holdings = chain(*(bucket.holdings() for bucket in self.store.buckets), state)
-        return MemoryUsage.count(
-            holdings, self.store.spill.holds if self.store.spill else lambda tensor: False
-        )
+        return MemoryUsage.count(holdings, self.store.disk.holds if self.store.disk else lambda tensor: False)
 
     def whole_weights(self) -> dict[str, torch.Tensor]:
         self.follow_edited_weights()
@@ -183,15 +181,27 @@ class MasterState:
                 "If a newer shardtrain saved it, upgrade."
             )
         groups = self._optimizer.param_groups
-        if state["spans"] != self._spans() or len(state["param_groups"]) != len(groups):
+        shapes = {key: list(Layout.of(master).shape) for key, master in self._weights().items()}
+        if {key: state["shapes"][key] for key in state["spans"]} != shapes or len(
+            state["param_groups"]
+        ) != len(groups):
             raise Refusal(
-                "This state was saved for other parameters, groups or shards. Load it on the rank that "
-                "saved it, with the same model, process group size, zero and bucket_size."
+                "This state was saved for other parameters or groups. Load it with the same model and "
+                "the same parameter groups."
             )
+        # Another bucket size or an earlier release cuts the same tensors in other places.
+        shard_axis = self.store.mesh.shard
+        spans_by_rank = shard_axis.all_gather_objects((state["spans"], self._spans()))
+        is_recut = any(saved != ours for saved, ours in spans_by_rank)
+        if is_recut:
+            check_coverage([saved for saved, _ in spans_by_rank], state["shapes"])
 
         def fill(tensors: dict[str, torch.Tensor]) -> None:
             for key, tensor in tensors.items():
-                tensor.copy_(state["tensors"][key])
+                saved = state["tensors"][key]
+                if is_recut and tensor.ndim:
+                    saved = Layout.of(tensor).take(join_rows(saved, state["shapes"][key], shard_axis))
+                tensor.copy_(saved)
 
         entries = {key: (shape, state["tensors"][key].dtype) for key, shape in state["shapes"].items()}
         self.restore(entries, state["counters"], fill)
@@ -220,13 +230,13 @@ class MasterState:
             group["params"] = [shards[p].master if p in shards else p for p in group["params"]]
         for bucket in dict.fromkeys(map(self.store.bucket_of, new)):
             self._updater.add(bucket.shards)
-            self._spill_state(bucket)
+            self._move_state_to_disk(bucket)
 
-    def _spill_state(self, bucket: Bucket) -> None:
+    def _move_state_to_disk(self, bucket: Bucket) -> None:
         """Also after an update, when a torch optimizer first makes its state."""
-        if self.store.spill is not None:
+        if self.store.disk is not None:
             state = [tensor for shard in bucket.shards for tensor in self._updater.state(shard).values()]
-            self.store.spill.move(bucket.partition, state)
+            self.store.disk.move(bucket.partition, state)
 
 
 def _stamp(parameter: nn.Parameter) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.parallel.placement import Placement
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.memory import MemoryUsage
+from shardtrain.parallel.zero.packing import DEFAULT_BUCKET_SIZE
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.precision.master_state import MasterState
 from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
@@ -45,7 +46,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         offload: str = "none",
         offload_params: bool = False,
         offload_dir: str | Path | None = None,
-        bucket_size: int = Policy.bucket_size,
+        bucket_size: int | None = DEFAULT_BUCKET_SIZE,
         max_norm: float | None = None,
         norm_type: float | str = 2.0,
         clip_value: float | None = None,

@@ -153,7 +153,7 @@ def _sharded_optimizer(
         offload_dir=config.trainer.offload_dir or request.run_dir
         if config.trainer.offload == "disk"
         else None,
-        bucket_size=config.parallel.bucket_size,
+        bucket_size=config.parallel.bucket_limit,
         max_norm=config.clip.max_norm,
         norm_type=config.clip.norm_type,
         clip_value=config.clip.value,

@@ -29,9 +29,10 @@ def join(x: torch.Tensor, axis: Axis) -> torch.Tensor:
 
 def add_up_and_cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     parts = torch.stack(x.chunk(axis.size, SEQUENCE_DIM))
-    own, others, pending = axis.start_exchange(parts.view(-1), range(0, parts.numel() + 1, parts[0].numel()))
+    cuts = range(0, parts.numel() + 1, parts[0].numel())
+    own, rows, pending = axis.start_reduce_scatter(parts.view(-1), cuts)
     pending.wait()
-    return (own + others.sum(0)).view_as(parts[0])
+    return (own + rows.sum(0) if len(rows) else own.clone()).view_as(parts[0])
 
 
 class _Pair(torch.autograd.Function):

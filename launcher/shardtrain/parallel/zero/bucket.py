@@ -1,17 +1,18 @@
 """A run of parameters that are stored, reduced and gathered as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
 
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import rebind
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
-from shardtrain.parallel.zero.disk_offload import Spill
+from shardtrain.parallel.zero.disk_offload import DiskOffload
 from shardtrain.parallel.zero.gradients import Gradients
+from shardtrain.parallel.zero.guarded import Guarded
+from shardtrain.parallel.zero.packing import Packed
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.parallel.zero.weights import Weights
@@ -22,20 +23,20 @@ class Bucket:
 
     def __init__(
         self,
-        parameters: Sequence[nn.Parameter],
+        packed: Packed,
         mesh: Mesh,
         policy: Policy,
         link: HostLink,
-        spill: Spill | None,
+        disk: DiskOffload | None,
         *,
         trainable: bool,
         source: WeightSource | None,
     ) -> None:
-        self.parameters = parameters
-        self._policy = policy
+        self.parameters = parameters = packed.parameters
+        self._policy, self._classes = policy, [type(parameter) for parameter in parameters]
         self.partition = partition = Partition([Layout.of(parameter) for parameter in parameters], mesh)
-        self.weights = Weights(partition, mesh.shard, policy, link, spill, trainable)
-        self.gradients = Gradients(partition, mesh, policy, link) if trainable else None
+        self.weights = Weights(partition, mesh.shard, policy, link, disk, trainable)
+        self.gradients = Gradients(partition, packed.batch, mesh, policy, link) if trainable else None
         masters = partition.owned_views(self.weights.master)
         self.masters = [layout.attach(m) for layout, m in zip(partition.owned_layouts, masters, strict=True)]
         self.shards = [] if self.gradients is None else self._make_shards(self.gradients)
@@ -56,8 +57,25 @@ class Bucket:
         """Makes the working weights follow masters that were set from outside."""
         if self.weights.master is not self.weights.updated:
             self.weights.updated.copy_(self.weights.master)
-        self.weights.publish()
+        self.weights.upload()
+        if self._policy.stage < 3:
+            self.weights.start_gather()
         self.weights.wait()
+
+    @property
+    def is_guarded(self) -> bool:
+        return isinstance(self.parameters[0], Guarded)
+
+    def guard(self, on_use: Callable[[], None]) -> None:
+        """Until `unguard`, reading one of the parameters first calls `on_use`."""
+        for parameter in self.parameters:
+            parameter.__dict__["on_use"] = on_use
+            parameter.__class__ = Guarded
+
+    def unguard(self) -> None:
+        if self.is_guarded:
+            for parameter, original in zip(self.parameters, self._classes, strict=True):
+                parameter.__class__ = original
 
     def holdings(self) -> Iterator[tuple[str, str, bool, torch.Tensor]]:
         """(parameter name, kind, whether offloaded, tensor) for all that lasts between steps."""

@@ -59,7 +59,7 @@ class _File:
         os.fsync(self._file.fileno())
 
 
-class Spill:
+class DiskOffload:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[Hashable, _File] = {}
@@ -139,8 +139,8 @@ class Spill:
                 file.unmap()
 
 
-def _sweep(reference: "weakref.ref[Spill]") -> None:
-    while (spill := reference()) is not None:
-        spill.sweep()
-        del spill
+def _sweep(reference: "weakref.ref[DiskOffload]") -> None:
+    while (disk := reference()) is not None:
+        disk.sweep()
+        del disk
         time.sleep(_IDLE_SWEEP_SECONDS)

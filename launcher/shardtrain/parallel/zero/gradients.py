@@ -1,7 +1,8 @@
 """The gradients of one bucket, from the backward pass to the owner's fp32 shard."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -9,7 +10,7 @@ from shardtrain import ops
 from shardtrain.core import scratch
 from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.streams import HostLink, Transfer
+from shardtrain.core.streams import HostLink, Transfer, pinned_bytes
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
 
@@ -24,21 +25,37 @@ class Measure:
     scaling: ops.GradScaling
 
 
+class PassingBytes(NamedTuple):
+    """What one bucket's gradients hold besides their lasting buffers, at each stage of their way."""
+
+    filling: int = 0
+    sending: int = 0
+    """From the start of the reduction until the next batch of buckets begins its own."""
+    summing: int = 0
+    """For a moment at the end of that."""
+    downloading: int = 0
+    """For one more batch."""
+    host_staging: int = 0
+    """For good, if a step has several backward passes."""
+
+
 class Gradients:
     """Below stage 2, gradients gather in a lasting fp32 buffer that is reduced once a step.
 
-    From stage 2 on, each backward pass fills a buffer in the working precision, which is reduced into
-    the owner's fp32 shard and freed.
+    From stage 2 on, each backward pass fills a buffer of its own, which is reduced into the owner's fp32
+    shard and freed. With offload that shard is on the host, and the passes' results are added up there.
     """
 
-    def __init__(self, partition: Partition, mesh: Mesh, policy: Policy, link: HostLink) -> None:
+    def __init__(
+        self, partition: Partition, batch: Hashable, mesh: Mesh, policy: Policy, link: HostLink
+    ) -> None:
+        self.batch = batch
+        self._download = Transfer()
         self._partition, self._shard_axis, self._policy, self._link = partition, mesh.shard, policy, link
         self._sum_axes = [
             axis for axis in (mesh.replica, *partition.layouts[0].partial_over) if axis.size > 1
         ]
-        # A lone rank has no traffic to save: it keeps gradients where the optimizer is, whatever the stage.
-        self.lasting = policy.stage < 2 and mesh.data.size > 1
-        self.lasting |= mesh.shard.size == 1 and not policy.offload
+        self.lasting = policy.keeps_whole_gradients(mesh.data.size, mesh.shard.size)
         self.full = torch.zeros(partition.numel, device=policy.device) if self.lasting else None
         if policy.offload:
             self.owned = link.host_zeros(partition.owned_numel, torch.float32)
@@ -50,6 +67,7 @@ class Gradients:
 
     def clear(self) -> None:
         """Forgets all gradients. The first write replaces old values, which saves a pass of zeroing."""
+        self.finish_download()
         self.complete = False
         self.measured: tuple[Measure, torch.Tensor] | None = None
         self._written: set[int] = set()
@@ -84,33 +102,63 @@ class Gradients:
         `exchange` takes in what the shard ranks have collected. `final` completes the sum over all axes.
         """
         self.reopen()
+        sum_axes = self._sum_axes if final else []
+        total = None
         if exchange:
-            own, others, pending = self._shard_axis.start_exchange(self._take_buffer(), self._partition.cuts)
-            total, upload = self._running_total(own)
-            yield
+            own, rows, pending = self._shard_axis.start_reduce_scatter(
+                self._take_buffer(), self._partition.cuts
+            )
+            if self._shard_axis.size > 1:
+                yield
             pending.wait()
-            upload.wait()
-            self._add(own, others, total)
-            del own, others, pending
-        else:
-            total, upload = self._running_total(None)
-            upload.wait()
+            total = self._add_up(own, rows)
+            del own, rows, pending
+        # With offload, the sum of the earlier passes is on the host, and `total` holds only this one's.
+        adds_on_host = self._policy.offload and self._owned_has_sum and not self.lasting
+        if adds_on_host and sum_axes:
+            total, adds_on_host = self._bring_back(total), False
+        elif total is None and not adds_on_host:
+            total = self._new_total() if self._policy.offload else self.owned
             if not self._owned_has_sum:
                 total.zero_()
         self._owned_has_sum = True
-        if final:
-            for axis in self._sum_axes:
-                pending = axis.start_all_reduce(total)
-                yield
-                pending.wait()
-            self.complete = True
-        if self._policy.offload:
-            if final and measure is not None:
-                record = ops.measure(self.counted(total), measure.norm_type, measure.scaling, total.device)
-                self.measured = measure, record
-            download = self._link.copy(self.owned, total)
+        for axis in sum_axes:
+            assert total is not None
+            pending = axis.start_all_reduce(total)
             yield
-            download.finish()
+            pending.wait()
+        self.complete = final
+        if not self._policy.offload or total is None:
+            return
+        if final and measure is not None and not adds_on_host:
+            record = ops.measure(self.counted(total), measure.norm_type, measure.scaling, total.device)
+            self.measured = measure, record
+        if self._download.host_work is not None:
+            self.finish_download()  # It began a whole pass ago, so the device has plenty to do meanwhile.
+        self._download = (self._link.add if adds_on_host else self._link.copy)(self.owned, total)
+        if self._download.event is not None:
+            yield
+        self._download.wait()
+
+    def finish_download(self) -> None:
+        """Returns once the host may use `owned`."""
+        self._download.finish()
+
+    def passing_bytes(self) -> PassingBytes:
+        """For the planner. It mirrors `reduce`, and a test holds it to what the allocator records."""
+        policy, peers, owned = self._policy, self._shard_axis.size - 1, self._partition.owned_numel
+        width = 4 if self.lasting else policy.wire_dtype.itemsize
+        rows = 0 if policy.on_gpu else peers * owned * width
+        if self.lasting:
+            return PassingBytes(sending=rows)
+        filled, downloads = self._partition.numel * width, policy.offload and policy.on_gpu
+        return PassingBytes(
+            filling=filled,
+            sending=filled + rows if peers or downloads else 0,
+            summing=4 * owned if policy.offload and width < 4 else 0,
+            downloading=filled if peers and downloads else 0,
+            host_staging=pinned_bytes(4 * owned) if downloads else 0,
+        )
 
     def counted(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """The parts of an owned range that statistics count."""
@@ -119,7 +167,7 @@ class Gradients:
 
     def _buffer(self) -> torch.Tensor:
         if self.full is None:
-            self.full = scratch.empty([self._partition.numel], self._policy.dtype, self._policy.device)
+            self.full = scratch.empty([self._partition.numel], self._policy.wire_dtype, self._policy.device)
         return self.full
 
     def _take_buffer(self) -> torch.Tensor:
@@ -130,20 +178,27 @@ class Gradients:
             self.full, self._written = None, set()
         return full
 
-    def _running_total(self, own: torch.Tensor | None) -> tuple[torch.Tensor, Transfer]:
-        """Where on the device the sum is formed. `own` is this rank's part of what it collected."""
-        only_passes_through = self._policy.offload and not self._owned_has_sum
-        if own is not None and (self.lasting or (only_passes_through and own.dtype == torch.float32)):
-            return own, Transfer()
-        if not self._policy.offload:
-            return self.owned, Transfer()
-        total = scratch.empty(self.owned.shape, torch.float32, self._policy.device)
-        return total, self._link.copy(total, self.owned) if self._owned_has_sum else Transfer()
+    def _new_total(self) -> torch.Tensor:
+        return scratch.empty(self.owned.shape, torch.float32, self._policy.device)
 
-    def _add(self, own: torch.Tensor, others: torch.Tensor, total: torch.Tensor) -> None:
-        if total is not own:
+    def _add_up(self, own: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Completes a reduce-scatter in fp32 on the device, and returns where it put the sum."""
+        total = own
+        if not self.lasting and not self._policy.offload:
+            total = self.owned
             Dense(own).write(total, add=self._owned_has_sum)
-        if len(others) > _MAX_ROWS_ADDED_SINGLY:
-            others = others.sum(0, keepdim=True, dtype=torch.float32)
-        for row in others:
+        elif own.dtype != torch.float32:
+            total = self._new_total().copy_(own)
+        if len(rows) > _MAX_ROWS_ADDED_SINGLY:
+            rows = rows.sum(0, keepdim=True, dtype=torch.float32)
+        for row in rows:
             Dense(row).write(total, add=True)
+        return total
+
+    def _bring_back(self, addend: torch.Tensor | None) -> torch.Tensor:
+        """Uploads the host's sum, once a step, when it must still be added to those of other ranks."""
+        if self._download.host_work is not None:
+            self.finish_download()
+        total = self._new_total()
+        self._link.copy(total, self.owned).wait()
+        return total if addend is None else total.add_(addend)

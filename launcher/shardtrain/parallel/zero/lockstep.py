@@ -15,8 +15,8 @@ class Lockstep:
     On an axis of one rank it just runs the operation, which suits paths known to be the same.
     """
 
-    def __init__(self, axis: Axis, device: torch.device) -> None:
-        self._axis, self._device = axis, device
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
         self._operations: list[Callable[[], None]] = []
 
     def add(self, operation: Callable[[], None]) -> Callable[[], object]:
@@ -33,7 +33,8 @@ class Lockstep:
     def _round(self, ticket: int) -> bool:
         tickets = [ticket]
         if self._axis.size > 1:
-            tickets = self._axis.all_gather(torch.tensor(ticket, device=self._device)).tolist()
+            # On the host, so that asking does not wait for the work that a GPU has queued.
+            tickets = self._axis.all_gather(torch.tensor(ticket, device="cpu")).tolist()
         needed = sorted(set(tickets) - {_NOTHING})
         for number in needed:
             self._operations[number]()

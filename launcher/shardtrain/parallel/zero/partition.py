@@ -1,51 +1,45 @@
 """The geometry of flat buckets. Nothing here allocates."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from shardtrain.core.layout import Layout
 from shardtrain.core.mesh import Mesh
 
 # Matmul kernels want their operands on 128-byte boundaries.
 _ALIGNMENT = 64
+# The share of a bucket that may be padding, to make its shards equal.
+_MOST_PADDING = 1 / 16
 
 
-def pack(
-    parameters: Iterable[nn.Parameter], kind: Callable[[nn.Parameter], Hashable], bucket_size: int
-) -> list[list[nn.Parameter]]:
-    """Fills buckets in order, each with parameters of one kind.
-
-    Sizes are logical ones, so that all the ranks of a tensor group form the same buckets.
-    """
-    buckets: list[list[nn.Parameter]] = []
-    filling: dict[Hashable, tuple[list[nn.Parameter], int]] = {}
-    for parameter in parameters:
-        key, size = kind(parameter), Layout.of(parameter).numel
-        bucket, used = filling.get(key, ([], 0))
-        if not bucket or used + size > bucket_size:
-            bucket, used = [], 0
-            buckets.append(bucket)
-        bucket.append(parameter)
-        filling[key] = bucket, used + size
-    return buckets
+def row_size(shape: Sequence[int]) -> int:
+    return max(math.prod(shape[1:]), 1)
 
 
 class Partition:
-    """Lays tensors end to end, and cuts the result between the shard ranks on row boundaries."""
+    """Lays tensors end to end, and cuts the result between the shard ranks on row boundaries.
+
+    NCCL's fastest collectives need equal shards. A bucket with too few rows for that gets uneven ones.
+    """
 
     def __init__(self, layouts: Sequence[Layout], mesh: Mesh) -> None:
-        self.layouts = layouts
-        self._starts: list[int] = []
-        self.numel = 0
-        for layout in layouts:
-            self._starts.append(-(-self.numel // _ALIGNMENT) * _ALIGNMENT)
-            self.numel = self._starts[-1] + layout.local_numel
-        inner = (self._nearest_row(self.numel * r // mesh.shard.size) for r in range(1, mesh.shard.size))
-        self.cuts = [0, *inner, self.numel]
+        self.layouts, shards = layouts, mesh.shard.size
+        self._row_sizes = [row_size(layout.local_shape) for layout in layouts]
+        # If a tensor's start and the length of a shard are both multiples of its row, no cut splits a row.
+        alignments = [math.lcm(size, _ALIGNMENT) for size in self._row_sizes]
+        even_starts, even_end = _lay_out(layouts, alignments)
+        shard_size = _round_up(-(-even_end // shards), math.lcm(*alignments))
+        self._starts, self.numel = _lay_out(layouts, [_ALIGNMENT] * len(layouts))
+        if shards > 1 and shards * shard_size <= (1 + _MOST_PADDING) * self.numel:
+            self._starts, self.numel = even_starts, shards * shard_size
+            self.cuts = [rank * shard_size for rank in range(shards + 1)]
+        else:
+            inner = (self._nearest_row(self.numel * rank // shards) for rank in range(1, shards))
+            self.cuts = [0, *inner, self.numel]
         self.owned = slice(*self.cuts[mesh.shard.rank : mesh.shard.rank + 2])
         self.owned_numel = self.owned.stop - self.owned.start
         self.owned_rows = [
@@ -73,13 +67,24 @@ class Partition:
             for layout, start in zip(self.owned_layouts, self._starts, strict=True)
         ]
 
-    def _row_size(self, index: int) -> int:
-        return torch.Size(self.layouts[index].local_shape[1:]).numel()
-
     def _row_at(self, index: int, position: int) -> int:
-        row = round((position - self._starts[index]) / max(self._row_size(index), 1))
+        row = round((position - self._starts[index]) / self._row_sizes[index])
         return min(max(row, 0), self.layouts[index].local_shape[0])
 
     def _nearest_row(self, position: int) -> int:
         index = bisect_right(self._starts, position) - 1
-        return self._starts[index] + self._row_at(index, position) * self._row_size(index)
+        rows_before = self._row_at(index, position) * self._row_sizes[index]
+        return self._starts[index] + min(rows_before, self.layouts[index].local_numel)
+
+
+def _lay_out(layouts: Sequence[Layout], alignments: Sequence[int]) -> tuple[list[int], int]:
+    """Where each tensor starts, and where the last one ends."""
+    starts, end = [], 0
+    for layout, alignment in zip(layouts, alignments, strict=True):
+        starts.append(_round_up(end, alignment))
+        end = starts[-1] + layout.local_numel
+    return starts, end
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -16,5 +16,24 @@ class Policy:
     offload_params: bool = False
     offload_dir: Path | None = None
     """With offload, moves the masters and the optimizer's state on to files in this folder."""
-    bucket_size: int = 2**23
-    """Elements in a bucket. A larger parameter gets one to itself."""
+    bucket_size: int | None = None
+    """The most elements in a bucket. With None, buckets follow the model's blocks."""
+    planned_for: str | None = None
+    """The kind of device that the meta device stands for, when the planner asks for sizes."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return (self.planned_for or self.device.type) != "cpu"
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        """Of gradients on their way to their owners, whose sum must be formed in fp32.
+
+        NCCL adds as it sends, so it needs fp32. With gloo the owner adds, and can widen them itself.
+        """
+        return torch.float32 if self.on_gpu else self.dtype
+
+    def keeps_whole_gradients(self, num_data_ranks: int, num_shards: int) -> bool:
+        """Whether gradients add up in a lasting fp32 buffer, which is reduced once a step."""
+        # A lone rank has no traffic to save, so at any stage it keeps gradients where the optimizer is.
+        return (self.stage < 2 and num_data_ranks > 1) or (num_shards == 1 and not self.offload)

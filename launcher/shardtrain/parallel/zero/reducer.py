@@ -1,6 +1,6 @@
 """Decides when each bucket's gradients are reduced, and keeps reductions moving during backward."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,7 +22,7 @@ class _Pass:
 
 
 class Reducer:
-    """Buckets go in a fixed order, last first, so ranks agree even if a gradient never comes on one."""
+    """Reduces in a fixed order, last first, so collectives match when a rank leaves a parameter unused."""
 
     def __init__(self, lockstep: Lockstep) -> None:
         self.measure: Measure | None = None
@@ -31,6 +31,7 @@ class Reducer:
         self._requests: dict[Gradients, Callable[[], object]] = {}
         self._under_way: dict[Gradients, Iterator[None]] = {}
         self._pass: _Pass | None = None
+        self._latest_batch: Hashable = None
 
     @property
     def is_open(self) -> bool:
@@ -96,6 +97,8 @@ class Reducer:
             if not gradients.complete:
                 self._start(gradients, exchange=gradients.lasting, final=True)
         self._settle()
+        for gradients in self._requests:
+            gradients.finish_download()
 
     def _reduce(self, gradients: Gradients) -> None:
         assert self._pass is not None
@@ -106,14 +109,18 @@ class Reducer:
         self._start(gradients, exchange=True, final=self._pass.final)
 
     def _start(self, gradients: Gradients, *, exchange: bool, final: bool) -> None:
-        # Each older reduction moves one step on, which bounds the buffers that are alive at once.
+        # Older reductions move one step on, which bounds the buffers that are alive at once. They do so
+        # only when a new batch begins, so that a batch's worth of computation lies behind each step.
+        if gradients.batch != self._latest_batch:
+            self._advance()
+        self._latest_batch = gradients.batch
         self._under_way[gradients] = gradients.reduce(exchange=exchange, final=final, measure=self.measure)
-        self._advance()
+        self._advance([gradients])
 
-    def _advance(self) -> None:
+    def _advance(self, chosen: Sequence[Gradients] = ()) -> None:
         with phase("reducing gradients"):
-            for gradients, steps in list(self._under_way.items()):
-                if next(steps, StopIteration) is StopIteration:
+            for gradients in chosen or list(self._under_way):
+                if next(self._under_way[gradients], StopIteration) is StopIteration:
                     del self._under_way[gradients]
 
     def _settle(self) -> None:

@@ -20,12 +20,13 @@ from shardtrain.core.mesh import Mesh
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
 from shardtrain.parallel.zero.bucket import Bucket
-from shardtrain.parallel.zero.disk_offload import Spill
+from shardtrain.parallel.zero.disk_offload import DiskOffload
 from shardtrain.parallel.zero.gatherer import Gatherer
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.lockstep import Lockstep
-from shardtrain.parallel.zero.partition import pack
+from shardtrain.parallel.zero.packing import pack
 from shardtrain.parallel.zero.policy import Policy
+from shardtrain.parallel.zero.publisher import Publisher
 from shardtrain.parallel.zero.reducer import Reducer
 
 _OWNERS: Any = WeakIdKeyDictionary()
@@ -43,9 +44,11 @@ class Structure:
     roots: Sequence[nn.Module] = ()
     """What a forward pass calls: the model, or each of this rank's pipeline stages."""
     blocks: Sequence[nn.Module] = ()
-    """What ZeRO-3 gathers at a time."""
+    """What buckets follow, and what ZeRO-3 gathers at a time."""
     same_path: bool = False
     """Every data rank calls the same blocks in the same order, so ZeRO-3 need not check."""
+    in_own_loop: bool = False
+    """The user's loop may read weights on one rank alone, so no gather may outlast a step."""
 
 
 class Store:
@@ -72,14 +75,19 @@ class Store:
         """A newer store has taken over a parameter that this one trained."""
         self._link = HostLink(policy.device)
         self._discarding = False
-        self.spill = None if policy.offload_dir is None else Spill(policy.offload_dir)
+        self.disk = None if policy.offload_dir is None else DiskOffload(policy.offload_dir)
 
         may_diverge = policy.stage == 3 and not structure.same_path
-        self._lockstep = Lockstep(mesh.data if may_diverge else Axis(), policy.device)
+        self._lockstep = Lockstep(mesh.data if may_diverge else Axis())
         self.reducer = Reducer(self._lockstep)
-        self._units = [*structure.roots, *(structure.blocks if policy.stage == 3 else ())]
+        self._structure = structure
         self.add(parameters, trainable, source)
-        self._gatherer = self._make_gatherer(structure) if policy.stage == 3 else None
+        self._gatherer = self._make_gatherer() if policy.stage == 3 else None
+        weights_travel = policy.stage < 3 and (mesh.shard.size > 1 or policy.offload)
+        overlaps_forward = weights_travel and not structure.in_own_loop
+        self._publisher = Publisher(overlaps_forward=overlaps_forward)
+        if overlaps_forward:
+            self._publisher.watch(self._buckets_by(structure.roots), self._buckets_by(structure.blocks))
 
     def add(
         self,
@@ -88,26 +96,23 @@ class Store:
         source: WeightSource | None = None,
     ) -> None:
         """Moves parameters into new buckets. With no `source`, their values are data rank 0's."""
-        homes: dict[nn.Parameter, list[int]] = {}
-        for number, unit in enumerate(self._units):
-            for parameter in unit.parameters():
-                homes.setdefault(parameter, []).append(number)
-
-        def kind(parameter: nn.Parameter) -> tuple[object, ...]:
-            return parameter in trainable, Layout.of(parameter).partial_over, *homes.get(parameter, ())
-
-        if self.spill is not None:
+        if self.disk is not None:
             # The masters. The optimizer's state is checked as it is moved.
-            self.spill.check_room(
+            self.disk.check_room(
                 sum(4 * p.numel() for p in parameters if p in trainable) // self.mesh.shard.size
             )
         for parameter in parameters:
             if (owner := _OWNERS.get(parameter, lambda: None)()) is not None:
                 owner._give_up(parameter)
-        for members in pack(parameters, kind, self.policy.bucket_size):
+        roots, blocks = (
+            [module.parameters() for module in modules]
+            for modules in (self._structure.roots, self._structure.blocks)
+        )
+        for packed in pack(parameters, trainable, roots, blocks, self.policy):
+            members = packed.parameters
             trains = members[0] in trainable
             bucket = Bucket(
-                members, self.mesh, self.policy, self._link, self.spill, trainable=trains, source=source
+                packed, self.mesh, self.policy, self._link, self.disk, trainable=trains, source=source
             )
             self.buckets.append(bucket)
             self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))
@@ -228,8 +233,19 @@ class Store:
     def prepare_update(self) -> None:
         """Returns once the masters may change."""
         self.free_weights()
+        self._publisher.wait_for_all()
         for bucket in self.buckets:
             bucket.weights.prepare_update()
+
+    def publish(self, bucket: Bucket) -> None:
+        """Starts carrying an updated bucket to wherever the forward pass reads it."""
+        if self.policy.stage == 3:
+            bucket.weights.upload()
+        else:
+            self._publisher.publish(bucket)
+
+    def end_update(self) -> None:
+        self._publisher.end_update()
 
     def publish_masters(self) -> None:
         for bucket in self.buckets:
@@ -267,8 +283,12 @@ class Store:
         wanted = {self.bucket_of(parameter) for parameter in parameters if parameter in self._places}
         return [bucket for bucket in self.buckets if bucket in wanted]
 
-    def _make_gatherer(self, structure: Structure) -> Gatherer:
+    def _buckets_by(self, modules: Iterable[nn.Module]) -> dict[nn.Module, list[Bucket]]:
+        return {module: self._buckets_of(module.parameters()) for module in modules}
+
+    def _make_gatherer(self) -> Gatherer:
+        structure = self._structure
         in_blocks = {parameter for block in structure.blocks for parameter in block.parameters()}
         roots = {root: self._buckets_of(set(root.parameters()) - in_blocks) for root in structure.roots}
-        blocks = {block: self._buckets_of(block.parameters()) for block in structure.blocks}
+        blocks = self._buckets_by(structure.blocks)
         return Gatherer(self.buckets, roots, blocks, self._lockstep, self._join_backward, self.reducer.seal)

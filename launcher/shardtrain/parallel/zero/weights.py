@@ -5,13 +5,13 @@ import torch
 from shardtrain.core import scratch
 from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.streams import HostLink, Transfer
-from shardtrain.parallel.zero.disk_offload import Spill
+from shardtrain.parallel.zero.disk_offload import DiskOffload
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
 
 
 class Weights:
-    """An update writes `master` and `updated`. `publish` then carries that to `owned`, and on to `full`.
+    """An update writes `master` and `updated`. `upload` carries that to `owned`, and a gather to `full`.
 
     Where the policy needs no separate copy, neighbours in that chain are the same memory.
     """
@@ -22,11 +22,10 @@ class Weights:
         axis: Axis,
         policy: Policy,
         link: HostLink,
-        spill: Spill | None,
+        disk: DiskOffload | None,
         trainable: bool,
     ) -> None:
         self._partition, self._axis, self._link = partition, axis, link
-        self._transient = policy.stage == 3
         self._owned_on_host = policy.offload_params
         self._upload, self._gather = Transfer(), Pending()
         numel, dtype = partition.owned_numel, policy.dtype
@@ -35,23 +34,26 @@ class Weights:
         if policy.offload_params:
             self.owned = link.host_zeros(numel, dtype)
         else:
-            self.owned = self.full.new_zeros(numel) if self._transient else self.full[partition.owned]
+            self.owned = self.full.new_zeros(numel) if policy.stage == 3 else self.full[partition.owned]
         self.updated = self.master = self.owned
         if trainable and policy.offload and not policy.offload_params:
-            staging = spill.zeros(partition, numel, dtype) if spill else link.host_zeros(numel, dtype)
+            staging = disk.zeros(partition, numel, dtype) if disk else link.host_zeros(numel, dtype)
             self.updated = self.master = staging
         if trainable and dtype != torch.float32:
             wide = torch.float32
             self.master = (
-                spill.zeros(partition, numel, wide) if spill else self.updated.new_zeros(numel, dtype=wide)
+                disk.zeros(partition, numel, wide) if disk else self.updated.new_zeros(numel, dtype=wide)
             )
 
-    def publish(self) -> None:
-        """Starts carrying new values to wherever the forward pass reads them. `wait` completes it."""
+    def upload(self) -> None:
         if self.updated is not self.owned:
             self._upload = self._link.copy(self.owned, self.updated)
-        if not self._transient:
-            self._start_gather()
+
+    def start_gather(self) -> None:
+        """`wait` completes it."""
+        if self._axis.size > 1:
+            self._upload.wait()
+            self._gather = self._axis.start_gather_in_place(self.full, self._partition.cuts)
 
     def fetch(self) -> None:
         """Starts filling the transient working copy. `wait` completes it."""
@@ -63,7 +65,7 @@ class Weights:
             self._upload = self._link.copy(mine, self.owned)
         else:
             mine.copy_(self.owned)
-        self._start_gather()
+        self.start_gather()
 
     def wait(self) -> None:
         self._upload.wait()
@@ -77,8 +79,3 @@ class Weights:
     def prepare_update(self) -> None:
         """Returns once no copy still reads the host buffers."""
         self._upload.finish()
-
-    def _start_gather(self) -> None:
-        if self._axis.size > 1:
-            self._upload.wait()
-            self._gather = self._axis.start_gather_in_place(self.full, self._partition.cuts)
