@@ -1,6 +1,7 @@
 // What the host and CUDA kernels share: the table they walk and the arithmetic on one element.
-// The includer defines INLINE. Both builds forbid fused multiply-add, so that each operation rounds
-// once and an element's result is the same in a vector, in a tail and on a GPU.
+// The includer defines INLINE and `exponential`.
+// Both builds forbid fused multiply-add, so that each operation rounds once, and an update's result is
+// the same in a vector, in a tail and on a GPU.
 #ifndef SHARDTRAIN_COMMON_H
 #define SHARDTRAIN_COMMON_H
 
@@ -9,7 +10,7 @@ using u32 = unsigned int;
 using u16 = unsigned short;
 
 // ops/table.py writes the table, and has the same constants.
-constexpr int CHUNK = 16384;
+[[maybe_unused]] constexpr int CHUNK = 16384;
 enum Dtype : i64 { FP32, FP16, BF16 };
 enum AdamColumn { MASTER, GRAD, EXP_AVG, EXP_AVG_SQ, WEIGHTS, SLOW, ADAM_COLUMNS };
 
@@ -115,5 +116,38 @@ struct AdamStep {
     return slow + (fast - slow) * alpha;
   }
 };
+
+constexpr float LOWEST = -3.402823466e38f;
+
+// What a model does to its logits before the softmax. `slope` is the derivative, given the result.
+struct Unchanged {
+  template <class Value>
+  INLINE Value operator()(Value x) const {
+    return x;
+  }
+  template <class Value>
+  INLINE float slope(Value) const {
+    return 1;
+  }
+};
+
+struct Transformed {
+  float scale, cap;  // a cap of 0 is none
+
+  template <class Value>
+  INLINE Value operator()(Value x) const {
+    return cap ? cap - 2 * cap / (exponential(x * (2 * scale / cap)) + 1) : x * scale;  // cap × tanh
+  }
+  template <class Value>
+  INLINE Value slope(Value result) const {
+    return cap ? scale - result * result * (scale / (cap * cap)) : Value{} + scale;
+  }
+};
+
+template <class Body>
+INLINE void with_transform(float scale, float cap, Body body) {
+  if (scale == 1 && cap == 0) body(Unchanged{});
+  else body(Transformed{scale, cap});
+}
 
 #endif

@@ -79,7 +79,19 @@ INLINE Shorts to_bf16(Floats x) {
   return narrow(x != x ? Words{} + 0x7fc0 : nearest_even);
 }
 
-// After `root`, which the shared arithmetic calls on vectors.
+// To two units in the last place. Below 2^-126 it gives 0, above 2^127 infinity, and for NaN, NaN.
+INLINE Floats exponential(Floats x) {
+  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  // x = n ln 2 + r. The first part of ln 2 has so few bits that its product is exact.
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f, r2 = r * r;
+  const Floats high = (1.f / 24 + r * (1.f / 120)) + r2 * (1.f / 720 + r * (1.f / 5040));
+  const Floats series = 1 + (r + r2 * ((0.5f + r * (1.f / 6)) + r2 * high));
+  const Floats result = series * (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : x > 88.f ? Floats{} + INFINITY : result;
+}
+
+// After `root` and `exponential`, which the shared arithmetic calls on vectors.
 #include "../common.h"
 
 // These move `count` elements at any alignment. Lanes past them load as zero.

@@ -3,6 +3,7 @@
 #define SHARDTRAIN_ACCESS_CUH
 
 #define INLINE __device__ __forceinline__
+INLINE float exponential(float x) { return __expf(x); }
 #include "../common.h"
 #include "ptx.cuh"
 
@@ -105,19 +106,19 @@ struct Pack {
 // Calls `body(pack, index)` on this thread's 16-byte packs of one operand, in order.
 // With one stream to read, a thread needs several loads in flight to cover the memory's latency.
 template <class Element, int DEPTH = 4, class Body>
-INLINE void for_packs(const char* data, int size, Body body) {
+INLINE void for_packs(const char* data, int size, Body body, int threads = THREADS) {
   using Packed = Pack<Element>;
-  constexpr int STRIDE = THREADS * Packed::SIZE;
+  const int stride = threads * Packed::SIZE;
   int index = threadIdx.x * Packed::SIZE;
-  for (; DEPTH > 1 && Packed::is_whole(data, index + (DEPTH - 1) * STRIDE, size); index += DEPTH * STRIDE) {
+  for (; DEPTH > 1 && Packed::is_whole(data, index + (DEPTH - 1) * stride, size); index += DEPTH * stride) {
     Packed packs[DEPTH];
 #pragma unroll
-    for (int i = 0; i < DEPTH; ++i) packs[i] = Packed::load_whole(data, index + i * STRIDE);
+    for (int i = 0; i < DEPTH; ++i) packs[i] = Packed::load_whole(data, index + i * stride);
 #pragma unroll
-    for (int i = 0; i < DEPTH; ++i) body(packs[i], index + i * STRIDE);
+    for (int i = 0; i < DEPTH; ++i) body(packs[i], index + i * stride);
   }
 #pragma unroll 1
-  for (; index < size; index += STRIDE) body(Packed::load(data, index, size), index);
+  for (; index < size; index += stride) body(Packed::load(data, index, size), index);
 }
 
 #endif

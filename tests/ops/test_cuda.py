@@ -43,8 +43,9 @@ def test_nvrtc_compiles_what_is_launched(file, architecture, launched_types):
         assert launched_types[name].replace("i", "u") == in_ptx
         assert not re.search(r"\b(atom|red)\.", code)
         assert name.startswith("join") or "ld.global.v4.u32" in code
-        assert ("shfl.sync.down" in code) == (file == "measure.cu")
-    assert file == "measure.cu" or ("st.global.v4" in ptx and "fma." not in ptx)
+        assert ("shfl.sync.down" in code) == (file in ("measure.cu", "cross_entropy.cu"))
+    assert file == "measure.cu" or "st.global.v4" in ptx
+    assert file not in ("scale.cu", "adamw.cu") or "fma." not in ptx
 
 
 def test_a_long_list_takes_as_many_launches_as_a_short_one():

@@ -1,7 +1,8 @@
-"""The two passes over gradients, on CuPy RawKernels, host C++ or plain torch."""
+"""The two passes over gradients and the cross-entropy, on CuPy RawKernels, host C++ or plain torch."""
 
-from shardtrain.ops.backend import GradScaling
+from shardtrain.ops.backend import GradScaling, LogitTransform
 from shardtrain.ops.clipping import GradStats, clip_grad_norm_, clip_grad_value_, count_zeros, grad_stats
+from shardtrain.ops.cross_entropy import softmax_gradient_, softmax_statistics
 from shardtrain.ops.passes import adamw_, clip_factor, measure, scale_
 from shardtrain.ops.reference import combine
 from shardtrain.ops.selection import select
@@ -9,6 +10,7 @@ from shardtrain.ops.selection import select
 __all__ = [
     "GradScaling",
     "GradStats",
+    "LogitTransform",
     "adamw_",
     "clip_factor",
     "clip_grad_norm_",
@@ -19,4 +21,6 @@ __all__ = [
     "measure",
     "scale_",
     "select",
+    "softmax_gradient_",
+    "softmax_statistics",
 ]

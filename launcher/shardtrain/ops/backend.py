@@ -60,6 +60,26 @@ class AdamTensors(NamedTuple):
     slows: Tensors | None
 
 
+class LogitTransform(NamedTuple):
+    """The softmax sees cap × tanh(scale × logit / cap), or with a cap of 0, scale × logit."""
+
+    scale: float = 1.0
+    cap: float = 0.0
+
+
+class SoftmaxRows(NamedTuple):
+    """All but `logits` are contiguous vectors, with an element for each row."""
+
+    logits: torch.Tensor
+    targets: torch.Tensor
+    log_totals: torch.Tensor
+    picked: torch.Tensor | None
+    """Where to write the targets' logits. With None, `log_totals` are given instead of being written."""
+    weights: torch.Tensor | None
+    """If there are any, the gradient overwrites the logits."""
+    transform: LogitTransform
+
+
 class Backend(Protocol):
     """Runs the passes on one device. Lists are not empty."""
 
@@ -70,6 +90,8 @@ class Backend(Protocol):
     def scale_(self, tensors: Tensors, scaling: GradScaling) -> None: ...
 
     def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None: ...
+
+    def cross_entropy(self, rows: SoftmaxRows) -> None: ...
 
 
 class Unavailable(Exception):

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from shardtrain.core.paths import shipped
-from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Tensors
-from shardtrain.ops.table import build_table
+from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, SoftmaxRows, Tensors
+from shardtrain.ops.table import DTYPE_CODES, build_table
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add: see kernels/common.h
 _THREADS = 128  # kernels/cuda/access.cuh has the same
@@ -22,6 +22,7 @@ KERNELS = {
     "measure.cu": [f"{stage}_{norm}" for stage in ("measure", "join") for norm in _NORMS.values()],
     "scale.cu": ["scale"],
     "adamw.cu": ["adamw"],
+    "cross_entropy.cu": ["cross_entropy"],
 }
 
 
@@ -77,6 +78,14 @@ class CudaKernels:
         self._launch(
             "adamw", num_chunks, table, num_rows, *_scaling_arguments(scaling), *map(np.float32, step)
         )
+
+    def cross_entropy(self, rows: SoftmaxRows) -> None:
+        logits, (height, width) = rows.logits, rows.logits.shape
+        sizes = DTYPE_CODES[logits.dtype], logits.stride(0) * logits.itemsize, width
+        vectors = (np.uint64(0) if vector is None else vector for vector in rows[1:5])
+        arguments = logits, *map(np.int64, sizes), *vectors, *map(np.float32, rows.transform)
+        # Wide blocks keep few rows under way at once, so that all of them fit in the L2 cache.
+        self._launch("cross_entropy", height, *arguments, threads=32 * min(1 + width // 1024, 16))
 
     def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
         rows, num_chunks = build_table(columns, self._device)

@@ -12,10 +12,11 @@ from shardtrain.ops.backend import (
     Columns,
     GradScaling,
     Irregular,
+    SoftmaxRows,
     Tensors,
     Unavailable,
 )
-from shardtrain.ops.table import Table, build_table, empty_rows, must_be_fp32
+from shardtrain.ops.table import DTYPE_CODES, Table, build_table, empty_rows, must_be_fp32
 
 _HOST = torch.device("cpu")
 _TABLE = (c_void_p, c_void_p, c_int64, c_int64)
@@ -41,6 +42,9 @@ class NativeKernels:
         )
         self._scale = ctypes.CFUNCTYPE(None, *_TABLE, c_float, c_float, c_float)(("scale", library))
         self._adamw = ctypes.CFUNCTYPE(None, *_TABLE, c_float, c_float, c_float, c_void_p)(("adamw", library))
+        self._cross_entropy = ctypes.CFUNCTYPE(
+            None, c_void_p, c_int64, c_void_p, *[c_int64] * 3, *[c_void_p] * 4, c_float, c_float
+        )(("cross_entropy", library))
         # The passes release the GIL. This one keeps it.
         self._fill_column = ctypes.PYFUNCTYPE(
             c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
@@ -61,6 +65,12 @@ class NativeKernels:
         self._run(
             self._adamw, tensors, scaling.unscale, scaling.limit, float(scaling.clip), _Coefficients(*step)
         )
+
+    def cross_entropy(self, rows: SoftmaxRows) -> None:
+        logits, (height, width) = rows.logits, rows.logits.shape
+        sizes = DTYPE_CODES[logits.dtype], logits.stride(0) * logits.itemsize, width
+        vectors = (None if vector is None else vector.data_ptr() for vector in rows[1:5])
+        self._cross_entropy(self._parallel_for, height, logits.data_ptr(), *sizes, *vectors, *rows.transform)
 
     def table(self, columns: Columns) -> Table:
         """What `build_table` gives, in a tenth of the time."""

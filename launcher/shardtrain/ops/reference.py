@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pad
 
-from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Tensors
+from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, SoftmaxRows, Tensors
 
 _ROW = 1024
 """Sums go row by row, because torch cuts one long sum by the number of threads."""
@@ -56,14 +56,38 @@ class Reference:
                 if tensors.weights is not None:
                     rest[0].copy_(master)
 
+    @torch.no_grad()
+    def cross_entropy(self, rows: SoftmaxRows) -> None:
+        (height, width), (scale, cap) = rows.logits.shape, rows.transform
+        here = ((rows.targets >= 0) & (rows.targets < width)).unsqueeze(1)
+        columns = rows.targets.unsqueeze(1).masked_fill(~here, 0)
+        step = max(_piece_size(rows.logits) // width, 1)
+        for part in (slice(start, start + step) for start in range(0, height, step)):
+            logits = rows.logits[part].float() * scale
+            if cap:
+                logits = (logits / cap).tanh_().mul_(cap)
+            if rows.picked is not None:
+                rows.log_totals[part] = logits.logsumexp(1)
+                rows.picked[part] = logits.gather(1, columns[part]).masked_fill(~here[part], 0).squeeze(1)
+            if rows.weights is not None:
+                slope = scale * (1 - (logits / cap).square()) if cap else scale
+                errors = logits.sub_(rows.log_totals[part, None]).exp_()
+                errors.scatter_add_(1, columns[part], -here[part].float())
+                rows.logits[part] = errors.mul_(rows.weights[part, None] * slope)
+
 
 REFERENCE = Reference()
+
+
+def _piece_size(tensor: torch.Tensor) -> int:
+    """One that stays in cache on a CPU, and takes few launches on a GPU."""
+    return 2**18 if tensor.is_cpu else 2**24
 
 
 def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching views of tensors of one shape, small enough for temporaries to cost little memory."""
     first = tensors[0]
-    if first.numel() > (2**18 if first.is_cpu else 2**24):
+    if first.numel() > _piece_size(first):
         dim = next(dim for dim, size in enumerate(first.shape) if size > 1)
         for halves in zip(*(tensor.view(first.shape).chunk(2, dim) for tensor in tensors), strict=True):
             yield from _pieces(*halves)

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from shardtrain.ops.backend import AdamStep, AdamTensors, Backend, GradScaling
+from shardtrain.ops.backend import AdamStep, AdamTensors, Backend, GradScaling, LogitTransform, SoftmaxRows
 from shardtrain.ops.reference import REFERENCE
 from shardtrain.ops.table import CHUNK
 
@@ -46,4 +46,13 @@ def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Ten
     squares = [tensor.abs_() for tensor in column()]
     adam = AdamTensors(column(), grads, column(), squares, column(_DTYPES), column())
     backend.adamw_(adam, _STEP, scaling)
-    return {"statistics": records, "scaling": faulty, "AdamW": [t for tensors in adam for t in tensors or ()]}
+    logits = column()[1].view(3, 100)[:, :97]
+    vectors = torch.tensor([[0.0] * 3, [0.0] * 3, [0.5, 1, 2]], dtype=torch.float32, device=device)
+    targets = torch.tensor([96, -1, 0], device=device)
+    backend.cross_entropy(SoftmaxRows(logits, targets, vectors[0], vectors[1], vectors[2], LogitTransform()))
+    return {
+        "statistics": records,
+        "scaling": faulty,
+        "AdamW": [tensor for tensors in adam for tensor in tensors or ()],
+        "cross-entropy": [logits, vectors],
+    }

@@ -11,7 +11,7 @@ from shardtrain.ops.backend import Columns, Irregular
 
 # kernels/common.h reads the table, and has the same constants.
 CHUNK = 16384
-_DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _STATE_COLUMNS = (0, 2, 3, 5)
 
 
@@ -34,7 +34,7 @@ def is_regular(row: Sequence[torch.Tensor | None]) -> bool:
     """Whether tensors of one size and device can be a row of a table."""
     return all(
         tensor.is_contiguous()
-        and tensor.dtype in ((torch.float32,) if must_be_fp32(column, len(row)) else _DTYPE_CODES)
+        and tensor.dtype in ((torch.float32,) if must_be_fp32(column, len(row)) else DTYPE_CODES)
         and (tensor.data_ptr() or not tensor.numel())
         for column, tensor in enumerate(row)
         if tensor is not None
@@ -51,7 +51,7 @@ def build_table(columns: Columns, device: torch.device) -> Table:
             raise Irregular
         sizes = [tensor.numel() for tensor in tensors]
         addresses = [tensor.data_ptr() for tensor in tensors]
-        codes = [_DTYPE_CODES.get(tensor.dtype, -1) for tensor in tensors]
+        codes = [DTYPE_CODES.get(tensor.dtype, -1) for tensor in tensors]
         if column == 0:
             rows[:, 1] = sizes
         if (

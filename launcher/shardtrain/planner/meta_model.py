@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from torch import nn
@@ -18,9 +17,8 @@ from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.parallel.pipeline.split import block_cost
-from shardtrain.parallel.tensor.loss import SLAB_ELEMENTS
 from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
-from shardtrain.planner.tracing import Watch, cross_entropy_stand_in, kernels_of
+from shardtrain.planner.tracing import Watch, kernels_of
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run import builders
 
@@ -138,7 +136,7 @@ class Sketch:
         tokens = torch.zeros(how.size, self._seq_len, dtype=torch.int64)
         example = self._objective.prepare({name: tokens.clone() for name in TEXT_ENTRIES}, range(how.size))
         batch = to_device(example, META, self.dtype)
-        self._objective.cross_entropy_kernel = partial(cross_entropy_stand_in, SLAB_ELEMENTS[self._device])
+        self._objective.cross_entropy_kernel = self._parallel.vocabulary.summed_loss
         self._objective.logits_are_split = self._parallel.vocabulary.axis.size > 1
         args = self._objective.inputs(batch)[0]
         if self.runs_whole:

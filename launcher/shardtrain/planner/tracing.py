@@ -12,7 +12,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.core.gradient import is_unsaved
 from shardtrain.core.sizes import LARGE_BYTES
 from shardtrain.ops.wide_matmul import replacements
 
@@ -56,19 +55,6 @@ class Watch(TorchDispatchMode):
     def _add(self, num_bytes: int) -> None:
         self.gauges["all"].add(num_bytes)
         self.gauges["small" if abs(num_bytes) < LARGE_BYTES else "large"].add(num_bytes)
-
-
-def cross_entropy_stand_in(slab_elements: int, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Allocates what the real loss does, without its loop over slabs."""
-    # A slab of logits widened to fp32, and two results of its size.
-    slabs = [torch.empty(min(slab_elements, logits.numel()), device=logits.device) for _ in range(3)]
-    del slabs
-    # The real loss writes its gradient over the logits where it can.
-    gradient = logits.detach if is_unsaved(logits) else partial(torch.empty_like, logits)
-    loss = logits.sum()
-    if loss.grad_fn is not None:
-        loss.grad_fn.register_hook(lambda *_: (gradient(),))
-    return loss
 
 
 def _storages(tree: Any) -> set[torch.UntypedStorage]:

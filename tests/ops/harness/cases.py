@@ -222,3 +222,45 @@ def sixteen_bit_conversions_are_exact(device):
 def long_lists(device):
     sizes = random.Random(0).choices([0, 1, 5, 33, 200], k=180)
     assert_measures(random_tensors(0, device, sizes=sizes), 2)
+
+
+def assert_cross_entropy(logits, transform, *, one_pass):
+    """Against autograd in float64. The first row's target is the last column, and two rows have none."""
+    (height, width), device = logits.shape, logits.device
+    targets = torch.tensor([width - 1, -100, width, *(7 * row % width for row in range(height - 3))])
+    weights, here = torch.linspace(2, 0, height), (targets >= 0) & (targets < width)
+    exact = logits.cpu().double().requires_grad_()
+    seen = exact * transform.scale
+    seen = transform.cap * (seen / transform.cap).tanh() if transform.cap else seen
+    picked = seen[range(height), targets.clamp(0, width - 1)].where(here, 0)
+    ((seen.logsumexp(1) - picked) * weights).sum().backward()
+
+    targets, weights = targets.to(device), weights.to(device)
+    statistics = ops.softmax_statistics(logits, targets, transform, weights if one_pass else None)
+    if not one_pass:
+        ops.softmax_gradient_(logits, targets, transform, weights, statistics[0])
+    expected = torch.stack([seen.logsumexp(1), picked]).detach()
+    torch.testing.assert_close(statistics.cpu().double(), expected, rtol=1e-6, atol=1e-5)
+    tolerance = max(torch.finfo(logits.dtype).eps, 2e-5)
+    torch.testing.assert_close(logits.cpu().double(), exact.grad, rtol=tolerance, atol=2e-6)
+
+
+@case
+def cross_entropy_matches_float64(device):
+    transforms = [ops.LogitTransform(), ops.LogitTransform(0.3), ops.LogitTransform(2, cap=7)]
+    for seed, width in enumerate([1, 7, 64, 301, 1031, 2050, 5, 1500, 33]):
+        dtype, transform = DTYPES[seed % 3], transforms[seed // 3]
+        values = 6 * torch.randn(5, width + seed % 4, generator=torch.Generator().manual_seed(seed))
+        padded = values.to(device, dtype, copy=True)
+        assert_cross_entropy(padded[:, :width], transform, one_pass=seed % 2 == 0)
+        assert_same(padded[:, width:], values[:, width:].to(dtype))
+
+
+@case
+def cross_entropy_of_extreme_logits(device):
+    rows = [[1e4, 1e4, -1e4], [-math.inf, 0, 0], [-3e38, -3e38, -3e38], [0, math.nan, 0], [0, math.inf, 0]]
+    logits, targets = torch.tensor(rows, device=device), torch.ones(5, dtype=torch.int64, device=device)
+    log_totals, picked = ops.softmax_statistics(logits, targets, ops.LogitTransform(), targets.float()).cpu()
+    assert log_totals[:3].tolist() == pytest.approx([1e4 + math.log(2), math.log(2), -3e38])
+    assert logits[:2].flatten().tolist() == pytest.approx([0.5, -0.5, 0, 0, -0.5, 0.5], abs=1e-3)
+    assert not (log_totals - picked)[3:].isfinite().any()

@@ -39,6 +39,9 @@ def every_kernel():
     masters, exp_avgs, exp_avg_sqs, slows = (column(mixed[:1]) for _ in range(4))
     grads, weights = column(mixed), column(mixed[::-1])
     ops.adamw_(masters, grads, exp_avgs, exp_avg_sqs, slows=slows, weights=weights, step=1, **cases.ADAM)
+    for dtype, width, offset in zip(mixed, (1029, 2051, 7, 1040), (0, 0, 1, 0), strict=True):
+        logits = cases.placed(torch.rand(3 * width), HOST, dtype, offset).view(3, width)
+        cases.assert_cross_entropy(logits, ops.LogitTransform(), one_pass=True)
 
 
 def main(sanitizer):

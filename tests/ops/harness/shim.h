@@ -46,6 +46,7 @@ T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
   return threadIdx.x % 32 + distance < 32 ? slot[distance] : value;
 }
 
+#define __expf expf
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
