@@ -1,10 +1,12 @@
 """A parameter's gradient that is computed only when there is a place to write it."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 import torch
 
+ALIGNMENT = 64
 _SLAB = 2**18
 
 
@@ -37,10 +39,30 @@ class Product:
     inputs: torch.Tensor
 
     def write(self, into: torch.Tensor, *, add: bool) -> None:
-        if into.dtype == self.inputs.dtype:
-            into.addmm_(self.output_grads.T, self.inputs, beta=int(add))
-        else:
-            Dense(self.output_grads.T @ self.inputs).write(into, add=add)
+        for rows in aligned_parts(len(into), self.inputs):
+            grads, part = self.output_grads[:, rows].T, into[rows]
+            if into.dtype == grads.dtype:
+                part.addmm_(grads, self.inputs, beta=int(add))
+            elif into.is_cuda and _widens_products(into.device):
+                torch.addmm(part, grads, self.inputs, into.dtype, beta=int(add), out=part)
+            else:
+                Dense(grads @ self.inputs).write(part, add=add)
+
+
+def aligned_parts(width: int, operand: torch.Tensor) -> list[slice]:
+    """Cuts an odd width, such as GPT-2's vocabulary, into an aligned part and a small rest.
+
+    A GPU's fast 16-bit kernels need every row of every operand to start and end on 16 bytes.
+    """
+    if not operand.is_cuda or operand.itemsize != 2 or width % 8 == 0 or width < ALIGNMENT:
+        return [slice(None)]
+    return [slice(width - width % ALIGNMENT), slice(width - width % ALIGNMENT, width)]
+
+
+@cache
+def _widens_products(device: torch.device) -> bool:
+    """Whether cuBLAS can add a product of 16-bit matrices straight into an fp32 one."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @dataclass(frozen=True)
