@@ -7,6 +7,7 @@ import torch
 
 from shardtrain.checkpoint.manifest import Entry
 from shardtrain.core.layout import Layout
+from shardtrain.core.streams import HostLink, Transfer
 
 CHUNK_BYTES = 4 * 2**20
 """The unit of checksums, and so the most that a reader reads beyond either end of what it needs."""
@@ -56,14 +57,21 @@ class Snapshot:
         self.shapes = {piece_id: piece.shape for piece_id, piece in self._pieces.items()}
         self._live = set(self._pieces)
         self._changed = threading.Condition()
+        # A GPU's pieces leave on a side stream: after the update that made them, and beside the next step.
+        self._links = {device: HostLink(device) for device in {p.device for p in self._pieces.values()}}
+        for link in self._links.values():
+            link.follow()
 
     def drain(self, wanted: Collection[PieceId]) -> Iterator[tuple[PieceId, torch.Tensor]]:
-        """Yields the wanted pieces. Each stays as it is until the next is asked for."""
+        """Yields the wanted pieces, on the host. Each stays as it is until the next is asked for."""
         self.forget([piece_id for piece_id in self.shapes if piece_id not in wanted])
         for piece_id in self.shapes:
             with self._changed:
                 piece = self._pieces.pop(piece_id, None)
             if piece is not None:
+                if not piece.is_cpu:
+                    piece, transfer = self._copy_to_host(piece)
+                    transfer.finish()
                 yield piece_id, piece
                 self.forget([piece_id])
 
@@ -77,13 +85,20 @@ class Snapshot:
     def release(self) -> None:
         """Returns once the live tensors will not be read again."""
         room = COPY_BYTES
-        for piece_id in reversed(self.shapes):
-            with self._changed:
+        with self._changed:
+            transfers = []
+            for piece_id in reversed(self.shapes):
                 if piece_id in self._live and (piece := self._pieces.get(piece_id)) is not None:
                     room -= piece.nbytes
                     if room < 0:
                         break
-                    self._pieces[piece_id] = piece.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    self._pieces[piece_id], transfer = self._copy_to_host(piece)
+                    transfers.append(transfer)
                     self._live.remove(piece_id)
-        with self._changed:
+            for transfer in transfers:
+                transfer.finish()
             self._changed.wait_for(lambda: not self._live)
+
+    def _copy_to_host(self, piece: torch.Tensor) -> tuple[torch.Tensor, Transfer]:
+        copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=piece.is_cuda)
+        return copy, self._links[piece.device].copy(copy, piece, follow=False)

@@ -124,6 +124,6 @@ def _synced(path: Path) -> Iterator[BinaryIO]:
 
 
 def _bytes_of(piece: torch.Tensor) -> memoryview:
-    dense = piece.cpu().resolve_conj().contiguous()
+    dense = piece.resolve_conj().contiguous()
     # A dim of size 1 may have any stride, which `view` would refuse.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
