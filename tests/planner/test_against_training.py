@@ -50,6 +50,18 @@ def counting(sent):
     ]
 
 
+def held_with_padding(optimizer):
+    """`memory_usage` counts each parameter's own bytes. The buckets' whole storages have padding too."""
+    store, state = optimizer.store, optimizer.memory_usage().by_kind["optimizer state"]
+    held, seen = Counter({(place, "optimizer"): getattr(state, place) for place in PLACES}), set()
+    for _, kind, offloaded, tensor in (holding for bucket in store.buckets for holding in bucket.holdings()):
+        if (storage := tensor.untyped_storage()).data_ptr() not in seen:
+            seen.add(storage.data_ptr())
+            place = "disk" if store.disk and store.disk.holds(tensor) else "host" if offloaded else "device"
+            held[place, kind.replace("masters", "optimizer")] += storage.nbytes()
+    return held
+
+
 def observe(requests):
     results = []
     for request in requests:
@@ -60,7 +72,7 @@ def observe(requests):
             trainer.attempt()
             for patch in patches:
                 patch.stop()
-            held = trainer.optimizer.memory_usage().by_kind
+            held = held_with_padding(trainer.optimizer)
             sizes = sorted(bucket.weights.full.nbytes for bucket in trainer.optimizer.store.buckets)
             results.append((held, sum(sent.values()), len(sizes)))
     return results
@@ -74,16 +86,12 @@ def test_state_buckets_and_traffic_are_those_of_real_ranks(small, forecast_of, t
         parallel, per_stage = forecast.config.parallel, 4 // forecast.sizes.pp
         for stage, memory in enumerate(forecast.memory):
             observed = results[stage * per_stage : (stage + 1) * per_stage]
-            held, _, num_buckets = max(observed, key=lambda seen: sum(map(sum, seen[0].values())))
+            held, _, num_buckets = max(observed, key=lambda seen: seen[0].total())
             packing = forecast.shares[stage].packing(forecast.policy)
             assert len(packing.buckets) == num_buckets, name
-            for place in PLACES:
-                real = {kind: getattr(size, place) for kind, size in held.items()}
-                real["optimizer"] = real.pop("masters") + real.pop("optimizer state")
-                # The forecast counts the padding between tensors too.
-                assert {kind: memory.usage[place, kind] for kind in real} == pytest.approx(real, rel=0.01), (
-                    name
-                )
+            keys = [(place, kind) for place in PLACES for kind in KINDS[:3]]
+            expected = pytest.approx([held[key] for key in keys], rel=0.01)
+            assert [memory.usage[key] for key in keys] == expected, name
             sent = sum(seen[1] for seen in observed) / per_stage
             # ZeRO-3 gathers its last block once for both passes, which the forecast leaves out.
             tolerance = 0.15 if parallel.zero == 3 else 0.05

@@ -28,8 +28,10 @@ Usage = Counter[tuple[str, str]]
 
 @dataclass(frozen=True)
 class BucketSize:
-    """In bytes."""
+    """In bytes, but for `numel`."""
 
+    numel: int
+    """With its padding, which travels too."""
     lasting: Usage
     gathered: int
     """Its working weights, where they come and go."""
@@ -92,11 +94,14 @@ class Sizer:
         whole, owned = bucket.weights.full.nbytes, bucket.partition.owned_numel
         gathered = whole if policy.stage == 3 else 0
         if bucket.gradients is None:
-            return BucketSize(lasting, gathered, PassingBytes(), 0, bucket.weights.master.nbytes)
+            return BucketSize(
+                bucket.partition.numel, lasting, gathered, PassingBytes(), 0, bucket.weights.master.nbytes
+            )
         layouts = bucket.partition.owned_layouts
         state = 4 * (sum(map(self._state_numel, layouts, groups)) + owned * self._lookahead)
         lasting["disk" if disk else "host" if policy.offload else "device", "optimizer"] += state
         return BucketSize(
+            bucket.partition.numel,
             lasting,
             gathered,
             bucket.gradients.passing_bytes(),
