@@ -183,6 +183,55 @@ def test_compiled_blocks_under_every_zero_stage(backend, tokens):
         assert_matches_plain(request, results, 3)
 
 
+def compiling_with(backend):
+    """Returns the list that the forward graphs are added to."""
+    graphs, compile = [], torch.compile
+
+    def counting(graph, inputs, options=None):
+        graphs.append(graph)
+        keywords = {"config_patches": options} if backend == "inductor" else {}
+        return torch._dynamo.lookup_backend(backend)(graph, inputs, **keywords)
+
+    torch.compile = partial(compile, backend=counting)
+    torch.compiler.reset()
+    return graphs
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.layouts)])
+@pytest.mark.parametrize(
+    "layout", ["model=gpt2", "model=llama parallel.sequence=true trainer.recompute=true parallel.zero=3"]
+)
+def test_a_block_is_one_graph_under_tensor_parallelism(backend, layout, tokens):
+    options = ["model.num_layers=2", "parallel.tp=2", "trainer.compile=true", *layout.split()]
+    request = request_for([*small_model(tokens), *SGD, *options])
+
+    def run():
+        graphs = compiling_with(backend)
+        return train_here(request, 3), [str(graph.graph).count("_nn.linear") for graph in graphs]
+
+    results, linears = zip(*on_ranks(2, run), strict=True)
+    assert_matches_plain(request, results, 3)
+    # Training and validation are compiled apart, and every graph has all of a block's layers.
+    assert 2 <= len(linears[0]) <= 3 and set(linears[0]) == {4 if layout == "model=gpt2" else 7}
+
+
+@pytest.mark.layouts
+def test_compiled_dropout_keeps_the_tensor_ranks_in_agreement(tokens):
+    options = ["model.num_layers=2", "parallel.tp=2", "trainer.compile=true", "model.dropout=0.3"]
+    request = request_for([*small_model(tokens), *SGD, *options])
+
+    def run():
+        curves = []
+        for request.config.trainer.recompute in False, True:
+            records, _, weights = train_here(request, 3)
+            curves.append([record.grad_norm for record in records])
+        return curves, [record.loss for record in records], weights["blocks.0.mlp_norm.weight"].tolist()
+
+    first, second = on_ranks(2, run)
+    assert first == second
+    assert first[0][0] == pytest.approx(first[0][1], rel=1e-5)
+
+
 def test_the_logits_make_way_for_their_gradient_under_every_zero_stage(tokens):
     request = request_for([*small_model(tokens), *SGD, "model.num_layers=1"])
 

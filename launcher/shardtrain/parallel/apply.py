@@ -99,10 +99,13 @@ def parallelize(
     if mesh.pipeline.size > 1:
         stages = split_pipeline(blocks, mesh, virtual_stages)
         roots = {stage: Stage([blocks[number] for number in numbers]) for stage, numbers in stages.items()}
-    if recompute:
-        _wrap(middle, model, "recompute", lambda forward: partial(checkpoint, forward, use_reentrant=False))
     if compiled:
-        _wrap(middle or [model], model, "compile", torch.compile)
+        # Under tensor parallelism each random draw must stay between the reseedings that surround it.
+        options = {"fallback_random": True} if mesh.tensor.size > 1 else None
+        _wrap(middle or [model], model, "compile", lambda forward: torch.compile(forward, options=options))
+    if recompute:
+        # Around the compiled code, since one graph break inside a checkpoint would stop all compiling.
+        _wrap(middle, model, "recompute", lambda forward: partial(checkpoint, forward, use_reentrant=False))
 
     modules = {module for root in roots.values() for module in root.modules()}
     local = {parameter for root in roots.values() for parameter in root.parameters()}

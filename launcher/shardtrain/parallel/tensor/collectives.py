@@ -1,13 +1,11 @@
-"""Differentiable collectives. Each one's backward is its conjugate."""
+"""The collectives of tensor parallelism. Each one's backward pass is its conjugate."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from shardtrain.core.axis import Axis
 
-Operation = Callable[[torch.Tensor, Axis], torch.Tensor]
 SEQUENCE_DIM = 1
 
 
@@ -35,19 +33,20 @@ def add_up_and_cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     return (own + rows.sum(0) if len(rows) else own.clone()).view_as(parts[0])
 
 
-class _Pair(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, axis: Axis, forward: Operation, backward: Operation
-    ) -> torch.Tensor:
-        ctx.axis, ctx.operation = axis, backward
-        return forward(x, axis)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return ctx.operation(grads[0], ctx.axis), None, None, None
+OPERATIONS = {function.__name__: function for function in (keep, add_up, cut, join, add_up_and_cut)}
+CONJUGATES = {
+    "keep": "add_up",
+    "add_up": "keep",
+    "cut": "join",
+    "join": "add_up_and_cut",
+    "add_up_and_cut": "join",
+}
 
 
-def communicate(x: torch.Tensor, axis: Axis, *, forward: Operation, backward: Operation) -> torch.Tensor:
-    apply: Callable[..., torch.Tensor] = _Pair.apply
-    return apply(x, axis, forward, backward)
+def result_shape(shape: Sequence[int], operation: str, size: int) -> list[int]:
+    result = list(shape)
+    if operation == "join":
+        result[SEQUENCE_DIM] *= size
+    elif operation in ("cut", "add_up_and_cut"):
+        result[SEQUENCE_DIM] //= size
+    return result

@@ -1,13 +1,17 @@
 """The stretch from a column layer to a row layer, where each tensor rank has its own activations."""
 
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.compiling import uncompiled
 from shardtrain.core.seeds import default_generator, derive_seed
-from shardtrain.parallel.tensor.collectives import add_up, add_up_and_cut, communicate, cut, join, keep
+from shardtrain.parallel.tensor.collectives import CONJUGATES, OPERATIONS, result_shape
 
 _PRIVATE = 1 << 63
+_REGIONS: WeakValueDictionary[int, "Region"] = WeakValueDictionary()
 
 
 class Region:
@@ -15,33 +19,43 @@ class Region:
 
     def __init__(self, axis: Axis, sequence: bool) -> None:
         self._axis, self._sequence = axis, sequence
+        # The lowest free number, since the key is part of the compiled code, which torch caches on disk.
+        self.key = next(key for key in count() if key not in _REGIONS)
         self._entered: tuple[torch.Tensor, int, torch.Tensor] | None = None
         self._private_bits = _PRIVATE | derive_seed("tensor rank", axis.rank)
+        _REGIONS[self.key] = self
 
-    @uncompiled
     def enter(self, x: torch.Tensor) -> torch.Tensor:
-        # Layers that read one tensor, like Q, K and V, share one collective.
-        if self._entered is None or self._entered[0] is not x or self._entered[1] != x._version:
-            forward, backward = (join, add_up_and_cut) if self._sequence else (keep, add_up)
-            self._entered = x, x._version, communicate(x, self._axis, forward=forward, backward=backward)
-            self._reseed(x.device, private=True)
+        # Layers that read one tensor, like Q, K and V, share one collective. The compiler cannot trace a
+        # version, but autograd rejects an edit of a tensor that a trained layer has read in any case.
+        version = 0 if torch.compiler.is_compiling() else x._version
+        if self._entered is None or self._entered[0] is not x or self._entered[1] != version:
+            self._entered = x, version, self.cross(x, "join" if self._sequence else "keep", private=True)
         return self._entered[2]
 
-    @uncompiled
     def leave(self, partial: torch.Tensor) -> torch.Tensor:
         self._entered = None
-        self._reseed(partial.device, private=self._sequence)
-        forward, backward = (add_up_and_cut, join) if self._sequence else (add_up, keep)
-        return communicate(partial, self._axis, forward=forward, backward=backward)
+        return self.cross(partial, "add_up_and_cut" if self._sequence else "add_up", private=self._sequence)
 
-    @uncompiled
-    def split_sequence(self, x: torch.Tensor) -> torch.Tensor:
-        return communicate(x, self._axis, forward=cut, backward=join)
-
-    @uncompiled
     def begin_block(self, device: torch.device) -> None:
         self._entered = None
         self._reseed(device, private=self._sequence)
+
+    def cross(self, x: torch.Tensor, operation: str, *, private: bool | None = None) -> torch.Tensor:
+        """A differentiable collective. `private` says whether the activations after it differ by rank."""
+        result: torch.Tensor = _Crossing.apply(x, self, operation, private)  # type: ignore[no-untyped-call]
+        return result
+
+    def run(self, x: torch.Tensor, operation: str, private: bool | None) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            result: torch.Tensor = _run_opaquely(x, self.key, self._axis.size, operation, private)
+            return result
+        return self.run_now(x, operation, private)
+
+    def run_now(self, x: torch.Tensor, operation: str, private: bool | None) -> torch.Tensor:
+        if private is not None:
+            self._reseed(x.device, private=private)
+        return OPERATIONS[operation](x, self._axis)
 
     def _reseed(self, device: torch.device, *, private: bool) -> None:
         """Makes dropout differ between ranks where activations do, and agree where they are the same.
@@ -53,3 +67,32 @@ class Region:
         seed = generator.initial_seed()
         shared = derive_seed(seed ^ self._private_bits if seed & _PRIVATE else seed)
         generator.manual_seed(shared ^ self._private_bits if private else shared)
+
+
+class _Crossing(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, region: Region, operation: str, private: bool | None
+    ) -> torch.Tensor:
+        ctx.region, ctx.operation = region, operation
+        return region.run(x, operation, private)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:  # type: ignore[override]
+        conjugate = CONJUGATES[ctx.operation]
+        return grad if conjugate == "keep" else ctx.region.run(grad, conjugate, None), None, None, None
+
+
+@torch.library.custom_op("shardtrain::tensor_collective", mutates_args=())
+def _run_opaquely(
+    x: torch.Tensor, region: int, size: int, operation: str, private: bool | None
+) -> torch.Tensor:
+    """The compiler keeps this call in its graph without looking inside, so a block stays one graph."""
+    result = _REGIONS[region].run_now(x, operation, private)
+    # An operator's result may not share memory with its argument.
+    return result.clone(memory_format=torch.contiguous_format) if operation == "keep" else result
+
+
+@_run_opaquely.register_fake
+def _(x: torch.Tensor, region: int, size: int, operation: str, private: bool | None) -> torch.Tensor:
+    return x.new_empty(result_shape(x.shape, operation, size))

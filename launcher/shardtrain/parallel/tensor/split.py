@@ -9,13 +9,11 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.layout import Layout, even_split
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import rebind
 from shardtrain.core.plan import Plan, Style
-from shardtrain.parallel.tensor.collectives import add_up, communicate, keep
 from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.parallel.tensor.region import Region
 
@@ -84,7 +82,7 @@ class _Splitter:
                     "vocabulary style, which joins the positions again. Add one, or turn it off."
                 )
             blocks[0].register_forward_hook(
-                lambda _, args, output: tree_map(self._region.split_sequence, output)
+                lambda _, args, output: tree_map(partial(self._region.cross, operation="cut"), output)
             )
 
     def _split_embedding(self, name: str, layer: nn.Embedding) -> None:
@@ -96,7 +94,7 @@ class _Splitter:
         self._assign(layer.weight, Layout.of(layer.weight).select(0, [tokens]))
         padding = layer.padding_idx
         layer.padding_idx = padding - tokens.start if padding is not None and padding in tokens else None
-        layer.forward = partial(_embed, layer.forward, tokens, self._axis)  # type: ignore[method-assign]
+        layer.forward = partial(_embed, layer.forward, tokens, self._region)  # type: ignore[method-assign]
 
     def _split_outputs(self, name: str, layer: nn.Linear, style: Style) -> None:
         spans = self._spans(name, layer.out_features, style)
@@ -183,10 +181,9 @@ def _uneven_heads(name: str, heads: int, tp: int) -> Refusal:
     )
 
 
-@uncompiled
 def _embed(
-    look_up: Callable[[torch.Tensor], torch.Tensor], tokens: range, axis: Axis, ids: torch.Tensor
+    look_up: Callable[[torch.Tensor], torch.Tensor], tokens: range, region: Region, ids: torch.Tensor
 ) -> torch.Tensor:
     elsewhere = (ids < tokens.start) | (ids >= tokens.stop)
     found = look_up((ids - tokens.start).masked_fill(elsewhere, 0))
-    return communicate(found.masked_fill(elsewhere[..., None], 0), axis, forward=add_up, backward=keep)
+    return region.cross(found.masked_fill(elsewhere[..., None], 0), "add_up")

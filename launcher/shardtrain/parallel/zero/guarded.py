@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-
-# torch has no public way to walk nested arguments.
 from torch.utils._pytree import tree_leaves
 
 _PROPERTIES_THAT_READ = {"data", "T", "mT", "H", "mH"}
