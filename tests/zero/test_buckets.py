@@ -32,7 +32,7 @@ def llama_7b(num_layers=32):
 
 def packed(model, blocks, policy):
     parameters = list(model.parameters())
-    return pack(parameters, set(parameters), [parameters], [block.parameters() for block in blocks], policy)
+    return pack(parameters, set(parameters), [parameters], [list(b.parameters()) for b in blocks], policy)
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -101,7 +101,7 @@ def parallelize(
         roots = {stage: Stage([blocks[number] for number in numbers]) for stage, numbers in stages.items()}
     if compiled:
         # Under tensor parallelism each random draw must stay between the reseedings that surround it.
-        options = {"fallback_random": True} if mesh.tensor.size > 1 else None
+        options: Any = {"fallback_random": True} if mesh.tensor.size > 1 else None
         _wrap(middle or [model], model, "compile", lambda forward: torch.compile(forward, options=options))
     if recompute:
         # Around the compiled code, since one graph break inside a checkpoint would stop all compiling.

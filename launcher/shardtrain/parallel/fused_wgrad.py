@@ -74,7 +74,7 @@ def _output(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) ->
     output = x.new_empty(len(inputs), width + -width % ALIGNMENT)[:, :width]
     for part in parts:
         torch.mm(inputs, weight[part].T, out=output[:, part])
-    return (output if bias is None else output.add_(bias)).unflatten(0, x.shape[:-1])
+    return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], width)
 
 
 def _input_grad(output_grads: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

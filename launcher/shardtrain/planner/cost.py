@@ -82,7 +82,7 @@ def step_seconds(forecast: Forecast) -> float:
 
 def _offload_seconds(forecast: Forecast, numel: int, machine: Machine) -> float:
     trainer, passes = forecast.config.trainer, forecast.num_micro_batches
-    trips = {"none": 0, "cpu": 1, "disk": _DISK_SLOWDOWN}[trainer.offload]
+    trips: float = {"none": 0, "cpu": 1, "disk": _DISK_SLOWDOWN}[trainer.offload]
     if trips and forecast.config.parallel.zero >= 2:
         trips += (passes - 1) / 2 + passes * trainer.offload_params
     return trips * 4 * numel / forecast.num_shards / machine.offload

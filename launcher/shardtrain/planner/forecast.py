@@ -175,7 +175,10 @@ class Forecast:
         for share in self.shares:
             padded = sum(bucket.numel for bucket in self._bucket_sizes(share)) / max(share.numel, 1)
             gradients = padded * share.trained_numel * per_gradient
-            weights = padded * width * (2 * passes * share.numel if zero == 3 else share.trained_numel)
+            stays = share.packing(self.policy).first_stays
+            once = sum(parameter.numel() for parameter in self.sketch.blocks[0].parameters) if stays else 0
+            gathered = passes * (2 * share.numel - once) if zero == 3 else share.trained_numel
+            weights = padded * width * gathered
             by_axis = {
                 "shard": (gradients + weights) * (shards - 1) / shards
                 + all_reduced(share.joined_bytes, shards),

@@ -104,11 +104,13 @@ class Step:
         by_arrival = self.config.parallel.zero < 3 or self._defers
         # In a pipeline, buckets that last are reduced only after the last pass.
         reduces = self.sizes.pp == 1 or any(bucket.gradients.filling for bucket in buckets)
+        # The last reductions of one pass go on until the next backward pass begins.
+        carries = self.num_micro_batches > 1 and any(bucket.gradients.filling for bucket in buckets)
         batches = [packed.batch for packed in self.packing.buckets]
 
         def gathered(number: int) -> int:
             """This block's weights and the next one's. Those outside any block stay all along."""
-            blocks = {number, number - 1, *[0] * self.sketch.runs_whole}
+            blocks = {number, number - 1, 0 if self.packing.first_stays else number}
             return sum(buckets[i].gathered for i in {i for n in blocks if n in stage for i in used[n]})
 
         filling: dict[int, int] = {}
@@ -130,7 +132,7 @@ class Step:
                 yield during, weights + sum(filling.values()) + under_way
                 activations, held = (during, weights) if by_arrival else (after, next_weights)
                 for index in (index for index in members if reduces and first_use[index] == number):
-                    if batch != latest_batch:
+                    if batch != latest_batch and not (carries and batch == batches[0]):
                         summing = max((older.summing for older in sending), default=0)
                         yield activations, held + sum(filling.values()) + under_way + summing
                         under_way, sending = sum(older.downloading for older in sending), []
@@ -141,7 +143,8 @@ class Step:
                 if used[number][0] in members:
                     activations = after
                 yield activations, held + sum(filling.values()) + under_way
-        yield 0, sum(filling.values()) + under_way + max((last.summing for last in sending), default=0)
+        summing = max((last.summing for last in sending), default=0)
+        yield kept[-1] * carries, sum(filling.values()) + under_way + summing
 
 
 def boundaries(share: Share, footprints: Sequence[Footprint]) -> Iterator[int]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardtrain.core.layout import Layout
 from shardtrain.parallel.pipeline.split import balance
-from shardtrain.parallel.zero.packing import Packed, pack
+from shardtrain.parallel.zero.packing import Packed, ends_are_tied, pack
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.meta_model import Sketch
 from shardtrain.planner.stand_ins import all_reduced
@@ -22,6 +22,8 @@ class Packing:
     buckets: list[Packed]
     of_block: dict[int, list[int]]
     """The buckets that each block uses, in order."""
+    first_stays: bool
+    """Whether ZeRO-3 keeps the first block's weights all through a pass."""
 
 
 class Share:
@@ -63,10 +65,11 @@ class Share:
             # Other ranks' stages are listed too, which sets apart the weights that are tied to them.
             roots = [[p for number in stage for p in blocks[number]] for stage in self._all_stages]
             held = [parameter for parameter in sketch.parameters if parameter in self._held]
-            buckets = pack(held, sketch.groups, roots, blocks[1:-1] if sketch.runs_whole else blocks, policy)
+            own = blocks[1:-1] if sketch.runs_whole else [blocks[number] for number in self.numbers]
+            buckets = pack(held, sketch.groups, roots, own, policy)
             index = {parameter: i for i, packed in enumerate(buckets) for parameter in packed.parameters}
             of_block = {number: sorted({index[p] for p in blocks[number]}) for number in self.numbers}
-            self._packings[policy] = Packing(buckets, of_block)
+            self._packings[policy] = Packing(buckets, of_block, sketch.runs_whole or ends_are_tied(own))
         return self._packings[policy]
 
 

@@ -80,6 +80,17 @@ def reduce_scatter_single(comm, part, whole, op):
     return comm.start("reduce_scatter", [whole], [part], sent, _to_all(comm, part), combine, op=name)
 
 
+def reduce_scatter(comm, part, inputs, op):
+    """On NCCL, equal parts pass through a hidden copy of the whole, and others take a reduce each."""
+    if len(inputs) != comm.size or inputs[comm.rank].shape != part.shape:
+        raise ValueError("reduce_scatter needs one input for each rank, and an output like its own")
+    name, combine = _reduction(op)
+    sent = dict(enumerate(inputs))
+    return comm.start(
+        "reduce_scatter from a list", inputs, [part], sent, _to_all(comm, part), combine, op=name
+    )
+
+
 def all_to_all(comm, outputs, inputs):
     if not len(outputs) == len(inputs) == comm.size:
         raise ValueError("all_to_all needs one input and one output for each rank")

@@ -18,6 +18,9 @@ _METHODS = {
     "reduce_scatter_single": lambda comm, part, whole, options: collectives.reduce_scatter_single(
         comm, part, whole, options.reduceOp
     ),
+    "reduce_scatter": lambda comm, parts, inputs, options: collectives.reduce_scatter(
+        comm, *parts, *inputs, options.reduceOp
+    ),
     "alltoall": lambda comm, outputs, inputs, options: collectives.all_to_all(comm, outputs, inputs),
     "all_to_all_single": lambda comm, *arguments: collectives.all_to_all_single(comm, *arguments[:4]),
     "send": lambda comm, tensors, peer, tag: collectives.send(comm, *tensors, peer),

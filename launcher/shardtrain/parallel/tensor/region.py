@@ -78,7 +78,7 @@ class _Crossing(torch.autograd.Function):
         return region.run(x, operation, private)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         conjugate = CONJUGATES[ctx.operation]
         return grad if conjugate == "keep" else ctx.region.run(grad, conjugate, None), None, None, None
 

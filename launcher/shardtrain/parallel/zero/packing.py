@@ -26,13 +26,15 @@ def pack(
     parameters: Sequence[nn.Parameter],
     trainable: Collection[nn.Parameter],
     roots: Iterable[Iterable[nn.Parameter]],
-    blocks: Iterable[Iterable[nn.Parameter]],
+    blocks: Sequence[Sequence[nn.Parameter]],
     policy: Policy,
 ) -> list[Packed]:
     """Buckets in the order of the forward pass. Each stays within a root, and for ZeRO-3 within a block.
 
     Sizes are logical ones, so that all the ranks of a tensor group form the same buckets.
     """
+    if policy.stage == 3 and ends_are_tied(blocks):
+        blocks = blocks[1:-1]
     roots_of, blocks_of = _owners(roots), _owners(blocks)
     # The disk is streamed bucket by bucket, so there small buckets keep the resident memory small.
     whole_blocks = policy.bucket_size is None and policy.offload_dir is None
@@ -66,10 +68,15 @@ def pack(
         run.append(parameter)
         filling[kind(parameter)] = run, used + size
     return [
-        Packed(members, gathered_with(run[0]) or number)
+        Packed(members, gathered_with(run[0])[:1] if policy.stage == 3 else number)
         for number, run in enumerate(runs)
         for members in _by_row_size(run)
     ]
+
+
+def ends_are_tied(blocks: Sequence[Iterable[nn.Parameter]]) -> bool:
+    """ZeRO-3 then leaves the first and last block to the root, which gathers their weights once a pass."""
+    return len(blocks) > 2 and not set(blocks[0]).isdisjoint(blocks[-1])
 
 
 def _owners(modules: Iterable[Iterable[nn.Parameter]]) -> dict[nn.Parameter, tuple[int, ...]]:

@@ -42,6 +42,7 @@ class Reducer:
 
     def open(self, buckets: Sequence[Bucket], *, final: bool, by_arrival: bool) -> None:
         """Begins a backward pass. Without `by_arrival`, buckets wait for `seal`."""
+        self.settle()
         self._pass = current = _Pass(final, by_arrival, [], [])
         for bucket in buckets:
             if bucket.gradients is None:
@@ -54,7 +55,7 @@ class Reducer:
 
     def collect(self, gradients: Gradients, index: int, gradient: Gradient) -> None:
         if gradients.lasting and gradients in self._under_way:
-            self._settle()
+            self.settle()
         gradients.collect(index, gradient)
 
     def arrived(self, gradients: Gradients, index: int) -> None:
@@ -75,16 +76,19 @@ class Reducer:
             self._requests[gradients]()
 
     def close(self) -> None:
+        """Unless the pass is final, its last reductions go on behind the next forward pass."""
         assert self._pass is not None
         while self._pass.due:
             self._requests[self._pass.due[-1]]()
-        self._settle()
+        if self._pass.final:
+            self.settle()
         # A parameter can get a second gradient, as under reentrant checkpointing.
         for gradients in reversed(self._pass.scope):
             if gradients.has_unsent:
                 self._requests[gradients]()
         self._lockstep.drain()
-        self._settle()
+        if self._pass.final:
+            self.settle()
         self._pass = None
 
     def abandon(self) -> None:
@@ -93,10 +97,11 @@ class Reducer:
 
     def complete(self) -> None:
         """Finishes the sums that no final pass has finished."""
+        self.settle()
         for gradients in reversed(self._requests):
             if not gradients.complete:
                 self._start(gradients, exchange=gradients.lasting, final=True)
-        self._settle()
+        self.settle()
         for gradients in self._requests:
             gradients.finish_download()
 
@@ -105,7 +110,10 @@ class Reducer:
         if gradients in self._pass.due:
             self._pass.due.remove(gradients)
         if gradients in self._under_way:
-            self._settle()
+            self.settle()
+        # Only an embedding's cheap backward pass comes before the last batch, which would hide nothing.
+        if gradients.batch == self._pass.scope[0].batch and not self._pass.final:
+            self._latest_batch = gradients.batch
         self._start(gradients, exchange=True, final=self._pass.final)
 
     def _start(self, gradients: Gradients, *, exchange: bool, final: bool) -> None:
@@ -123,6 +131,7 @@ class Reducer:
                 if next(self._under_way[gradients], StopIteration) is StopIteration:
                     del self._under_way[gradients]
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Takes every reduction that is under way to its end."""
         while self._under_way:
             self._advance()

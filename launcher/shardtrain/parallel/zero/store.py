@@ -24,7 +24,7 @@ from shardtrain.parallel.zero.disk_offload import DiskOffload
 from shardtrain.parallel.zero.gatherer import Gatherer
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.lockstep import Lockstep
-from shardtrain.parallel.zero.packing import pack
+from shardtrain.parallel.zero.packing import ends_are_tied, pack
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.parallel.zero.publisher import Publisher
 from shardtrain.parallel.zero.reducer import Reducer
@@ -105,7 +105,7 @@ class Store:
             if (owner := _OWNERS.get(parameter, lambda: None)()) is not None:
                 owner._give_up(parameter)
         roots, blocks = (
-            [module.parameters() for module in modules]
+            [list(module.parameters()) for module in modules]
             for modules in (self._structure.roots, self._structure.blocks)
         )
         for packed in pack(parameters, trainable, roots, blocks, self.policy):
@@ -221,6 +221,7 @@ class Store:
                 bucket.gradients.measured = None
 
     def clear_gradients(self) -> None:
+        self.reducer.settle()
         self.used.clear()
         for bucket in self.buckets:
             if bucket.gradients is not None:
@@ -287,8 +288,10 @@ class Store:
         return {module: self._buckets_of(module.parameters()) for module in modules}
 
     def _make_gatherer(self) -> Gatherer:
-        structure = self._structure
-        in_blocks = {parameter for block in structure.blocks for parameter in block.parameters()}
+        structure, gathered = self._structure, self._structure.blocks
+        if ends_are_tied([block.parameters() for block in gathered]):
+            gathered = gathered[1:-1]
+        in_blocks = {parameter for block in gathered for parameter in block.parameters()}
         roots = {root: self._buckets_of(set(root.parameters()) - in_blocks) for root in structure.roots}
-        blocks = self._buckets_by(structure.blocks)
+        blocks = self._buckets_by(gathered)
         return Gatherer(self.buckets, roots, blocks, self._lockstep, self._join_backward, self.reducer.seal)
