@@ -26,15 +26,17 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def _rank_main(rank, world_size, folder, environment):
+def _rank_main(rank, world_size, folder, environment, backend):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     try:
         function, args = pickle.loads((folder / "job").read_bytes())
         store = f"file://{folder}/store"
-        dist.init_process_group("gloo", store, timedelta(seconds=120), world_size, rank)
+        if "nccl" in backend:
+            _take_a_gpu(rank, world_size)
+        dist.init_process_group(backend, store, timedelta(seconds=120), world_size, rank)
         result = function(*args)
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))
         (folder / f"result{rank}").write_bytes(pickle.dumps(result))
     except BaseException:
         (folder / f"error{rank}").write_text(traceback.format_exc())
@@ -42,13 +44,20 @@ def _rank_main(rank, world_size, folder, environment):
     os._exit(0)
 
 
-def on_ranks(world_size, function, *args):
+def _take_a_gpu(rank, world_size):
+    """With too few GPUs the ranks share one, which NCCL allows if they claim to be on different hosts."""
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    if world_size > torch.cuda.device_count():
+        os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def on_ranks(world_size, function, *args, backend="gloo"):
     """Returns each rank's result. The function travels by value, so closures work."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(_pickled_by_value(function, args))
         ranks = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, world_size, folder, dict(os.environ)))
+            _CONTEXT.Process(target=_rank_main, args=(rank, world_size, folder, dict(os.environ), backend))
             for rank in range(world_size)
         ]
         for process in ranks:

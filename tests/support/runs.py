@@ -64,9 +64,9 @@ def request_for(overrides, folder="."):
     return Request(config, arrange(config, 0), prepare_corpus(config), Path(folder), os.getcwd())
 
 
-def train_here(request, steps):
+def train_here(request, steps, device="cpu"):
     """On each rank: the records of the real updates, the validation loss, and the final masters."""
-    with build_trainer(request, torch.device("cpu")) as trainer:
+    with build_trainer(request, torch.empty(0, device=device).device) as trainer:
         records = []
         for _ in range(steps + 20):
             if trainer.step < steps:
