@@ -28,7 +28,7 @@ test-plugins: $(DEVELOPER)
 
 test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)
-	@if [ -n "$$($(BIN)/python -c '$(CUDA_MAJOR)')" ]; then $(BIN)/python benchmarks/kernels.py; \
+	@if [ -n "$$($(BIN)/python -c '$(CUDA_MAJOR)')" ]; then $(BIN)/python benchmarks/kernels.py --only-gpu; \
 	else echo "Skipped the kernel benchmark: torch sees no GPU."; fi
 
 lint: $(DEVELOPER)

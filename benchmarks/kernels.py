@@ -14,6 +14,7 @@ import re
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -141,19 +142,14 @@ def milliseconds(name):
     return lambda times: f"{1e3 * statistics.median(times[name]):.4g}"
 
 
-def against(target, numerator, denominator, factor=1.0):
-    def cell(times):
-        value, bound = factor * ratio(times, numerator, denominator), float(target[2:])
-        met = value <= bound if target[0] == "≤" else value >= bound
-        return f"{value:.2f}" + ("" if met else " (missed)")
-
-    return target, cell
+def against(numerator, denominator, factor=1.0):
+    return lambda times: f"{factor * ratio(times, numerator, denominator):.2f}"
 
 
 def print_table(results, rows):
-    print("", " | ".join(["|", "Target", *results]) + " |", "|---" * (len(results) + 2) + "|", sep="\n")
-    for label, (target, cell) in rows.items():
-        print("| " + " | ".join([label, target, *map(cell, results.values())]) + " |")
+    print("", " | ".join(["|", *results]) + " |", "|---" * (len(results) + 1) + "|", sep="\n")
+    for label, cell in rows.items():
+        print("| " + " | ".join([label, *map(cell, results.values())]) + " |")
     print(flush=True)
 
 
@@ -188,13 +184,14 @@ def on_host(seconds):
             torch.set_num_threads(threads)
             results[f"{workload}, {threads} thread{'s' * (threads > 1)}"] = race(contenders, seconds, device)
     read, read_each, measure, update, both, theirs, *baselines = contenders
-    rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
-    rows["Statistics ÷ flat read"] = against("≤ 1.1", measure, read)
-    rows["Statistics ÷ read by tensor"] = against("≤ 1.1", measure, read_each)
-    rows |= {f"Update ÷ {baseline}": against("≤ 1.07", update, baseline) for baseline in baselines}
-    rows["torch's five passes ÷ both"] = against("≥ 2.3", theirs, both)
+    rows = {f"{name}, ms": milliseconds(name) for name in contenders}
+    rows["Statistics ÷ flat read"] = against(measure, read)
+    rows["Statistics ÷ read by tensor"] = against(measure, read_each)
+    rows |= {f"Update ÷ {baseline}": against(update, baseline) for baseline in baselines}
+    rows["torch's five passes ÷ both"] = against(theirs, both)
     print(f"{processor()}, {instruction_set()}, torch {torch.__version__}")
     print_table(results, rows)
+    cross_entropy(seconds, device, 512, torch.float32)
     if cpu_adam is None:
         print("DeepSpeed is not installed, so CPUAdam was not measured. `pip install deepspeed` adds it.")
 
@@ -207,13 +204,39 @@ def on_gpu(seconds):
         contenders = {"Copy": case.copy, **case.passes()}
         results[workload] = race(contenders, seconds, device)
     copy, measure, update, both, theirs, _ = contenders
-    rows = {f"{name}, ms": ("", milliseconds(name)) for name in contenders}
+    rows = {f"{name}, ms": milliseconds(name) for name in contenders}
     # For each element a copy moves 8 bytes, the statistics 4 and the update 30.
-    rows["Statistics' share of copy bandwidth"] = against("≥ 0.9", copy, measure, 4 / 8)
-    rows["Update's share of copy bandwidth"] = against("≥ 0.9", copy, update, 30 / 8)
-    rows["torch's five passes ÷ both"] = against("≥ 2.3", theirs, both)
+    rows["Statistics' share of copy bandwidth"] = against(copy, measure, 4 / 8)
+    rows["Update's share of copy bandwidth"] = against(copy, update, 30 / 8)
+    rows["torch's five passes ÷ both"] = against(theirs, both)
     print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
     print_table(results, rows)
+    cross_entropy(seconds, device, 8192, torch.bfloat16)
+
+
+def cross_entropy(seconds, device, height, dtype):
+    """The loss and its gradient. Ours reads and writes each logit once, as a copy does."""
+    results = {}
+    for width in 50_304, 151_936:
+        logits = torch.randn(height, width, device=device, dtype=dtype, requires_grad=True)
+        targets, weights = torch.randint(width, [height], device=device), torch.ones(height, device=device)
+        work = logits.detach().clone()
+        contenders = {
+            "Copy": partial(work.copy_, logits.detach()),
+            "Cross-entropy": partial(ops.softmax_statistics, work, targets, ops.LogitTransform(), weights),
+            "torch's cross-entropy": partial(torch_cross_entropy, logits, targets),
+        }
+        results[f"{height:,} × {width:,} logits"] = race(contenders, seconds / 3, device)
+    copy, ours, theirs = contenders
+    rows = {f"{name}, ms": milliseconds(name) for name in contenders}
+    print_table(
+        results,
+        rows | {"Share of copy bandwidth": against(copy, ours), "torch's ÷ ours": against(theirs, ours)},
+    )
+
+
+def torch_cross_entropy(logits, targets):
+    torch.autograd.grad(torch.nn.functional.cross_entropy(logits.float(), targets), logits)
 
 
 def main():
@@ -221,12 +244,14 @@ def main():
     parser.add_argument(
         "--seconds", type=float, default=15, help="time to spend on each column (default: 15)"
     )
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--only-gpu", action="store_true", help="leave out the host's kernels")
+    flags = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     try:
-        on_host(seconds)
+        if not flags.only_gpu:
+            on_host(flags.seconds)
         if torch.cuda.is_available():
-            on_gpu(seconds / 4)
+            on_gpu(flags.seconds / 4)
         else:
             print("There is no GPU, so the CUDA kernels were not measured.")
     except Refusal as refusal:

@@ -10,6 +10,8 @@ from statistics import median
 
 from running import GPT2_SMALL, Case, run, shardtrain_command, watch
 
+from shardtrain.launch.gpus import num_visible_gpus
+
 # FSDP2's fp16 needs minutes for a step of GPT-2 small on a CPU.
 SMALL = {"num_layers": 4, "num_heads": 4, "width": 256, "context_length": 256, "vocab_size": 4096}
 LARGE_CASES = {
@@ -48,21 +50,25 @@ def peak(results):
     return median(max(result.summary["peak_memory_bytes"]) for result in results)
 
 
+def in_rounds(cases, flags):
+    """The order reverses each round, so that a drift in the machine's speed cancels."""
+    results = defaultdict(list)
+    for number in range(flags.rounds):
+        for name in list(cases)[:: -1 if number % 2 else 1]:
+            results[name].append(run(cases[name], flags.deepspeed_python))
+            times = " ".join(f"{seconds:.3g}" for seconds in steady_times(results[name][-1:])[-3:])
+            print(f"round {number + 1}, {name}: {times}", file=sys.stderr)
+    return results
+
+
 def compare(flags):
     cases = {
         name: replace(case, steps=flags.steps)
         for name, case in (LARGE_CASES | SMALL_CASES).items()
         if (case.trainer != "deepspeed" or flags.deepspeed_python) and flags.only in name
     }
-    results, rates = defaultdict(list), []
-    for number in range(flags.rounds):
-        rates.append(sum(run(Case("matmul")).summary["flops"]))
-        for name in list(cases)[:: -1 if number % 2 else 1]:
-            results[name].append(run(cases[name], flags.deepspeed_python))
-            print(
-                f"round {number + 1}, {name}: {median(steady_times(results[name][-1:])):.2f} s",
-                file=sys.stderr,
-            )
+    results = in_rounds({"matmul": Case("matmul")} | cases, flags)
+    rates = [sum(result.summary["flops"]) for result in results.pop("matmul")]
 
     seconds, rate = {name: median(steady_times(results[name])) for name in cases}, median(rates)
     shares = {name: case.flops / seconds[name] / rate for name, case in cases.items()}
@@ -89,46 +95,61 @@ def compare(flags):
         ],
     )
     if len(cases) == len(LARGE_CASES | SMALL_CASES):
-        ratios(seconds, {name: peak(runs) for name, runs in results.items()}, shares)
+        ratios(seconds, {name: peak(runs) for name, runs in results.items()})
     else:
         print("Some trainers were left out, so there are no ratios. `make bench` installs DeepSpeed.")
 
 
-def ratios(seconds, peaks, shares):
+def ratios(seconds, peaks):
     two, _, ddp, fsdp_two, deep_two, three, fsdp_three, deep_three, half = LARGE_CASES
     small, small_peer = SMALL_CASES
-    rows = [
-        ("ZeRO-2 with offload: speed against DeepSpeed", seconds[deep_two] / seconds[two], "≥", 1.5),
-        ("ZeRO-2 with offload: speed against FSDP2", seconds[fsdp_two] / seconds[two], "≥", 1.25),
-        ("ZeRO-2 with offload: speed against DDP", seconds[ddp] / seconds[two], "≥", 1),
-        (
-            "ZeRO-3: speed against the faster peer",
-            min(seconds[fsdp_three], seconds[deep_three]) / seconds[three],
-            "≥",
-            1.4,
-        ),
-        ("ZeRO-3: time against the matmul floor", 1 / shares[three], "≤", 1.1),
-        (
-            "Stage 2: memory against the leanest peer",
-            peaks[two] / min(peaks[fsdp_two], peaks[deep_two]),
-            "≤",
-            0.75,
-        ),
-        (
-            "Stage 3: memory against the leanest peer",
-            peaks[three] / min(peaks[fsdp_three], peaks[deep_three]),
-            "≤",
-            0.6,
-        ),
-        ("fp16: speed against our fp32", seconds[two] / seconds[half], "≥", 0.9),
-        ("fp16: speed against FSDP2's, small model", seconds[small_peer] / seconds[small], "≥", 10),
-        ("ZeRO-2 with offload: share of the matmul rate", shares[two], "≥", 0.85),
-    ]
+    rows = {
+        "ZeRO-2 with offload: speed against DeepSpeed": seconds[deep_two] / seconds[two],
+        "ZeRO-2 with offload: speed against FSDP2": seconds[fsdp_two] / seconds[two],
+        "ZeRO-2 with offload: speed against DDP": seconds[ddp] / seconds[two],
+        "ZeRO-2 with offload: memory against DDP": peaks[two] / peaks[ddp],
+        "ZeRO-3: speed against the faster peer": min(seconds[fsdp_three], seconds[deep_three])
+        / seconds[three],
+        "Stage 2: memory against the leanest peer": peaks[two] / min(peaks[fsdp_two], peaks[deep_two]),
+        "Stage 3: memory against the leanest peer": peaks[three] / min(peaks[fsdp_three], peaks[deep_three]),
+        "fp16: speed against our fp32": seconds[two] / seconds[half],
+        "fp16: speed against FSDP2's, small model": seconds[small_peer] / seconds[small],
+    }
+    table(["Ratio", "Measured"], [[name, f"{value:.2f}"] for name, value in rows.items()])
+
+
+def one_gpu(flags):
+    """Each of ours is followed by its peer."""
+    if not num_visible_gpus():
+        print("There is no GPU, so the comparison on one was left out.\n")
+        return
+    base, cases = Case("shardtrain", 2, precision="bf16", seq_len=1024, ranks=1, compiled=True), {}
+    for passes in 1, 4:
+        case = replace(base, batch_size=16 * passes, passes=passes, steps=8 + 64 // passes)
+        offloaded = replace(case, offload=True, steps=8 + 16 // passes)
+        cases |= {
+            f"shardtrain, {passes} × 16": case,
+            f"Compiled plain loop, {passes} × 16": replace(case, trainer="plain"),
+            f"shardtrain with offload, {passes} × 16": offloaded,
+            f"FSDP2 with offload, {passes} × 16": replace(offloaded, trainer="fsdp2"),
+        }
+    results = in_rounds({name: case for name, case in cases.items() if flags.only in name}, flags)
+    seconds = {name: [r.wall_seconds_per_step(warm_up=4) for r in runs] for name, runs in results.items()}
+    peers = dict(zip(list(cases)[::2], list(cases)[1::2], strict=True))
     table(
-        ["Ratio", "Measured", "Target", ""],
+        ["Trainer", "Step, ms (range)", "Tokens/s", "Speed against the peer", "Peak, GB", "Last loss"],
         [
-            [name, f"{value:.2f}", f"{sign} {goal}", "met" if (value >= goal) == (sign == "≥") else "missed"]
-            for name, value, sign, goal in rows
+            [
+                name,
+                spread([1e3 * value for value in seconds[name]], 1),
+                f"{cases[name].batch_size * cases[name].seq_len / median(seconds[name]):,.0f}",
+                f"{median(seconds[peers[name]]) / median(seconds[name]):.2f}"
+                if peers.get(name) in seconds
+                else "",
+                f"{peak(runs) / 1e9:.2f}",
+                f"{runs[0].metrics[-1]['loss']:.3f}",
+            ]
+            for name, runs in results.items()
         ],
     )
 
@@ -156,7 +177,7 @@ def growth(flags):
 
 
 if __name__ == "__main__":
-    parts = {"compare": compare, "startup": startup, "growth": growth}
+    parts = {"gpu": one_gpu, "compare": compare, "startup": startup, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="run just this one")
     parser.add_argument("--only", default="", help="compare just the trainers with this in their names")

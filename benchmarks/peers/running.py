@@ -35,6 +35,8 @@ class Case:
     seq_len: int = 256
     ranks: int = 2
     steps: int = 4
+    passes: int = 1
+    compiled: bool = False
 
     @property
     def flops(self):
@@ -49,6 +51,13 @@ class Result:
     first_step_after: float | None
     metrics: list[dict]
     summary: dict
+    progress: list[tuple[int, float]]
+    """The number of finished steps at some moments, and when the last of them was logged."""
+
+    def wall_seconds_per_step(self, warm_up):
+        """A trainer's own timer may leave out work that a GPU does between steps."""
+        (first, started), *_, (last, ended) = (point for point in self.progress if point[0] >= warm_up)
+        return (ended - started) / (last - first)
 
 
 def run(case, deepspeed_python=None):
@@ -74,6 +83,7 @@ def shardtrain_command(folder, overrides):
 
 def watch(commands, folder):
     metrics, started, first_step_after = folder / "metrics.jsonl", time.perf_counter(), None
+    stats = []
     with tempfile.TemporaryFile("w+") as output:
         processes = [
             subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
@@ -83,6 +93,8 @@ def watch(commands, folder):
             while any(p.poll() is None for p in processes) and not any(p.returncode for p in processes):
                 if first_step_after is None and metrics.exists() and metrics.stat().st_size:
                     first_step_after = time.perf_counter() - started
+                if first_step_after is not None:
+                    stats.append(metrics.stat())
                 time.sleep(0.02 if first_step_after is None else 0.2)
         finally:
             for process in processes:
@@ -90,9 +102,12 @@ def watch(commands, folder):
         if any(process.wait() for process in processes):
             output.seek(0)
             sys.exit(f"{commands[0][0]} failed:\n{output.read()[-4000:]}")
-    lines = metrics.read_text().splitlines() if metrics.exists() else []
+    logged = metrics.read_bytes() if metrics.exists() else b""
     return Result(
-        first_step_after, list(map(json.loads, lines)), json.loads((folder / "summary.json").read_text())
+        first_step_after,
+        list(map(json.loads, logged.splitlines())),
+        json.loads((folder / "summary.json").read_text()),
+        [(logged.count(b"\n", 0, stat.st_size), stat.st_mtime) for stat in stats],
     )
 
 
@@ -102,7 +117,8 @@ def _overrides(case, tokens, cuda):
         *(f"data.path={tokens}", f"data.seq_len={case.seq_len}", "data.shuffle=false", "data.val_fraction=0"),
         *(f"parallel.dp={case.ranks}", f"parallel.zero={case.stage}", f"trainer.precision={case.precision}"),
         *(f"trainer.steps={case.steps}", f"trainer.batch_size={case.batch_size}", "checkpoint.every=0"),
-        f"trainer.micro_batch_size={case.batch_size // case.ranks}",
+        f"trainer.micro_batch_size={case.batch_size // case.ranks // case.passes}",
+        f"trainer.compile={case.compiled}",
         f"trainer.offload={'cpu' if case.offload else 'none'}",
         f"trainer.device={'cuda' if cuda else 'cpu'}",
         *("optimizer.lr=1e-4", "lr_schedule=constant", "lr_schedule.warmup_steps=0"),

@@ -30,43 +30,60 @@ def loss_of(model, samples):
     return F.cross_entropy(model(samples[:, :-1]).flatten(0, 1).float(), samples[:, 1:].flatten())
 
 
-def torch_step(model, loss_scale=1.0):
+def torch_step(model, job, loss_scale=1.0, loss_of=loss_of):
     optimizer = torch.optim.AdamW(groups(model), fused=True, **ADAMW)
 
     def step(samples):
-        loss = loss_of(model, samples)
-        (loss * loss_scale).backward()
+        total = 0
+        for micro_batch in samples.chunk(job["passes"]):
+            loss = loss_of(model, micro_batch) / job["passes"]
+            (loss * loss_scale).backward()
+            total += loss.detach()
         # A fixed scale, folded into the clip, spares the peer a pass of unscaling. Adam is blind to it.
         torch.nn.utils.clip_grad_norm_(model.parameters(), loss_scale, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        return loss
+        return total
 
     return step
 
 
+def plain(model, job, device):
+    """As nanoGPT trains: autocast, a padded vocabulary, and the loss compiled together with the model."""
+    tokens = model.embed.tokens
+    if device.type == "cuda":
+        padded = F.pad(tokens.weight.detach(), (0, 0, 0, -len(tokens.weight) % 64))
+        tokens.weight = model.head.output.weight = torch.nn.Parameter(padded)
+    forward = torch.compile(loss_of) if job["compiled"] else loss_of
+    if job["precision"] == "bf16":
+        forward = torch.autocast(device.type, torch.bfloat16)(forward)
+    return torch_step(model.to(device), job, loss_of=forward)
+
+
 def ddp(model, job, device):
     wrap = torch.nn.parallel.DistributedDataParallel
-    return torch_step(wrap(model.to(device), gradient_as_bucket_view=True))
+    return torch_step(wrap(model.to(device), gradient_as_bucket_view=True), job)
 
 
 def fsdp2(model, job, device):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-    half = job["precision"] == "fp16"
+    half = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(job["precision"])
     options = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
     options["reshard_after_forward"] = job["stage"] == 3
     if half:
-        options["mp_policy"] = MixedPrecisionPolicy(torch.float16, torch.float32)
+        options["mp_policy"] = MixedPrecisionPolicy(half, torch.float32)
     # With no GPU its state is on the host already, and asking for offload would only add copies.
     if job["offload"] and device.type == "cuda":
         options["offload_policy"] = CPUOffloadPolicy()
     for block in model.blocks:
+        if job["compiled"]:
+            block.compile()
         fully_shard(block, **options)
     # The root keeps the tied embedding gathered from forward to backward.
     fully_shard(model, **options | {"reshard_after_forward": False})
-    return torch_step(model, 1024.0 if half else 1.0)
+    return torch_step(model, job, 1024.0 if half == torch.float16 else 1.0)
 
 
 def deepspeed(model, job, device):
@@ -118,12 +135,15 @@ def train(job, device):
     source = seeded_weights(model.initial_distribution, 0)
     for name, parameter in model.named_parameters():
         parameter.data = source(Layout.whole(name, parameter.shape))
-    step = {"ddp": ddp, "fsdp2": fsdp2, "deepspeed": deepspeed}[job["trainer"]](model, job, device)
+    step = {"plain": plain, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": deepspeed}[job["trainer"]](
+        model, job, device
+    )
     tokens, length = torch.from_numpy(np.load(job["tokens"]).astype(np.int64)), job["seq_len"]
     for batch in tokens.unfold(0, length + 1, length).split(job["batch_size"])[: job["steps"]]:
         started = time.perf_counter()
         loss = step(batch.chunk(world_size)[rank].to(device)).detach()
-        dist.all_reduce(loss)
+        if world_size > 1:
+            dist.all_reduce(loss)
         line = {"loss": loss.item() / world_size, "step_seconds": time.perf_counter() - started}
         if rank == 0:
             with (folder / "metrics.jsonl").open("a") as file:
