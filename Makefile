@@ -5,6 +5,7 @@ READY := $(VENV)/.ready
 PEER ?= .venv-deepspeed
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
+NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
 .PHONY: run test test-layouts test-faults test-plugins test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
 
@@ -57,7 +58,7 @@ $(READY): pyproject.toml
 	touch $@
 
 $(DEVELOPER): $(READY)
-	$(BIN)/pip install -q -e ".[test,lint]"
+	nvrtc=$$($(BIN)/python -W ignore -c '$(NVRTC_EXTRA)'); $(BIN)/pip install -q -e ".[test,lint$$nvrtc]"
 	touch $@
 
 # DeepSpeed stays out of our own venv. shardtrain goes in beside it, to be measured in the same process.

@@ -27,7 +27,7 @@ def launched_types():
     return {launch.name: launch.types for launch in cupy.launches}
 
 
-@pytest.mark.parametrize("architecture", ["sm_70", "sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
 @pytest.mark.parametrize("file", cuda.KERNELS)
 def test_nvrtc_compiles_what_is_launched(file, architecture, launched_types):
     ptx, log = nvrtc.compile_for(file, architecture)

@@ -7,7 +7,9 @@ from textwrap import dedent
 import pytest
 
 from shardtrain.cli import plan
+from shardtrain.config import parse
 from shardtrain.core.errors import Refusal
+from shardtrain.launch.gpus import Gpu
 from shardtrain.planner.capacity import parse_size
 
 LLAMA_70B = (
@@ -58,11 +60,51 @@ def test_a_70b_llama_on_absent_gpus_has_the_state_of_zeros_formula(ask):
     (stage,) = answer["stages"]
     for kind, width in {"weights": 2, "gradients": 4, "optimizer": 12}.items():
         assert stage["device"][kind] == pytest.approx(width * answer["parameters"] / 1024, rel=0.01)
-    # Two gathers and a reduction, each of all the 16-bit weights.
-    assert answer["bytes_sent_per_step"] == pytest.approx(6 * answer["parameters"], rel=0.01)
+    # Two gathers of all the 16-bit weights, and a reduction in fp32.
+    assert answer["bytes_sent_per_step"] == pytest.approx(8 * answer["parameters"], rel=0.01)
     assert len(answer["peak_memory_bytes"]) == 1024
     assert answer["peak_memory_bytes"][0] == sum(stage["device"].values()) - stage["device"]["runtime"]
     assert not answer["measured"] and "unmeasured" in answer["notes"][0]
+
+
+def test_a_host_holds_its_ranks_offloaded_state_with_pinned_buffers_in_whole_pages(ask):
+    layout = "+recipe=gpt2 trainer.device=cuda parallel.dp=4 trainer.offload=cpu trainer.batch_size=8"
+    whole, half = (ask(f"{layout} {flag}") for flag in ("", "--ranks-per-host 2"))
+    host, owned = whole["stages"][0]["host"], whole["parameters"] / 4
+    assert host["gradients"] % 4096 == host["weights"] % 4096 == 0
+    assert (host["weights"], host["gradients"]) == pytest.approx((2 * owned, 4 * owned), rel=0.005)
+    assert (whole["ranks_per_host"], half["ranks_per_host"]) == (4, 2)
+    assert whole["host_bytes"] - half["host_bytes"] == pytest.approx(2 * sum(host.values()), rel=0.1)
+    # Each further pass lands in a staging buffer before the host adds it.
+    staging = ask(f"{layout} trainer.micro_batch_size=1")["stages"][0]["host"]["buffers"] - host["buffers"]
+    assert staging == host["gradients"]
+
+
+def test_the_fastest_layout_without_offload_is_always_listed(ask):
+    fixed = "parallel.tp=1 parallel.pp=1 parallel.replicas=1 trainer.batch_size=64"
+    layouts = ask(f"{LLAMA_70B} model.num_layers=8 {fixed} trainer.device=cuda --ranks 8 --memory 29GiB")[
+        "layouts"
+    ]
+    assert any("trainer.offload=cpu" in layout["overrides"] for layout in layouts)
+    assert any("trainer.offload=cpu" not in layout["overrides"] for layout in layouts)
+    assert {(layout["batch_size"], layout["precision"]) for layout in layouts} == {(64, "bf16")}
+
+
+@pytest.mark.parametrize(
+    ("device", "capabilities", "precision"),
+    [
+        ("auto", [], "fp32"),
+        ("auto", [90], "bf16"),
+        ("auto", [80, 75], "fp32"),
+        ("cpu", [90], "fp32"),
+        ("cuda", [], "bf16"),
+    ],
+)
+def test_automatic_precision_is_bf16_on_gpus_that_have_it(ask, monkeypatch, device, capabilities, precision):
+    monkeypatch.setattr(
+        parse, "visible_gpus", lambda: [Gpu("", "", number, 13000) for number in capabilities]
+    )
+    assert ask(f"+recipe=tiny trainer.precision=auto trainer.device={device}")["precision"] == precision
 
 
 def test_planning_reads_no_text(ask, tmp_path, monkeypatch):

@@ -30,21 +30,24 @@ def main(arguments: list[str]) -> int:
     parser = parser_with_overrides("plan")
     parser.add_argument("--ranks", type=int, help="list the layouts of this many ranks that fit")
     parser.add_argument("--memory", help="what each rank has, such as 80GiB")
+    parser.add_argument("--ranks-per-host", type=int, help="for a host's memory (default: 8 GPUs)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     flags = parser.parse_intermixed_args(arguments)
     memory = None if flags.memory is None else parse_size(flags.memory)
     if flags.ranks is not None and not 1 <= flags.ranks <= _MAX_RANKS:
         raise Refusal(f"--ranks must be from 1 to {_MAX_RANKS:,}, not {flags.ranks}.")
+    if flags.ranks_per_host is not None and flags.ranks_per_host < 1:
+        raise Refusal(f"--ranks-per-host must be 1 or more, not {flags.ranks_per_host}.")
     config = load_config(flags)
     # A user's model may print, and the answer must stay readable by a program.
     with activity("Planning"), redirect_stdout(sys.stderr):
-        values, lines = _one_layout(config, memory) if flags.ranks is None else _search(config, flags, memory)
+        values, lines = (_one_layout if flags.ranks is None else _search)(config, flags, memory)
     for line in [json.dumps(values)] if flags.json else lines:
         screen.print_line(line, sys.stdout)
     return 0
 
 
-def _one_layout(config: Config, memory: int | None) -> Answer:
+def _one_layout(config: Config, flags: argparse.Namespace, memory: int | None) -> Answer:
     parallel, num_gpus = config.parallel, num_visible_gpus() if config.trainer.device != "cpu" else 0
     ranks = parallel.tp * parallel.pp * (1 if parallel.dp == AUTO else int(parallel.dp))
     if ranks > _MAX_RANKS:
@@ -56,8 +59,8 @@ def _one_layout(config: Config, memory: int | None) -> Answer:
     from shardtrain.planner.subject import planner_for
 
     forecast = planner_for(config, os.getcwd()).forecast(config, sizes)
-    values = presenting.as_json(forecast)
-    lines = [*presenting.forecast_lines(forecast), *values["notes"]]
+    values = presenting.as_json(forecast, flags.ranks_per_host)
+    lines = [*presenting.forecast_lines(forecast, flags.ranks_per_host), *values["notes"]]
     if memory is not None:
         values["fits"] = values["needed_bytes"] <= memory
         lines.append(f"It {'fits' if values['fits'] else 'does not fit'} in {text.size(memory)} a rank.")
@@ -85,11 +88,7 @@ def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> An
             "Raise --ranks or --memory, or lower data.seq_len."
         )
     layouts = [
-        {
-            "overrides": one.overrides,
-            "estimated_step_seconds": one.seconds,
-            **presenting.as_json(one.forecast),
-        }
+        {"overrides": one.overrides, **presenting.as_json(one.forecast, flags.ranks_per_host)}
         for one in fitting
     ]
     notes = layouts[0]["notes"]
@@ -105,8 +104,9 @@ def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> An
     lines = [
         f"Layouts of {ranks} that fit in {text.size(memory)} each, fastest first:",
         "",
-        *presenting.search_lines(fitting),
+        *presenting.search_lines(fitting, flags.ranks_per_host),
         "",
+        presenting.assumptions(fitting[0].forecast),
         f"Times are estimates, at {MACHINES[device].describe()}.",
         *notes,
         "To train with the first:",

@@ -17,6 +17,7 @@ from shardtrain.config.schema import AUTO, Config, Settings, UserData
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.targets import UserTarget
 from shardtrain.data import settings as text
+from shardtrain.launch.gpus import visible_gpus
 from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.user import UserSpec
 from shardtrain.objectives.settings import OBJECTIVES, settle_objective
@@ -72,10 +73,19 @@ def parse(
     settings.check()
     if settings.checkpoint.resume not in (None, AUTO):
         settings.checkpoint.resume = _absolute(settings.checkpoint.resume, folder)
+    if settings.trainer.precision == AUTO:
+        settings.trainer.precision = _fast_precision(settings.trainer.device)
     modules = modules or folder
     settings.trainer.offload_dir = _absolute(settings.trainer.offload_dir, folder)
     chosen = {group: _target(group, values[group], modules) for group in BUILT_IN}
     return Config(**vars(settings), **chosen, data=_data(values["data"], folder, modules, check_data))
+
+
+def _fast_precision(device: str) -> str:
+    """bf16 on GPUs that have it, which `plan` also assumes of absent ones. A run saves what was chosen."""
+    gpus = visible_gpus() if device != "cpu" else []
+    has_bf16 = all(gpu.capability >= 80 for gpu in gpus) if gpus else device == "cuda"
+    return "bf16" if has_bf16 else "fp32"
 
 
 def flat_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

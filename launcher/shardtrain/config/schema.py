@@ -64,6 +64,7 @@ class TrainerSettings:
     kernels: str = AUTO
     recompute: bool = False
     compile: bool = False
+    deterministic: bool = False
     profile: bool = False
     eval_every: int = 500
     eval_samples: int | None = 256
@@ -82,7 +83,7 @@ class TrainerSettings:
             raise Refusal("The run has no length. Give trainer.steps, trainer.epochs or trainer.tokens.")
         _at_least(0, "trainer", eval_every=self.eval_every, max_restarts=self.max_restarts)
         check_at_most(10**8, "trainer", batch_size=self.batch_size)
-        check_choice("trainer.precision", self.precision, PRECISIONS)
+        check_choice("trainer.precision", self.precision, (*PRECISIONS, AUTO))
         check_choice("trainer.offload", self.offload, OFFLOADS)
         check_choice("trainer.device", self.device, (AUTO, "cpu", "cuda"))
         check_choice("trainer.kernels", self.kernels, (AUTO, "fused", "torch"))

@@ -36,6 +36,11 @@ def attend(
         # `is_causal` would line the new queries up with the first keys, not the last.
         mask = q.new_ones(q.size(2), cache.length + q.size(2), dtype=torch.bool).tril(cache.length)
         k, v = cache.extend(k, v)
+    if q.dtype == torch.float32 and not q.is_cpu:
+        # A GPU's fused fp32 kernel takes no grouped heads, and torch would fall back to T × T scores.
+        k, v = (
+            x.repeat_interleave(q.size(1) // x.size(1), 1) if x.size(1) < q.size(1) else x for x in (k, v)
+        )
     grouped = k.size(1) < q.size(1)
     y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
     return y.transpose(1, 2).flatten(2)

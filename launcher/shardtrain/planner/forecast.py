@@ -1,6 +1,7 @@
 """A layout's memory, traffic and idle time."""
 
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import BucketSize, Sizer, Usage
 from shardtrain.planner.meta_model import Footprint, Pass, Sketch, no_values
 from shardtrain.planner.peak_memory import Step, boundaries
-from shardtrain.planner.runtime import runtime_usage
+from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.planner.stages import Share, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
 
@@ -165,6 +166,13 @@ class Forecast:
 
     def by_world_rank(self) -> list[RankMemory]:
         return [memory for memory in self.memory for _ in range(self.sizes.dp * self.sizes.tp)]
+
+    def host_bytes(self, hosts: Sequence[Hashable]) -> int:
+        """Of the fullest host, given each rank's host. A host's ranks share the pages of torch itself."""
+        needs: Counter[Hashable] = Counter()
+        for host, rank in zip(hosts, self.by_world_rank(), strict=True):
+            needs[host] += (rank.needed if rank.on_cpu else rank.total("host")) - CPU_SHARED
+        return max(needs.values()) + CPU_SHARED
 
     @cached_property
     def sent(self) -> list[dict[str, int]]:

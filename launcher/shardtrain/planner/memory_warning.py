@@ -10,8 +10,8 @@ from torch import nn
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.planner.capacity import host_memory, swap_space
-from shardtrain.planner.forecast import Forecaster, RankMemory
-from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
+from shardtrain.planner.forecast import Forecaster
+from shardtrain.planner.runtime import runtime_usage
 from shardtrain.report import text
 from shardtrain.run.builders import build_objective
 from shardtrain.run.request import Request
@@ -62,8 +62,7 @@ def shortage(
     ranks = forecast.by_world_rank()
     needs = "This layout needs " + ("at least" if forecast.sketch.unknown else "about")
     fix = f"`shardtrain plan` with the same overrides shows why, and with --ranks {len(ranks)} what fits."
-    by_host = ([rank for rank, its in zip(ranks, hosts, strict=True) if its == host] for host in set(hosts))
-    places = [(max(map(host_need, by_host)), "a host that allows", host_bytes, swap_space())]
+    places = [(forecast.host_bytes(hosts), "a host that allows", host_bytes, swap_space())]
     if gpu_bytes is not None:
         places.insert(0, (max(rank.needed for rank in ranks), "a GPU that has", gpu_bytes, 0))
     warning = None
@@ -73,11 +72,6 @@ def shortage(
             raise _CannotFit(message)
         warning = warning or (message if needed > size else None)
     return warning
-
-
-def host_need(ranks: Sequence[RankMemory]) -> int:
-    """Of ranks on one host, which share the pages of torch itself."""
-    return sum(r.needed if r.on_cpu else r.total("host") for r in ranks) - CPU_SHARED * (len(ranks) - 1)
 
 
 def upper_bound(request: Request, plain: nn.Module) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardtrain.config.arrangement import describe
+from shardtrain.planner.cost import MACHINES, step_seconds
 from shardtrain.planner.forecast import KINDS, PLACES, Forecast, RankMemory
 from shardtrain.planner.search import Candidate
 from shardtrain.report import text
@@ -22,19 +23,40 @@ def notes(forecast: Forecast) -> list[str]:
     return [note for note, applies in found.items() if applies]
 
 
-def as_json(forecast: Forecast) -> dict[str, Any]:
+def _host_memory(forecast: Forecast, ranks_per_host: int | None) -> tuple[int, int]:
+    """The ranks on a host, and the bytes of the fullest host."""
+    world_size = forecast.sizes.world_size
+    count = min(ranks_per_host or MACHINES[forecast.sizes.device].ranks_per_host, world_size)
+    return count, forecast.host_bytes([rank // count for rank in range(world_size)])
+
+
+def assumptions(forecast: Forecast) -> str:
+    config = forecast.config
+    length = f" of {config.data.seq_len:,} tokens" if config.data.seq_len else ""
+    return f"A step is {config.trainer.batch_size:,} samples{length}, in {config.trainer.precision}."
+
+
+def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
     sizes, stages = forecast.sizes, []
     for number, (memory, sent) in enumerate(zip(forecast.memory, forecast.sent, strict=True)):
         stage = {"first_rank": number * sizes.dp * sizes.tp, "peak_at": memory.moment, "bytes_sent": sent}
         stages.append(stage | {place: {k: memory.usage[place, k] for k in KINDS} for place in PLACES})
+    ranks_on_host, host_bytes = _host_memory(forecast, ranks_per_host)
     return {
         "layout": describe(forecast.config, sizes),
         "device": sizes.device,
-        "measured": sizes.device == "cpu",
+        "measured": False,  # A forecast never is. The key stays for programs that read it.
+        "checked_against_runs": sizes.device == "cpu",
+        "batch_size": forecast.config.trainer.batch_size,
+        "seq_len": forecast.config.data.seq_len,
+        "precision": forecast.config.trainer.precision,
+        "estimated_step_seconds": step_seconds(forecast),
         "parameters": forecast.sketch.num_parameters,
         "world_size": sizes.world_size,
         "peak_memory_bytes": [memory.reported for memory in forecast.by_world_rank()],
         "needed_bytes": max(memory.needed for memory in forecast.memory),
+        "ranks_per_host": ranks_on_host,
+        "host_bytes": host_bytes,
         "bytes_sent_per_step": max(sum(sent.values()) for sent in forecast.sent),
         "pipeline_bubble": forecast.bubble,
         "activations_known": forecast.sketch.unknown is None,
@@ -43,7 +65,7 @@ def as_json(forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def forecast_lines(forecast: Forecast) -> Iterator[str]:
+def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[str]:
     sizes, per_stage = forecast.sizes, forecast.sizes.dp * forecast.sizes.tp
     yield (
         f"{text.count(forecast.sketch.num_parameters)} parameters in {forecast.config.trainer.precision} on "
@@ -59,6 +81,10 @@ def forecast_lines(forecast: Forecast) -> Iterator[str]:
             ranks = ""
     yield from text.table(rows, right=range(2, len(KINDS) + 3))
     yield ""
+    yield f"{assumptions(forecast)} It should take about {_duration(step_seconds(forecast))}."
+    ranks_on_host, host_bytes = _host_memory(forecast, ranks_per_host)
+    if ranks_on_host > 1:
+        yield f"A host with {ranks_on_host} ranks needs {text.size(host_bytes)} of its own memory."
     sent = max(forecast.sent, key=lambda by_axis: sum(by_axis.values()))
     if parts := ", ".join(f"{text.size(size)} {axis}" for axis, size in sent.items() if size):
         yield f"The busiest rank sends {text.size(sum(sent.values()))} a step. By axis: {parts}."
@@ -66,22 +92,22 @@ def forecast_lines(forecast: Forecast) -> Iterator[str]:
         yield f"Pipeline bubble: {forecast.bubble:.0%} of the step."
 
 
-def search_lines(candidates: Sequence[Candidate]) -> Iterator[str]:
-    rows = [["time", "peak", "offloaded", "sent", "bubble", "overrides"]]
+def search_lines(candidates: Sequence[Candidate], ranks_per_host: int | None) -> Iterator[str]:
+    rows = [["step", "peak", "a host", "disk", "sent", "bubble", "overrides"]]
     for candidate in candidates:
         forecast = candidate.forecast
-        offloaded = (m.total("disk") + m.total("host") - m.usage["host", "runtime"] for m in forecast.memory)
         rows.append(
             [
-                f"{candidate.seconds / candidates[0].seconds:.2f}×",
+                _duration(candidate.seconds),
                 _size(max(memory.needed for memory in forecast.memory)),
-                _size(max(offloaded) * (forecast.config.trainer.offload != "none")),
+                _size(_host_memory(forecast, ranks_per_host)[1]),
+                _size(max(memory.total("disk") for memory in forecast.memory)),
                 _size(max(sum(sent.values()) for sent in forecast.sent)),
                 f"{forecast.bubble:.0%}",
                 " ".join(candidate.overrides),
             ]
         )
-    yield from text.table(rows, right=range(5))
+    yield from text.table(rows, right=range(6))
 
 
 def _places(memory: RankMemory) -> Iterator[tuple[str, list[int]]]:
@@ -90,6 +116,10 @@ def _places(memory: RankMemory) -> Iterator[tuple[str, list[int]]]:
         by_kind = [sum(memory.usage[place, kind] for place in places) for kind in KINDS]
         if any(by_kind):
             yield name, by_kind
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 def _size(num_bytes: int) -> str:

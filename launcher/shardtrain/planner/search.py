@@ -119,16 +119,25 @@ class Search:
 
 
 def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candidate]:
-    """The first `limit` that fit, with only the fastest of those that share a mesh and a ZeRO stage."""
+    """The first `limit` that fit, with only the fastest of those that share a mesh and a ZeRO stage.
+
+    Offload needs host memory that may not be there, so the fastest layout without it is always among them.
+    """
+
+    def fits(candidate: Candidate) -> bool:
+        return all(rank.needed <= memory for rank in candidate.forecast.each_memory())
+
     best: dict[tuple[int, ...], Candidate] = {}
     for candidate in candidates:
         forecast = candidate.forecast
         key = forecast.sizes.tp, forecast.sizes.pp, forecast.config.parallel.zero * (forecast.sizes.dp > 1)
-        if key not in best and all(rank.needed <= memory for rank in forecast.each_memory()):
+        if len(best) < limit and key not in best and fits(candidate):
             best[key] = candidate
-            if len(best) == limit:
-                break
-    return list(best.values())
+    shown = list(best.values())
+    plain = (one for one in candidates if not one.forecast.policy.offload and fits(one))
+    if shown and (fastest := next(plain, None)) and not any(one is fastest for one in shown):
+        shown = sorted([*shown[: limit - 1], fastest], key=attrgetter("seconds"))
+    return shown
 
 
 def leanest(candidates: list[Candidate]) -> Candidate:

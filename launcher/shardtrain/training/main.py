@@ -1,6 +1,7 @@
 """What each rank of a training run does, from building the model to the last step."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -127,6 +128,12 @@ def _select_kernels(request: Request, device: torch.device) -> list[str]:
     if trainer.precision == "fp32" and device.type == "cuda":
         # cuDNN would otherwise round the operands of convolutions to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
+    if trainer.deterministic:
+        # cuBLAS needs a fixed workspace to repeat its results. It reads this at its first product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        # We never read memory before writing it, so torch need not fill every new tensor.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if trainer.offload == "cpu" and device.type == "cpu":
         log.info("There is no GPU here, so offload runs the same copies but frees no memory.")
     return ops.select(

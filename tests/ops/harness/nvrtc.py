@@ -7,9 +7,15 @@ import os
 from importlib import metadata
 from typing import NamedTuple
 
+import torch
+
 from shardtrain.core.paths import cache_root
 from shardtrain.ops import cuda
 
+# The one that came with torch, which CuPy will use. Beside a CPU build, the `nvrtc` extra has version 12.
+MAJOR = int((torch.version.cuda or "12").partition(".")[0])
+PACKAGE = "nvidia-cuda-nvrtc-cu12" if MAJOR == 12 else "nvidia-cuda-nvrtc"
+ARCHITECTURES = ["sm_70" if MAJOR == 12 else "sm_75", "sm_80", "sm_90"]
 # What CuPy 14 adds to a RawKernel's options, in cupy/cuda/compiler.py.
 _CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
@@ -23,7 +29,7 @@ class Compiled(NamedTuple):
 def compile_for(file, architecture):
     """Kept in the tests' cache, under everything that the result depends on."""
     options = [*cuda.OPTIONS, *_CUPY_OPTIONS, f"-arch={architecture}", "--ptxas-options=-v"]
-    inputs = (cuda.source(file), options, metadata.version("nvidia-cuda-nvrtc-cu12"))
+    inputs = (cuda.source(file), options, metadata.version(PACKAGE))
     path = cache_root() / "nvrtc" / hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,8 +40,8 @@ def compile_for(file, architecture):
 
 
 def _compile(file, options):
-    files = metadata.files("nvidia-cuda-nvrtc-cu12")
-    nvrtc = ctypes.CDLL(str(next(path for path in files if path.name == "libnvrtc.so.12").locate()))
+    files = metadata.files(PACKAGE)
+    nvrtc = ctypes.CDLL(str(next(path for path in files if path.name == f"libnvrtc.so.{MAJOR}").locate()))
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), cuda.source(file).encode(), file.encode(), 0, None, None)
     encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
