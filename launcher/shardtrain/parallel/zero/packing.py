@@ -82,7 +82,7 @@ def ends_are_tied(blocks: Sequence[Iterable[nn.Parameter]]) -> bool:
 def _owners(modules: Iterable[Iterable[nn.Parameter]]) -> dict[nn.Parameter, tuple[int, ...]]:
     owners: dict[nn.Parameter, tuple[int, ...]] = {}
     for number, parameters in enumerate(modules):
-        for parameter in parameters:
+        for parameter in set(parameters):
             owners[parameter] = (*owners.get(parameter, ()), number)
     return owners
 
