@@ -73,8 +73,10 @@ def observe(requests):
             for patch in patches:
                 patch.stop()
             held = held_with_padding(trainer.optimizer)
-            sizes = sorted(bucket.weights.full.nbytes for bucket in trainer.optimizer.store.buckets)
-            results.append((held, sum(sent.values()), len(sizes)))
+            buckets = [bucket.partition for bucket in trainer.optimizer.store.buckets]
+            # The forecast's traffic leaves out padding, which only buckets as small as these have much of.
+            filled = sum(b.filled_before(b.numel) for b in buckets) / sum(b.numel for b in buckets)
+            results.append((held, filled * sum(sent.values()), len(buckets)))
     return results
 
 

@@ -82,7 +82,9 @@ def test_a_host_holds_its_ranks_offloaded_state_with_pinned_buffers_in_whole_pag
 
 def test_the_fastest_layout_without_offload_is_always_listed(ask):
     fixed = "parallel.tp=1 parallel.pp=1 parallel.zero=3 data.seq_len=2048 model.context_length=2048"
-    layouts = ask(f"{LLAMA_70B} {fixed} trainer.batch_size=64 --ranks 64 --memory 80GiB")["layouts"]
+    layouts = ask(
+        f"{LLAMA_70B} {fixed} trainer.batch_size=64 trainer.recompute=true --ranks 64 --memory 80GiB"
+    )["layouts"]
     assert any("trainer.offload=cpu" in layout["overrides"] for layout in layouts)
     assert any("trainer.offload=cpu" not in layout["overrides"] for layout in layouts)
     assert {(layout["batch_size"], layout["precision"]) for layout in layouts} == {(64, "bf16")}

@@ -28,10 +28,8 @@ Usage = Counter[tuple[str, str]]
 
 @dataclass(frozen=True)
 class BucketSize:
-    """In bytes, but for `numel`."""
+    """In bytes."""
 
-    numel: int
-    """With its padding, which travels too."""
     lasting: Usage
     gathered: int
     """Its working weights, where they come and go."""
@@ -53,14 +51,16 @@ class Sizer:
         self._moments: dict[int, int] = {}
 
     def sizes(self, buckets: Sequence[Packed], dp: int, shards: int, policy: Policy) -> list[BucketSize]:
-        """For the shard rank that owns the most. In an uneven bucket the others own a little less."""
+        """For the shard rank that owns the most. Flat buffers hold padding, and optimizer state none."""
         keys = [tuple(map(self._shapes.__getitem__, packed.parameters)) for packed in buckets]
         examples = {key: packed.parameters for key, packed in zip(keys, buckets, strict=True)}
         owned = np.zeros(shards, np.int64)
         for key, count in Counter(keys).items():
             if (key, shards) not in self._owned:
                 partition = Partition(list(map(Layout.of, examples[key])), LoneMesh.of(dp=dp, shards=shards))
-                self._owned[key, shards] = np.diff(partition.cuts)
+                self._owned[key, shards] = np.diff(
+                    [cut + partition.filled_before(cut) for cut in partition.cuts]
+                )
             owned += count * self._owned[key, shards]
         rank, sizes = int(owned.argmax()), {}
         for key, members in examples.items():
@@ -94,14 +94,11 @@ class Sizer:
         whole, owned = bucket.weights.full.nbytes, bucket.partition.owned_numel
         gathered = whole if policy.stage == 3 else 0
         if bucket.gradients is None:
-            return BucketSize(
-                bucket.partition.numel, lasting, gathered, PassingBytes(), 0, bucket.weights.master.nbytes
-            )
+            return BucketSize(lasting, gathered, PassingBytes(), 0, bucket.weights.master.nbytes)
         layouts = bucket.partition.owned_layouts
         state = 4 * (sum(map(self._state_numel, layouts, groups)) + owned * self._lookahead)
         lasting["disk" if disk else "host" if policy.offload else "device", "optimizer"] += state
         return BucketSize(
-            bucket.partition.numel,
             lasting,
             gathered,
             bucket.gradients.passing_bytes(),

@@ -14,7 +14,7 @@ from shardtrain.config.schema import Config
 from shardtrain.objectives.base import Objective
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.zero.policy import Policy
-from shardtrain.planner.buckets import BucketSize, Sizer, Usage
+from shardtrain.planner.buckets import Sizer, Usage
 from shardtrain.planner.meta_model import Footprint, Pass, Sketch, no_values
 from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
@@ -132,15 +132,11 @@ class Forecast:
             planned_for=self.sizes.device,
         )
 
-    def _bucket_sizes(self, share: Share) -> list[BucketSize]:
-        return self.sizer.sizes(
-            share.packing(self.policy).buckets, self.sizes.dp, self.num_shards, self.policy
-        )
-
     def each_memory(self) -> Iterator[RankMemory]:
         on_cpu = self.sizes.device == "cpu"
         for rank, share in enumerate(self.shares):
-            packing, buckets = share.packing(self.policy), self._bucket_sizes(share)
+            packing = share.packing(self.policy)
+            buckets = self.sizer.sizes(packing.buckets, self.sizes.dp, self.num_shards, self.policy)
             step = Step(
                 self.config,
                 self.sizes,
@@ -181,12 +177,9 @@ class Forecast:
         width, footprints, sent = self.sketch.dtype.itemsize, self.footprints, []
         per_gradient = 4 if self._keeps_whole_gradients else self.policy.wire_dtype.itemsize * passes
         for share in self.shares:
-            padded = sum(bucket.numel for bucket in self._bucket_sizes(share)) / max(share.numel, 1)
-            gradients = padded * share.trained_numel * per_gradient
-            stays = share.packing(self.policy).first_stays
-            once = sum(parameter.numel() for parameter in self.sketch.blocks[0].parameters) if stays else 0
-            gathered = passes * (2 * share.numel - once) if zero == 3 else share.trained_numel
-            weights = padded * width * gathered
+            gradients = share.trained_numel * per_gradient
+            once = sum(p.numel() for p in self.sketch.blocks[0].parameters) if share.first_stays else 0
+            weights = width * (passes * (2 * share.numel - once) if zero == 3 else share.trained_numel)
             by_axis = {
                 "shard": (gradients + weights) * (shards - 1) / shards
                 + all_reduced(share.joined_bytes, shards),

@@ -110,7 +110,7 @@ class Step:
 
         def gathered(number: int) -> int:
             """This block's weights and the next one's. Those outside any block stay all along."""
-            blocks = {number, number - 1, 0 if self.packing.first_stays else number}
+            blocks = {number, number - 1, 0 if self.share.first_stays else number}
             return sum(buckets[i].gathered for i in {i for n in blocks if n in stage for i in used[n]})
 
         filling: dict[int, int] = {}

@@ -22,8 +22,6 @@ class Packing:
     buckets: list[Packed]
     of_block: dict[int, list[int]]
     """The buckets that each block uses, in order."""
-    first_stays: bool
-    """Whether ZeRO-3 keeps the first block's weights all through a pass."""
 
 
 class Share:
@@ -46,6 +44,10 @@ class Share:
         self._trained = [parameter for parameter in self._held if parameter in sketch.groups]
         self.trained_numel = sum(parameter.numel() for parameter in self._trained)
         self.joined_bytes = sum(4 * Layout.of(p).numel for p in self._trained if p in sketch.joined)
+        self.first_stays = sketch.runs_whole or ends_are_tied(
+            [sketch.blocks[n].parameters for n in self.numbers]
+        )
+        """Whether ZeRO-3 keeps the first block's weights all through a pass."""
         self._packings: dict[Policy, Packing] = {}
 
     @cached_property
@@ -69,7 +71,7 @@ class Share:
             buckets = pack(held, sketch.groups, roots, own, policy)
             index = {parameter: i for i, packed in enumerate(buckets) for parameter in packed.parameters}
             of_block = {number: sorted({index[p] for p in blocks[number]}) for number in self.numbers}
-            self._packings[policy] = Packing(buckets, of_block, sketch.runs_whole or ends_are_tied(own))
+            self._packings[policy] = Packing(buckets, of_block)
         return self._packings[policy]
 
 

@@ -67,6 +67,11 @@ class Partition:
             for layout, start in zip(self.owned_layouts, self._starts, strict=True)
         ]
 
+    def filled_before(self, position: int) -> int:
+        """How many of the first `position` elements are not padding."""
+        pairs = zip(self._starts, self.layouts, strict=True)
+        return sum(min(max(position - start, 0), layout.local_numel) for start, layout in pairs)
+
     def _row_at(self, index: int, position: int) -> int:
         row = round((position - self._starts[index]) / self._row_sizes[index])
         return min(max(row, 0), self.layouts[index].local_shape[0])
