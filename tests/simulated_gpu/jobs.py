@@ -29,6 +29,10 @@ class Run:
     def summary(self):
         return json.loads((self.folder / "summary.json").read_text())
 
+    @property
+    def output(self):
+        return (self.record / "output.txt").read_text()
+
     def curve(self, key):
         lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
         return [line[key] for line in lines if key in line and not line.get("skipped")]

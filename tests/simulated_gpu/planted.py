@@ -48,7 +48,7 @@ def _drop_waits(is_chosen):
 
 @_planted
 def host_does_not_wait():
-    """The update on the host starts before the gradients have arrived."""
+    """The host adds up a micro-batch's gradients before they have arrived."""
     torch.cuda.Event.synchronize = lambda event: None
 
 

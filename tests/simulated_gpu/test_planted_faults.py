@@ -28,7 +28,7 @@ def test_planting_alone_changes_nothing(gpu, cpu):
             "Missing wait",
             marks=wide,
         ),
-        pytest.param("host_does_not_wait", "", "Missing wait", marks=wide),
+        pytest.param("host_does_not_wait", "trainer.micro_batch_size=4", "Missing wait", marks=wide),
         pytest.param("collectives_are_not_awaited", "parallel.dp=2", "Missing wait", marks=wide),
     ],
 )

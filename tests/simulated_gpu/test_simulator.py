@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.simulated_gpu
 def test_rules(environment):
     files = sorted(Path(__file__).with_name("rules").glob("check_*.py"))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]

@@ -75,3 +75,16 @@ def test_precision(gpu, cpu, name, precision):
 )
 def test_other_models_and_optimizers(gpu, cpu, both):
     check(gpu, cpu, "parallel.zero=3" if "dropout" in both else "parallel.dp=2 parallel.zero=3", "fp32", both)
+
+
+@wide
+def test_a_deterministic_run_resumes_bit_for_bit(gpu):
+    overrides = f"{DP} parallel.zero=3 trainer.deterministic=true model.dropout=0.1"
+    resumed, unbroken = gpu.train_with_a_resume(overrides), gpu.train(overrides)
+    for key in "loss", "grad_norm", "val_loss":
+        assert resumed.curve(key)[-1] == unbroken.curve(key)[-1]
+
+
+@wide
+def test_automatic_precision_is_bf16(gpu):
+    assert "bf16 on Simulated GPU" in gpu.train("trainer.precision=auto trainer.steps=1").output

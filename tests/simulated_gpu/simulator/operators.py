@@ -173,10 +173,26 @@ def _on_gpu(op, args, kwargs, reads, writes, device):
     if made and name not in _UNINITIALISED:
         ordering.access(stream, str(op), writes=map(Span.of, made))
     if name in _MATMULS:
-        record.emit("matmul", stream=stream.name, clock=stream.snapshot())
+        _record_matmul(*_tensors(args)[-2:], result, stream)
     if _host_needs_values(op, args):
         stream.synchronize(str(op))
     return result
+
+
+def _record_matmul(left, right, result, stream):
+    """Tensor cores want the rows of all three matrices to start on 16 bytes."""
+    offsets = [
+        elements * matrix.element_size()
+        for matrix in (left, right, result)
+        for elements in (matrix.storage_offset(), max(matrix.stride()[-2:]))
+    ]
+    record.emit(
+        "matmul",
+        sizes=[*left.shape[-2:], right.size(-1)],
+        rows_aligned=all(offset % 16 == 0 for offset in offsets),
+        stream=stream.name,
+        clock=stream.snapshot(),
+    )
 
 
 def _host_needs_values(op, args):

@@ -4,9 +4,10 @@ from functools import wraps
 from inspect import isfunction
 
 import torch
+import torch.nn.functional as F
 from torch.utils import _device
 
-from simulated_gpu.simulator import kernels, memory, ordering, streams
+from simulated_gpu.simulator import kernels, memory, ordering, record, streams
 from simulated_gpu.simulator.memory import Base, block_of
 from simulated_gpu.simulator.operators import HOST, placing
 
@@ -138,7 +139,18 @@ def _clone_storage(storage):
     return whole.clone().untyped_storage()
 
 
+def _recorded_attention(attend):
+    @wraps(attend)
+    def recorded(query, *args, **kwargs):
+        if block_of(query):
+            record.emit("attention", dtype=str(query.dtype), enable_gqa=kwargs.get("enable_gqa", False))
+        return attend(query, *args, **kwargs)
+
+    return recorded
+
+
 def install():
+    F.scaled_dot_product_attention = _recorded_attention(F.scaled_dot_product_attention)
     # `with torch.device(...)` knows the factories by identity, so it must list them before they are wrapped.
     for function in _device._device_constructors():
         if getattr(torch, name := function.__name__, None) is function:
