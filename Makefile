@@ -7,7 +7,7 @@ DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run test test-layouts test-faults test-plugins test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run test test-layouts test-families test-faults test-plugins test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -17,6 +17,10 @@ test: $(DEVELOPER)
 
 test-layouts: $(DEVELOPER)
 	$(BIN)/pytest -q -m layouts $(ARGS)
+
+test-families: $(DEVELOPER)
+	$(BIN)/python tests/families/sweep.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest -q -m families)
 
 test-faults: $(DEVELOPER)
 	$(BIN)/pytest -q -m faults $(ARGS)

@@ -199,3 +199,13 @@ def test_the_methods_of_a_pipeline_stage_that_ours_overrides():
         "backward_maybe_with_nosync": ["backward_type", "bwd_kwargs"],
     }.items():
         assert list(inspect.signature(getattr(PipelineStage, name)).parameters)[1 : 1 + len(first)] == first
+
+
+@relies_on("_init_weights", "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected")
+def test_transformers_rules_for_first_weights():
+    """Its public ways to draw or load weights all need the whole model in memory."""
+    from transformers import PreTrainedModel
+
+    assert list(inspect.signature(PreTrainedModel._init_weights).parameters) == ["self", "module"]
+    assert not PreTrainedModel._keys_to_ignore_on_load_missing
+    assert not PreTrainedModel._keys_to_ignore_on_load_unexpected

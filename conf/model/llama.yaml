@@ -10,4 +10,5 @@ dropout: 0.0
 rope_theta: 10000.0
 norm_eps: 1.0e-5
 tie_embeddings: false
+pad_token_id: null  # this token's embedding gets no gradient from the input
 pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout

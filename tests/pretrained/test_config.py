@@ -92,8 +92,8 @@ def test_an_unknown_option_goes_to_transformers_with_one_line(llama, capsys, opt
     assert f"through transformers, because the built-in llama does not implement {next(iter(option))}=" in (
         capsys.readouterr().err
     )
-    with pytest.raises(Refusal, match=r"parallel.tp needs a Plan.*parallel.zero=3"):
-        start(llama, "parallel.tp=2")
+    with pytest.raises(Refusal, match=r"parallel.tp=3 does not divide the 4 heads.*parallel.tp=[24]"):
+        start(llama, "parallel.tp=3")
 
 
 def only_pickles(folder):

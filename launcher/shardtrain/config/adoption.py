@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from shardtrain.checkpoint.folders import committed
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf import hub
-from shardtrain.models.hf.architectures import model_settings
+from shardtrain.models.hf.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,12 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
 
 
 def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[str, str]) -> None:
-    if data.get("tokenizer") is None or ("model.pretrained" in given and "data.tokenizer" not in given):
+    name = model["pretrained"]
+    lacks_tokenizer = has_only_settings(name) and not any(
+        re.search("token|vocab|spiece", file) for file in os.listdir(name)
+    )
+    is_open = data.get("tokenizer") is None or ("model.pretrained" in given and "data.tokenizer" not in given)
+    if is_open and not lacks_tokenizer:
         data["tokenizer"] = model["pretrained"]
     seq_len, context = data.get("seq_len"), model["context_length"]
     if isinstance(seq_len, int) and isinstance(context, int) and seq_len > context:

@@ -16,6 +16,8 @@ IGNORED = -100
 Batch = dict[str, Any]
 """A user's collated samples, or for text the entries below, each an int64 tensor of shape [B, T]."""
 TEXT_ENTRIES = "input_ids", "targets", "token_positions", "document_ids"
+MODEL_INPUTS = "model_inputs"
+"""Among the entries that a pipeline stage gets, the positional arguments of the whole model."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,28 @@ def call_model(model: nn.Module, args: tuple[Any, ...], named: Batch) -> Any:
 def as_tuple(output: Any) -> tuple[Any, ...]:
     """A block's output as the positional arguments of the next block."""
     return output if type(output) is tuple else (output,)
+
+
+def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """A layer's main input: its first positional argument, or else the one with the customary name."""
+    hidden: torch.Tensor = args[0] if args else kwargs["hidden_states"]
+    return hidden
+
+
+def with_hidden_input(
+    args: tuple[Any, ...], kwargs: dict[str, Any], hidden: torch.Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+
+
+def hidden_output(output: Any) -> torch.Tensor:
+    """A layer's main output, which may be the first of several."""
+    hidden: torch.Tensor = output[0] if isinstance(output, tuple | list) else output
+    return hidden
+
+
+def with_hidden_output(output: Any, hidden: torch.Tensor) -> Any:
+    return (hidden, *output[1:]) if isinstance(output, tuple | list) else hidden
 
 
 def describe(value: object) -> str:

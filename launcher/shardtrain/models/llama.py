@@ -81,12 +81,13 @@ class Llama(Transformer):
         rope_theta: float = 10_000.0,
         norm_eps: float = 1e-5,
         tie_embeddings: bool = False,
+        pad_token_id: int | None = None,
     ) -> None:
         super().__init__()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.context_length = context_length
         mlp_width = mlp_width or default_mlp_width(width)
-        self.embed = nn.Embedding(vocab_size, width)
+        self.embed = nn.Embedding(vocab_size, width, padding_idx=pad_token_id)
         self.blocks = nn.ModuleList()
         for _ in range(num_layers):
             attention = Attention(width, num_heads, self.num_kv_heads, rope_theta, dropout)

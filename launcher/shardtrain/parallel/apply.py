@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardtrain.core.batch import Batch, as_tuple, call_block
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
@@ -17,24 +16,11 @@ from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks,
 from shardtrain.core.plan import Plan
 from shardtrain.parallel.fused_wgrad import DirectGradients
 from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
+from shardtrain.parallel.pipeline.stages import StageBuilder
 from shardtrain.parallel.placement import Placement
 from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.parallel.tensor.split import split_tensors
 from shardtrain.parallel.zero.store import Structure
-
-
-class Stage(nn.Module):
-    """Some of a Plan's blocks, in order. Each is also given the batch's entries that its `forward` names."""
-
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(blocks)
-
-    def forward(self, args: tuple[Any, ...], named: Batch) -> Any:
-        for block in self.blocks:
-            output = call_block(block, args, named)
-            args = as_tuple(output)
-        return output
 
 
 @dataclass(frozen=True)
@@ -51,6 +37,8 @@ class ParallelModel:
     """The logical shape of every parameter, on whichever rank it is."""
     num_multiplied: int
     """The weights of the whole model that each token is multiplied by."""
+    stage_builder: StageBuilder | None
+    """None for a model with no Plan."""
 
     @property
     def num_parameters(self) -> int:
@@ -83,11 +71,12 @@ def parallelize(
         mesh.pipeline.broadcast(tensor.data)
 
     vocabulary, roots, direct = Vocabulary(), {0: model}, DirectGradients(())
+    builder = None if plan is None else StageBuilder(model, plan)
     if plan is None:
         blocks = middle = list(repeated_blocks(model))
     else:
         blocks = [model.get_submodule(name) for name in plan.block_names(model)]
-        middle = blocks[1:-1] or blocks
+        middle = blocks if plan.own_forward else blocks[1:-1] or blocks
         # A direct layer would cut a compiled graph in two.
         fused = (
             {m for block in middle for m in block.modules()}
@@ -96,9 +85,11 @@ def parallelize(
         )
         direct = DirectGradients(module for module in model.modules() if module not in fused)
         vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
-    if mesh.pipeline.size > 1:
-        stages = split_pipeline(blocks, mesh, virtual_stages)
-        roots = {stage: Stage([blocks[number] for number in numbers]) for stage, numbers in stages.items()}
+    if builder and mesh.pipeline.size > 1:
+        stages = split_pipeline(builder.sections, mesh, virtual_stages)
+        roots = {stage: builder.build(numbers) for stage, numbers in stages.items()}
+        # Several passes are under way at once, so ZeRO-3 must gather every module when it is called.
+        blocks = [module for section in builder.sections for module in section]
     if compiled:
         # Under tensor parallelism each random draw must stay between the reseedings that surround it.
         options: Any = {"fallback_random": True} if mesh.tensor.size > 1 else None
@@ -112,15 +103,19 @@ def parallelize(
     for parameter in set(parameters) - local:
         rebind(parameter, torch.empty_like(parameter, device="meta"))
     own_blocks = [block for block in dict.fromkeys(blocks) if block in modules]
-    structure = Structure(list(roots.values()), own_blocks, same_path=plan is not None)
+    # A model's own forward pass may skip blocks, unless it has been checked for a pipeline.
+    same_path = plan is not None and (plan.own_forward is None or mesh.pipeline.size > 1)
+    structure = Structure(list(roots.values()), own_blocks, same_path=same_path)
     placement = Placement(
         [p for p in parameters if p in local], list(shapes), structure, mesh, device, source
     )
+    # A stage may hold a copy of a module, which shares its table of buffers.
+    tables = {id(module._buffers) for module in modules}
     buffers = {
         name: (module, name.rpartition(".")[2])
         for prefix, module in model.named_modules()
         for name, _ in module.named_buffers(prefix, recurse=False)
-        if module in modules
+        if id(module._buffers) in tables
     }
     return ParallelModel(
         roots,
@@ -131,6 +126,7 @@ def parallelize(
         buffers,
         shapes,
         block_cost(model),
+        builder,
     )
 
 
@@ -158,7 +154,8 @@ def _check(model: nn.Module, plan: Plan | None, mesh: Mesh) -> None:
                 "parallel.zero, which work with any model."
             )
     if plan is not None and mesh.pipeline.size > 1:
-        in_blocks = {p for name in plan.block_names(model) for p in model.get_submodule(name).parameters()}
+        names = [name for section in plan.sections(model) for name in section]
+        in_blocks = {p for name in names for p in model.get_submodule(name).parameters()}
         for name, parameter in model.named_parameters():
             if parameter not in in_blocks:
                 raise Refusal(

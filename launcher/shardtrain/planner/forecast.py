@@ -66,7 +66,7 @@ class Forecaster:
         self._splits: dict[Hashable, _Split] = {}
 
     def forecast(self, config: Config, sizes: Arrangement) -> "Forecast":
-        key = sizes.tp, config.parallel.sequence, config.trainer.recompute
+        key = sizes.tp, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
         if key not in self._splits:
             sketch = Sketch(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
             self._splits[key] = _Split(sketch, Sizer(sketch, config.lookahead.k > 0))
@@ -77,7 +77,12 @@ class Forecaster:
             # This split is impossible. Trying it raises the same refusal that training would.
             model, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
             parallelize(
-                model, config.model.plan(model), no_values, mesh, META, virtual_stages=sizes.virtual_stages
+                model,
+                config.model.plan(model, 1, sizes.pp),
+                no_values,
+                mesh,
+                META,
+                virtual_stages=sizes.virtual_stages,
             )
         if stages not in split.shares:
             split.shares[stages] = deal(split.sketch, *stages)

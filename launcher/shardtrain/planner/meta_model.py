@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema import Config
-from shardtrain.core.batch import TEXT_ENTRIES, Batch, as_tuple, call_block, to_device
+from shardtrain.core.batch import MODEL_INPUTS, TEXT_ENTRIES, Batch, as_tuple, call_model, to_device
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.models.hf.model import is_foreign
@@ -70,7 +70,8 @@ class Sketch:
         self.optimizer = builders.build_optimizer(config, builders.build_groups(config, self._model))
         self.groups = {p: index for index, g in enumerate(self.optimizer.param_groups) for p in g["params"]}
         self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers())
-        self._objective, plan = objective, config.model.plan(self._model)
+        self._objective = objective
+        plan = config.model.plan(self._model, config.parallel.tp, config.parallel.pp)
         mesh = LoneMesh.of(tp=config.parallel.tp)
         assert isinstance(mesh.tensor, CountingAxis)
         self._tally = mesh.tensor.tally
@@ -95,8 +96,8 @@ class Sketch:
 
         managed = set(self.parameters)
         self._modules = self._parallel.placement.structure.blocks
-        if plan is not None:
-            self._modules = [self._model.get_submodule(name) for name in plan.block_names(self._model)]
+        if builder := self._parallel.stage_builder:
+            self._modules = builder.sections
         self.blocks = [
             Block(tuple(p for p in m.parameters() if p in managed), block_cost(m)) for m in self._modules
         ]
@@ -142,13 +143,15 @@ class Sketch:
         if self.runs_whole:
             whole, _ = self._trace(self._model, args, batch, how, is_last=True)
             return [Footprint()] * (len(self.blocks) - 1) + [whole]
-        footprints = []
+        footprints, builder = [], self._parallel.stage_builder
+        assert builder is not None
         alike: dict[tuple[object, ...], tuple[Footprint, Activations]] = {}
-        for number, (module, block) in enumerate(zip(self._modules, self.blocks, strict=True), 1):
-            is_last = number == len(self.blocks)
-            key = type(module), is_last, *((x.shape, x.requires_grad) for x in (*block.parameters, *args))
+        for number, block in enumerate(self.blocks):
+            is_last, kind = number == len(self.blocks) - 1, type(builder.sections[number][-1])
+            key = kind, is_last, *((x.shape, x.requires_grad) for x in (*block.parameters, *args))
             if key not in alike:
-                alike[key] = self._trace(module, args, batch, how, is_last=is_last)
+                stage = builder.build(range(number, number + 1))
+                alike[key] = self._trace(stage, args, batch, how, is_last=is_last)
             footprint, args = alike[key]
             footprints.append(footprint)
         return footprints
@@ -172,7 +175,11 @@ class Sketch:
         self._tally.clear()
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
         with Watch(self.dtype, self._device, agrees=is_foreign(self._model)) as watch:
-            output = call_block(module, args, self._objective.inputs(batch)[1])
+            inputs, named = self._objective.inputs(batch)
+            if module is self._model:
+                output = call_model(module, args, named)
+            else:
+                output = module(args, named | {MODEL_INPUTS: inputs})
             kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
             outputs = (self._objective.score(output, batch, how.size)[0],) if is_last else as_tuple(output)
             likes = [(x.shape, x.dtype, x.requires_grad) for x in outputs]

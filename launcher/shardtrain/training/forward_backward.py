@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.core.batch import MicroBatch, as_tuple, call_model, describe, to_device
+from shardtrain.core.batch import MODEL_INPUTS, MicroBatch, as_tuple, call_model, describe, to_device
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.core.seeds import derive_seed, seed_everything
@@ -95,7 +95,10 @@ class ForwardBackward:
         seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, stage), self._device)
         root, batch = self._model.roots[stage], to_device(micro.entries, self._device, self._dtype)
         args, named = self._objective.inputs(batch)
-        output = root(inputs or args, named) if self._model.num_stages > 1 else call_model(root, args, named)
+        if self._model.num_stages > 1:
+            output = root(inputs or args, named | {MODEL_INPUTS: args})
+        else:
+            output = call_model(root, args, named)
         if stage < self._model.num_stages - 1:
             for value in as_tuple(output) or [output]:
                 if not isinstance(value, torch.Tensor) or not value.is_floating_point():

@@ -20,6 +20,7 @@ from shardtrain.core.rank import Rank, bounded_wait
 from shardtrain.data.loader import Loader
 from shardtrain.ops.wide_matmul import wide_matmuls
 from shardtrain.parallel.apply import ParallelModel, parallelize
+from shardtrain.parallel.split_check import check_split
 from shardtrain.planner.memory_warning import warn_if_short
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.scaler import LossScaler
@@ -83,9 +84,12 @@ def build_trainer(
         warn_if_short(request, plain, mesh.world, device)
         training_set, validation_set = builders.build_datasets(request)
         groups = builders.build_groups(config, plain)
+        plan = request.model.plan(plain, sizes.tp, sizes.pp)
+        if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
+            check_split(*tiny, mesh, sequence=parallel.sequence)
         model = parallelize(
             plain,
-            request.model.plan(plain),
+            plan,
             weights,
             mesh,
             device,

@@ -2,13 +2,14 @@
 
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.gpt2_names import GPT2
-from shardtrain.models.hf.hub import StoredTensor
+from shardtrain.models.hf.hub import StoredTensor, stored_tensors
 from shardtrain.models.hf.llama_names import LLAMA
 from shardtrain.models.hf.translation import HEAD, Stored
 
@@ -17,6 +18,9 @@ log = logging.getLogger(__name__)
 TRANSFORMERS_TARGET = "shardtrain.models.foreign.build"
 TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}
 _NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|MultipleChoice|CTC)"
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|npz|cache|git)\b")
+_STD = 0.02
+"""Of the built-in models' first weights."""
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -32,6 +36,8 @@ def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
                 raise Refusal(
                     f"model.pretrained={name}: a size in config.json is wrong ({error})."
                 ) from error
+            if has_only_settings(name) and config.get("initializer_range", _STD) != _STD:
+                options = options or f"initializer_range={config['initializer_range']}"
             if not options:
                 return {"_target_": translation.target, **translation.settings(config)}
             reason = f"the built-in {translation.model_type} does not implement {options}"
@@ -44,6 +50,20 @@ def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
         # As text with no `$`, so that nothing in it is taken for a `_target_` or an interpolation.
         "config": json.dumps(config).replace("$", "\\u0024"),
     }
+
+
+def first_tensors(name: str, *, announce: bool = False) -> dict[str, StoredTensor]:
+    """The checkpoint's tensors, or none for a folder that describes a model to be trained from scratch."""
+    if not has_only_settings(name):
+        return stored_tensors(name)
+    if announce:
+        log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
+    return {}
+
+
+def has_only_settings(name: str) -> bool:
+    """Any trace of weights, such as an index or a part of a download, means that they went missing."""
+    return os.path.isdir(name) and not any(_WEIGHTS.search(file) for file in os.listdir(name))
 
 
 def locate_parameters(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Stored]:

@@ -44,6 +44,6 @@ def _read(layout: Layout, place: Stored, tensor: StoredTensor) -> torch.Tensor:
     with safe_open(tensor.file, "pt") as file:
         stored = file.get_slice(place.name)
         for rectangle in layout.rectangles():
-            block = stored[rectangle.logical[order]]
+            block = stored[rectangle.logical[order]] if tensor.shape else file.get_tensor(place.name)
             local[rectangle.local] = block.T if place.transposed else block
     return local

@@ -47,6 +47,7 @@ LLAMA = Translation(
         "rope_theta": ("rope_theta", 10_000.0),
         "norm_eps": ("rms_norm_eps", 1e-6),
         "tie_embeddings": ("tie_word_embeddings", False),
+        "pad_token_id": ("pad_token_id", None),
     },
     fixed=lambda settings: {
         "num_key_value_heads": settings["num_kv_heads"] or settings["num_heads"],

@@ -1,7 +1,6 @@
 """Any other causal model, as transformers implements it. No code from the checkpoint is ever run."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,15 +10,9 @@ import torch
 from torch import nn
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.parameters import parameters_on_meta
-from shardtrain.models.hf import hub
-from shardtrain.models.hf.architectures import not_causal, warn_of_unused
-from shardtrain.models.hf.importing import imported_weights
-from shardtrain.models.hf.translation import Stored
+from shardtrain.models.hf.architectures import not_causal
 from shardtrain.models.hf.vision import auto_class, freeze_all_but_text
-
-log = logging.getLogger(__name__)
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]
 """Takes the tokens that follow those it has had, as [1, T], and returns their logits."""
@@ -27,7 +20,6 @@ Decoder = Callable[[torch.Tensor], torch.Tensor]
 _DROPOUT = re.compile(r".*(dropout|dropout_prob|dropout_rate|pdrop)")
 # With these, a config.json could name code to fetch, or weights that are not safetensors.
 _UNSAFE = re.compile(r"_.*|.*_implementation|auto_map|transformers_weights")
-_LEFTOVERS = re.compile(r".*\.(inv_freq|(attn|attention)\.(masked_)?bias)|lm_head\.weight")
 
 
 def build(config: str, dropout: float) -> nn.Module:
@@ -53,25 +45,6 @@ def build(config: str, dropout: float) -> nn.Module:
     if {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {False}:
         raise not_causal(f"{values['model_type']} model that sees later tokens")
     return model
-
-
-def with_weights(model: nn.Module, name: str) -> tuple[nn.Module, WeightSource | None]:
-    """Reads by rectangles where the checkpoint holds each tensor just as the model does."""
-    tensors, places = hub.stored_tensors(name), {}
-    held, buffers = dict[str, torch.Tensor](model.named_parameters()), dict(model.named_buffers())
-    held |= {key: buffers[key] for key in model.state_dict() if key in buffers}
-    for key, tensor in held.items():
-        stored = key if key in tensors else key.removeprefix(f"{model.base_model_prefix}.")
-        if stored not in tensors or tensors[stored].shape != tuple(tensor.shape) or not tensor.ndim:
-            return _converted(model, name), None
-        places[key] = Stored(stored)
-    used = {place.name for place in places.values()} | buffers.keys()
-    warn_of_unused([key for key in tensors if key not in used and not _LEFTOVERS.fullmatch(key)])
-    head = getattr(model.get_output_embeddings(), "weight", None)  # type: ignore[operator]
-    source = imported_weights(model, tensors, places, head=head)
-    for key in held.keys() & buffers.keys():
-        buffers[key].copy_(source(Layout.whole(key, buffers[key].shape)))
-    return model, source
 
 
 def is_foreign(module: nn.Module) -> bool:
@@ -110,24 +83,6 @@ def quiet_transformers() -> Iterator[Any]:
         control.set_verbosity(level)
         if were_shown:
             control.enable_progress_bar()
-
-
-def _converted(empty: Any, name: str) -> nn.Module:
-    with _loading():
-        loaded: tuple[nn.Module, dict[str, Any]] = type(empty).from_pretrained(
-            hub.folder_of(name),
-            config=empty.config,
-            dtype=torch.float32,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-    model, found = loaded
-    if missing := sorted(found["missing_keys"]):
-        raise Refusal(f"model.pretrained={name} lacks {missing[0]}. Name a whole causal language model.")
-    freeze_all_but_text(model)
-    warn_of_unused(sorted(found["unexpected_keys"]))
-    log.info("transformers converts this checkpoint's tensors, so each rank loads it whole before sharding.")
-    return model
 
 
 @contextmanager

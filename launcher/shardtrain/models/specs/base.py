@@ -10,7 +10,7 @@ from shardtrain.core.targets import instantiate, locate
 from shardtrain.models.hf.translation import Translation
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from shardtrain.core.layout import WeightSource
     from shardtrain.models.hf.model import Decoder
@@ -60,8 +60,13 @@ class ModelSpec:
         distribution = getattr(model, "initial_distribution", None)
         return model, seeded_weights(distribution, seed) if distribution else None
 
-    def plan(self, model: "nn.Module") -> Plan | None:
+    def plan(self, model: "nn.Module", tp: int = 1, pp: int = 1) -> Plan | None:
+        """A Plan that is derived from the model may hold only for that many tensor and pipeline ranks."""
         return Plan.of(model)
+
+    def tiny_copy(self, tp: int, pp: int) -> "tuple[nn.Module, Plan, Tensor] | None":
+        """A tiny model of this kind with its Plan and an input, if the Plan must be checked before use."""
+        return None
 
     def attention_scores(self, seq_len: int) -> int:
         """How many scores all layers and heads compute for one token, or 0 if that is not known."""

@@ -5,8 +5,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from shardtrain.core.errors import Refusal, check_at_most, nearest
-from shardtrain.models.hf import hub
-from shardtrain.models.hf.architectures import TRANSLATIONS, locate_parameters, unused_tensors, warn_of_unused
+from shardtrain.models.hf.architectures import (
+    TRANSLATIONS,
+    first_tensors,
+    locate_parameters,
+    unused_tensors,
+    warn_of_unused,
+)
 from shardtrain.models.hf.translation import Translation
 from shardtrain.models.specs.base import ModelSpec
 
@@ -73,15 +78,15 @@ class BuiltInSpec(ModelSpec):
         raise Refusal("With data=custom, a built-in model needs model.vocab_size. Give it a value.")
 
     def fetch(self) -> None:
-        if self.pretrained:
-            warn_of_unused(unused_tensors(asdict(self), hub.stored_tensors(self.pretrained)))
+        if self.pretrained and (tensors := first_tensors(self.pretrained, announce=True)):
+            warn_of_unused(unused_tensors(asdict(self), tensors))
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
         from shardtrain.models.hf.importing import imported_weights
 
-        if not self.pretrained:
+        if not self.pretrained or not (tensors := first_tensors(self.pretrained)):
             return super().first_weights(model, seed)
-        tensors, head = hub.stored_tensors(self.pretrained), model.get_parameter("head.output.weight")
+        head = model.get_parameter("head.output.weight")
         return model, imported_weights(model, tensors, locate_parameters(asdict(self), tensors), head=head)
 
     def attention_scores(self, seq_len: int) -> int:
@@ -133,12 +138,19 @@ class LlamaSpec(BuiltInSpec):
     rope_theta: float = 10_000.0
     norm_eps: float = 1e-5
     tie_embeddings: bool = False
+    pad_token_id: int | None = None
+    """This token's row of the embedding gets no gradient from the input, as in transformers."""
 
     def check(self) -> None:
         super().check()
         self._check_positive("num_kv_heads", "mlp_width", "rope_theta", "norm_eps")
         check_at_most(2**14, "model", num_kv_heads=self.num_kv_heads)
         check_at_most(2**32, "model", mlp_width=self.mlp_width)
+        pad, size = self.pad_token_id, self.vocab_size
+        if pad is not None and size and not -size <= pad < size:
+            raise Refusal(
+                f"model.pad_token_id={pad} is not one of the {size} tokens. Correct it, or set null."
+            )
         if self.num_kv_heads and self.num_heads % self.num_kv_heads:
             raise Refusal(
                 f"model.num_kv_heads={self.num_kv_heads} does not divide model.num_heads={self.num_heads}. "

@@ -1,22 +1,33 @@
-"""A pretrained model that transformers runs."""
+"""A model that transformers runs."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import json
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
-from shardtrain.core.errors import Refusal
-from shardtrain.models.hf import hub
+from shardtrain.core.errors import Refusal, nearest
+from shardtrain.core.plan import Plan
+from shardtrain.models.hf import shrinking
+from shardtrain.models.hf.architectures import first_tensors
 from shardtrain.models.specs.base import ModelSpec
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from shardtrain.core.layout import WeightSource
+
+log = logging.getLogger(__name__)
+
+_HEADS = "num_attention_heads|n_heads?|num_heads|(decoder_)?attention_heads"
 
 
 @dataclass
 class TransformersSpec(ModelSpec):
     _target_: str
-    pretrained: str
+    pretrained: str | None
+    """None only for the smaller model with random weights that `verify` may put in its place."""
     vocab_size: int | None
     context_length: int | None
     dropout: float
@@ -24,14 +35,36 @@ class TransformersSpec(ModelSpec):
     """The text of its config.json."""
 
     def check_layout(self, tp: int, pp: int, virtual_stages: int, seq_len: int | None) -> None:
-        if tp * pp > 1:
+        heads, layers = self._size(_HEADS), shrinking.num_layers(json.loads(self.config))
+        shared = self._size("num_key_value_heads") or heads
+
+        def splits_into(ranks: int) -> bool:
+            return not heads or (heads % ranks == 0 and (shared % ranks == 0 or ranks % shared == 0))
+
+        if not splits_into(tp):
             raise Refusal(
-                f"parallel.{'tp' if tp > 1 else 'pp'} needs a Plan, and model.pretrained={self.pretrained} "
-                "runs through transformers, which gives none. Use parallel.dp with parallel.zero=3."
+                f"parallel.tp={tp} does not divide the {heads} heads and {shared} key-value heads of "
+                f"model.pretrained={self.pretrained}. Try parallel.tp={nearest(min(tp, heads), splits_into)}."
+            )
+        if pp > 1 and layers and pp * virtual_stages > layers:
+            raise Refusal(
+                f"parallel.pp={pp} with parallel.virtual_stages={virtual_stages} is more stages than the "
+                f"{layers} layers of model.pretrained={self.pretrained}. Use fewer."
+            )
+        if pp > 1 and any(self._text().get(key) for key in ("layerdrop", "decoder_layerdrop")):
+            raise Refusal(
+                f"model.pretrained={self.pretrained} skips layers at random, which a pipeline cannot follow. "
+                "Set its layerdrop to 0 in config.json, or use parallel.pp=1."
             )
 
     def fetch(self) -> None:
-        hub.stored_tensors(self.pretrained)
+        if self.pretrained:
+            first_tensors(self.pretrained, announce=True)
+        if self._text().get("output_router_logits") and self._text().get("router_aux_loss_coef") != 0:
+            log.warning(
+                f"model.pretrained={self.pretrained} asks for a loss that balances its experts "
+                "(output_router_logits), and that loss is not trained. The experts' use may grow uneven."
+            )
 
     def build(self) -> "nn.Module":
         from shardtrain.models.hf.model import build
@@ -39,6 +72,48 @@ class TransformersSpec(ModelSpec):
         return build(self.config, self.dropout)
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
-        from shardtrain.models.hf.model import with_weights
+        from shardtrain.models.hf.conversion import converted_weights
+        from shardtrain.models.hf.fresh_weights import fresh_weights
 
-        return with_weights(model, self.pretrained)
+        fresh = fresh_weights(self.build, seed)
+        if self.pretrained and (tensors := first_tensors(self.pretrained)):
+            return model, converted_weights(model, self.pretrained, tensors, fresh)
+        return model, fresh
+
+    def plan(self, model: "nn.Module", tp: int = 1, pp: int = 1) -> Plan:
+        from shardtrain.models.hf.derived_plan import derive_plan, unsplit_plan
+
+        return derive_plan(model, self.config, tp) if tp * pp > 1 else unsplit_plan(model)
+
+    def tiny_copy(self, tp: int, pp: int) -> "tuple[nn.Module, Plan, Tensor] | None":
+        from shardtrain.models.hf.tiny_copy import tiny_copy
+
+        if tp * pp == 1:
+            return None
+        tiny = tiny_copy(self.config, max(tp, 2))
+        return tiny.model, self.plan(tiny.model, tp, pp), tiny.tokens
+
+    def attention_scores(self, seq_len: int) -> int:
+        return self._size(_HEADS) * seq_len * (shrinking.num_layers(json.loads(self.config)) or 0)
+
+    def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
+        from shardtrain.models.hf.flops import flops_per_token
+
+        return flops_per_token(self.build(), seq_len)
+
+    def estimated_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.build().parameters())
+
+    def smaller(self, min_layers: int) -> Iterator[tuple[Self, str]]:
+        from shardtrain.models.hf.tiny_copy import smaller_settings
+
+        for values, change in smaller_settings(self.config, min_layers):
+            yield replace(self, config=json.dumps(values), pretrained=None), change
+
+    def _text(self) -> Any:
+        return shrinking.text_part(json.loads(self.config))
+
+    def _size(self, keys: str) -> int:
+        """0 if config.json does not say."""
+        found = (value for key, value in self._text().items() if re.fullmatch(keys, key))
+        return next((value for value in found if type(value) is int), 0)

@@ -34,18 +34,21 @@ def add_up_and_cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
 
 
 OPERATIONS = {function.__name__: function for function in (keep, add_up, cut, join, add_up_and_cut)}
+# Joins positions for work that every rank repeats, so the gradients that come back are equal and not partial.
+OPERATIONS["join_repeated"] = join
 CONJUGATES = {
     "keep": "add_up",
     "add_up": "keep",
     "cut": "join",
     "join": "add_up_and_cut",
     "add_up_and_cut": "join",
+    "join_repeated": "cut",
 }
 
 
 def result_shape(shape: Sequence[int], operation: str, size: int) -> list[int]:
     result = list(shape)
-    if operation == "join":
+    if operation in ("join", "join_repeated"):
         result[SEQUENCE_DIM] *= size
     elif operation in ("cut", "add_up_and_cut"):
         result[SEQUENCE_DIM] //= size

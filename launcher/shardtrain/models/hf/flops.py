@@ -1,0 +1,42 @@
+"""The floating-point operations that a transformers model spends on a token."""
+
+from typing import Any
+
+from torch import nn
+
+from shardtrain.core.parameters import repeated_blocks
+
+_CHOSEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_WITHOUT_SCORES = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
+
+
+def flops_per_token(model: Any, seq_len: int) -> float:
+    """Of forward and backward, as in PaLM's appendix B: the products with weights, and those of attention.
+
+    Only the experts that a token visits count, and only the positions within a layer's sliding window.
+    """
+    text, decoder = model.config.get_text_config(), model.get_decoder()
+    chosen = next((count for key in _CHOSEN if type(count := getattr(text, key, None)) is int), None)
+    head = model.get_output_embeddings()
+    weights = sum(
+        _multiplied(module, chosen) for module in dict.fromkeys([*decoder.modules(), *filter(None, [head])])
+    )
+    heads = getattr(text, "num_attention_heads", None)
+    if type(heads) is not int or not heads:
+        return 6 * weights
+    head_width = vars(text).get("head_dim") or text.hidden_size // heads
+    widths = getattr(text, "qk_head_dim", head_width) + getattr(text, "v_head_dim", head_width)
+    window = min(getattr(text, "sliding_window", None) or seq_len, seq_len)
+    kinds = getattr(text, "layer_types", None) or ["sliding"] * len(list(repeated_blocks(decoder)))
+    positions = sum(window if "sliding" in kind else seq_len for kind in kinds if kind not in _WITHOUT_SCORES)
+    return 6 * weights + 6 * int(heads * widths * positions)
+
+
+def _multiplied(module: nn.Module, chosen: int | None) -> int:
+    if isinstance(module, nn.Embedding):
+        return 0
+    is_experts = chosen is not None and "expert" in type(module).__name__.lower()
+    return sum(
+        p[0].numel() * (chosen or 0) if is_experts and p.ndim == 3 else p.numel()
+        for p in module.parameters(recurse=False)
+    )

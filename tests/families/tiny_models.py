@@ -1,0 +1,76 @@
+"""A tiny config.json for any causal type in the installed transformers, made from that type's defaults."""
+
+import json
+import re
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from shardtrain.models.hf import shrinking
+from shardtrain.models.hf.tiny_copy import randomized
+
+CAUSAL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+_HEADS = re.compile(r".*(_heads|n_head)")
+_ALL_HEADS = re.compile(r"hidden_size|n_embd|d_model|dim|emb_dim|embedding_size|mamba_d_ssm|lru_width")
+_WINDOW = re.compile(r"sliding_window|window_size|attention_window_size|attention_chunk_size")
+_CHUNK = re.compile(r"(mamba_)?chunk_size")
+_MOST_PARAMETERS = 2 * 10**7
+OPTIONS = {}
+"""For the types whose defaults make no model."""
+
+
+def save_tiny(folder, kind, **options):
+    """Returns the model as transformers loads it."""
+    model = _smallest(kind, options)
+    model.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _smallest(kind, options):
+    defaults = transformers.AutoConfig.for_model(kind, **OPTIONS.get(kind, {}) | options)
+    if hasattr(defaults, "is_decoder"):
+        defaults.is_decoder = True
+    values = shrinking.with_vocabulary(defaults.to_dict() | {"model_type": kind}, 256)
+    values = shrinking.edited(values, _short_spans)
+    errors = []
+    for depth in max(shrinking.layers_for_every_setting(values), 4), 8, 1000:
+        for fewer in (
+            _with_fewer_heads(shrinking.shallower(values, depth)),
+            shrinking.shallower(values, depth),
+        ):
+            for factor in 8, 4, 2, 1:
+                try:
+                    return _built(shrinking.narrower(fewer, factor, 32))
+                except Exception as error:
+                    errors.append(error)
+    raise errors[0]
+
+
+def _built(values):
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(values)))
+    with torch.device("meta"):
+        size = sum(p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters())
+    assert size < _MOST_PARAMETERS, f"it still has {size:,} parameters"
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)).eval()
+    with torch.no_grad():
+        assert model(torch.arange(3, 15)[None], use_cache=False).logits.isfinite().all(), "its logits are NaN"
+    return model
+
+
+def _short_spans(key, value):
+    """So that a sample of a dozen tokens feels a sliding window."""
+    return min(value, 4) if _WINDOW.fullmatch(key) or _CHUNK.fullmatch(key) else value
+
+
+def _with_fewer_heads(values):
+    text = shrinking.text_part(values)
+    keys = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+    heads = next((text[key] for key in keys if type(text.get(key)) is int), 4)
+
+    def change(key, value):
+        if _HEADS.fullmatch(key):
+            return max(value * 4 // heads // 2 * 2, min(value, 2))
+        return max(value * 4 // heads // 32 * 32, 32) if _ALL_HEADS.fullmatch(key) else value
+
+    return shrinking.edited(values, change)
