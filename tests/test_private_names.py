@@ -91,6 +91,15 @@ def test_a_callback_runs_when_backward_ends():
     assert seen == [3]
 
 
+@relies_on("_clip_grads_with_norm_")
+def test_torchs_clip_ends_in_a_function_that_can_be_replaced(monkeypatch):
+    """It is the only way to notice a `clip_grad_norm_` that was imported by name before our optimizer."""
+    seen, parameter = [], nn.Parameter(torch.ones(1))
+    monkeypatch.setattr(nn.utils.clip_grad, "_clip_grads_with_norm_", lambda given, *_: seen.extend(given))
+    nn.utils.clip_grad_norm_([parameter], 1.0)
+    assert seen == [parameter]
+
+
 @relies_on("_opt_called")
 @pytest.mark.filterwarnings("error")
 def test_schedulers_learn_of_a_fused_update():

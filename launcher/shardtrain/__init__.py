@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from shardtrain.core.layout import Layout
     from shardtrain.core.plan import Plan
     from shardtrain.objectives.base import Objective
-    from shardtrain.ops import clip_grad_norm_, clip_grad_value_, count_zeros, grad_stats
+    from shardtrain.ops import count_zeros, grad_stats
+    from shardtrain.precision.clipping import clip_grad_norm_, clip_grad_value_
     from shardtrain.precision.optimizer import MixedPrecisionOptimizer
     from shardtrain.precision.scaler import LossScaler
 
@@ -32,8 +33,8 @@ _HOMES = {
     "MixedPrecisionOptimizer": "precision.optimizer",
     "Objective": "objectives.base",
     "Plan": "core.plan",
-    "clip_grad_norm_": "ops",
-    "clip_grad_value_": "ops",
+    "clip_grad_norm_": "precision.clipping",
+    "clip_grad_value_": "precision.clipping",
     "count_zeros": "ops",
     "grad_stats": "ops",
     "train": "cli.train",

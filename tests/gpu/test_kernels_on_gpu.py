@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import shardtrain
 from ops.harness.cases import ADAM, CASES, assert_measures, assert_same, random_tensors
 from shardtrain import ops
 
@@ -52,7 +53,7 @@ def test_a_list_on_the_host_and_every_gpu():
     parameters = [torch.zeros_like(tensor) for tensor in tensors]
     for parameter, tensor in zip(parameters, tensors, strict=True):
         parameter.grad = tensor
-    ops.clip_grad_norm_(parameters[::-1], 100.0)
+    shardtrain.clip_grad_norm_(parameters[::-1], 100.0)
     assert ops.grad_stats(tensors).norm == pytest.approx(100, rel=5e-3)
     assert torch.cuda.current_device() == 0
 

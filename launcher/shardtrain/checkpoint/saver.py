@@ -63,6 +63,11 @@ class Saver:
         thread.start()
         self._running = thread, snapshot
 
+    def detach(self) -> None:
+        """Returns when this rank's tensors may change. Unlike `release`, it involves no other rank."""
+        if self._running is not None:
+            self._running[1].release()
+
     def release(self) -> None:
         """Returns when the tensors may change. It costs nothing while no save is under way."""
         if self._running is not None:

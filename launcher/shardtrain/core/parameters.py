@@ -16,6 +16,7 @@ _STAYS_FP32 = "shardtrain_stays_fp32"
 def shardable(named: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, nn.Parameter]]:
     """The float parameters. Integer ones cannot be trained, and stay whole like buffers."""
     for name, parameter in named:
+        refuse_lazy(name, parameter)
         if parameter.is_complex() and parameter.requires_grad:
             raise Refusal(
                 f"{name} is complex, which shardtrain cannot train. Store it as real numbers with a last "
@@ -23,6 +24,14 @@ def shardable(named: Iterable[tuple[str, nn.Parameter]]) -> Iterator[tuple[str, 
             )
         if parameter.is_floating_point():
             yield name, parameter
+
+
+def refuse_lazy(name: str, parameter: nn.Parameter) -> None:
+    if nn.parameter.is_lazy(parameter):
+        raise Refusal(
+            f"{name} belongs to a lazy module, and has no shape yet. Give the layer its sizes, or run one "
+            "batch through the model as soon as it is built."
+        )
 
 
 def name_parameters(named: Iterable[tuple[str, nn.Parameter]]) -> None:

@@ -184,7 +184,7 @@ class Forecast:
         for share in self.shares:
             gradients = share.trained_numel * per_gradient
             once = sum(p.numel() for p in self.sketch.blocks[0].parameters) if share.first_stays else 0
-            weights = width * (passes * (2 * share.numel - once) if zero == 3 else share.trained_numel)
+            weights = width * (2 * passes * (share.numel - once) + once if zero == 3 else share.trained_numel)
             by_axis = {
                 "shard": (gradients + weights) * (shards - 1) / shards
                 + all_reduced(share.joined_bytes, shards),

@@ -49,7 +49,7 @@ class MasterState:
         self.store = Store(parameters, trainable, placement.structure, mesh, policy, source)
         for root in placement.structure.roots:
             _move_buffers(root, policy)
-        self._stamps: dict[nn.Parameter, tuple[int, int]] = {}
+        self._handed_over: set[nn.Parameter] = set()
         self._just_restored = False
         self._hand_over_masters()
 
@@ -80,7 +80,6 @@ class MasterState:
     def update(self, used: Collection[Shard], scaling: GradScaling) -> None:
         """Pass two, bucket by bucket, so that each one's copies and gather overlap the update of the next."""
         self.store.prepare_update()
-        self.follow_edited_weights()
         buckets, disk = [bucket for bucket in self.store.buckets if bucket.shards], self.store.disk
         batches = [[shard for shard in bucket.shards if shard in used] for bucket in buckets]
         streaming = (
@@ -98,17 +97,9 @@ class MasterState:
 
     def follow_edited_weights(self) -> None:
         """Takes into the masters what the user wrote into the model, as `model.load_state_dict` does."""
-        for parameter, shard in self.store.shards.items():
-            if self.store.policy.stage == 3 or _stamp(parameter) == self._stamps[parameter]:
-                continue
-            edited = self.store.reclaim(parameter).to(shard.master.device)
-            self._stamps[parameter] = _stamp(parameter)
-            # A master that still rounds to its weight is the more exact of the two.
-            shard.master.copy_(shard.master.where(shard.master.to(edited.dtype) == edited, edited))
-            if shard.weights is not None:
-                shard.weights.copy_(shard.master)
-            if not self._just_restored:
-                self._updater.reset_slow([shard])
+        edited = [self.store.shards[p] for p in self.store.edits.take() if p in self.store.shards]
+        if edited and not self._just_restored:
+            self._updater.reset_slow(edited)
         self._just_restored = False
 
     def memory_usage(self) -> MemoryUsage:
@@ -224,8 +215,8 @@ class MasterState:
 
     def _hand_over_masters(self) -> None:
         shards = self.store.shards
-        new = [parameter for parameter in shards if parameter not in self._stamps]
-        self._stamps.update((parameter, _stamp(parameter)) for parameter in new)
+        new = [parameter for parameter in shards if parameter not in self._handed_over]
+        self._handed_over.update(new)
         for group in self._optimizer.param_groups:
             group["params"] = [shards[p].master if p in shards else p for p in group["params"]]
         for bucket in dict.fromkeys(map(self.store.bucket_of, new)):
@@ -237,11 +228,6 @@ class MasterState:
         if self.store.disk is not None:
             state = [tensor for shard in bucket.shards for tensor in self._updater.state(shard).values()]
             self.store.disk.move(bucket.partition, state)
-
-
-def _stamp(parameter: nn.Parameter) -> tuple[int, int]:
-    """Changes when the parameter is edited in place, or given other memory."""
-    return parameter._version, parameter.data_ptr()
 
 
 def join(layout: Layout, local: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """The optimizer that the built-in loop and a user's own loop both use."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +15,13 @@ from torch.utils.hooks import RemovableHandle
 
 from shardtrain import ops
 from shardtrain.core.errors import Refusal
+from shardtrain.core.shard import Shard
 from shardtrain.parallel.placement import Placement
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.memory import MemoryUsage
 from shardtrain.parallel.zero.packing import DEFAULT_BUCKET_SIZE
 from shardtrain.parallel.zero.policy import Policy
+from shardtrain.precision import backward_scale, clipping
 from shardtrain.precision.master_state import MasterState
 from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
 from shardtrain.precision.outcome import Outcome, Totals, Verdict, first_nonfinite
@@ -25,6 +29,7 @@ from shardtrain.precision.scaler import LossScaler
 from shardtrain.precision.updater import Updater
 
 Inputs = torch.Tensor | Sequence[torch.Tensor] | None
+_UNSCALED = "Gradients came from a loss that this MixedPrecisionOptimizer did not scale."
 
 
 class MixedPrecisionOptimizer(torch.optim.Optimizer):
@@ -79,6 +84,11 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.masters = MasterState(placement, policy, self._updater, self.scaler)
         self.store = self.masters.store
         self._scaling, self._scale, self._begun = ops.GradScaling(), 1.0, False
+        if placement.structure.in_own_loop:
+            # Weakly, because torch's hooks keep the store alive for as long as the model.
+            method = weakref.WeakMethod(self._missing_scale)
+            self.store.gradient_factor = lambda by_hand: factor(by_hand) if (factor := method()) else 1.0
+            clipping.register(self)
         self.zero_grad()
 
     @property
@@ -100,7 +110,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     @property
     def loss_scale(self) -> float:
-        return self.scaler.scale if self.scaler else 1.0
+        self._scale_was_read = True
+        return self._current_scale()
 
     def unwrap(self) -> torch.optim.Optimizer:
         return self._updater.optimizer
@@ -112,7 +123,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         """The loss to call `.backward()` on. The step also learns whether it was finite."""
         self._prepare_backward()
         self._loss += loss.detach().sum().to(self._loss.device)
-        return loss.float() * self._scale
+        self._has_scaled_loss = True
+        return backward_scale.mark(loss.float() * self._scale, self._scale)
 
     def backward(self, loss: torch.Tensor, inputs: Inputs = None, retain_graph: bool | None = None) -> None:
         self.backward_by_grad(self.scale_loss(loss), None, inputs, retain_graph)
@@ -128,7 +140,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._prepare_backward()
         wanted = inputs if inputs is None else [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
         activations_only = wanted is not None and self.store.shards.keys().isdisjoint(wanted)
-        with self.store.diverted(lambda *_: None) if activations_only else self.store.backward():
+        collecting = self.store.diverted(lambda *_: None) if activations_only else self.store.backward()
+        with collecting, backward_scale.carrying(self._scale):
             torch.autograd.backward(tensor, grad, retain_graph=retain_graph, inputs=wanted)
 
     @contextmanager
@@ -169,12 +182,15 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     def unscale_grad(self) -> None:
         """Puts the true gradients in `.grad` of the masters in `param_groups`, to be read or changed."""
-        used = self._totals(self._norm_type).used
-        ops.scale_([shard.grad for shard in used], ops.GradScaling(self._scaling.unscale))
-        self._scaling, self._sealed = replace(self._scaling, unscale=1.0), True
-        self.store.forget_measurements()
-        for shard in used:
-            shard.master.grad = shard.grad
+        self._apply(ops.GradScaling(self._scaling.unscale), self._totals(self._norm_type).used)
+        self._scaling = replace(self._scaling, unscale=1.0)
+
+    def apply_pending_clips(self) -> None:
+        """As `unscale_grad`, but it also carries out the clipping that was left for the update."""
+        totals = self._totals(self._norm_type)
+        # Clamping an infinity would hide an overflow from the step.
+        self._apply(replace(self._scaling, clamp=None) if totals.nonfinite else self._scaling, totals.used)
+        self._scaling = ops.GradScaling()
 
     def step(self, closure: None = None, *, also_summed: torch.Tensor | None = None) -> bool:  # type: ignore[override]
         """Updates the weights unless a gradient or the loss is not finite, and says whether it did.
@@ -184,7 +200,11 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         """
         if closure is not None:
             raise Refusal("step() takes no closure. Call backward(loss), then step().")
+        self.masters.follow_edited_weights()
         totals = self._totals(self._norm_type, also_summed)
+        if totals.edits_may_differ:
+            self.store.edits.refuse_if_unequal()
+        self.store.edits.forget()
         verdict = totals.judge(self.scaler)
         culprit = first_nonfinite(self.store, self.masters.order) if verdict is Verdict.BAD_BATCH else None
         if verdict is Verdict.UPDATED:
@@ -208,7 +228,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         for parameter, shard in self.store.shards.items():
             parameter.grad = shard.master.grad = None
         self._loss = torch.zeros((), dtype=torch.float64, device=self.store.policy.device)
-        self._sealed = self._begun = False
+        self._sealed = self._begun = self._has_scaled_loss = self._scale_was_read = False
         self._read_scale()
 
     def memory_usage(self) -> MemoryUsage:
@@ -237,19 +257,50 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.unwrap()!r})"
 
+    def _apply(self, scaling: ops.GradScaling, shards: Collection[Shard]) -> None:
+        ops.scale_([shard.grad for shard in shards], scaling)
+        self._sealed = True
+        self.store.forget_measurements()
+        for shard in shards:
+            shard.master.grad = shard.grad
+
     def _prepare_backward(self) -> None:
         if self._sealed:
             raise RuntimeError(
                 "These gradients are already unscaled or clipped. Call step() or zero_grad() first."
             )
         self.masters.adopt_new_parameters()
+        self._begin()
+
+    def _begin(self) -> None:
         if not self._begun:
             # The scaler may have been loaded, or moved by another optimizer, since the last step.
             self._read_scale()
             self._begun = True
 
+    def _missing_scale(self, by_hand: bool) -> float:
+        """What to multiply an arriving gradient by, so that it carries this step's loss scale."""
+        self._begin()
+        if (carried := backward_scale.current()) is not None:
+            return self._scale / carried
+        if self._scale == 1 or (by_hand and self._has_scaled_loss):
+            return 1.0
+        fix = "Call optimizer.backward(loss), or optimizer.scale_loss(loss).backward()."
+        if self._scale_was_read:
+            warnings.warn(
+                f"{_UNSCALED} As loss_scale was read, they are taken to carry it. {fix}", stacklevel=2
+            )
+            return 1.0
+        warnings.warn(
+            f"{_UNSCALED} They count in full, but small ones may have rounded to 0. {fix}", stacklevel=2
+        )
+        return self._scale
+
+    def _current_scale(self) -> float:
+        return self.scaler.scale if self.scaler else 1.0
+
     def _read_scale(self) -> None:
-        self._scale = self.loss_scale
+        self._scale = self._current_scale()
         self._scaling = ops.GradScaling(1 / (self._scale * self._divisor), self._clip_value)
         self.store.reducer.measure = Measure(self._norm_type, self._scaling)
 

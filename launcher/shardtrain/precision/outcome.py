@@ -52,6 +52,8 @@ class Totals:
     used: set[Shard]
     """This rank's shards of the parameters that got a gradient on some data rank."""
     also_summed: list[float]
+    edits_may_differ: bool
+    """Whether the data ranks made other edits to their weights."""
 
     @classmethod
     def gather(
@@ -59,9 +61,14 @@ class Totals:
     ) -> "Totals":
         """Pass one. It reads from the device once."""
         mesh, shards = store.mesh, list(store.shards.values())
-        table = [[s in store.used for s in shards], [s.layout.local_numel * s.layout.counts for s in shards]]
-        used, sizes = to_device(torch.tensor(table, dtype=torch.float64), store.policy.device, torch.float64)
-        used = mesh.data.all_reduce(used, "max")
+        # The maximum of a number and of its negation tell every rank whether all of them have the same.
+        flags = [*(shard in store.used for shard in shards), store.edits.checksum, -store.edits.checksum]
+        counted = [*(shard.layout.local_numel * shard.layout.counts for shard in shards), 0, 0]
+        table = to_device(
+            torch.tensor([flags, counted], dtype=torch.float64), store.policy.device, torch.float64
+        )
+        maxima = mesh.data.all_reduce(table[0], "max")
+        used, sizes = maxima[:-2], table[1, :-2]
         record = store.measure(measure)
         # As in plain PyTorch, a parameter that no rank used has no gradient, rather than one of zeros.
         record[1] -= sizes @ (1 - used)
@@ -70,11 +77,14 @@ class Totals:
         records = mesh.world.all_gather(torch.cat([record, torch.stack([own_loss, used.sum()]), extra]))
         joined = ops.combine(records[:, :3], measure.norm_type)
         norm, zeros, nonfinite, total_loss, num_used, *rest = torch.cat(
-            [joined, records[:, 3:].sum(0), used]
+            [joined, records[:, 3:].sum(0), maxima]
         ).tolist()
-        sums, flags = rest[: len(extra)], rest[len(extra) :]
-        in_use = {shard for shard, flag in zip(shards, flags, strict=True) if flag}
-        return cls(joined[0], norm, int(zeros), int(nonfinite), total_loss, num_used > 0, in_use, sums)
+        sums, (*in_use, largest, negated_smallest) = rest[: len(extra)], rest[len(extra) :]
+        chosen = {shard for shard, flag in zip(shards, in_use, strict=True) if flag}
+        differ = largest != -negated_smallest
+        return cls(
+            joined[0], norm, int(zeros), int(nonfinite), total_loss, num_used > 0, chosen, sums, differ
+        )
 
     def judge(self, scaler: LossScaler | None) -> Verdict:
         """Decides the step, and tells the scaler."""

@@ -169,6 +169,8 @@ class Loop:
         values = {**self.also_saved, **saved_values(self.trainer), "losses": losses, INTERIM: is_interim}
         values |= {"best": asdict(self.best), "samples_trained": self._samples_trained}
         self.saver.save(self.trainer.step, saved_tensors(self.trainer), values, is_best=is_best)
+        if self.trainer.optimizer.store.edits.were_seen:
+            self.saver.detach()  # This model writes to its weights in forward, and not only in the update.
         self.saved_step = self.trainer.step
 
     def _drop(self, step: int, fault: str, in_a_row: int) -> None:

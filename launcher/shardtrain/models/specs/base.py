@@ -47,10 +47,14 @@ class ModelSpec:
         """The plain model. Its parameters are on the meta device, unless its constructor fills them."""
         import torch
 
+        from shardtrain.core.parameters import refuse_lazy
+
         with torch.device("meta" if hasattr(locate("model", self), "initial_distribution") else "cpu"):
             model = instantiate("model", self)
         if not isinstance(model, torch.nn.Module):
             raise Refusal(f"model._target_={self._target_} gave a {type(model).__name__}, not an nn.Module.")
+        for name, parameter in model.named_parameters():
+            refuse_lazy(name, parameter)
         return model
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import rebind
@@ -61,6 +62,25 @@ class Bucket:
         if self._policy.stage < 3:
             self.weights.start_gather()
         self.weights.wait()
+
+    def keep_edit(self, index: int) -> None:
+        """Makes this rank's lasting copies of a parameter follow its working values."""
+        parameter, weights = self.parameters[index], self.weights
+        home = self.partition.view(weights.full, index)
+        if (parameter.device, parameter.dtype, parameter.shape) != (home.device, home.dtype, home.shape):
+            raise Refusal(
+                f"{Layout.of(parameter).name} was moved, cast or resized after its optimizer was made. "
+                "Undo that, or make a new optimizer."
+            )
+        if parameter.data_ptr() != home.data_ptr():
+            parameter.data = home.copy_(parameter.detach())
+        weights.prepare_update()
+        master = self.masters[index]
+        edited = home.view(home.shape or (1,))[self.partition.owned_rows[index]].to(master.device)
+        # A master that still rounds to its weight is the more exact of the two.
+        master.copy_(master.where(master.to(edited.dtype) == edited, edited))
+        for flat in weights.updated, weights.owned:
+            self.partition.owned_views(flat)[index].copy_(edited)
 
     @property
     def is_guarded(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.gradient import is_unsaved
 from shardtrain.parallel.zero.bucket import Bucket
@@ -57,7 +58,7 @@ class Gatherer:
 
     def __init__(
         self,
-        buckets: Sequence[Bucket],
+        residency: Residency,
         roots: Mapping[nn.Module, list[Bucket]],
         blocks: Mapping[nn.Module, list[Bucket]],
         lockstep: Lockstep,
@@ -66,7 +67,7 @@ class Gatherer:
     ) -> None:
         self._roots, self._blocks, self._lockstep = roots, blocks, lockstep
         self._on_backward, self._on_gradients_whole = on_backward, on_gradients_whole
-        self._residency = Residency(buckets, lockstep, self._touch)
+        self._residency, residency.on_use = residency, self._touch
         self._last_order: dict[nn.Module, Sequence[nn.Module]] = {}
         self._tape = _Tape(())
         self._root_call = _Call([])
@@ -86,16 +87,25 @@ class Gatherer:
         self._residency.hold(self._root_call.buckets)
         self._residency.wait(self._root_call.buckets)
 
-    def reset(self) -> None:
-        """Frees everything: after a backward pass, and before the weights change."""
-        self._residency.release_all()
-        self._stack, self._in_backward, self._prefetched = [], None, []
+    def reset(self, *, keep_first: bool = False) -> None:
+        """Frees everything: after a backward pass, and before the weights change.
 
+        `keep_first` leaves what backward ended with, since the next forward pass begins with just that.
+        """
+        kept = (
+            [*self._root_call.buckets, *self._in_backward.buckets] if keep_first and self._in_backward else []
+        )
+        self._residency.hold(kept)
+        self._residency.release_all(but=kept)
+        self._stack, self._in_backward, self._prefetched = [], None, kept
+
+    @uncompiled
     def _enter_root(self, root: nn.Module, args: Any) -> None:
         self._tape = _Tape(self._last_order.get(root, ()))
         self._push(self._roots[root])
         self._residency.wait(self._roots[root])
 
+    @uncompiled
     def _leave_root(self, root: nn.Module, args: Any, output: Any) -> None:
         self._root_call = call = self._stack.pop()
         self._last_order[root] = tuple(self._tape.blocks)
@@ -104,6 +114,7 @@ class Gatherer:
             self._prefetch([])
             self._residency.release(call.buckets)
 
+    @uncompiled
     def _enter_block(self, block: nn.Module, args: Any) -> None:
         self._push(self._blocks[block])
         self._tape.blocks.append(block)
@@ -114,6 +125,7 @@ class Gatherer:
             self._prefetch(self._blocks[following[0]] if following else after_last)
         self._residency.wait(self._blocks[block])
 
+    @uncompiled
     def _leave_block(self, block: nn.Module, args: Any, output: Any) -> Any:
         call = self._stack.pop()
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
@@ -138,6 +150,12 @@ class Gatherer:
         return output
 
     def _retrace(self, call: _Call) -> None:
+        if self._stack or torch.is_grad_enabled():
+            # This is `autograd.grad` inside the forward pass, or with `create_graph`. The graph that it
+            # builds uses the weights at moments that we cannot see, so they stay until the next reset.
+            self._residency.hold([*call.buckets, *self._root_call.buckets])
+            self._residency.wait([*call.buckets, *self._root_call.buckets])
+            return
         left = self._in_backward
         if call is left:
             return
@@ -168,6 +186,7 @@ class Gatherer:
         call.buckets += buckets
         call.first_uses += [bucket for bucket in buckets if bucket not in self._tape.seen]
         self._tape.seen.update(buckets)
+        self._residency.editable.update(buckets)
         self._residency.hold(buckets)
 
     def _prefetch(self, buckets: list[Bucket]) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from shardtrain.core.compiling import uncompiled
+
 _PROPERTIES_THAT_READ = {"data", "T", "mT", "H", "mH"}
 _METHODS_THAT_DO_NOT_READ = {
     *("__set__", "__len__", "__hash__", "size", "dim", "numel", "stride", "element_size", "untyped_storage"),
@@ -21,6 +23,7 @@ class Guarded(nn.Parameter):
     on_use: Callable[[], None]
 
     @classmethod
+    @uncompiled
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import nn
 
+from shardtrain.core.compiling import uncompiled
 from shardtrain.parallel.zero.bucket import Bucket
 
 # Two blocks' worth. More would only hold up the other collectives that share the links.
@@ -55,6 +56,7 @@ class Publisher:
     def wait_for_all(self) -> None:
         self.wait(list(self._stale))
 
+    @uncompiled
     def _hook(self, buckets: list[Bucket], *_: object) -> None:
         self.wait(buckets)
 

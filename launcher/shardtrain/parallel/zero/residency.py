@@ -11,12 +11,17 @@ from shardtrain.parallel.zero.lockstep import Lockstep
 class Residency:
     """Counts the holders of each bucket, gathering it for the first and freeing it after the last."""
 
+    on_use: Callable[[Bucket], None]
+    """Called when something reads a parameter that is not gathered."""
+
     def __init__(
-        self, buckets: Iterable[Bucket], lockstep: Lockstep, on_use: Callable[[Bucket], None]
+        self, buckets: Iterable[Bucket], lockstep: Lockstep, keep_edits: Callable[[Bucket], None]
     ) -> None:
         self._holders: Counter[Bucket] = Counter()
         self._requests = {bucket: lockstep.add(partial(self._gather, bucket)) for bucket in buckets}
-        self._on_use = on_use
+        self._keep_edits = keep_edits
+        self.editable: set[Bucket] = set()
+        """Those that a forward pass has used since they were gathered, and so may have edited."""
         for bucket in self._requests:
             self._free(bucket)
 
@@ -37,12 +42,14 @@ class Residency:
         for bucket in buckets:
             self._holders[bucket] -= 1
             if not self._holders[bucket]:
+                self._save_edits(bucket)
                 self._free(bucket)
 
-    def release_all(self) -> None:
-        self.release(list(self._holders.elements()))
+    def release_all(self, but: Iterable[Bucket] = ()) -> None:
+        self.release(list((self._holders - Counter(but)).elements()))
 
     def _gather(self, bucket: Bucket) -> None:
+        self._save_edits(bucket)
         bucket.weights.fetch()
         # Either case means that another rank asked, and this one only takes part.
         if not bucket.is_guarded:
@@ -50,6 +57,11 @@ class Residency:
         elif not self._holders[bucket]:
             bucket.weights.free()
 
+    def _save_edits(self, bucket: Bucket) -> None:
+        if bucket in self.editable and not bucket.is_guarded:
+            self._keep_edits(bucket)
+
     def _free(self, bucket: Bucket) -> None:
+        self.editable.discard(bucket)
         bucket.weights.free()
-        bucket.guard(partial(self._on_use, bucket))
+        bucket.guard(lambda: self.on_use(bucket))

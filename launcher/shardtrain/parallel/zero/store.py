@@ -13,14 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardtrain import ops
 from shardtrain.core.axis import Axis
-from shardtrain.core.errors import Refusal
 from shardtrain.core.gradient import Dense, Gradient
-from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.layout import WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
 from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.disk_offload import DiskOffload
+from shardtrain.parallel.zero.edits import Edits
 from shardtrain.parallel.zero.gatherer import Gatherer
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.lockstep import Lockstep
@@ -28,6 +28,7 @@ from shardtrain.parallel.zero.packing import ends_are_tied, pack
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.parallel.zero.publisher import Publisher
 from shardtrain.parallel.zero.reducer import Reducer
+from shardtrain.parallel.zero.residency import Residency
 
 _OWNERS: Any = WeakIdKeyDictionary()
 
@@ -75,6 +76,9 @@ class Store:
         """A newer store has taken over a parameter that this one trained."""
         self._link = HostLink(policy.device)
         self._discarding = False
+        self.edits = Edits(mesh.shard)
+        self.gradient_factor: Callable[[bool], float] = lambda by_hand: 1.0
+        """What a gradient from autograd, or one that was set by hand, is multiplied by."""
         self.disk = None if policy.offload_dir is None else DiskOffload(policy.offload_dir)
 
         may_diverge = policy.stage == 3 and not structure.same_path
@@ -115,13 +119,17 @@ class Store:
                 packed, self.mesh, self.policy, self._link, self.disk, trainable=trains, source=source
             )
             self.buckets.append(bucket)
+            self.edits.watch(bucket)
             self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))
             _OWNERS.update((parameter, weakref.ref(self)) for parameter in members)
             if bucket.gradients is not None:
                 self.reducer.add(bucket.gradients)
-                self.shards.update(zip(members, bucket.shards, strict=True))
                 for parameter in members:
                     self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._take_gradient)
+        # In the model's order, which the buckets do not keep.
+        for parameter in (parameter for parameter in parameters if parameter in trainable):
+            bucket, index = self._places[parameter]
+            self.shards[parameter] = bucket.shards[index]
 
     @property
     def masters(self) -> dict[nn.Parameter, torch.Tensor]:
@@ -130,19 +138,6 @@ class Store:
 
     def bucket_of(self, parameter: nn.Parameter) -> Bucket:
         return self._places[parameter][0]
-
-    def reclaim(self, parameter: nn.Parameter) -> torch.Tensor:
-        """Brings back into its bucket a parameter that was given other memory. Returns this rank's rows."""
-        bucket, index = self._places[parameter]
-        home = bucket.partition.view(bucket.weights.full, index)
-        if (parameter.device, parameter.dtype, parameter.shape) != (home.device, home.dtype, home.shape):
-            raise Refusal(
-                f"{Layout.of(parameter).name} was moved, cast or resized after its optimizer was made. "
-                "Undo that, or make a new optimizer."
-            )
-        if parameter.data_ptr() != home.data_ptr():
-            parameter.data = home.copy_(parameter.detach())
-        return home.view(home.shape or (1,))[bucket.partition.owned_rows[index]]
 
     @contextmanager
     def backward(
@@ -199,7 +194,7 @@ class Store:
         if by_hand:
             with self.backward(by_hand=True):
                 for parameter in reversed(by_hand):
-                    self._take_gradient(parameter)
+                    self._take_gradient(parameter, by_hand=True)
         self.reducer.complete()
 
     def measure(self, measure: Measure) -> torch.Tensor:
@@ -254,13 +249,16 @@ class Store:
 
     def _give_up(self, parameter: nn.Parameter) -> None:
         del self._places[parameter]
+        self.edits.unwatch(parameter)
         if parameter in self._hooks:
             self._hooks.pop(parameter).remove()
             self.is_superseded = True
 
-    def _take_gradient(self, parameter: torch.Tensor) -> None:
+    def _take_gradient(self, parameter: torch.Tensor, by_hand: bool = False) -> None:
         assert isinstance(parameter, nn.Parameter)
         grad, parameter.grad = parameter.grad, None
+        if grad is not None and (factor := self.gradient_factor(by_hand)) != 1:
+            grad = grad.float() * factor
         self.receive(parameter, None if grad is None else Dense(grad.detach().to_dense()), whole=True)
 
     def _join_backward(self) -> None:
@@ -277,7 +275,8 @@ class Store:
             gatherer.begin_backward()
 
     def _close(self) -> None:
-        self.free_weights()
+        if self._gatherer is not None:
+            self._gatherer.reset(keep_first=not self.sync)
         self.reducer.close()
 
     def _buckets_of(self, parameters: Iterable[nn.Parameter]) -> list[Bucket]:
@@ -294,4 +293,11 @@ class Store:
         in_blocks = {parameter for block in gathered for parameter in block.parameters()}
         roots = {root: self._buckets_of(set(root.parameters()) - in_blocks) for root in structure.roots}
         blocks = self._buckets_by(gathered)
-        return Gatherer(self.buckets, roots, blocks, self._lockstep, self._join_backward, self.reducer.seal)
+        residency = Residency(self.buckets, self._lockstep, self._keep_edits)
+        return Gatherer(residency, roots, blocks, self._lockstep, self._join_backward, self.reducer.seal)
+
+    def _keep_edits(self, bucket: Bucket) -> None:
+        self.edits.keep([p for p in bucket.parameters if self._places.get(p, (None,))[0] is bucket])
+        # A model with no Plan may be anything, such as one that updates an EMA through `.data`.
+        if not self._structure.same_path:
+            bucket.weights.write_back()

@@ -71,6 +71,14 @@ class Weights:
         self._upload.wait()
         self._gather.wait()
 
+    def write_back(self) -> None:
+        """Keeps this rank's part of the transient copy, in case it was edited where no counter shows it."""
+        if self._owned_on_host:
+            self._upload = self._link.copy(self.owned, self.full[self._partition.owned])
+            self._upload.wait()
+        else:
+            self.owned.copy_(self.full[self._partition.owned])
+
     def free(self) -> None:
         """Keeps the storage object, so that the views that autograd saved come back with `fetch`."""
         self.wait()

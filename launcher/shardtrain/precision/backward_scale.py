@@ -1,0 +1,38 @@
+"""Which loss scale the gradients of the running backward pass carry.
+
+A user's loop may call `backward` on a loss that nobody scaled, or that another optimizer did.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+# Shared by all threads, because autograd runs a GPU's hooks on a thread of its own.
+_scales: list[float] = []
+
+
+def current() -> float | None:
+    """None in a pass that began at no scaled loss."""
+    return _scales[-1] if _scales else None
+
+
+def mark(loss: torch.Tensor, scale: float) -> torch.Tensor:
+    """Makes every backward pass through `loss` carry `scale`."""
+
+    def begin(grad: torch.Tensor) -> None:
+        _scales[:] = [scale]
+        torch.autograd.Variable._execution_engine.queue_callback(_scales.clear)
+
+    if loss.requires_grad:
+        loss.register_hook(begin)
+    return loss
+
+
+@contextmanager
+def carrying(scale: float) -> Iterator[None]:
+    _scales[:] = [scale]
+    try:
+        yield
+    finally:
+        _scales.clear()
