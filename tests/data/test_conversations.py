@@ -168,9 +168,11 @@ def test_every_spelling_of_a_conversation_gives_the_same_tokens(stored):
         assert stored(None, path="a.parquet") == expected
 
 
-def test_a_text_field_comes_first(documents_in):
+def test_a_text_field_comes_first(documents_in, caplog):
+    caplog.set_level("INFO", "shardtrain")
     write_lines("a.jsonl", [{"text": "plain", "messages": TWO_TURNS}])
     assert documents_in("a.jsonl") == ["plain"]
+    assert "data.messages_field" in caplog.text
 
 
 def test_tool_calls_in_every_spelling(stored):

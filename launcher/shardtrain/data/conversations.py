@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.data.fields import Field, Number, as_text
@@ -49,30 +49,32 @@ def conversation_fields(settings: TextSettings) -> list[Field]:
     return [*own, Field("tools"), Field("system"), Field("chat_template_kwargs")]
 
 
-def holds_conversations(files: Sequence[Path], settings: TextSettings) -> bool:
-    """Unless the settings say so, the first record decides for all."""
+def kind_of_records(
+    files: Sequence[Path], settings: TextSettings
+) -> Literal["text", "conversations", "both"]:
+    """Unless the settings say which it is, the first record decides for all."""
     is_paired = settings.prompt_field is not None
     if settings.messages_field is not None or (is_paired and settings.chat_template is not None):
-        return True
-    names = (
-        [settings.prompt_field, settings.completion_field]
-        if is_paired
-        else [settings.text_field, *_USUAL_FIELDS]
-    )
+        return "conversations"
+    if is_paired:
+        values = _first_record(files, [str(settings.prompt_field), str(settings.completion_field)], settings)
+        has_messages = any(
+            isinstance(value, list) and value and isinstance(value[0], dict) for value in values
+        )
+        return "conversations" if has_messages else "text"
+    text, *messages = _first_record(files, [settings.text_field, *_USUAL_FIELDS], settings)
+    if all(value is None for value in messages):
+        return "text"
+    return "conversations" if text is None else "both"
+
+
+def _first_record(files: Sequence[Path], names: list[str], settings: TextSettings) -> list[Any]:
     for file in files:
-        if format_of(file, settings.format) not in ("JSON", "Parquet", "Arrow"):
-            continue
-        with closing(
-            read_records(file, [Field(str(name)) for name in names], settings, lambda _: None)
-        ) as rows:
-            for _, values in rows:
-                if is_paired:
-                    return any(
-                        isinstance(value, list) and all(isinstance(each, dict) for each in value) and value
-                        for value in values
-                    )
-                return values[0] is None and any(value is not None for value in values[1:])
-    return False
+        if format_of(file, settings.format) in ("JSON", "Parquet", "Arrow"):
+            with closing(read_records(file, list(map(Field, names)), settings, lambda _: None)) as rows:
+                if first := next(rows, None):
+                    return first[1]
+    return [None] * len(names)
 
 
 def read_conversation(where: Place, row: list[Any], settings: TextSettings) -> Conversation:

@@ -153,8 +153,8 @@ class Documents:
                     values[1],
                     others if self.settings.version > 1 else None,
                 )
-            for text, lead in cut([prompt]):
-                yield Piece(text, lead, where, is_prompt=True, starts_document=not lead, is_record=True)
+                for text, lead in cut([prompt]):
+                    yield Piece(text, lead, where, is_prompt=True, starts_document=not lead, is_record=True)
             for text, lead in cut([body], prompt[-1:]):
                 yield Piece(text, lead, where, starts_document=not lead, is_record=True)
 

@@ -25,6 +25,8 @@ Rows = Generator[tuple[Place, list[Any]], None, None]
 class Number(str):
     """A JSON number as it is spelled, so that it gives the same text as in a CSV file."""
 
+    __slots__ = ()
+
 
 def value_of(where: Place, field: Field, record: Mapping[str, Any]) -> Any:
     if field.name in record:

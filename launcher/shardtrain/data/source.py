@@ -9,7 +9,7 @@ from pathlib import Path
 from shardtrain.core.progress import Advance, activity
 from shardtrain.data.cache import Facts, FileSet
 from shardtrain.data.contents import check_content
-from shardtrain.data.conversations import holds_conversations
+from shardtrain.data.conversations import kind_of_records
 from shardtrain.data.documents import Documents
 from shardtrain.data.files import Place, named, standard_library
 from shardtrain.data.listing import describe
@@ -47,10 +47,16 @@ class Source:
 
     def _holds_conversations(self, settings: TextSettings) -> bool:
         def peek() -> Facts:
-            return {"found": holds_conversations(self.files, settings)}
+            return {"kind": kind_of_records(self.files, settings)}
 
         used = [self.documents.cache_key(), settings.messages_field, settings.chat_template is None]
-        return bool(self.content.remembered("conversations", peek, used)["found"])
+        kind = self.content.remembered("kind", peek, used)["kind"]
+        if kind == "both":
+            log.info(
+                f"{self.key}: the field {settings.text_field!r} is trained on. To learn only the assistant's "
+                "turns of the records' conversations, name their field in data.messages_field."
+            )
+        return bool(kind == "conversations")
 
     def cache_key(self) -> list[object]:
         """All that decides the text, as a key in the cache."""
