@@ -188,6 +188,30 @@ def test_the_thread_pool_and_the_subclass_switch():
         assert guarded.sum() == 2
 
 
+@relies_on("_flash_attention_forward", "_efficient_attention_forward")
+def test_variable_length_attention():
+    """The public `varlen_attn` has no dropout and no fp32, and nested tensors read their lengths back."""
+    extent = ["Optional[Tensor]", "Optional[Tensor]"]
+    flash = torch.ops.aten._flash_attention_forward.default._schema.arguments
+    assert [str(a.type) for a in flash[3:10]] == [*extent, "int", "int", "float", "bool", "bool"]
+    assert {"scale", "window_size_left", "window_size_right"} <= {a.name for a in flash}
+    efficient = torch.ops.aten._efficient_attention_forward.default._schema.arguments
+    assert " ".join(a.name for a in efficient[3:12]) == (
+        "bias cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p custom_mask_type "
+        "compute_log_sumexp scale"
+    )
+
+
+@relies_on("_attn_implementation")
+def test_the_name_of_a_transformers_models_attention():
+    """Nothing public says which one a model chose. Ours must not reach an exported config.json."""
+    from transformers import Qwen2Config
+
+    config = Qwen2Config()
+    config._attn_implementation = "ours"
+    assert config._attn_implementation == "ours" and "ours" not in config.to_json_string()
+
+
 @relies_on("_internal")
 def test_hydras_callbacks():
     """Only this class builds the context that Hydra's jobs and sweepers take. See cli/test_hydra.py too."""

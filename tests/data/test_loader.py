@@ -12,8 +12,9 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.corpus import load_tokenizer, prepare
-from shardtrain.data.loader import Loader, TextSamples, text_datasets
+from shardtrain.data.loader import Loader
 from shardtrain.data.order import Permutation
+from shardtrain.data.samples import TextSamples, text_datasets
 from shardtrain.data.settings import TextSettings
 from shardtrain.objectives.built_in import CausalLM, ModelLoss
 
@@ -218,7 +219,7 @@ def test_a_sample_says_where_its_documents_and_its_padding_are():
     _, train, _ = paired([("a", "B"), ("c", "DE"), ("fgh", "IJK")], pack=True)
     rows = train.rows([0, 1], 3)
     assert rows["document_ids"].tolist() == [[0, 0, 0, 1, 1, 1, -1, -1], [0] * 6 + [-1] * 2, [-1] * 8]
-    assert rows["token_positions"].tolist() == [list(range(8))] * 3
+    assert rows["token_positions"].tolist() == [[0, 1, 2, 0, 1, 2, 6, 7], list(range(8)), list(range(8))]
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,15 @@ class Jobs:
         assert finished.status == 0, finished.output
         return Run(folder, finished.record)
 
+    def train_exactly(self, overrides):
+        """With these overrides alone, and not on top of the main job's."""
+        folder = Path(tempfile.mkdtemp(prefix="run-", dir=self._folder))
+        finished = self.machine.shardtrain(
+            *overrides, f"trainer.device={self._device}", f"hydra.run.dir='{folder}'"
+        )
+        assert finished.status == 0, finished.output
+        return Run(folder, finished.record)
+
     def train_with_a_resume(self, overrides):
         folder = self.train(f"{overrides} trainer.steps={STEPS // 2} checkpoint.every=1").folder
         finished = self.machine.shardtrain("resume", folder, f"trainer.steps={STEPS}")

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, nearest
+from shardtrain.data.batching import MICRO_BATCHES_PER_STAGE
 from shardtrain.objectives.settings import MODEL_LOSS
 
 # Enough work to fill the device, and little enough that activations stay a small part of memory.
 _TOKENS_PER_MICRO_BATCH = {"cpu": 1024, "cuda": 8192}
+# A pretrained model is wide enough to keep a CPU busy with fewer, and keeps a megabyte or more for each.
+_TOKENS_FOR_PRETRAINED_ON_CPU = 512
 _SAMPLES_PER_MICRO_BATCH = 64
-# With this many micro-batches per stage, a pipeline idles less than a fifth of the time.
-_MICRO_BATCHES_PER_STAGE = 4
 
 
 @dataclass(frozen=True)
@@ -151,9 +152,11 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
     if given == AUTO and sizes:
         limit = _SAMPLES_PER_MICRO_BATCH
         if config.data.seq_len:
-            limit = _TOKENS_PER_MICRO_BATCH[device] // config.data.seq_len
+            is_wide = device == "cpu" and config.model.pretrained
+            tokens = _TOKENS_FOR_PRETRAINED_ON_CPU if is_wide else _TOKENS_PER_MICRO_BATCH[device]
+            limit = tokens // config.data.seq_len
         if pp > 1:
-            limit = min(limit, batch // (dp * pp * _MICRO_BATCHES_PER_STAGE))
+            limit = min(limit, batch // (dp * pp * MICRO_BATCHES_PER_STAGE))
         return max((size for size in sizes if size <= limit), default=sizes[0])
 
     size = given if isinstance(given, int) else 1

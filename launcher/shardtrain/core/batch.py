@@ -10,11 +10,16 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from shardtrain.core.documents import Documents
+
 IGNORED = -100
 """A target that does not count in the loss."""
 
 Batch = dict[str, Any]
-"""A user's collated samples, or for text the entries below, each an int64 tensor of shape [B, T]."""
+"""A user's collated samples, or for text the entries below, each an int64 tensor of shape [B, T].
+
+Text for a model that keeps documents apart also has `documents`, which is a `Documents`.
+"""
 TEXT_ENTRIES = "input_ids", "targets", "token_positions", "document_ids"
 MODEL_INPUTS = "model_inputs"
 """Among the entries that a pipeline stage gets, the positional arguments of the whole model."""
@@ -42,12 +47,20 @@ def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
         # Always a copy, because a model may change its inputs and an overflow runs the batch again.
         return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
-    return tree_map_only(torch.Tensor, copied, tree)
+    def moved(leaf: Any) -> Any:
+        return Documents(leaf.lengths, copied(leaf.bounds)) if isinstance(leaf, Documents) else copied(leaf)
+
+    return tree_map_only((torch.Tensor, Documents), moved, tree)
+
+
+def entries_taken(block: nn.Module) -> list[str]:
+    """The names of its arguments, and those that a hook of ours takes on its behalf."""
+    return [*_argument_names(type(block).forward), *vars(block).get("batch_entries", ())]
 
 
 def call_block(block: nn.Module, args: tuple[Any, ...], named: Batch) -> Any:
     """Calls `block` with `args`, and with the entries that the rest of its arguments name."""
-    wanted = _argument_names(type(block).forward)[len(args) :]
+    wanted = entries_taken(block)[len(args) :]
     return block(*args, **{name: named[name] for name in wanted if name in named})
 
 

@@ -97,12 +97,11 @@ class Joined:
 
     def between(self, low: int, high: int) -> NDArray[np.int64]:
         """The values from `low` up to but not including `high`, in an array that is sorted."""
-        places = range(self._starts[-1])
-        first, last = (
-            bisect.bisect_left(places, value, key=lambda at: self.read(at, at + 1)[0])
-            for value in (low, high)
-        )
-        return self.read(first, last)
+        return self.read(self.place_of(low), self.place_of(high))
+
+    def place_of(self, value: int) -> int:
+        """Of the first value that is not below this one, in an array that is sorted."""
+        return bisect.bisect_left(range(self._starts[-1]), value, key=lambda at: self.read(at, at + 1)[0])
 
     def _opened(self, index: int) -> _OpenFile:
         if index not in self._open:

@@ -55,6 +55,8 @@ def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bo
     _check_kind_of_records(settings, sources)
     if sources[0].formats[0] == "tokens":
         tokenizer_folder = end_of_text = None
+        if settings.isolate and settings.tokenizer not in (None, "bpe", "chars"):
+            end_of_text = load_tokenizer(str(settings.tokenizer)).end_of_text_id
         found = [open_token_files(source.content, settings, vocab_size) for source in sources]
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
@@ -85,9 +87,6 @@ def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bo
         f"Data: {sources[0].name}, {corpus.num_train_tokens:,} tokens for training "
         f"and {corpus.num_val_tokens:,} for validation, vocabulary {needed:,}."
     )
-    filled = train.num_tokens / (train.num_samples(settings.seq_len) * (settings.seq_len + 1))
-    if filled < 0.5 and not settings.pack:
-        log.info(f"Samples are {1 - filled:.0%} padding. A lower data.seq_len or data.pack=true is faster.")
     return corpus
 
 

@@ -1,81 +1,20 @@
 """Batches as a function of the position in the run's stream of samples, and of nothing else."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, default_collate
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED, TEXT_ENTRIES, Batch, MicroBatch
+from shardtrain.core.batch import MicroBatch
+from shardtrain.core.documents import Documents
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
-from shardtrain.data.arrays import Joined, Split
-from shardtrain.data.corpus import Corpus
+from shardtrain.data.batching import Batching
 from shardtrain.data.order import Permutation
-from shardtrain.data.settings import TextSettings
+from shardtrain.data.samples import TextSamples
 from shardtrain.objectives.base import Objective
-
-
-class TextSamples:
-    """Windows of a token stream, or whole records padded to the same length."""
-
-    def __init__(self, split: Split, seq_len: int, end_of_text: int | None) -> None:
-        self._split, self._seq_len, self._end_of_text = split, seq_len, end_of_text
-        self._tokens = Joined(split.tokens)
-        self._starts = Joined([split.starts]) if split.starts else None
-        self._records = Joined([split.records]) if split.records else None
-
-    def __len__(self) -> int:
-        return self._split.num_samples(self._seq_len)
-
-    def rows(self, indices: Sequence[int], size: int) -> Batch:
-        """Has `size` rows. Those beyond `indices` are all padding."""
-        inputs = np.zeros((size, self._seq_len), np.int64)
-        targets, documents = np.full_like(inputs, IGNORED), np.full_like(inputs, -1)
-        for row, index in enumerate(indices):
-            start, stop = self._bounds(index)
-            stored, length = self._tokens.read(start, stop), stop - start - 1
-            # A prompt's tokens are stored as their complements.
-            inputs[row, :length] = tokens = np.where(stored < 0, ~stored, stored)[:-1]
-            targets[row, :length] = np.where(stored < 0, IGNORED, stored)[1:]
-            if self._records:
-                later_starts = self._records.between(start + 1, stop) - start
-            else:
-                later_starts = np.flatnonzero(tokens == self._end_of_text) + 1
-            documents[row, :length] = later_starts.searchsorted(np.arange(length), "right")
-        positions = np.tile(np.arange(self._seq_len), (size, 1))
-        arrays = inputs, targets, positions, documents
-        return dict(zip(TEXT_ENTRIES, map(torch.from_numpy, arrays), strict=True))
-
-    def target_counts(self) -> NDArray[np.int64]:
-        """How many targets each sample has."""
-        if self._starts is None:
-            return np.broadcast_to(np.int64(self._seq_len), len(self))
-        starts = self._starts.read(self._split.span.start, self._split.span.stop + 1)
-        counts = []
-        for first in range(0, len(self), step := max(2**22 // self._seq_len, 1)):
-            some = starts[first : first + step + 1]
-            counted = self._tokens.read(some[0], some[-1]) >= 0
-            counted[some[:-1] - some[0]] = False
-            counts.append(np.add.reduceat(counted, some[:-1] - some[0], dtype=np.int64))
-        return np.concatenate(counts)
-
-    def _bounds(self, index: int) -> Sequence[int]:
-        if self._starts is None:
-            start = self._split.span[index * self._seq_len]
-            return start, start + self._seq_len + 1
-        sample = self._split.span[index]
-        return list(map(int, self._starts.read(sample, sample + 2)))
-
-
-def text_datasets(corpus: Corpus, settings: TextSettings) -> tuple[TextSamples, TextSamples | None]:
-    # A record that has a sample to itself is one document, whatever tokens it holds.
-    end = None if corpus.train.starts and not settings.pack else corpus.end_of_text
-    val = TextSamples(corpus.val, settings.seq_len, end) if corpus.val else None
-    return TextSamples(corpus.train, settings.seq_len, end), val
 
 
 class Loader:
@@ -91,6 +30,7 @@ class Loader:
         batch_size: int,
         micro_batch_size: int,
         data: Axis,
+        batching: Batching | None = None,
     ) -> None:
         if batch_size % (data.size * micro_batch_size):
             raise ValueError(f"batch_size={batch_size} is not a multiple of {data.size} × {micro_batch_size}")
@@ -103,29 +43,29 @@ class Loader:
             raise Refusal(f"{self._name} has no samples. Check the arguments that it is given.")
         self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
         self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
-        self._objective = objective
-        # Ranks take micro-batches in turn, so that a short last batch is shared among them.
-        self._offsets = range(data.rank * micro_batch_size, batch_size, data.size * micro_batch_size)
+        self._objective, self._data, self.batching = objective, data, batching or Batching()
+        self.isolated = isinstance(dataset, TextSamples) and dataset.isolated
         self._epoch_order: tuple[int, Permutation] | None = None
 
     def batch(self, position: int) -> list[MicroBatch]:
         """This rank's micro-batches of the stream's samples [position, position + batch_size)."""
-        starts = [position + offset for offset in self._offsets]
-        return [
-            self._micro_batch([self.index(start + n) for n in range(self._micro_batch_size)], start, "train")
-            for start in starts
-        ]
+        return self._micro_batches(range(position, position + self.batch_size), self.index, "train")
 
     def evaluation(self, max_samples: int | None = None) -> Iterator[list[MicroBatch]]:
-        """Each sample once, or `max_samples` of them evenly spaced. Every batch has all its micro-batches."""
+        """Each sample once, or `max_samples` of them evenly spaced. All ranks get as many micro-batches."""
         count = self.num_samples if max_samples is None else min(max_samples, self.num_samples)
         for position in range(0, count, self.batch_size):
-            batch = []
-            for start in (position + offset for offset in self._offsets):
-                numbers = range(start, min(start + self._micro_batch_size, count))
-                indices = [number * self.num_samples // count for number in numbers]
-                batch.append(self._micro_batch(indices, start, "evaluation"))
-            yield batch
+            numbers = range(position, min(position + self.batch_size, count))
+            yield self._micro_batches(numbers, lambda n: n * self.num_samples // count, "evaluation")
+
+    def extremes(self) -> tuple[MicroBatch, MicroBatch] | None:
+        """The longest micro-batch that there can be and a short one, both all padding, if lengths vary."""
+        if self.batching.form == "padded":
+            return None
+        longest = self._dataset.seq_len * (self._micro_batch_size if self.batching.form == "joined" else 1)
+        lengths = longest, min(longest, 2 * self.batching.multiple)
+        long, short = (self._micro_batch([], 0, "evaluation", length) for length in lengths)
+        return long, short
 
     def samples_holding(self, num_targets: int) -> int:
         """The fewest samples from the start of the stream that have this many targets. It needs text."""
@@ -148,10 +88,36 @@ class Loader:
             self._epoch_order = epoch, Permutation(self.num_samples, derive_seed(self._seed, "order", epoch))
         return self._epoch_order[1](index)
 
-    def _micro_batch(self, indices: list[int], start: int, stream: str) -> MicroBatch:
+    def _micro_batches(self, numbers: range, index_of: Callable[[int], int], stream: str) -> list[MicroBatch]:
+        size, ranks = self._micro_batch_size, self._data
+        if self.batching.form == "padded":
+            # Ranks take micro-batches in turn, so that a short last batch is shared among them.
+            return [
+                self._micro_batch(list(map(index_of, numbers[at : at + size])), numbers.start + at, stream)
+                for at in range(ranks.rank * size, self.batch_size, ranks.size * size)
+            ]
+        indices = list(map(index_of, numbers))
+        lengths = list(map(self._dataset.length, indices))
+        most_passes, multiple = self.batch_size // (ranks.size * size), self.batching.multiple
+        batch = []
+        for group in self.batching.deal(lengths, ranks.size, most_passes, size * self._dataset.seq_len)[
+            ranks.rank
+        ]:
+            own = [lengths[place] for place in group] or [1]
+            length = -(-(sum(own) if self.batching.form == "joined" else max(own)) // multiple) * multiple
+            start = numbers[group[0]] if group else numbers.stop
+            batch.append(self._micro_batch([indices[place] for place in group], start, stream, length))
+        return batch
+
+    def _micro_batch(self, indices: list[int], start: int, stream: str, length: int = 0) -> MicroBatch:
         if isinstance(self._dataset, TextSamples):
-            size = self._micro_batch_size
-            batch = self._dataset.rows(indices, size)
+            if self.batching.form == "joined":
+                size, batch = 1, self._dataset.joined(indices, length)
+            else:
+                size = self._micro_batch_size
+                batch = self._dataset.rows(indices, size, length)
+            if self.batching.marks_documents:
+                batch["documents"] = Documents.of(batch["token_positions"])
         else:
             # A rank with nothing left runs a stand-in of no weight, to take part in the collectives.
             samples = [self._sample(index, stream, start + n) for n, index in enumerate(indices or [0])]

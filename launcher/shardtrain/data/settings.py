@@ -51,6 +51,10 @@ class TextSettings:
     """Of token files that have no header or index. Unset: uint16."""
     quoting: bool | None = None
     """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
+    isolate: bool | None = None
+    """Keeps attention within each document. Unset: on for packed records, and off for streams."""
+    pad: bool = False
+    """Pads every sample to `seq_len`, for a model that takes only that length."""
     version: int = VERSION
     """Of the rules that turn files into tokens. A run that release 0.1 saved goes on with 1."""
 
@@ -107,10 +111,13 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
         unused["text_field"] = "data.messages_field gives the text"
     if formats <= {"text", "tokens"}:
         unused["text_field"] = unused["pack"] = "the data has no records (JSON, CSV, TSV, Parquet or Arrow)"
+        unused["pad"] = "windows of a stream have no padding"
     if formats <= {"Parquet", "Arrow", "tokens"}:
         unused["encoding"] = "no file of yours is read as text"
     if "tokens" in formats:
-        unused["tokenizer"] = unused["chat_template"] = "the data is already tokenized"
+        unused["chat_template"] = "the data is already tokenized"
+        if not settings.isolate:
+            unused["tokenizer"] = "the data is already tokenized"
     else:
         unused["token_dtype"] = "the data has no token files"
     if not formats & {"CSV", "TSV"}:

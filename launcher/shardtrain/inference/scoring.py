@@ -9,11 +9,11 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import call_model, to_device
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
-from shardtrain.data.loader import Loader
 from shardtrain.inference.trained import device_for, trained_model
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.run import builders
+from shardtrain.run.loaders import build_loaders
 from shardtrain.run.request import Request
 from shardtrain.run.saved import SavedRun
 
@@ -25,31 +25,22 @@ def score(
     run: SavedRun, checkpoint: Checkpoint, request: Request, *, held_out: bool
 ) -> tuple[dict[str, float], int]:
     """The mean loss and metrics, and the number of targets, on validation or training data."""
-    device, size = device_for(run), request.arrangement.micro_batch_size
+    device = device_for(run)
     model = trained_model(run, checkpoint).to(device)
     objective = builders.build_objective(run.config, run.working_folder)
     objective.cross_entropy_kernel = Vocabulary().summed_loss
-    dataset = builders.build_datasets(request)[held_out]
-    if dataset is None:
+    loader = build_loaders(request, model, objective, Axis())[held_out]
+    if loader is None:
         raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")
-    loader = Loader(
-        dataset,
-        objective,
-        seed=run.config.seed,
-        shuffle=False,
-        batch_size=size,
-        micro_batch_size=size,
-        data=Axis(),
-    )
     num_samples = min(request.config.trainer.eval_samples or loader.num_samples, loader.num_samples)
     if num_samples < loader.num_samples:
         log.info(
             f"Scoring {num_samples:,} of {loader.num_samples:,} samples. For all: trainer.eval_samples=null"
         )
     sums, count = MetricSums(Axis(), device), 0
-    with activity("Evaluating", -(-num_samples // size)) as advance:
-        for (micro,) in loader.evaluation(num_samples):
-            if micro.num_targets:
+    with activity("Evaluating", -(-num_samples // loader.batch_size)) as advance:
+        for micro_batches in loader.evaluation(num_samples):
+            for micro in (micro for micro in micro_batches if micro.num_targets):
                 batch = to_device(micro.entries, device, torch.float32)
                 output = call_model(model, *objective.inputs(batch))
                 loss, metrics = objective.score(output, batch, micro.num_targets)

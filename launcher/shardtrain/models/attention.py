@@ -3,6 +3,9 @@
 import torch
 import torch.nn.functional as F
 
+from shardtrain.core.documents import Documents
+from shardtrain.models.document_attention import attend_within
+
 
 class KeyValues:
     """What one layer has seen so far, as [B, H, T, D]."""
@@ -21,16 +24,27 @@ class KeyValues:
         return k, v
 
 
-def positions(length: int, cache: KeyValues | None, device: torch.device) -> torch.Tensor:
-    """Of the next `length` tokens."""
+def positions(
+    x: torch.Tensor, length: int, cache: KeyValues | None, given: torch.Tensor | None
+) -> torch.Tensor:
+    """The batch's own, as [B, T], or else those of the next `length` tokens, as [1, T]."""
+    if given is not None:
+        return given
     start = cache.length if cache else 0
-    return torch.arange(start, start + length, device=device)
+    return torch.arange(start, start + length, device=x.device)[None]
 
 
 def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, cache: KeyValues | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout: float,
+    cache: KeyValues | None,
+    documents: Documents | None,
 ) -> torch.Tensor:
     """From [B, H, T, D] to [B, T, C]. There may be fewer heads of keys and values than of queries."""
+    if documents is not None:
+        return attend_within(documents, q, k, v, dropout).flatten(2)
     mask = None
     if cache:
         # `is_causal` would line the new queries up with the first keys, not the last.

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan
 from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.transformer import Head, Transformer
@@ -16,8 +17,15 @@ class Embed(nn.Module):
         self.positions = nn.Embedding(context_length, width)
         self.dropout = dropout
 
-    def forward(self, input_ids: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
-        x = self.tokens(input_ids) + self.positions(positions(input_ids.size(1), cache, input_ids.device))
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        cache: KeyValues | None = None,
+        token_positions: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        x = self.tokens(input_ids) + self.positions(
+            positions(input_ids, input_ids.size(1), cache, token_positions)
+        )
         return F.dropout(x, self.dropout, self.training)
 
 
@@ -28,10 +36,13 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width)
         self.head_width, self.dropout = width // num_heads, dropout
 
-    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
+    def forward(
+        self, x: torch.Tensor, cache: KeyValues | None = None, documents: Documents | None = None
+    ) -> torch.Tensor:
         heads = self.qkv(x).unflatten(2, (3, -1, self.head_width)).unbind(2)  # 3 × [B, T, H, D]
         q, k, v = (part.transpose(1, 2) for part in heads)  # [B, H, T, D]
-        output: torch.Tensor = self.output(attend(q, k, v, self.dropout * self.training, cache))  # [B, T, C]
+        y = attend(q, k, v, self.dropout * self.training, cache, documents)  # [B, T, C]
+        output: torch.Tensor = self.output(y)
         return output
 
 
@@ -55,8 +66,11 @@ class Block(nn.Module):
         self.mlp = MLP(width)
         self.dropout = dropout
 
-    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x), cache), self.dropout, self.training)
+    def forward(
+        self, x: torch.Tensor, cache: KeyValues | None = None, documents: Documents | None = None
+    ) -> torch.Tensor:
+        attended = self.attention(self.attention_norm(x), cache, documents)
+        x = x + F.dropout(attended, self.dropout, self.training)
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
@@ -77,8 +91,15 @@ class GPT2(Transformer):
         self.head = Head(nn.LayerNorm(width), width, vocab_size)
         self.head.output.weight = self.embed.tokens.weight
 
-    def forward(self, input_ids: torch.Tensor, caches: list[KeyValues] | None = None) -> torch.Tensor:
-        return self.logits_from(self.embed(input_ids, caches[0] if caches else None), caches)
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        caches: list[KeyValues] | None = None,
+        token_positions: torch.Tensor | None = None,
+        documents: Documents | None = None,
+    ) -> torch.Tensor:
+        x = self.embed(input_ids, caches[0] if caches else None, token_positions)
+        return self.logits_from(x, caches, documents=documents)
 
     def plan(self) -> Plan:
         return Plan(

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan
 from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.sizes import default_mlp_width
@@ -28,16 +29,24 @@ class Attention(nn.Module):
         self.value = nn.Linear(width, num_kv_heads * self.head_width, bias=False)
         self.output = nn.Linear(width, width, bias=False)
 
-    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        x: torch.Tensor,
+        cache: KeyValues | None = None,
+        token_positions: torch.Tensor | None = None,
+        documents: Documents | None = None,
+    ) -> torch.Tensor:
         q, k, v = (
             layer(x).unflatten(2, (-1, self.head_width)).transpose(1, 2)  # [B, H, T, D]
             for layer in (self.query, self.key, self.value)
         )
         # Not a buffer: it must stay fp32 whatever the model is cast to.
         exponents = torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
-        angles = positions(q.size(2), cache, x.device)[:, None] * (1 / self.rope_theta**exponents)  # [T, D/2]
+        places = positions(x, q.size(2), cache, token_positions)
+        angles = places[:, None, :, None] * (1 / self.rope_theta**exponents)  # [B, 1, T, D/2]
         q, k = rotate(q, angles), rotate(k, angles)
-        output: torch.Tensor = self.output(attend(q, k, v, self.dropout * self.training, cache))  # [B, T, C]
+        y = attend(q, k, v, self.dropout * self.training, cache, documents)  # [B, T, C]
+        output: torch.Tensor = self.output(y)
         return output
 
 
@@ -62,8 +71,15 @@ class Block(nn.Module):
         self.mlp = mlp
         self.dropout = dropout
 
-    def forward(self, x: torch.Tensor, cache: KeyValues | None = None) -> torch.Tensor:
-        x = x + F.dropout(self.attention(self.attention_norm(x), cache), self.dropout, self.training)
+    def forward(
+        self,
+        x: torch.Tensor,
+        cache: KeyValues | None = None,
+        token_positions: torch.Tensor | None = None,
+        documents: Documents | None = None,
+    ) -> torch.Tensor:
+        attended = self.attention(self.attention_norm(x), cache, token_positions, documents)
+        x = x + F.dropout(attended, self.dropout, self.training)
         return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
@@ -96,8 +112,15 @@ class Llama(Transformer):
         if tie_embeddings:
             self.head.output.weight = self.embed.weight
 
-    def forward(self, input_ids: torch.Tensor, caches: list[KeyValues] | None = None) -> torch.Tensor:
-        return self.logits_from(self.embed(input_ids), caches)
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        caches: list[KeyValues] | None = None,
+        token_positions: torch.Tensor | None = None,
+        documents: Documents | None = None,
+    ) -> torch.Tensor:
+        x = self.embed(input_ids)
+        return self.logits_from(x, caches, token_positions=token_positions, documents=documents)
 
     def plan(self) -> Plan:
         return Plan(

@@ -24,9 +24,9 @@ class Transformer(nn.Module):
     blocks: nn.ModuleList
     head: Head
 
-    def logits_from(self, x: torch.Tensor, caches: list[KeyValues] | None) -> torch.Tensor:
+    def logits_from(self, x: torch.Tensor, caches: list[KeyValues] | None, **entries: object) -> torch.Tensor:
         for number, block in enumerate(self.blocks):
-            x = block(x, caches[number] if caches else None)
+            x = block(x, caches[number] if caches else None, **entries)
         logits: torch.Tensor = self.head(x)
         return logits
 

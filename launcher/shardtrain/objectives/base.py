@@ -25,6 +25,8 @@ class Objective:
 
     accepts_split_logits = False
     """Set it if `score` reads the logits only through `cross_entropy`. Tensor ranks each hold a part."""
+    scores_each_token = False
+    """Set it if nothing here depends on a token's row or on the padding. Records then come with none."""
     logits_are_split = False
     cross_entropy_kernel: Callable[..., torch.Tensor] = staticmethod(_plain_cross_entropy)
     """The engine replaces it with one that suits the layout."""

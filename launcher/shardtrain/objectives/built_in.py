@@ -13,7 +13,7 @@ from shardtrain.objectives.base import Metrics, Objective
 class CausalLM(Objective):
     """Predicts each next token."""
 
-    accepts_split_logits = True
+    accepts_split_logits = scores_each_token = True
 
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         if not {"input_ids", "targets"} <= batch.keys():

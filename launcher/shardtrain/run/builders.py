@@ -13,7 +13,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
-from shardtrain.data.loader import text_datasets
+from shardtrain.data.samples import text_datasets
 from shardtrain.models.hf.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.base import Objective

@@ -52,6 +52,7 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
         "optimizer": config.optimizer._target_,
         "objective": config.objective._target_,
         "data.seq_len": config.data.seq_len,
+        "data.isolate": trainer.batches.loader.isolated,
         "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
         **{f"model.{key}": value for key, value in model.items() if key not in ("dropout", "pretrained")},
     }

@@ -1,5 +1,6 @@
 """The forward and backward passes over this rank's micro-batches, with or without a pipeline."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.objectives.base import Objective
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
+from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 
@@ -30,6 +32,7 @@ class ForwardBackward:
         schedule: str,
         seed: int,
         heartbeat: Callable[[], object],
+        extremes: Callable[[], tuple[MicroBatch, MicroBatch] | None] = lambda: None,
     ) -> None:
         objective.cross_entropy_kernel = model.vocabulary.summed_loss
         objective.logits_are_split = model.vocabulary.axis.size > 1
@@ -46,13 +49,20 @@ class ForwardBackward:
         model.direct.sink = self._store.receive
         self._schedule: PipelineSchedule | None = None
         self._input_shapes: list[list[int]] = []
+        self._extremes, self._num_micro_batches = extremes, 0
+        self._boundaries: dict[int, tuple[Activations, Activations]] = {}
+        self._links: dict[int, tuple[Link, Link]] = {}
+        """Into and out of each stage, where micro-batches differ in length."""
 
     def train(self, batch: Sequence[MicroBatch], num_targets: int, sums: MetricSums) -> None:
         """Leaves the gradients of the mean loss over the global batch's `num_targets` with the optimizer."""
 
         def forward(stage: int, number: int, inputs: Activations) -> Activations:
+            micro, links = batch[number], self._links.get(stage)
             with phase("forward"):
-                outputs = self._forward(stage, batch[number], inputs, sums)
+                inputs = links[0].trimmed(inputs, _length(micro)) if links else inputs
+                outputs = self._forward(stage, micro, inputs, sums)
+                outputs = links[1].padded(outputs, _length(micro)) if links else outputs
             is_loss = stage == self._model.num_stages - 1
             return (self._optimizer.scale_loss(outputs[0] / num_targets),) if is_loss else outputs
 
@@ -116,22 +126,40 @@ class ForwardBackward:
         return (loss.float(),)
 
     def _pipeline(self, batch: Sequence[MicroBatch]) -> "PipelineSchedule":
-        if self._schedule is None:
+        if not self._boundaries:
+            self._find_boundaries(batch[0])
+        if self._schedule is None or len(batch) != self._num_micro_batches:
             # Slow to import, and only pipelines need it.
             from shardtrain.parallel.pipeline.schedule import PipelineSchedule
 
-            boundaries, self._input_shapes = self.evaluate(batch[0], None), _shapes(batch[0])
+            if self._schedule is not None:
+                # Its stages refer to themselves, and their buffers must go before the new ones come.
+                self._schedule = None
+                gc.collect()
+            self._num_micro_batches = len(batch)
             roots, axis = self._model.roots, self._mesh.pipeline
             self._schedule = PipelineSchedule(
-                self._schedule_name, roots, boundaries, len(batch), axis, self._device, self._store
+                self._schedule_name, roots, self._boundaries, len(batch), axis, self._device, self._store
             )
-        for micro in batch:
+        for micro in () if self._links else batch:
             if _shapes(micro) != self._input_shapes:
                 raise ShardtrainError(
                     f"A pipeline needs batches of one shape, but one has {_shapes(micro)} and the first had "
                     f"{self._input_shapes}. Pad the samples, or use parallel.pp=1."
                 )
         return self._schedule
+
+    def _find_boundaries(self, first: MicroBatch) -> None:
+        if (extremes := self._extremes()) is None:
+            self._boundaries, self._input_shapes = self.evaluate(first, None), _shapes(first)
+            return
+        longest, shortest = map(_length, extremes)
+        self._boundaries, at_shortest = (self.evaluate(micro, None) for micro in extremes)
+        for stage, (takes, gives) in self._boundaries.items():
+            self._links[stage] = (
+                Link(longest, takes, shortest, at_shortest[stage][0]),
+                Link(longest, gives, shortest, at_shortest[stage][1]),
+            )
 
     def _set_training(self, training: bool) -> None:
         for root in self._model.roots.values():
@@ -141,6 +169,10 @@ class ForwardBackward:
 
 def _examples(tensors: Activations) -> Activations:
     return tuple(torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=True) for x in tensors)
+
+
+def _length(micro: MicroBatch) -> int:
+    return int(micro.entries["token_positions"].size(1))
 
 
 def _shapes(micro: MicroBatch) -> list[list[int]]:

@@ -17,7 +17,6 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank, bounded_wait
-from shardtrain.data.loader import Loader
 from shardtrain.ops.wide_matmul import wide_matmuls
 from shardtrain.parallel.apply import ParallelModel, parallelize
 from shardtrain.parallel.split_check import check_split
@@ -28,6 +27,7 @@ from shardtrain.report.reporter import Reporter
 from shardtrain.report.run_files import rewind_metrics, write_summary
 from shardtrain.run import builders
 from shardtrain.run import folder as run_folder
+from shardtrain.run.loaders import build_loaders
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import starting_point
 from shardtrain.training.forward_backward import ForwardBackward
@@ -82,7 +82,7 @@ def build_trainer(
         plain, weights = builders.build_model(request)
         objective = builders.build_objective(config, request.working_folder)
         warn_if_short(request, plain, mesh.world, device)
-        training_set, validation_set = builders.build_datasets(request)
+        training_data, validation_data = build_loaders(request, plain, objective, mesh.data)
         groups = builders.build_groups(config, plain)
         plan = request.model.plan(plain, sizes.tp, sizes.pp)
         if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
@@ -103,25 +103,17 @@ def build_trainer(
         optimizer = _sharded_optimizer(request, model, groups)
     heartbeat()
 
-    loader = partial(
-        Loader,
-        objective=objective,
-        seed=config.seed,
-        shuffle=config.data.shuffle,
-        batch_size=config.trainer.batch_size,
-        micro_batch_size=sizes.micro_batch_size,
-        data=mesh.data,
-    )
-    training_data = loader(training_set)
     with wide_matmuls(optimizer.store.policy.dtype, device):
         yield Trainer(
             model,
             optimizer,
             partial(builders.build_learning_rate, config, optimizer.unwrap()),
             Length.of(config.trainer, training_data),
-            ForwardBackward(model, objective, optimizer, parallel.schedule, config.seed, heartbeat),
+            ForwardBackward(
+                model, objective, optimizer, parallel.schedule, config.seed, heartbeat, training_data.extremes
+            ),
             Prefetcher(training_data, mesh, stop_signal),
-            None if validation_set is None else loader(validation_set),
+            validation_data,
             type(plain).__name__,
             kernels,
         )

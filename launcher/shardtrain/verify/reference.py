@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import call_model, to_device
+from shardtrain.core.batch import Batch, call_model, to_device
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.data.loader import Loader
 from shardtrain.run import builders
+from shardtrain.run.loaders import datasets_for
 from shardtrain.run.request import Request
 
 
@@ -30,7 +32,7 @@ class PlainProcess:
         # No engine is attached to this objective, so its cross-entropy is torch's own.
         self._objective = builders.build_objective(config, request.working_folder)
         self._loader = Loader(
-            builders.build_datasets(request)[0],
+            datasets_for(request, self.model)[0],
             self._objective,
             seed=config.seed,
             shuffle=config.data.shuffle,
@@ -45,7 +47,12 @@ class PlainProcess:
             to_device(whole.entries, torch.device("cpu"), torch.float32),
             torch.get_rng_state(),
         )
-        output = call_model(self.model, *self._objective.inputs(batch))
+        # An objective of the user's own may need whole rows, and then gets them from the layout too.
+        is_trimmed = self._objective.scores_each_token and not getattr(self._config.data, "pad", True)
+        if self._loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
+            output = self._each_alone(batch)
+        else:
+            output = call_model(self.model, *self._objective.inputs(batch))
         loss = self._objective.score(output, batch, whole.num_targets)[0] / whole.num_targets
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
@@ -55,6 +62,24 @@ class PlainProcess:
         self.model.zero_grad()
         loss.backward()
         return loss.item(), {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def _each_alone(self, batch: Batch) -> torch.Tensor:
+        """The batch's logits, from a pass of its own for each document. Padding gets zeros."""
+        rows = []
+        for row, ids in enumerate(batch["document_ids"]):
+            parts = []
+            ids = ids if self._loader.isolated else ids.clamp(max=0)
+            for document in ids[ids >= 0].unique():
+                alone = {
+                    name: value[row, ids == document][None] if torch.is_tensor(value) else value
+                    for name, value in batch.items()
+                    if not torch.is_tensor(value) or value.shape[:2] == batch["document_ids"].shape
+                }
+                alone["token_positions"] = torch.arange(int((ids == document).sum()))[None]
+                output = call_model(self.model, *self._objective.inputs(alone))
+                parts.append(getattr(output, "logits", output)[0])
+            rows.append(F.pad(torch.cat(parts), (0, 0, 0, int((ids < 0).sum()))))
+        return torch.stack(rows)
 
     def norm(self, gradients: Mapping[str, torch.Tensor]) -> float:
         clip = self._config.clip

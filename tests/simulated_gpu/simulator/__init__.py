@@ -4,10 +4,10 @@ A "GPU tensor" is a CPU tensor whose storage is labelled with a device. docs/sim
 checked, and what is not.
 """
 
-from simulated_gpu.simulator import nccl, operators, runtime, tensors
+from simulated_gpu.simulator import attention, nccl, operators, runtime, tensors
 
 
 def install():
     """Changes torch for the rest of this process's life."""
-    for part in runtime, tensors, nccl, operators:
+    for part in runtime, tensors, nccl, attention, operators:
         part.install()

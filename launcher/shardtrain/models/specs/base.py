@@ -72,6 +72,13 @@ class ModelSpec:
         """A tiny model of this kind with its Plan and an input, if the Plan must be checked before use."""
         return None
 
+    def can_isolate(self) -> bool:
+        """Whether the model can keep apart the documents that share a row."""
+        return False
+
+    def isolate(self, model: "nn.Module") -> None:
+        """Makes a model that can do so follow a batch's `token_positions` and `documents`."""
+
     def attention_scores(self, seq_len: int) -> int:
         """How many scores all layers and heads compute for one token, or 0 if that is not known."""
         return 0

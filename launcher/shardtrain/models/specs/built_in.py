@@ -89,6 +89,9 @@ class BuiltInSpec(ModelSpec):
         head = model.get_parameter("head.output.weight")
         return model, imported_weights(model, tensors, locate_parameters(asdict(self), tensors), head=head)
 
+    def can_isolate(self) -> bool:
+        return True
+
     def attention_scores(self, seq_len: int) -> int:
         return self.num_layers * self.num_heads * seq_len
 

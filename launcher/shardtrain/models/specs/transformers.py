@@ -93,6 +93,16 @@ class TransformersSpec(ModelSpec):
         tiny = tiny_copy(self.config, max(tp, 2))
         return tiny.model, self.plan(tiny.model, tp, pp), tiny.tokens
 
+    def can_isolate(self) -> bool:
+        from shardtrain.models.hf.isolation import can_isolate
+
+        return can_isolate(self.config)
+
+    def isolate(self, model: "nn.Module") -> None:
+        from shardtrain.models.hf.isolation import isolate
+
+        isolate(model)
+
     def attention_scores(self, seq_len: int) -> int:
         return self._size(_HEADS) * seq_len * (shrinking.num_layers(json.loads(self.config)) or 0)
 

@@ -1,0 +1,79 @@
+"""How a step's samples of text are dealt out to micro-batches, so that little but real tokens is computed."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Groups = list[list[int]]
+"""For each micro-batch of every data rank, the places of its samples in the global batch."""
+
+# With this many micro-batches per stage, a pipeline idles less than a fifth of the time.
+MICRO_BATCHES_PER_STAGE = 4
+
+
+@dataclass(frozen=True)
+class Batching:
+    """No form puts more than `micro_batch_size` × `seq_len` positions in a micro-batch."""
+
+    form: Literal["padded", "trimmed", "joined"] = "padded"
+    """A row of `seq_len` for each sample; rows as long as the longest of them; or all in one row."""
+    marks_documents: bool = False
+    """Whether micro-batches have the entry `documents`."""
+    multiple: int = 1
+    """Of every row's length."""
+    num_stages: int = 1
+    """The pipeline's ranks."""
+
+    def deal(self, lengths: Sequence[int], num_ranks: int, most_passes: int, capacity: int) -> list[Groups]:
+        """Each rank's micro-batches. All ranks get as many as each other, and about as many tokens."""
+        order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+        if self.form == "trimmed":
+            # Samples of like length share a micro-batch, so that they pad each other little.
+            size = -(-len(order) // (num_ranks * most_passes))
+            groups = [order[n * size : (n + 1) * size] for n in range(num_ranks * most_passes)]
+            loads = [lengths[group[0]] if group else 0 for group in groups]
+        else:
+            # The last count always fits: some micro-batch then has fewer samples than the even share.
+            for passes in self._pass_counts(-(-sum(lengths) // (num_ranks * capacity)), most_passes):
+                groups, loads = _balanced(order, lengths, num_ranks * passes)
+                if max(loads) <= capacity:
+                    break
+        return _to_ranks(groups, loads, num_ranks)
+
+    def _pass_counts(self, least: int, most: int) -> Iterator[int]:
+        if self.num_stages == 1:
+            yield from range(max(least, 1), most)
+        else:
+            # A pipeline's schedule is built for one count, so the count should seldom change.
+            count = self.num_stages * MICRO_BATCHES_PER_STAGE
+            while count < most:
+                if count >= least:
+                    yield count
+                count *= 2
+        yield most
+
+
+def _balanced(order: list[int], lengths: Sequence[int], count: int) -> tuple[Groups, list[int]]:
+    """Each sample, from the longest down, joins the group that has the fewest tokens so far."""
+    groups: Groups = [[] for _ in range(count)]
+    lightest = [(0, number) for number in range(count)]
+    for place in order:
+        load, number = lightest[0]
+        groups[number].append(place)
+        heapq.heapreplace(lightest, (load + lengths[place], number))
+    return groups, [sum(lengths[place] for place in group) for group in groups]
+
+
+def _to_ranks(groups: Groups, loads: list[int], num_ranks: int) -> list[Groups]:
+    """Ranks meet in every pass, so each pass takes groups of like size. The least loaded gets the largest."""
+    order = sorted(range(len(groups)), key=lambda number: -loads[number])
+    dealt: list[Groups] = [[] for _ in range(num_ranks)]
+    totals = [0] * num_ranks
+    for first in range(0, len(order), num_ranks):
+        for rank, number in zip(
+            sorted(range(num_ranks), key=totals.__getitem__), order[first:], strict=False
+        ):
+            dealt[rank].append(sorted(groups[number]))
+            totals[rank] += loads[number]
+    return dealt

@@ -1,0 +1,106 @@
+"""Causal attention within each document of a micro-batch. Its cost follows their lengths, not the row's.
+
+Shapes: B rows of T positions, which hold N = B × T tokens; H heads of D channels.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch.backends.cuda import SDPAParams
+
+from shardtrain.core.compiling import uncompiled
+from shardtrain.core.documents import Documents
+
+_CAUSAL_FROM_TOP_LEFT = 1
+
+
+@uncompiled
+def attend_within(
+    documents: Documents,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    window: int | None = None,
+) -> torch.Tensor:
+    """From [B, H, T, D] to [B, T, H, D]. With `window`, a token sees that many tokens, itself included.
+
+    It stays out of compiled graphs, which would otherwise depend on the documents' lengths.
+    """
+    if window is not None and window >= max(documents.lengths):
+        window = None
+    if q.is_cuda and (y := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
+        return y.unflatten(0, (q.size(0), -1))
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        mask = visible(q.size(2), window, q.device) if window and window < q.size(2) else None
+        y = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=k.size(1) < q.size(1)
+        )
+        return y.transpose(1, 2)
+
+    # With a mask or in fp32, a GPU's fused kernels take no grouped heads.
+    return one_by_one(attend, documents.lengths, q, *(_ungrouped(x, q) if q.is_cuda else x for x in (k, v)))
+
+
+def one_by_one(
+    attend: Callable[..., torch.Tensor], lengths: Sequence[int], *qkv: torch.Tensor
+) -> torch.Tensor:
+    """Calls `attend`, which goes from [1, H, T, D] to [1, T, H, D], on each document alone."""
+    parts = [_end_to_end(x)[None].split(list(lengths), 1) for x in qkv]
+    outputs = [attend(*(x.transpose(1, 2) for x in document)) for document in zip(*parts, strict=True)]
+    joined = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+    return joined.reshape(qkv[0].size(0), -1, *joined.shape[2:])
+
+
+def visible(length: int, window: int | None, device: torch.device) -> torch.Tensor:
+    """Whether each query may see each key."""
+    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    return causal if window is None else causal.triu(1 - window)
+
+
+def _in_one_kernel(
+    documents: Documents,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> torch.Tensor | None:
+    """[N, H, D] from one of torch's variable-length GPU kernels, or None if neither takes these inputs."""
+    extent = documents.bounds, documents.bounds, max(documents.lengths), max(documents.lengths)
+    y: torch.Tensor
+    grouped = k.size(1) < q.size(1)
+    # torch would pad other head widths before this kernel, but only on its own way there.
+    if q.size(3) % 8 == 0 and torch.backends.cuda.can_use_flash_attention(
+        SDPAParams(q, k, v, None, dropout, True, grouped)
+    ):
+        sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        flat = (_end_to_end(x) for x in (q, k, v))
+        y = torch.ops.aten._flash_attention_forward(
+            *flat, *extent, dropout, True, False, scale=scale, **sides
+        )[0]
+        return y
+    # This kernel serves fp32 and GPUs before Ampere. Its backward pass ignores a window, and with
+    # documents it does not move the generator on, so every layer would drop the same elements.
+    if window is None and not dropout:
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+        if torch.backends.cuda.can_use_efficient_attention(SDPAParams(q, k, v, None, 0.0, True, False)):
+            flat = (_end_to_end(x)[None] for x in (q, k, v))
+            y = torch.ops.aten._efficient_attention_forward(
+                *flat, None, *extent, 0.0, _CAUSAL_FROM_TOP_LEFT, torch.is_grad_enabled(), scale=scale
+            )[0]
+            return y.squeeze(0)
+    return None
+
+
+def _end_to_end(x: torch.Tensor) -> torch.Tensor:
+    """From [B, H, T, D] to [N, H, D]. It is a view if the heads were split from [B, T, C]."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _ungrouped(x: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    return x if x.size(1) == q.size(1) else x.repeat_interleave(q.size(1) // x.size(1), 1)
