@@ -8,7 +8,7 @@ import transformers
 from data.chats import PLAIN, chat, write_lines, write_tokenizer
 from pretrained.tiny import save_tiny
 from shardtrain import train
-from shardtrain.cli import export, prepare, sample
+from shardtrain.cli import eval, export, prepare, resume, sample
 
 CHATS = [chat("one", "yes"), chat("two", "no", "three", "\x1b[2J")]
 
@@ -42,7 +42,13 @@ def test_the_run_and_its_export_stop_at_the_end_of_the_turn(home, capsys):
     run, out = home / "run", home / "out"
     length = ["trainer.steps=60", "trainer.batch_size=2", "optimizer.lr=0.02", "trainer.device=cpu"]
     train([*settings(home), *length, "parallel.dp=1", f"hydra.run.dir={run}"])
+    # The run has its own copy of the template.
+    template = (home / "chat.jinja").rename(home / "moved.jinja")
+    assert resume.main([str(run), "trainer.steps=61"]) == 0
     capsys.readouterr()
+    assert eval.main([str(run), f"--data={home}/chats.jsonl", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tokens"] == 2 + 2 + 5
+    template.rename(home / "chat.jinja")
     assert sample.main([str(run), "--prompt=two", "--temperature=0"]) == 0
     assert capsys.readouterr().out == "<s><|user\ntwo|>\n<|assistant\nno\n"
     assert sample.main([str(run), "--prompt=two", "--system=one", "--max-tokens=1"]) == 0

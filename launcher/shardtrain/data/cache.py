@@ -63,9 +63,9 @@ def cached(
     return folder, facts
 
 
-def existing(kind: str, inputs: object, check: Check) -> tuple[Path, Facts] | None:
-    """A sound entry in format 1, if there is one."""
-    folder = _folder_of(kind, inputs, 1)
+def existing(kind: str, inputs: object, check: Check, format: int = 1) -> tuple[Path, Facts] | None:
+    """The entry, if it is there and sound."""
+    folder = _folder_of(kind, inputs, format)
     with suppress(OSError):
         if (facts := _read(folder, check)) is not None:
             return folder, facts

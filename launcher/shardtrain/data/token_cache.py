@@ -55,7 +55,7 @@ def tokenized(source: Source, settings: TextSettings, tokenizer: Tokenizer) -> t
         new_key: list[object] = [*key, tokenizer.stop_tokens if has_records else None]
         if documents.holds_conversations:
             new_key.append(tokenizer.extras)
-        entry = _released_entry(key, source, settings, tokenizer)
+        entry = existing("tokens", new_key, _is_sound, 2) or _released_entry(key, source, settings, tokenizer)
         folder, facts = entry or cached("tokens", new_key, build, _is_sound, format=2)
     tokens = (ArrayFile.whole(folder / TOKENS_FILE, facts["dtype"]),)
     if not has_records:

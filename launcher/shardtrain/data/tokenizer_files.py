@@ -23,7 +23,16 @@ from shardtrain.data.vocabularies import bytes_tokenizer
 
 log = logging.getLogger(__name__)
 
-_VOCABULARIES = (DEFINITION, "vocab.json", "vocab.txt", "*.model", "*.tiktoken", "tekken.json")
+_VOCABULARIES = (
+    DEFINITION,
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "s*piece*.model",
+    "spm.model",
+    "*.tiktoken",
+    "tekken.json",
+)
 _OWN_FILES = (
     *_VOCABULARIES,
     *(CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt"),
