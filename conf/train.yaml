@@ -1,6 +1,6 @@
 # The command line beats a recipe, which beats this base. docs/config.md describes every key.
 defaults:
-  - settings  # seed, parallel, trainer, clip, scaler, lookahead and checkpoint, from the typed schema
+  - settings  # seed, parallel, trainer, clip, scaler, lookahead, lora and checkpoint, from the typed schema
   - model: gpt2
   - data: text
   - objective: auto

@@ -212,6 +212,16 @@ def test_the_name_of_a_transformers_models_attention():
     assert config._attn_implementation == "ours" and "ours" not in config.to_json_string()
 
 
+@relies_on("_weight_conversions")
+def test_transformers_reverses_only_the_conversions_that_it_is_given():
+    """An export must undo just the renamings that its original needed, and no argument can name them."""
+    from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
+
+    model = nn.Module()
+    model.config, model._weight_conversions = None, [WeightRenaming("stored", "held")]
+    assert list(revert_weight_conversion(model, {"held.weight": torch.ones(1)})) == ["stored.weight"]
+
+
 @relies_on("_internal")
 def test_hydras_callbacks():
     """Only this class builds the context that Hydra's jobs and sweepers take. See cli/test_hydra.py too."""

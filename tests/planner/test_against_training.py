@@ -24,6 +24,7 @@ LAYOUTS = [
     "parallel.tp=4 parallel.sequence=true model=llama model.num_kv_heads=2 trainer.recompute=true",
     "parallel.dp=2 parallel.pp=2 parallel.zero=3 parallel.schedule=zero_bubble optimizer=muon",
     "parallel.tp=2 parallel.pp=2 parallel.schedule=interleaved trainer.offload=disk",
+    "parallel.dp=2 parallel.tp=2 parallel.zero=2 trainer.precision=bf16 lora.rank=8",
 ]
 
 
@@ -121,6 +122,7 @@ def allocated_in_a_step(request, trace):
         "model=gpt2",
         "model=gpt2 model.dropout=0.1 trainer.recompute=true",
         "model=llama model.num_kv_heads=2 trainer.precision=bf16",
+        "model=llama lora.rank=8",
         "model=llama parallel.zero=3 trainer.offload=cpu trainer.batch_size=1 data.seq_len=8",
     ],
 )

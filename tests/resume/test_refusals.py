@@ -101,7 +101,7 @@ def test_a_users_model_and_data_are_judged_by_their_sizes(command, died):
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step_00000004/manifest.json"])
 def test_a_newer_format_is_refused(command, died, file):
     run = died()
-    (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | {"format_version": 2}))
+    (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | {"format_version": 99}))
     assert "Upgrade shardtrain" in command.refused("resume run", run)
     assert "Upgrade shardtrain" in command.refused(f"{GPT} hydra.run.dir=run checkpoint.resume=auto", run)
 

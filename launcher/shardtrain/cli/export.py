@@ -19,6 +19,7 @@ from shardtrain.data.settings import TextSettings
 from shardtrain.launch import signals
 from shardtrain.launch.failures import from_signal
 from shardtrain.precision.options import PRECISIONS, check_choice
+from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
@@ -28,18 +29,24 @@ _LOCK = "lock"
 
 def main(arguments: list[str]) -> int:
     parser = run_parser("export", ("out", "a new or empty folder"))
-    parser.add_argument("--dtype", default="fp32", help="fp32, fp16 or bf16 (default: fp32)")
+    parser.add_argument("--dtype", help="fp32, fp16 or bf16 (default: as in model.pretrained, or else fp32)")
+    parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter for peft, unmerged")
     flags = parser.parse_intermixed_args(arguments)
-    if flags.dtype not in PRECISIONS.values():
+    if flags.dtype not in (None, *PRECISIONS.values()):
         check_choice("--dtype", flags.dtype, PRECISIONS)
     out = flags.out.expanduser().resolve()
     run, checkpoint = open_run(["export", *arguments], flags, uses=("model", "data.tokenizer"))
+    if flags.adapter and not run.config.lora.rank:
+        raise Refusal(
+            f"{flags.run} was trained without lora.rank, so it has no adapter. Leave out --adapter."
+        )
     tokenizer = _tokenizer(run, is_named="data.tokenizer" in map(key_of, flags.overrides))
     with _all_or_nothing(out) as folder:
         # Only now, so that refusals do not wait for torch.
-        from shardtrain.inference.exporting import export
+        from shardtrain.inference.exporting import export, export_adapter
 
-        export(run, checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)
+        write = export_adapter if flags.adapter else export
+        write(run, checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)
     log.info(f"Exported step {checkpoint.step} to {out}")
     return 0
 
@@ -52,7 +59,7 @@ def _tokenizer(run: SavedRun, *, is_named: bool) -> Tokenizer | None:
     except Refusal:
         if is_named or run.tokenizer_folder:
             raise
-    if isinstance(run.config.data, TextSettings):
+    if isinstance(run.config.data, TextSettings) and not list((run.run_dir / ORIGINAL).glob("*/tokenizer*")):
         log.warning("This run has no tokenizer to export. To add one: data.tokenizer=NAME_OR_FOLDER")
     return None
 

@@ -33,9 +33,10 @@ def open_run(
         if key not in uses and key.partition(".")[0] not in uses and not key.endswith("._target_"):
             log.warning(f"{key} has no effect: `shardtrain {command[0]}` does not use it.")
     checkpoint = open_checkpoint(locate(flags.run)[1] or run.run_dir)
-    for key, value in run.config.as_dict()["model"].items():
-        if (saved := checkpoint.values["fixed"].get(f"model.{key}", value)) != value:
-            raise Refusal(f"model.{key} is {value}, but {checkpoint.path} has {saved}. Leave it as it was.")
+    model = {f"model.{key}": value for key, value in run.config.as_dict()["model"].items()}
+    for key, value in (model | run.config.lora.fixed()).items():
+        if (saved := checkpoint.values["fixed"].get(key, value)) != value:
+            raise Refusal(f"{key} is {value}, but {checkpoint.path} has {saved}. Leave it as it was.")
     return run, checkpoint
 
 

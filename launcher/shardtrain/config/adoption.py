@@ -1,4 +1,4 @@
-"""`model.pretrained`: what it changes in the config. It does not import torch."""
+"""`model.pretrained` and `lora.init_from`: what they change in the config. It does not import torch."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from typing import Any
 from shardtrain.checkpoint.folders import committed
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf import hub
+from shardtrain.models.hf import hub, peft_format
 from shardtrain.models.hf.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS
 
@@ -72,6 +72,22 @@ def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[s
             )
         log.info(f"data.seq_len is {context}, the longest that {model['pretrained']} takes.")
         data["seq_len"] = context
+
+
+def adopt_adapter(values: dict[str, Any], given: Mapping[str, str], folder: str) -> None:
+    """Writes the settings of the adapter in `lora.init_from` into `values`, as `adopt_pretrained` does."""
+    lora = values.get("lora")
+    if not isinstance(lora, dict) or lora.get("init_from") is None:
+        return
+    lora["init_from"] = os.path.normpath(os.path.join(folder, os.path.expanduser(str(lora["init_from"]))))
+    for key, value in peft_format.read_settings(lora["init_from"]).items():
+        if f"lora.{key}" not in given:
+            lora[key] = value
+        elif key in ("rank", "alpha") and lora.get(key) != value:
+            raise Refusal(
+                f"lora.{key}={lora.get(key)} contradicts lora.init_from={lora['init_from']}, "
+                f"which has {value}. Leave it out."
+            )
 
 
 def restores(config: Config, run_dir: Path) -> bool:

@@ -26,7 +26,7 @@ from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from shardtrain.config.adoption import adopt_pretrained
+from shardtrain.config.adoption import adopt_adapter, adopt_pretrained
 from shardtrain.config.alternatives import choose_alternatives
 from shardtrain.config.folders import ConfigFolder, SearchPath
 from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
@@ -87,7 +87,9 @@ class Composer:
             if key_of(override) in GROUPS and not override.startswith("~"):
                 self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
         choose_alternatives(values, set(map(key_of, overrides)))
-        adopt_pretrained(values, {key_of(o): o.partition("=")[2] for o in overrides}, folder)
+        given = {key_of(override): override.partition("=")[2] for override in overrides}
+        adopt_pretrained(values, given, folder)
+        adopt_adapter(values, given, folder)
         return parse(values, folder)
 
     @contextmanager

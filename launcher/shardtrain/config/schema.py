@@ -127,6 +127,47 @@ class Checkpoints:
 
 
 @dataclass
+class LoRA:
+    rank: int = 0
+    alpha: float | None = None
+    dropout: float = 0.0
+    targets: list[str] | str | None = None
+    init_from: str | None = None
+
+    @property
+    def effective_alpha(self) -> float:
+        return 2.0 * self.rank if self.alpha is None else self.alpha
+
+    @property
+    def scale(self) -> float:
+        return self.effective_alpha / self.rank
+
+    @property
+    def target_list(self) -> list[str] | None:
+        """None for every Linear but the head, which peft calls all-linear."""
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets
+        return None if targets == ["all-linear"] else targets
+
+    def fixed(self) -> dict[str, Any]:
+        """What gives a saved adapter its meaning, by config key."""
+        return {"lora.rank": self.rank, "lora.alpha": self.effective_alpha}
+
+    def check(self) -> None:
+        _at_least(0, "lora", rank=self.rank)
+        check_at_most(2**16, "lora", rank=self.rank)
+        if self.alpha is not None and not 0 < self.alpha < math.inf:
+            raise Refusal(f"lora.alpha must be a number above 0, not {self.alpha}.")
+        if not 0 <= self.dropout < 1:
+            raise Refusal(f"lora.dropout must be at least 0 and below 1, not {self.dropout}.")
+        if self.targets == []:
+            raise Refusal("lora.targets is empty. Name layers, like [q_proj,v_proj], or leave it out.")
+        if not self.rank and (given := [key for key, value in asdict(self).items() if value]):
+            raise Refusal(
+                f"lora.{given[0]} has no effect while lora.rank is 0. Add lora.rank=16, or remove it."
+            )
+
+
+@dataclass
 class Settings:
     """All that is not chosen by a config group."""
 
@@ -136,6 +177,7 @@ class Settings:
     clip: Clip = field(default_factory=Clip)
     scaler: ScalerSettings = field(default_factory=ScalerSettings)
     lookahead: Lookahead = field(default_factory=Lookahead)
+    lora: LoRA = field(default_factory=LoRA)
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
     param_groups: list[GroupRule] = field(default_factory=list)
     loggers: list[str] = field(default_factory=list)
@@ -143,6 +185,7 @@ class Settings:
     def check(self) -> None:
         for part in self.parallel, self.trainer, self.clip, self.scaler, self.lookahead, self.checkpoint:
             part.check()
+        self.lora.check()
         for rule in self.param_groups:
             rule.check()
         check_loggers(self.loggers)

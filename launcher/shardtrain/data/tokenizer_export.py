@@ -24,10 +24,12 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             if str(file.relative_to(folder)) not in tokenizer.original:
                 file.unlink()
     if tokenizer.end_of_turn is not None and config:
-        _stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder / "generation_config.json", config)
+        stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder)
 
 
-def _stop_at(token: int, file: Path, config: dict[str, Any]) -> None:
+def stop_at(token: int, folder: Path) -> None:
+    """Adds a token to those at which the model in `folder` stops generating."""
+    file, config = folder / "generation_config.json", _read_json(folder / "config.json")
     special = ("bos_token_id", "eos_token_id", "pad_token_id")
     settings = _read_json(file) or {key: config[key] for key in special if config.get(key) is not None}
     stops = settings.get("eos_token_id")

@@ -33,7 +33,7 @@ _VOCABULARIES = (
     "*.tiktoken",
     "tekken.json",
 )
-_OWN_FILES = (
+TOKENIZER_FILES = (
     *_VOCABULARIES,
     *(CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
@@ -55,7 +55,9 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int 
         if location == folder and not (folder / "config.json").exists() and Tokenizer.is_saved_in(folder):
             return Tokenizer.load(folder)
         files = {
-            str(file.relative_to(folder)): file for pattern in _OWN_FILES for file in folder.glob(pattern)
+            str(file.relative_to(folder)): file
+            for pattern in TOKENIZER_FILES
+            for file in folder.glob(pattern)
         }
         if location != folder:
             files[DEFINITION] = location
@@ -136,7 +138,7 @@ def _download(name: str) -> Path:
         return Path(definition).parent
     try:
         with disable_progress_bars(), activity(f"Fetching the tokenizer of {name}"):
-            return Path(snapshot_download(name, allow_patterns=[*_OWN_FILES, *MODEL_FILES]))
+            return Path(snapshot_download(name, allow_patterns=[*TOKENIZER_FILES, *MODEL_FILES]))
     except Exception as error:  # Which network errors come through depends on the library's version.
         raise Refusal(
             f"data.tokenizer={name} is not a folder, and could not be fetched from the Hugging Face Hub "

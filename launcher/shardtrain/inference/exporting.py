@@ -1,105 +1,206 @@
-"""Writes a checkpoint as a Hugging Face model."""
+"""Writes a checkpoint as a Hugging Face model: the folder that the run started from, with new weights."""
 
 import json
 import logging
-import math
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 
-from shardtrain.checkpoint.loading import load
+from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.tokenizer import Tokenizer
-from shardtrain.data.tokenizer_export import export_tokenizer
-from shardtrain.inference.trained import trained_model
-from shardtrain.models.hf import hub
-from shardtrain.models.hf import model as hf_model
-from shardtrain.models.hf.translation import Translation
-from shardtrain.precision.master_state import WEIGHTS
+from shardtrain.data.tokenizer_export import export_tokenizer, stop_at
+from shardtrain.data.tokenizer_files import TOKENIZER_FILES
+from shardtrain.inference.trained import TrainedWeights, saved_names, saved_weight
+from shardtrain.models.hf import hub, peft_format
+from shardtrain.models.hf.fp32 import fp32_names
+from shardtrain.models.hf.model import is_foreign, quiet_transformers
+from shardtrain.models.hf.original import FLOATS, SHARD_BYTES, Format, Original, damaged, write_tensors
+from shardtrain.models.hf.stored_names import Origin, Tensors
+from shardtrain.models.specs.base import ModelSpec
+from shardtrain.run.builders import bare_model
+from shardtrain.run.folder import ORIGINAL
+from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
-SHARD_BYTES = 4 * 10**9
-_METADATA = {"format": "pt"}
+_STORED_AS = {str(dtype).removeprefix("torch."): name for name, dtype in FLOATS.items()}
 
 
 def export(
-    run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str, folder: Path
+    run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
 ) -> None:
-    if translation := run.config.model.translation():
-        _export_translated(
-            translation, run.config.model.saved_settings(), checkpoint, tokenizer, dtype, folder
-        )
+    """With no `dtype`, each tensor has the one that it came with, or else float32."""
+    spec, weights, original = run.config.model, TrainedWeights(run, checkpoint), find_original(run)
+    if original is not None and original.formats:
+        _write_weights(run, weights, original, dtype, folder)
+    elif translation := spec.translation():
+        formats = {}
+        for name, place in translation.parameters(spec.saved_settings()).items():
+            shape = tuple(weights.model.get_parameter(name).shape)
+            formats[place.name] = Format(shape[::-1] if place.transposed else shape, "F32")
+        _write_weights(run, weights, Original([], formats, {}), dtype := dtype or "float32", folder)
     else:
-        _export_module(trained_model(run, checkpoint), dtype, folder)
+        _write_module(weights.whole_model(), dtype := dtype or "float32", folder)
+
+    if original is None:
+        _write_config(spec, tokenizer, folder)
+    else:
+        (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
+        original.copy_files(folder)
+    if dtype is not None and (folder / hub.CONFIG).exists():
+        _set_dtype(folder / hub.CONFIG, dtype)
+    if tokenizer is not None:
+        _replace_tokenizer(tokenizer, folder)
+
+
+def export_adapter(
+    run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
+) -> None:
+    """Writes the adapter alone, as peft does. That needs none of the base model's weights."""
+    spec, settings, names = run.config.model, run.config.lora, saved_names(checkpoint)
+    if others := [name for name in names if not lora.is_adapter(name)]:
+        raise Refusal(
+            f"This run also trained {others[0]}, which an adapter does not hold. Export it without --adapter."
+        )
+    model, translation = bare_model(spec, run.config.seed, run.working_folder), spec.translation()
+    places = translation.parameters(spec.saved_settings()).values() if translation else ()
+    config = {
+        "task_type": None if spec.runs_user_code else "CAUSAL_LM",
+        "base_model_name_or_path": spec.pretrained,
+        "r": settings.rank,
+        "lora_alpha": settings.effective_alpha,
+        "lora_dropout": settings.dropout,
+        "fan_in_fan_out": any(p.transposed for p in places) or any(map(lora.is_transposed, model.modules())),
+    }
+    stored = FLOATS[_STORED_AS[dtype or "float32"]]
+    adapter = {name: _rounded(name, saved_weight(checkpoint, name), stored) for name in names}
+    peft_format.write_adapter(folder, adapter, spec.layer_names(model), config)
     if tokenizer is not None:
         export_tokenizer(tokenizer, folder)
 
 
-def _export_translated(
-    translation: Translation,
-    settings: Mapping[str, Any],
-    checkpoint: Checkpoint,
-    tokenizer: Tokenizer | None,
-    dtype: str,
-    folder: Path,
+def _write_weights(
+    run: SavedRun, weights: TrainedWeights, original: Original, dtype: str | None, folder: Path
 ) -> None:
-    """Holds one file's tensors at a time, so that a model larger than memory can be exported."""
-    places = {f"{WEIGHTS}/{name}": place for name, place in translation.parameters(settings).items()}
-    keys = {place.name: key for key, place in places.items()}
-    shapes = {name: checkpoint.entries[key].shape for name, key in keys.items()}
-    split = split_state_dict_into_shards_factory(
-        shapes,
-        get_storage_size=lambda shape: math.prod(shape) * getattr(torch, dtype).itemsize,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES,
+    """Writes the tensors that `original` has, under the same names."""
+    found, formats = run.config.model.origins(weights.model, original.formats), dict(original.formats)
+    _check_complete(run, weights, original, found)
+    for key in found.keys() - formats.keys():
+        formats[key] = Format(tuple(weights.model.get_parameter(key).shape), "F32")
+    if dtype is not None:
+        exempt = fp32_names(weights.model, dtype)
+        for key, stored in formats.items():
+            if stored.dtype in FLOATS:
+                stays_fp32 = key in found and exempt.issuperset(found[key].names)
+                formats[key] = stored._replace(dtype="F32" if stays_fp32 else _STORED_AS[dtype])
+
+    @lru_cache(maxsize=1)
+    def converted(origin: Origin) -> Tensors:
+        return origin.convert({name: weights.read(name) for name in origin.names})
+
+    def read(key: str) -> torch.Tensor:
+        tensor = converted(found[key]).get(key) if key in found else original.read(key)
+        if tensor is None or tuple(tensor.shape) != formats[key].shape:
+            raise _mismatch(run, f"its {key} cannot be made from the trained weights")
+        if key in found and key in original.places and _is_unchanged(tensor, before := original.read(key)):
+            tensor = before
+        return _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
+
+    # The keys that share an Origin follow each other, so that each is converted once.
+    by_origin = sorted(formats, key=lambda key: found[key].names if key in found else (key,))
+    write_tensors(folder, "model", {key: formats[key] for key in by_origin}, read)
+
+
+def _check_complete(
+    run: SavedRun, weights: TrainedWeights, original: Original, found: Mapping[str, Origin]
+) -> None:
+    if lost := sorted(original.formats.keys() - found.keys() - original.places.keys()):
+        raise damaged(run.run_dir / ORIGINAL, f"it lacks {lost[0]}")
+    written = {name for origin in found.values() for name in origin.names}
+    for name, _ in weights.model.named_parameters():
+        if name not in written:
+            raise _mismatch(run, f"it has no tensor for {name}")
+
+
+def _mismatch(run: SavedRun, fault: str) -> Refusal:
+    return Refusal(
+        f"{run.config.model.pretrained} does not fit this run: {fault}. "
+        "Name the model that the run started from, with model.pretrained=FOLDER."
     )
-    for file, names in split.filename_to_tensors.items():
-        tensors = {keys[name]: torch.empty(shapes[name]) for name in names}
-        load(checkpoint, tensors)
-        for name in names:
-            tensor = tensors.pop(keys[name])
-            tensors[name] = _rounded(name, tensor.T if places[keys[name]].transposed else tensor, dtype)
-        save_file(tensors, folder / file, _METADATA)
-    if split.is_sharded:
-        _write_json(folder / hub.INDEX, {"metadata": split.metadata, "weight_map": split.tensor_to_filename})
-
-    # Left out, these would be the numbers of the original GPT-2 or Llama.
-    end = (
-        tokenizer.end_of_text_id if tokenizer and tokenizer.end_of_text_id < settings["vocab_size"] else None
-    )
-    special = {"bos_token_id": next(iter(tokenizer.start_ids if tokenizer else ()), end), "eos_token_id": end}
-    _write_json(folder / hub.CONFIG, translation.config(settings) | special | {"dtype": dtype})
 
 
-def _export_module(model: Any, dtype: str, folder: Path) -> None:
+def _is_unchanged(trained: torch.Tensor, before: torch.Tensor) -> bool:
+    """A run holds its frozen weights and buffers rounded to the working precision, which is no change."""
+    precisions = (torch.float32, torch.bfloat16, torch.float16) if before.is_floating_point() else ()
+    return any(torch.equal(before.to(precision).to(trained.dtype), trained) for precision in precisions)
+
+
+def _write_module(model: Any, dtype: str, folder: Path) -> None:
+    """For a model that came with no stored names."""
+    exempt = fp32_names(model, dtype)
     for name, parameter in model.named_parameters():
-        parameter.data = _rounded(name, parameter.data, dtype)
-    if hf_model.is_foreign(model):
-        model.config.get_text_config().use_cache = model.generation_config.use_cache = True
-        with hf_model.quiet_transformers():
+        if name not in exempt:
+            parameter.data = _rounded(name, parameter.data, getattr(torch, dtype))
+    if is_foreign(model) and hasattr(model, "save_pretrained"):
+        with quiet_transformers():
             model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
         return
     # Copies, because safetensors refuses tied tensors, and load_state_dict wants every name.
     state = {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
-    save_file(state, folder / hub.WEIGHTS, _METADATA)
+    save_file(state, folder / hub.WEIGHTS, {"format": "pt"})
     log.warning(
         f"transformers does not know {type(model).__name__}, so there is no {hub.CONFIG}. "
         f"Load {hub.WEIGHTS} with safetensors.torch.load_file and load_state_dict."
     )
 
 
-def _rounded(name: str, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-    rounded = tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor
+def _write_config(spec: ModelSpec, tokenizer: Tokenizer | None, folder: Path) -> None:
+    """For a run with no original files. The config of the user's own model is the one that it saved."""
+    settings = spec.saved_settings()
+    if translation := spec.translation():
+        # Left out, these would be the numbers of the original GPT-2 or Llama.
+        has_end = tokenizer is not None and tokenizer.end_of_text_id < settings["vocab_size"]
+        end = tokenizer.end_of_text_id if tokenizer and has_end else None
+        start = next(iter(tokenizer.start_ids if tokenizer else ()), end)
+        special = {"bos_token_id": start, "eos_token_id": end}
+        _write_json(folder / hub.CONFIG, translation.config(settings) | special)
+    elif spec.pretrained:
+        # save_pretrained wrote the settings for training, in the spelling of this version of transformers.
+        (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
+        _write_json(folder / hub.CONFIG, json.loads(settings["config"]))
+
+
+def _set_dtype(file: Path, dtype: str) -> None:
+    """Wherever the config names one. transformers 4 calls it torch_dtype."""
+    keys = ("dtype", "torch_dtype")
+    config = json.loads(file.read_bytes(), object_hook=lambda s: s | {k: dtype for k in keys if s.get(k)})
+    _write_json(file, config if any(map(config.get, keys)) else config | {"dtype": dtype})
+
+
+def _replace_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """If the user named another tokenizer, the original's files go, and the model stops by the new one."""
+    theirs = {file.name: file.read_bytes() for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+    shared = theirs.keys() & tokenizer.original.keys()
+    is_same = shared and all(theirs[name] == tokenizer.original[name] for name in shared)
+    if theirs and not is_same:
+        for name in theirs:
+            (folder / name).unlink()
+        stop_at(tokenizer.end_of_text_id, folder)
+    export_tokenizer(tokenizer, folder)
+
+
+def _rounded(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
     if rounded is not tensor and rounded.isinf().sum() > tensor.isinf().sum():
         raise Refusal(f"{name} has values too large for {dtype}. Use --dtype bf16 or fp32.")
-    return rounded.contiguous()
+    return rounded
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

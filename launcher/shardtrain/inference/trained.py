@@ -1,38 +1,92 @@
 """A checkpoint's model, whole and in one process, whatever layout saved it."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
+from shardtrain import lora
 from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.parameters import rebind
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.builders import bare_model
 from shardtrain.run.saved import SavedRun
-from shardtrain.training.checkpointing import BUFFERS
+from shardtrain.training.checkpointing import BUFFERS, check_base
+
+
+class TrainedWeights:
+    """Reads the model's tensors one at a time, with floats in fp32 and with adapters merged into them."""
+
+    def __init__(self, run: SavedRun, checkpoint: Checkpoint) -> None:
+        config, self._checkpoint = run.config, checkpoint
+        self._settings = config.lora
+        self.model = bare_model(config.model, config.seed, run.working_folder)
+        """It has no adapters, and its parameters may have no values."""
+        self._base: WeightSource | None = None
+        if config.lora.rank:
+            self.model, self._base = config.model.first_weights(self.model, config.seed)
+            check_base(checkpoint, lora.base_hash(self.model, self._base, Axis()))
+        self._parameters = dict(self.model.named_parameters())
+        for name in saved_names(checkpoint):
+            adapted = f"{name.rpartition('.')[0]}.weight"
+            if (adapted if lora.is_adapter(name) else name) not in self._parameters:
+                raise Refusal(
+                    f"{checkpoint.path} is of another model: it holds {WEIGHTS}/{name}, which this one "
+                    "lacks. Use the model settings that it was saved with."
+                )
+
+    def read(self, name: str) -> torch.Tensor:
+        if name not in self._parameters:
+            buffer = self.model.get_buffer(name)
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            return self._loaded(f"{BUFFERS}/{name}", torch.empty(buffer.shape, dtype=dtype))
+        parameter = self._parameters[name]
+        if not parameter.is_floating_point():
+            return parameter.data
+        if f"{WEIGHTS}/{name}" in self._checkpoint.entries or not self._settings.rank:
+            weight = self._loaded(f"{WEIGHTS}/{name}", torch.empty(parameter.shape))
+        elif self._base is not None:
+            weight = self._base(Layout.whole(name, parameter.shape)).float().view(parameter.shape)
+        else:
+            weight = parameter.data.float()
+        layer, _, kind = name.rpartition(".")
+        if kind != "weight" or f"{WEIGHTS}/{layer}.{lora.A}" not in self._checkpoint.entries:
+            return weight
+        a, b = (saved_weight(self._checkpoint, f"{layer}.{matrix}") for matrix in (lora.A, lora.B))
+        return lora.merged(self.model.get_submodule(layer), weight, a, b, self._settings.scale)
+
+    def whole_model(self) -> nn.Module:
+        """Fills `model`, on the host and with dropout off. Nothing can be read after that."""
+        model = self.model.requires_grad_(False)
+        for name, parameter in self._parameters.items():
+            rebind(parameter, self.read(name))
+        lasting = model.float().state_dict().keys()
+        for name, buffer in model.named_buffers():
+            if name in lasting:
+                buffer.copy_(self.read(name))
+        return model.eval()
+
+    def _loaded(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        load(self._checkpoint, {key: tensor})
+        return tensor
+
+
+def saved_names(checkpoint: Checkpoint) -> list[str]:
+    """Of the parameters that it holds."""
+    return [key.removeprefix(f"{WEIGHTS}/") for key in checkpoint.entries if key.startswith(f"{WEIGHTS}/")]
+
+
+def saved_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    tensor = torch.empty(checkpoint.entries[f"{WEIGHTS}/{name}"].shape)
+    load(checkpoint, {f"{WEIGHTS}/{name}": tensor})
+    return tensor
 
 
 def trained_model(run: SavedRun, checkpoint: Checkpoint) -> nn.Module:
-    """In fp32 on the host, with dropout off."""
-    model = bare_model(run.config.model, run.config.seed, run.working_folder).float().requires_grad_(False)
-    tensors: dict[str, Any] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.is_floating_point():
-            rebind(parameter, torch.empty(parameter.shape))
-            tensors[f"{WEIGHTS}/{name}"] = parameter.data
-    for key in checkpoint.entries:
-        if key.startswith(f"{WEIGHTS}/") and key not in tensors:
-            raise Refusal(
-                f"{checkpoint.path} is of another model: it holds {key}, which this one lacks. "
-                "Use the model settings that it was saved with."
-            )
-    lasting = model.state_dict().keys()
-    buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers() if name in lasting}
-    load(checkpoint, tensors | buffers)
-    return model.eval()
+    """In fp32 on the host, with dropout off and adapters merged."""
+    return TrainedWeights(run, checkpoint).whole_model()
 
 
 def device_for(run: SavedRun) -> torch.device:

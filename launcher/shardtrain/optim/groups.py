@@ -33,7 +33,7 @@ def parameter_groups(
         if len(Layout.of(param).shape) < 2:
             option["weight_decay"] = 0.0
     if isinstance(optimizer, type) and issubclass(optimizer, Muon):
-        outer = _embeddings_and_head(model)
+        outer = embeddings_and_head(model)
         for param, option in options.items():
             option["orthogonalize"] = len(Layout.of(param).shape) == 2 and param not in outer
 
@@ -102,7 +102,7 @@ def _takes_weight_decay(optimizer: Callable[..., Any]) -> bool:
     return any(entry.name == "weight_decay" or entry.kind is entry.VAR_KEYWORD for entry in arguments)
 
 
-def _embeddings_and_head(model: nn.Module) -> set[nn.Parameter]:
+def embeddings_and_head(model: nn.Module) -> set[nn.Parameter]:
     """The head is what the Plan splits by token, or the widest Linear that fits a table, or the last."""
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     plan = Plan.of(model)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from shardtrain import lora
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
@@ -84,7 +85,8 @@ def parallelize(
             else ()
         )
         direct = DirectGradients(module for module in model.modules() if module not in fused)
-        vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
+        with lora.split_like_weights(model, mesh.tensor):
+            vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
     if builder and mesh.pipeline.size > 1:
         stages = split_pipeline(builder.sections, mesh, virtual_stages)
         roots = {stage: builder.build(numbers) for stage, numbers in stages.items()}

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain import lora
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import ALIGNMENT, Gradient, Product, Rows, aligned_parts
 from shardtrain.ops.tiles import tiled_product
@@ -28,12 +29,17 @@ class DirectGradients:
         for layer in layers:
             if not isinstance(layer._parameters.get("weight"), nn.Parameter):
                 continue
-            if type(layer).forward is nn.Linear.forward:
+            if lora.is_adapted(layer):
+                layer.forward = partial(lora.fused_forward, layer, self._hand_over)
+            elif type(layer).forward is nn.Linear.forward:
                 layer.forward = partial(self._linear, layer)
             elif type(layer).forward is nn.Embedding.forward and not (
                 layer.max_norm or layer.scale_grad_by_freq
             ):
                 layer.forward = partial(self._embedding, layer)
+
+    def _hand_over(self, parameter: nn.Parameter, gradient: Gradient) -> None:
+        self.sink(parameter, gradient)
 
     @uncompiled
     def _linear(self, layer: Any, input: torch.Tensor) -> torch.Tensor:

@@ -43,7 +43,8 @@ class BucketSize:
 class Sizer:
     """Buckets of the same shapes are measured once, which is what makes a deep model quick."""
 
-    def __init__(self, sketch: Sketch, lookahead: bool) -> None:
+    def __init__(self, sketch: Sketch, lookahead: bool, saves_frozen: bool) -> None:
+        self._saves_frozen = saves_frozen
         self._sketch, self._lookahead = sketch, lookahead
         self._shapes = {p: (Layout.of(p).shape, p.shape, sketch.groups.get(p)) for p in sketch.parameters}
         self._owned: dict[Hashable, np.ndarray] = {}
@@ -94,7 +95,8 @@ class Sizer:
         whole, owned = bucket.weights.full.nbytes, bucket.partition.owned_numel
         gathered = whole if policy.stage == 3 else 0
         if bucket.gradients is None:
-            return BucketSize(lasting, gathered, PassingBytes(), 0, bucket.weights.master.nbytes)
+            saved = bucket.weights.master.nbytes if self._saves_frozen else 0
+            return BucketSize(lasting, gathered, PassingBytes(), 0, saved)
         layouts = bucket.partition.owned_layouts
         state = 4 * (sum(map(self._state_numel, layouts, groups)) + owned * self._lookahead)
         lasting["disk" if disk else "host" if policy.offload else "device", "optimizer"] += state

@@ -45,7 +45,8 @@ def step_seconds(forecast: Forecast) -> float:
     machine, shards, zero = MACHINES[sizes.device], forecast.num_shards, config.parallel.zero
     flops = machine.flops_fp32 if forecast.sketch.dtype == torch.float32 else machine.flops_16_bit
     tokens = sizes.micro_batch_size * getattr(config.data, "seq_len", 1)
-    forwards = 4 if config.trainer.recompute else 3
+    # Backward costs as much as two forward passes, or as one where LoRA freezes the weights.
+    forwards = (2 if config.lora.rank else 3) + config.trainer.recompute
     # An axis stays within a host if it does so together with the axes inside it.
     spans = {
         "tensor": sizes.tp,

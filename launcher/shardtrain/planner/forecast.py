@@ -69,7 +69,9 @@ class Forecaster:
         key = sizes.tp, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
         if key not in self._splits:
             sketch = Sketch(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
-            self._splits[key] = _Split(sketch, Sizer(sketch, config.lookahead.k > 0))
+            self._splits[key] = _Split(
+                sketch, Sizer(sketch, config.lookahead.k > 0, saves_frozen=not config.lora.rank)
+            )
         split, stages = self._splits[key], (sizes.pp, sizes.virtual_stages)
         if sizes.pp > 1 and (
             split.sketch.runs_whole or sizes.pp * sizes.virtual_stages > len(split.sketch.blocks)

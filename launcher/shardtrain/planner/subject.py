@@ -26,6 +26,8 @@ def planner_for(config: Config, working_folder: str) -> Forecaster:
             f"cannot be planned ({str(error).splitlines()[0]}). Train it for a step, and read "
             "peak_memory_bytes in summary.json."
         ) from error
+    if config.lora.rank:
+        builders.add_adapters(config.lora, spec, model)
     built_whole = spec.runs_user_code and not hasattr(model, "initial_distribution")
     return Forecaster(model, builders.build_objective(config, working_folder), built_whole=built_whole)
 

@@ -165,7 +165,8 @@ def _row(label: str, *parts: str | Text | tuple[str, str]) -> Text:
 
 def _header_lines(header: RunHeader, width: int) -> Iterator[Text]:
     title = (text.inert(header.title), f"bold {screen.ACCENT}")
-    yield Text.assemble(title, f"  {header.parameters:,} parameters")
+    trained = f", of which LoRA trains {header.trained_by_lora:,}" if header.trained_by_lora else ""
+    yield Text.assemble(title, f"  {header.parameters:,} parameters{trained}")
     yield _row("layout", text.inert(header.layout))
     if header.num_samples:
         length = f"{header.total_steps:,} steps of {header.batch_size:,} make {header.epochs:.4g} epochs"

@@ -27,6 +27,8 @@ class RunHeader:
     batch_size: int = 0
     epochs: float = 0.0
     """How many will have passed at the last step."""
+    trained_by_lora: int | None = None
+    """How many of the parameters are trained, if LoRA freezes the rest."""
 
     def utilisation(self, tokens_per_second: float) -> float | None:
         """Model FLOPs utilisation, where it can be known."""

@@ -7,17 +7,19 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from shardtrain import lora
 from shardtrain.config.adoption import restores
-from shardtrain.config.schema import Config, UserData
+from shardtrain.config.schema import Config, LoRA, UserData
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
 from shardtrain.data.samples import text_datasets
+from shardtrain.models.hf import peft_format
 from shardtrain.models.hf.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.base import Objective
-from shardtrain.optim.groups import parameter_groups
+from shardtrain.optim.groups import embeddings_and_head, parameter_groups
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run.request import Request
 
@@ -30,11 +32,23 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     if config.has_user_code:
         import_from(request.working_folder)
     model = bare_model(spec, config.seed, request.working_folder)
-    # A checkpoint is about to overwrite the weights, so pretrained ones need not be read.
-    skips_reading = spec.pretrained and restores(config, request.run_dir)
+    # A checkpoint is about to overwrite the weights, so they need not be read. LoRA's lacks the base.
+    restoring = restores(config, request.run_dir)
+    skips_reading = spec.pretrained and restoring and not config.lora.rank
     model, source = (model, _zeros) if skips_reading else spec.first_weights(model, config.seed)
+    if config.lora.rank:
+        add_adapters(config.lora, spec, model)
+        folder = None if restoring else config.lora.init_from
+        given = peft_format.read_adapter(folder, model, spec.layer_names(model)) if folder else {}
+        source = lora.first_weights(model, source, config.seed, given)
     mark_fp32_tensors(model, PRECISIONS[config.trainer.precision])
     return model.train(), source
+
+
+def add_adapters(settings: LoRA, spec: ModelSpec, model: nn.Module) -> None:
+    names = spec.layer_names(model)
+    layers = lora.target_layers(model, settings.target_list, names, embeddings_and_head(model))
+    lora.add_adapters(model, layers, settings.rank, settings.scale, settings.dropout)
 
 
 def bare_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:

@@ -22,8 +22,9 @@ from shardtrain.run.request import Request
 
 CHECKPOINTS, TOKENIZER, LOG, HYDRA = "checkpoints", "tokenizer", "shardtrain.log", ".hydra"
 CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
-SWEEP_RECORDS = ".jobs"
-FORMAT_VERSION = 1
+ORIGINAL, SWEEP_RECORDS = "original", ".jobs"
+FORMAT_VERSION = 2
+"""Format 1 lacks `original/`, and is read as it is."""
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
 
@@ -72,7 +73,7 @@ def _check_usable(run_dir: Path, continuing: bool) -> None:
     if is_run(run_dir):
         read_about(run_dir)
     elif not has_checkpoint(run_dir):
-        for name in CONFIG, TOKENIZER, METRICS, SUMMARY, PAGE:
+        for name in CONFIG, TOKENIZER, ORIGINAL, METRICS, SUMMARY, PAGE:
             if os.path.lexists(run_dir / name):
                 raise Refusal(f"{run_dir} is not a run's folder, and its {name} would be lost. {_ELSEWHERE}.")
     if is_completed(run_dir) and not has_checkpoint(run_dir) and has_progress(run_dir):

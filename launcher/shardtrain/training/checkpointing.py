@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import yaml
@@ -20,7 +20,9 @@ from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 BUFFERS = "buffers"
+_BASE = "lora.base"
 _VALUES: dict[str, Any] = {
     "fixed": dict,
     "losses": dict,
@@ -55,7 +57,20 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
         "data.isolate": trainer.batches.loader.isolated,
         "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
         **{f"model.{key}": value for key, value in model.items() if key not in ("dropout", "pretrained")},
+        **config.lora.fixed(),
+        **({_BASE: trainer.base.hash} if trainer.base else {}),
     }
+
+
+def check_base(checkpoint: Checkpoint, found: str) -> None:
+    """Refuses a base model whose hash is not the one that the checkpoint's adapter was trained on."""
+    if (saved := checkpoint.values["fixed"].get(_BASE)) != found:
+        raise Refusal(
+            f"The base model has changed since {checkpoint.path} was saved (its hash was {str(saved)[:12]}, "
+            f"and is {found[:12]}), and that checkpoint holds only the adapter. Put the weights back, "
+            "or name a copy with model.pretrained=FOLDER. Your own model must build the same weights "
+            "every time."
+        )
 
 
 def saved_config(request: Request) -> str:
@@ -68,7 +83,13 @@ def saved_config(request: Request) -> str:
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
     # Copies, because the next forward pass may change buffers while they are being written.
     buffers = {key: buffer.clone() for key, buffer in _buffers(trainer).items()}
-    return trainer.optimizer.masters.tensors() | buffers
+    return _without_base(trainer, trainer.optimizer.masters.tensors()) | buffers
+
+
+def _without_base(trainer: Trainer, tensors: Mapping[str, T]) -> dict[str, T]:
+    """LoRA's frozen weights are read from the base model again, and never saved."""
+    frozen = {f"{WEIGHTS}/{name}" for name in trainer.base.frozen} if trainer.base else ()
+    return {key: tensor for key, tensor in tensors.items() if key not in frozen}
 
 
 def saved_values(trainer: Trainer) -> dict[str, Any]:
@@ -81,9 +102,13 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
     for key, kind in _VALUES.items():
         if not isinstance(checkpoint.values.get(key, ...), kind):
             raise Refusal(f"{checkpoint.path} was not saved by a training run: it lacks the value {key!r}.")
+    # Checkpoints from before LoRA do not name its rank.
+    was = {"lora.rank": 0} | checkpoint.values["fixed"]
     for key, value in fixed.items():
-        if (saved := checkpoint.values["fixed"].get(key, value)) == value:
+        if (saved := was.get(key, value)) == value:
             continue
+        if key == _BASE:
+            check_base(checkpoint, value)
         if key == "data":
             raise Refusal(
                 f"The data has changed since {checkpoint.path} was saved (it was {saved}, and is {value}), "
@@ -96,7 +121,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
         )
     _check_shapes(trainer, checkpoint)
     entries = {key: (entry.shape, entry.dtype) for key, entry in checkpoint.entries.items()}
-    trainer.optimizer.masters.restore(entries, checkpoint.values, lambda tensors: load(checkpoint, tensors))
+    trainer.optimizer.masters.restore(
+        entries, checkpoint.values, lambda tensors: load(checkpoint, _without_base(trainer, tensors))
+    )
     trainer.optimizer.zero_grad()
     load(checkpoint, _buffers(trainer))
     trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
@@ -107,16 +134,14 @@ def _buffers(trainer: Trainer) -> dict[str, torch.Tensor]:
 
 
 def _check_shapes(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    prefix, ours = f"{WEIGHTS}/", trainer.model.shapes
-    saved = {
-        key.removeprefix(prefix): tuple(e.shape)
-        for key, e in checkpoint.entries.items()
-        if key.startswith(prefix)
-    }
+    ours = _without_base(
+        trainer, {f"{WEIGHTS}/{name}": shape for name, shape in trainer.model.shapes.items()}
+    )
+    saved = {key: tuple(e.shape) for key, e in checkpoint.entries.items() if key.startswith(f"{WEIGHTS}/")}
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):
             here, there = (list(shapes[name]) if name in shapes else "absent" for shapes in (ours, saved))
             raise Refusal(
-                f"{checkpoint.path} is of another model: {name} is {there} there and {here} here. "
-                "Use the model settings that it was saved with."
+                f"{checkpoint.path} is of another model: {name.partition('/')[2]} is {there} there and "
+                f"{here} here. Use the model settings that it was saved with."
             )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardtrain import ops
+from shardtrain import lora, ops
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.mesh import Mesh
@@ -28,6 +28,7 @@ from shardtrain.report.run_files import rewind_metrics, write_summary
 from shardtrain.run import builders
 from shardtrain.run import folder as run_folder
 from shardtrain.run.loaders import build_loaders
+from shardtrain.run.original import keep_original
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import starting_point
 from shardtrain.training.forward_backward import ForwardBackward
@@ -54,6 +55,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
         summary, reporter = run_summary(request, trainer, loop.results, "running"), None
         if world.rank == 0:
             run_folder.record_request(request)
+            keep_original(request)
             rewind_metrics(request.run_dir, loop.saved_step)
             write_summary(request.run_dir, summary)
             reporter = Reporter(run_header(request, trainer), config.loggers, config.as_dict())
@@ -87,6 +89,7 @@ def build_trainer(
         plan = request.model.plan(plain, sizes.tp, sizes.pp)
         if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
             check_split(*tiny, mesh, sequence=parallel.sequence)
+        base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
         model = parallelize(
             plain,
             plan,
@@ -116,6 +119,7 @@ def build_trainer(
             validation_data,
             type(plain).__name__,
             kernels,
+            base=base,
         )
 
 

@@ -1,5 +1,6 @@
 """What a run says about itself: the lines that open it, and summary.json."""
 
+import math
 import platform
 import resource
 import sys
@@ -22,6 +23,10 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
     peak = peak_flops(name, request.config.trainer.precision)
     loader = trainer.batches.loader
     last_position = trainer.position + (trainer.total_steps - trainer.step) * loader.batch_size
+    flops = seq_len and request.model.flops_per_token(trainer.model.num_multiplied, seq_len)
+    if flops and trainer.base:
+        # A frozen weight needs no product for its own gradient.
+        flops -= 2 * max(trainer.model.num_multiplied - _num_trained(trainer), 0)
     return RunHeader(
         title=trainer.name,
         layout=describe(request.config, request.arrangement),
@@ -33,7 +38,8 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         first_step=trainer.step + 1,
         total_steps=trainer.total_steps,
         run_dir=request.run_dir,
-        flops_per_token=seq_len and request.model.flops_per_token(trainer.model.num_multiplied, seq_len),
+        flops_per_token=flops,
+        trained_by_lora=_num_trained(trainer) if trainer.base else None,
         peak_flops=peak and peak * trainer.mesh.world.size,
         num_samples=loader.num_samples,
         batch_size=loader.batch_size,
@@ -59,6 +65,12 @@ def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], s
             "python": platform.python_version(),
         },
     }
+
+
+def _num_trained(trainer: Trainer) -> int:
+    """Of a run with LoRA."""
+    frozen = trainer.base.frozen if trainer.base else ()
+    return sum(math.prod(shape) for name, shape in trainer.model.shapes.items() if name not in frozen)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -10,6 +10,7 @@ import torch
 from shardtrain.core.batch import to_device
 from shardtrain.core.phases import phase
 from shardtrain.data.loader import Loader
+from shardtrain.lora import Base
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
@@ -33,6 +34,8 @@ class Trainer:
     name: str
     """The model's class."""
     kernels: list[str]
+    base: Base | None = None
+    """With LoRA, the model that the adapters belong to."""
     step: int = 0
     """The number of updates so far."""
     position: int = 0

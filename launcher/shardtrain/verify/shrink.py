@@ -32,9 +32,9 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
         log.info("Starting from model.pretrained, not from checkpoint.resume.")
         config.checkpoint.resume = None
     config.model.fetch()
-    if config.model.dropout:
+    if config.model.dropout or config.lora.dropout:
         log.info("Dropout is off, because its masks depend on the layout.")
-        config.model.dropout = 0.0
+        config.model.dropout = config.lora.dropout = 0.0
     if isinstance(config.data, TextSettings) and config.model.estimated_parameters():
         changes += _less_work(config, config.data, sizes)
     if changes:
@@ -76,5 +76,6 @@ def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterat
         yield f"data.seq_len={seq_len}"
     for smaller, change in config.model.smaller(max(sizes.pp * sizes.virtual_stages, 2)):
         if not fits():
-            config.model = smaller
+            # An adapter to start from fits only the model that it was made for.
+            config.model, config.lora.init_from = smaller, None
             yield change

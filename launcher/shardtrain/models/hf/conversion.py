@@ -5,7 +5,7 @@ Any other conversion holds just the stored tensors that make up one parameter.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,7 +65,7 @@ def converted_weights(
         for keys in aliases.values()
     }
     missing = sorted(key for key, found in stored_as.items() if found is None)
-    if required := [key for key in missing if not _matches(model._keys_to_ignore_on_load_missing, key)]:
+    if required := [key for key in missing if not may_be_missing(model, key)]:
         raise Refusal(f"model.pretrained={name} lacks {required[0]}. Name a whole causal language model.")
     places = {key: Stored(renamed[found]) for key, found in stored_as.items() if found in renamed}
     head = getattr(model.get_output_embeddings(), "weight", None)
@@ -84,19 +84,33 @@ def converted_weights(
     return read
 
 
+def match_keys(
+    model: Any, wanted: dict[str, torch.Tensor], keys: Iterable[str]
+) -> tuple[dict[str, tuple[str, str | None]], list[Any]]:
+    """For each stored name, the model's name and its converter's pattern. Also the rules that applied."""
+    rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    matches = {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
+        matches[key] = (key, None) if target not in wanted and key in wanted else (target, pattern)
+    return matches, [rule for rule in rules if rule.was_used()]
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    return _matches(model._keys_to_ignore_on_load_missing, name)
+
+
 def _sorted_out(
     model: Any, wanted: dict[str, torch.Tensor], tensors: Mapping[str, StoredTensor]
 ) -> tuple[dict[str, str], dict[str, _Group]]:
     """By the model's names: the stored name of each tensor that needs no conversion, and the groups."""
-    rules, prefix = get_model_conversion_mapping(model), model.base_model_prefix
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    matches, rules = match_keys(model, wanted, tensors)
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     renamed, groups, unused = dict[str, str](), dict[str, _Group](), []
-    for key in sorted(tensors, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
-        if target not in wanted and key in wanted:
-            target, pattern = key, None
+    for key, (target, pattern) in matches.items():
         if target not in wanted:
             unused.append(key)
         elif pattern is None:

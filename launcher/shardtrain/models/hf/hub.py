@@ -4,8 +4,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,21 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+# The files that belong to a model besides its weights. Its code is copied, and never run.
+_COMPANIONS = (
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+    "*.md",
+    "LICEN[CS]E*",
+    "NOTICE*",
+)
+# These describe other weights, or the training that made them.
+_OUTDATED = ("*/*", ".*", "*.index.json", "adapter_config.json", "trainer_state.json", "*_results.json")
 
 
 class StoredTensor(NamedTuple):
@@ -34,8 +50,9 @@ def folder_of(name: str) -> Path:
 
         with _hub_faults(name):
             cached = try_to_load_from_cache(name, CONFIG)
-        if config := cached if isinstance(cached, str) else _download(name, CONFIG, None):
-            return Path(config).parent
+        folder = Path(cached).parent if isinstance(cached, str) else _download(name, None, [CONFIG])
+        if (folder / CONFIG).is_file():
+            return folder
     elif not os.path.isdir(name):
         fix = "Name the folder that holds it" if os.path.isfile(name) else "Check the path"
         raise Refusal(f"model.pretrained={name} is not a folder, or a name like owner/model. {fix}.")
@@ -48,6 +65,22 @@ def folder_of(name: str) -> Path:
     raise Refusal(
         f"model.pretrained={name} has no {CONFIG}. Name a whole model, as save_pretrained writes it."
     )
+
+
+def companion_files(name: str) -> list[Path]:
+    """Fetches, if need be, all that belongs to the model besides its weights."""
+    folder = folder_of(name)
+    if not os.path.isabs(name):
+        _download(name, folder.name, _COMPANIONS, _OUTDATED)
+    return [
+        file
+        for file in sorted(folder.iterdir())
+        if file.is_file() and _matches(file.name, _COMPANIONS) and not _matches(file.name, _OUTDATED)
+    ]
+
+
+def _matches(file: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(file, pattern) for pattern in patterns)
 
 
 def stored_tensors(name: str) -> dict[str, StoredTensor]:
@@ -70,24 +103,25 @@ def stored_tensors(name: str) -> dict[str, StoredTensor]:
 def _weight_files(name: str) -> list[Path]:
     folder = folder_of(name)
 
-    def fetch(file: str) -> bool:
-        if not (folder / file).is_file() and not os.path.isabs(name):
+    def fetch(files: list[str]) -> list[str]:
+        """Returns those that the model lacks."""
+        if not os.path.isabs(name) and not all((folder / file).is_file() for file in files):
             # The folder's name is the commit, so all files are of one version.
-            _download(name, file, folder.name)
-        return (folder / file).is_file()
+            _download(name, folder.name, files)
+        return [file for file in files if not (folder / file).is_file()]
 
     for file in sorted((WEIGHTS, INDEX), key=lambda file: not (folder / file).is_file()):
-        if not fetch(file):
+        if fetch([file]):
             continue
         if file == WEIGHTS:
             return [folder / file]
         places = _read_json(name, folder / INDEX).get("weight_map")
         shards = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-        for shard in shards or ["any shard"]:
-            if not re.fullmatch(r"[\w.-]+\.safetensors", shard) or not fetch(shard):
-                raise Refusal(
-                    f"model.pretrained={name} lacks {shard} of its {INDEX}. Copy or download it again."
-                )
+        strange = [s for s in shards or ["any shard"] if not re.fullmatch(r"[\w.-]+\.safetensors", s)]
+        if lacking := strange or fetch(shards):
+            raise Refusal(
+                f"model.pretrained={name} lacks {lacking[0]} of its {INDEX}. Copy or download it again."
+            )
         return [folder / shard for shard in shards]
     raise Refusal(
         f"model.pretrained={name} has no {WEIGHTS}. Its .bin files, if any, are pickles, and never loaded. "
@@ -104,20 +138,14 @@ def _read_json(name: str, path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _download(name: str, file: str, revision: str | None) -> str | None:
-    """None if the model has no such file."""
-    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+def _download(name: str, revision: str | None, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
+    """The folder in Hugging Face's cache. It has those of the wanted files that the model has."""
+    from huggingface_hub import snapshot_download
 
-    with _hub_faults(name), activity(f"Fetching {file} of {name}"):
-        try:
-            if revision is None:
-                # With no network this fails at once, where a download would try again for half a minute.
-                get_hf_file_metadata(hf_hub_url(name, file))
-            return str(hf_hub_download(name, file, revision=revision))
-        except errors.LocalEntryNotFoundError:
-            raise
-        except errors.EntryNotFoundError:
-            return None
+    with _hub_faults(name), activity(f"Fetching {name}"):
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=[*wanted], ignore_patterns=[*unwanted])
+        )
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """All that the launcher knows about one kind of model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from shardtrain.core.layout import WeightSource
     from shardtrain.models.hf.model import Decoder
+    from shardtrain.models.hf.stored_names import Origin
 
 
 class ModelSpec:
@@ -95,6 +96,24 @@ class ModelSpec:
     def translation(self) -> Translation | None:
         """The model's Hugging Face names, if they differ from those of its own parameters."""
         return None
+
+    def layer_names(self, model: "nn.Module") -> dict[str, str]:
+        """The name that each layer with a weight has where transformers or peft loads the model."""
+        if (translation := self.translation()) is None:
+            return {name: name for name, _ in model.named_modules()}
+        return {
+            ours.removesuffix(".weight"): place.name.removesuffix(".weight")
+            for ours, place in translation.parameters(self.saved_settings()).items()
+            if ours.endswith(".weight")
+        }
+
+    def origins(self, model: "nn.Module", keys: Collection[str]) -> dict[str, "Origin"]:
+        """What each tensor of a pretrained checkpoint is made from. It leaves out those that are unused."""
+        from shardtrain.models.hf.stored_names import built_in_origins, transformers_origins
+
+        if translation := self.translation():
+            return built_in_origins(translation, self.saved_settings(), keys)
+        return transformers_origins(model, keys)
 
     def decoder(self, model: "nn.Module") -> "Decoder":
         """A new function that takes the next tokens of a sequence and returns their logits."""

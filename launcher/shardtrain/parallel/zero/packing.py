@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from shardtrain.core.layout import Layout
+from shardtrain.core.parameters import stays_fp32
 from shardtrain.parallel.zero.partition import row_size
 from shardtrain.parallel.zero.policy import Policy
 
@@ -45,7 +46,8 @@ def pack(
 
     def kind(parameter: nn.Parameter) -> Hashable:
         sums = Layout.of(parameter).partial_over
-        return parameter in trainable, sums, roots_of.get(parameter), gathered_with(parameter)
+        place = roots_of.get(parameter), gathered_with(parameter)
+        return parameter in trainable, stays_fp32(parameter), sums, place
 
     def unit(parameter: nn.Parameter) -> Hashable:
         """What no run may end in the middle of."""

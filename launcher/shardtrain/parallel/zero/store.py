@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.layout import WeightSource
 from shardtrain.core.mesh import Mesh
+from shardtrain.core.parameters import stays_fp32
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
 from shardtrain.parallel.zero.bucket import Bucket
@@ -115,9 +116,8 @@ class Store:
         for packed in pack(parameters, trainable, roots, blocks, self.policy):
             members = packed.parameters
             trains = members[0] in trainable
-            bucket = Bucket(
-                packed, self.mesh, self.policy, self._link, self.disk, trainable=trains, source=source
-            )
+            policy = replace(self.policy, dtype=torch.float32) if stays_fp32(members[0]) else self.policy
+            bucket = Bucket(packed, self.mesh, policy, self._link, self.disk, trainable=trains, source=source)
             self.buckets.append(bucket)
             self.edits.watch(bucket)
             self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))

@@ -1,0 +1,48 @@
+"""Under every layout, LoRA gives the losses and gradient norms of peft in one process."""
+
+import random
+from itertools import product
+
+import pytest
+
+from lora.adapters import MODELS, check_layouts
+
+TP, PP = "parallel.tp=2", "parallel.pp=2 trainer.micro_batch_size=1"
+
+
+def test_each_kind_of_parallelism(case, tmp_path):
+    layouts = [
+        ("llama", f"{TP} parallel.sequence=true trainer.recompute=true"),
+        ("gpt2", TP),
+        ("llama", f"{PP} parallel.schedule=zero_bubble parallel.zero=3"),
+        ("gpt2", f"{PP} trainer.precision=fp16"),
+        ("gpt2", "parallel.dp=2 parallel.zero=3 trainer.offload=cpu trainer.offload_params=true"),
+        ("llama", "parallel.dp=2 parallel.zero=2 trainer.precision=bf16 trainer.offload=disk"),
+        ("qwen2", "parallel.dp=2 parallel.zero=3 trainer.recompute=true"),
+        ("conv1d", "parallel.dp=2 parallel.zero=0"),
+    ]
+    check_layouts([(case(name), layout) for name, layout in layouts], tmp_path)
+
+
+def random_layout(rng, dp, tp, pp):
+    zero, offload = rng.randrange(4), rng.choice(["none", "cpu", "disk"])
+    return (
+        f"parallel.dp={dp} parallel.tp={tp} parallel.pp={pp} parallel.zero={zero} trainer.micro_batch_size=1 "
+        f"parallel.sequence={tp > 1 and rng.random() < 0.5} trainer.recompute={rng.random() < 0.5} "
+        f"parallel.schedule={rng.choice(['1f1b', 'interleaved', 'zero_bubble']) if pp > 1 else '1f1b'} "
+        f"trainer.offload={offload} trainer.precision={rng.choice(['fp32', 'fp32', 'fp16', 'bf16'])} "
+        f"trainer.offload_params={zero == 3 and offload == 'cpu' and rng.random() < 0.5}"
+    )
+
+
+@pytest.mark.layouts
+@pytest.mark.parametrize("sizes", list(product([1, 2], repeat=3)), ids="dp{0[0]}-tp{0[1]}-pp{0[2]}".format)
+def test_random_layouts(case, tmp_path, sizes):
+    rng = random.Random(str(sizes))
+    check_layouts([(case(name), random_layout(rng, *sizes)) for name in [*MODELS] * 2], tmp_path)
+
+
+@pytest.mark.layouts
+@pytest.mark.parametrize("layout", [TP, f"{PP} parallel.schedule=zero_bubble"])
+def test_compiled_blocks(case, tmp_path, layout):
+    check_layouts([(case("llama"), f"{layout} trainer.compile=true")], tmp_path)
