@@ -19,7 +19,8 @@ def test_each_kind_of_parallelism(case, tmp_path):
         ("gpt2", "parallel.dp=2 parallel.zero=3 trainer.offload=cpu trainer.offload_params=true"),
         ("llama", "parallel.dp=2 parallel.zero=2 trainer.precision=bf16 trainer.offload=disk"),
         ("qwen2", "parallel.dp=2 parallel.zero=3 trainer.recompute=true"),
-        ("conv1d", "parallel.dp=2 parallel.zero=0"),
+        ("qwen2", f"{PP} parallel.schedule=interleaved"),
+        ("conv1d", f"{TP} parallel.sequence=true"),
     ]
     check_layouts([(case(name), layout) for name, layout in layouts], tmp_path)
 
