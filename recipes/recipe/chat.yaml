@@ -8,7 +8,7 @@ data:
 parallel:
   zero: 2
 trainer:
-  steps: 200
+  epochs: 1
   batch_size: 16
   eval_every: 50
 checkpoint:
@@ -17,4 +17,4 @@ optimizer:
   lr: 1.0e-4
   weight_decay: 0.0
 lr_schedule:
-  warmup_steps: 5
+  warmup_ratio: 0.03

@@ -55,7 +55,8 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Ar
     return Arrangement(device, dp, parallel.tp, parallel.pp, virtual_stages, micro_batch_size, idle_gpus)
 
 
-def describe(config: Config, arrangement: Arrangement) -> str:
+def describe(config: Config, arrangement: Arrangement, *, by_tokens: bool = False) -> str:
+    """`by_tokens` says that micro-batches are filled with records by their tokens."""
     parallel, trainer = config.parallel, config.trainer
     num_micro_batches = trainer.batch_size // arrangement.dp // arrangement.micro_batch_size
     with_weights = " with weights" if trainer.offload_params else ""
@@ -68,7 +69,8 @@ def describe(config: Config, arrangement: Arrangement) -> str:
         f"{arrangement.virtual_stages} virtual stages": arrangement.virtual_stages > 1,
         f"offload {trainer.offload}{with_weights}": trainer.offload != "none",
         "recompute": trainer.recompute,
-        f"{num_micro_batches} × {arrangement.micro_batch_size} samples a rank": True,
+        f"{num_micro_batches} × {arrangement.micro_batch_size} samples a rank": not by_tokens,
+        f"up to {arrangement.micro_batch_size * (config.data.seq_len or 0):,} tokens a pass": by_tokens,
     }
     return ", ".join(part for part, applies in parts.items() if applies)
 

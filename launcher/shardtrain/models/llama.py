@@ -7,15 +7,16 @@ from torch import nn
 from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan
 from shardtrain.models.attention import KeyValues, attend, positions
+from shardtrain.models.layers import RMSNorm, swiglu
 from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.transformer import Head, Transformer
 
 
-def rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def rotate(q: torch.Tensor, k: torch.Tensor, angles: torch.Tensor) -> list[torch.Tensor]:
     """Rotary positions. Channel i pairs with channel i + D/2."""
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+    return [torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin) for x in (q, k)]
 
 
 class Attention(nn.Module):
@@ -44,7 +45,7 @@ class Attention(nn.Module):
         exponents = torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
         places = positions(x, q.size(2), cache, token_positions)
         angles = places[:, None, :, None] * (1 / self.rope_theta**exponents)  # [B, 1, T, D/2]
-        q, k = rotate(q, angles), rotate(k, angles)
+        q, k = rotate(q, k, angles)
         y = attend(q, k, v, self.dropout * self.training, cache, documents)  # [B, T, C]
         output: torch.Tensor = self.output(y)
         return output
@@ -58,16 +59,16 @@ class MLP(nn.Module):
         self.down = nn.Linear(mlp_width, width, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = self.down(F.silu(self.gate(x)) * self.up(x))
+        output: torch.Tensor = self.down(swiglu(self.gate(x), self.up(x)))
         return output
 
 
 class Block(nn.Module):
     def __init__(self, attention: Attention, mlp: MLP, width: int, norm_eps: float, dropout: float) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(width, norm_eps)
+        self.attention_norm = RMSNorm(width, norm_eps)
         self.attention = attention
-        self.mlp_norm = nn.RMSNorm(width, norm_eps)
+        self.mlp_norm = RMSNorm(width, norm_eps)
         self.mlp = mlp
         self.dropout = dropout
 
@@ -108,7 +109,7 @@ class Llama(Transformer):
         for _ in range(num_layers):
             attention = Attention(width, num_heads, self.num_kv_heads, rope_theta, dropout)
             self.blocks.append(Block(attention, MLP(width, mlp_width), width, norm_eps, dropout))
-        self.head = Head(nn.RMSNorm(width, norm_eps), width, vocab_size)
+        self.head = Head(RMSNorm(width, norm_eps), width, vocab_size)
         if tie_embeddings:
             self.head.output.weight = self.embed.weight
 

@@ -109,6 +109,9 @@ class Sketch:
             self.blocks = [Block(self.loose), *self.blocks, Block(self.loose, max(rest, 0))]
 
         self._seq_len = config.data.seq_len or 0
+        # Only the files could say whether a pretrained model is given conversations.
+        hints = (getattr(config.data, key, None) for key in ("prompt_field", "chat_template", "isolate"))
+        self._by_document = device == "cpu" and bool(any(hints) or config.model.pretrained)
         self._footprints: dict[Pass, list[Footprint]] = {}
         self.unknown: str | None = None
         """Why activations are left out."""
@@ -121,7 +124,7 @@ class Sketch:
         """One for each block. A model that runs whole has it all in the last."""
         if how not in self._footprints and self.unknown is None:
             try:
-                with kernels_of(self._device):
+                with kernels_of(self._device, by_document=self._by_document):
                     self._footprints[how] = self._trace_all(how)
             except Exception as error:  # A user's forward may fail in any way where tensors have no values.
                 log.debug("The model does not run on the meta device.", exc_info=True)

@@ -62,9 +62,14 @@ def _storages(tree: Any) -> set[torch.UntypedStorage]:
 
 
 @contextmanager
-def kernels_of(device: str) -> Iterator[None]:
+def kernels_of(device: str, *, by_document: bool = False) -> Iterator[None]:
     """On the meta device torch picks its plainest kernels, which keep far more than a real device's do."""
     chosen: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": partial(_attention, device)}
+    if by_document:
+        # Where attention runs on one document at a time, joining its outputs makes a copy.
+        chosen["scaled_dot_product_attention"] = lambda *args, **named: _attention(
+            device, *args, **named
+        ).clone()
     if device == "cuda":
         chosen |= {"dropout": _masked_dropout, "rms_norm": _fused_norm}
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():

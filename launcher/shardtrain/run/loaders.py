@@ -79,5 +79,6 @@ def _batching(request: Request, data: TextSettings, samples: TextSamples, object
             return Batching("joined", True, multiple, sizes.pp)
         # A model that reads ahead saw the padding, and a run of release 0.1 goes on as it began.
         if data.version > 1:
+            log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
             return Batching("trimmed", False, multiple, sizes.pp)
     return Batching(marks_documents=samples.isolated and request.model.can_isolate())

@@ -29,7 +29,7 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         flops -= 2 * max(trainer.model.num_multiplied - _num_trained(trainer), 0)
     return RunHeader(
         title=trainer.name,
-        layout=describe(request.config, request.arrangement),
+        layout=_layout(request, trainer),
         precision=request.config.trainer.precision,
         device=name,
         kernels=trainer.kernels,
@@ -54,7 +54,7 @@ def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], s
         **latest,
         "parameters": trainer.model.num_parameters,
         "world_size": trainer.mesh.world.size,
-        "layout": describe(request.config, request.arrangement),
+        "layout": _layout(request, trainer),
         "kernels": trainer.kernels,
         "peak_memory_bytes": trainer.mesh.world.all_gather_objects(_peak_memory(trainer.device)),
         "data_hash": request.corpus and request.corpus.hash,
@@ -71,6 +71,11 @@ def _num_trained(trainer: Trainer) -> int:
     """Of a run with LoRA."""
     frozen = trainer.base.frozen if trainer.base else ()
     return sum(math.prod(shape) for name, shape in trainer.model.shapes.items() if name not in frozen)
+
+
+def _layout(request: Request, trainer: Trainer) -> str:
+    by_tokens = trainer.batches.loader.batching.form == "joined"
+    return describe(request.config, request.arrangement, by_tokens=by_tokens)
 
 
 def _peak_memory(device: torch.device) -> int:
