@@ -12,6 +12,7 @@ from shardtrain.core import scratch
 from shardtrain.ops import tiles
 from shardtrain.parallel import fused_wgrad
 from shardtrain.parallel.tensor.loss import Vocabulary
+from shardtrain.run import builders
 from support.ranks import on_ranks
 from support.runs import SGD, assert_matches_plain, request_for, small_model, train_here, write_tokens
 
@@ -152,6 +153,7 @@ def test_the_paths_of_large_tensors_under_every_zero_stage(precision, tokens):
     request = request_for([*small_model(tokens), *SGD, *layout, f"trainer.precision={precision}"])
 
     def run_all():
+        builders.fuses_head = lambda *_: request.config.parallel.zero % 2
         scratch.LARGE_BYTES = fused_wgrad._TILED_FROM_OUTPUTS = 1
         tiles._TILE_ELEMENTS = tiles._THINNEST = tiles._ALIGNMENT = 16
         results = []
@@ -232,10 +234,11 @@ def test_compiled_dropout_keeps_the_tensor_ranks_in_agreement(tokens):
     assert first[0][0] == pytest.approx(first[0][1], rel=1e-5)
 
 
-def test_the_logits_make_way_for_their_gradient_under_every_zero_stage(tokens):
+def test_logits_that_are_computed_in_full_make_way_for_their_gradient_under_every_zero_stage(tokens):
     request = request_for([*small_model(tokens), *SGD, "model.num_layers=1"])
 
     def run_all():
+        builders.fuses_head = lambda *_: False
         summed_loss, reused = Vocabulary.summed_loss, []
 
         def watched(vocabulary, logits, targets):

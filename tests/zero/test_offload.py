@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections import deque
+from functools import cache
 from itertools import count, product
 from types import SimpleNamespace
 
@@ -42,7 +43,11 @@ class LateLink(HostLink):
         if uploads:
             self.in_flight.append((job, source.clone()))
         # After `wait` only the device may go on: the host still must not read or write its side.
-        wait = (lambda: self.run_through(job)) if uploads else (lambda: None)
+        wait = (lambda: self.run_through(job)) if uploads else cache(lambda: job.done or let_go())
+
+        def let_go():
+            job.source = source.clone()
+
         return SimpleNamespace(wait=wait, finish=lambda: self.finish(job), event=job, host_work=None)
 
     def add(self, total, addend):

@@ -28,6 +28,8 @@ class Objective:
     scores_each_token = False
     """Set it if nothing here depends on a token's row or on the padding. Records then come with none."""
     logits_are_split = False
+    loss_is_cross_entropy = False
+    """`score` returns the cross-entropy of `batch["targets"]` as it is, so the logits need never exist."""
     cross_entropy_kernel: Callable[..., torch.Tensor] = staticmethod(_plain_cross_entropy)
     """The engine replaces it with one that suits the layout."""
 

@@ -15,6 +15,10 @@ class CausalLM(Objective):
 
     accepts_split_logits = scores_each_token = True
 
+    @property
+    def loss_is_cross_entropy(self) -> bool:  # type: ignore[override]
+        return type(self).score is CausalLM.score
+
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         if not {"input_ids", "targets"} <= batch.keys():
             raise Refusal(

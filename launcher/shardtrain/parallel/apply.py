@@ -15,6 +15,8 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks, shardable
 from shardtrain.core.plan import Plan
+from shardtrain.objectives.base import Objective
+from shardtrain.parallel.fused_head import FusedHead
 from shardtrain.parallel.fused_wgrad import DirectGradients
 from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
 from shardtrain.parallel.pipeline.stages import StageBuilder
@@ -40,6 +42,12 @@ class ParallelModel:
     """The weights of the whole model that each token is multiplied by."""
     stage_builder: StageBuilder | None
     """None for a model with no Plan."""
+    head: FusedHead | None
+
+    def serve(self, objective: Objective) -> None:
+        """Gives the objective the cross-entropy that suits this layout."""
+        objective.cross_entropy_kernel = (self.head or self.vocabulary).summed_loss
+        objective.logits_are_split = self.vocabulary.axis.size > 1
 
     @property
     def num_parameters(self) -> int:
@@ -58,8 +66,12 @@ def parallelize(
     recompute: bool = False,
     compiled: bool = False,
     defers_weight_gradients: bool = False,
+    fuses_head_on: str | None = None,
 ) -> ParallelModel:
-    """`model` is on the meta device if there is a `source` of weights, and on the host if not."""
+    """`model` is on the meta device if there is a `source` of weights, and on the host if not.
+
+    `fuses_head_on` is the kind of device, if the logits are needed for nothing but their cross-entropy.
+    """
     _check(model, plan, mesh)
     name_parameters(model.named_parameters())
     parameters = [parameter for _, parameter in shardable(model.named_parameters())]
@@ -72,6 +84,7 @@ def parallelize(
         mesh.pipeline.broadcast(tensor.data)
 
     vocabulary, roots, direct = Vocabulary(), {0: model}, DirectGradients(())
+    head = None
     builder = None if plan is None else StageBuilder(model, plan)
     if plan is None:
         blocks = middle = list(repeated_blocks(model))
@@ -87,6 +100,8 @@ def parallelize(
         direct = DirectGradients(module for module in model.modules() if module not in fused)
         with lora.split_like_weights(model, mesh.tensor):
             vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
+        if fuses_head_on and (layer := _plain_head(model, plan)):
+            head = FusedHead(layer, vocabulary, fuses_head_on)
     if builder and mesh.pipeline.size > 1:
         stages = split_pipeline(builder.sections, mesh, virtual_stages)
         roots = {stage: builder.build(numbers) for stage, numbers in stages.items()}
@@ -129,7 +144,18 @@ def parallelize(
         shapes,
         block_cost(model),
         builder,
+        head,
     )
+
+
+def _plain_head(model: nn.Module, plan: Plan) -> nn.Linear | None:
+    """The Linear that gives the logits, unless something has been added to it, such as an adapter."""
+    layers = [
+        model.get_submodule(name) for name, style in plan.styles(model).items() if style.kind == "vocabulary"
+    ]
+    heads = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    is_plain = len(heads) == 1 and dict(heads[0].named_parameters()).keys() <= {"weight", "bias"}
+    return heads[0] if is_plain else None
 
 
 def _wrap(blocks: Sequence[nn.Module], model: nn.Module, key: str, wrapper: Callable[[Any], Any]) -> None:

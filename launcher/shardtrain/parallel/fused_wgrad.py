@@ -15,7 +15,7 @@ from torch import nn
 
 from shardtrain import lora
 from shardtrain.core.compiling import uncompiled
-from shardtrain.core.gradient import ALIGNMENT, Gradient, Product, Rows, aligned_parts
+from shardtrain.core.gradient import Gradient, Product, Rows
 from shardtrain.ops.tiles import tiled_product
 
 # Logits are this wide. Tiles spare them the slow, unaligned rows of an odd vocabulary.
@@ -67,28 +67,13 @@ class _Linear(torch.autograd.Function):
         rows = grad.reshape(-1, grad.size(-1))
         if needs_weight:
             ctx.hand_over(Product(rows, x.detach().reshape(-1, x.size(-1))))
-        input_grad = _input_grad(rows, weight).view(x.shape) if needs_input else None
-        return input_grad, None, rows.sum(0) if needs_bias else None, None
+        return grad @ weight if needs_input else None, None, rows.sum(0) if needs_bias else None, None
 
 
 def _output(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if x.is_cpu and x.dtype == weight.dtype == torch.float32 and len(weight) >= _TILED_FROM_OUTPUTS:
         return tiled_product(bias, x.reshape(-1, x.size(-1)), weight.T).view(*x.shape[:-1], len(weight))
-    if len(parts := aligned_parts(len(weight), x)) == 1:
-        return F.linear(x, weight, bias)
-    inputs, width = x.reshape(-1, x.size(-1)), len(weight)
-    output = x.new_empty(len(inputs), width + -width % ALIGNMENT)[:, :width]
-    for part in parts:
-        torch.mm(inputs, weight[part].T, out=output[:, part])
-    return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], width)
-
-
-def _input_grad(output_grads: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    first, *rest = aligned_parts(len(weight), output_grads)
-    result = output_grads[:, first] @ weight[first]
-    for part in rest:
-        result.addmm_(output_grads[:, part], weight[part])
-    return result
+    return F.linear(x, weight, bias)
 
 
 class _Embedding(torch.autograd.Function):

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +18,7 @@ from shardtrain.models.hf.model import is_foreign
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
+from shardtrain.parallel.fused_head import Targets
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.parallel.pipeline.split import block_cost
 from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
@@ -83,6 +87,7 @@ class Sketch:
             META,
             sequence=config.parallel.sequence,
             recompute=config.trainer.recompute,
+            fuses_head_on=device if builders.fuses_head(config, objective) else None,
         )
         for module, name in self._parallel.buffers.values():
             setattr(module, name, getattr(module, name).to(META))
@@ -140,8 +145,7 @@ class Sketch:
         tokens = torch.zeros(how.size, self._seq_len, dtype=torch.int64)
         example = self._objective.prepare({name: tokens.clone() for name in TEXT_ENTRIES}, range(how.size))
         batch = to_device(example, META, self.dtype)
-        self._objective.cross_entropy_kernel = self._parallel.vocabulary.summed_loss
-        self._objective.logits_are_split = self._parallel.vocabulary.axis.size > 1
+        self._parallel.serve(self._objective)
         args = self._objective.inputs(batch)[0]
         if self.runs_whole:
             whole, _ = self._trace(self._model, args, batch, how, is_last=True)
@@ -173,16 +177,25 @@ class Sketch:
             else:
                 gradient.write(buckets[parameter], add=True)
 
+        def forward() -> Any:
+            inputs, named = self._objective.inputs(batch)
+            if module is self._model:
+                return call_model(module, args, named)
+            return module(args, named | {MODEL_INPUTS: inputs})
+
+        # transformers asks whether each sample is one unpadded sequence, and in training it is.
+        watching = partial(Watch, self.dtype, self._device, agrees=is_foreign(self._model))
+        predicting: AbstractContextManager[None] = nullcontext()
+        if is_last and (head := self._parallel.head):
+            with watching(), torch.no_grad():
+                head.rehearse(lambda: self._objective.score(forward(), batch, how.size))
+            head.sink = lambda parameter, gradient: gradient.write(buckets[parameter], add=True)
+            predicting = head.predicting(Targets(batch["targets"], None, 1.0))
         self._parallel.direct.sink = receive
         hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
         self._tally.clear()
-        # transformers asks whether each sample is one unpadded sequence, and in training it is.
-        with Watch(self.dtype, self._device, agrees=is_foreign(self._model)) as watch:
-            inputs, named = self._objective.inputs(batch)
-            if module is self._model:
-                output = call_model(module, args, named)
-            else:
-                output = module(args, named | {MODEL_INPUTS: inputs})
+        with watching() as watch, predicting:
+            output = forward()
             kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
             outputs = (self._objective.score(output, batch, how.size)[0],) if is_last else as_tuple(output)
             likes = [(x.shape, x.dtype, x.requires_grad) for x in outputs]

@@ -71,6 +71,11 @@ def build_objective(config: Config, working_folder: str) -> Objective:
     return objective
 
 
+def fuses_head(config: Config, objective: Objective) -> bool:
+    """A user's model may do something to its logits only in training, which a rehearsal would not show."""
+    return objective.loss_is_cross_entropy and not config.model.runs_user_code
+
+
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
     return parameter_groups(model, config.param_groups, locate("optimizer", config.optimizer))
 

@@ -2,19 +2,29 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.core.batch import MODEL_INPUTS, MicroBatch, as_tuple, call_model, describe, to_device
+from shardtrain.core.batch import (
+    IGNORED,
+    MODEL_INPUTS,
+    Batch,
+    MicroBatch,
+    as_tuple,
+    call_model,
+    describe,
+    to_device,
+)
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.objectives.base import Objective
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
+from shardtrain.parallel.fused_head import Targets
 from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
@@ -34,8 +44,7 @@ class ForwardBackward:
         heartbeat: Callable[[], object],
         extremes: Callable[[], tuple[MicroBatch, MicroBatch] | None] = lambda: None,
     ) -> None:
-        objective.cross_entropy_kernel = model.vocabulary.summed_loss
-        objective.logits_are_split = model.vocabulary.axis.size > 1
+        model.serve(objective)
         if objective.logits_are_split and not objective.accepts_split_logits:
             raise Refusal(
                 f"The objective {type(objective).__name__} needs whole logits, and parallel.tp splits them. "
@@ -47,6 +56,9 @@ class ForwardBackward:
         self._store, self._mesh = optimizer.store, model.placement.mesh
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
         model.direct.sink = self._store.receive
+        if model.head:
+            model.head.sink = self._store.receive_early
+        self._head_to_rehearse, self._loss_factor = model.head, 0.0
         self._schedule: PipelineSchedule | None = None
         self._input_shapes: list[list[int]] = []
         self._extremes, self._num_micro_batches = extremes, 0
@@ -68,6 +80,8 @@ class ForwardBackward:
 
         # A mean over no targets is NaN, and so may its gradients be. The pass only keeps the ranks in step.
         empty = {number for number, micro in enumerate(batch) if not micro.num_targets}
+        self._rehearse(batch[0])
+        self._loss_factor = self._optimizer.loss_scale / num_targets
         schedule = self._pipeline(batch) if self._mesh.pipeline.size > 1 else None
         self._set_training(True)
         if schedule:
@@ -86,6 +100,7 @@ class ForwardBackward:
         self, micro: MicroBatch, sums: MetricSums | None
     ) -> dict[int, tuple[Activations, Activations]]:
         """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
+        self._rehearse(micro)
         boundaries = {}
 
         def forward(stage: int, inputs: Activations) -> Activations:
@@ -105,10 +120,11 @@ class ForwardBackward:
         seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, stage), self._device)
         root, batch = self._model.roots[stage], to_device(micro.entries, self._device, self._dtype)
         args, named = self._objective.inputs(batch)
-        if self._model.num_stages > 1:
-            output = root(inputs or args, named | {MODEL_INPUTS: args})
-        else:
-            output = call_model(root, args, named)
+        with self._predicting(stage, micro, batch):
+            if self._model.num_stages > 1:
+                output = root(inputs or args, named | {MODEL_INPUTS: args})
+            else:
+                output = call_model(root, args, named)
         if stage < self._model.num_stages - 1:
             for value in as_tuple(output) or [output]:
                 if not isinstance(value, torch.Tensor) or not value.is_floating_point():
@@ -124,6 +140,23 @@ class ForwardBackward:
         if sums and self._mesh.tensor.rank == 0:
             sums.add(metrics, micro.num_targets, None if torch.is_grad_enabled() else loss)
         return (loss.float(),)
+
+    def _rehearse(self, micro: MicroBatch) -> None:
+        """Before its first real pass, a fused head must see what the model does to its logits."""
+        head, self._head_to_rehearse = self._head_to_rehearse, None
+        if head:
+            with torch.compiler.set_stance("force_eager"):
+                head.rehearse(lambda: self.evaluate(micro, None))
+            # A model that turns out to need its logits has left its forward pass half done.
+            self._store.free_weights()
+
+    def _predicting(self, stage: int, micro: MicroBatch, batch: Batch) -> AbstractContextManager[None]:
+        if not self._model.head or stage < self._model.num_stages - 1:
+            return nullcontext()
+        # Found on the host, because the number of them decides the shapes.
+        counts = micro.entries["targets"].flatten() != IGNORED
+        counted = None if counts.all() else to_device(counts.nonzero().flatten(), self._device, self._dtype)
+        return self._model.head.predicting(Targets(batch["targets"], counted, self._loss_factor))
 
     def _pipeline(self, batch: Sequence[MicroBatch]) -> "PipelineSchedule":
         if not self._boundaries:

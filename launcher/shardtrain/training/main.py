@@ -101,6 +101,7 @@ def build_trainer(
             recompute=config.trainer.recompute,
             compiled=config.trainer.compile,
             defers_weight_gradients=sizes.pp > 1 and parallel.schedule == "zero_bubble",
+            fuses_head_on=device.type if builders.fuses_head(config, objective) else None,
         )
         # This allocates the shards, and fills them with the first weights.
         optimizer = _sharded_optimizer(request, model, groups)

@@ -26,6 +26,29 @@ class Vocabulary:
         apply: Callable[..., torch.Tensor] = _CrossEntropy.apply
         return apply(logits.flatten(0, -2), targets.flatten(), self, is_unsaved(logits))
 
+    def losses_(
+        self,
+        logits: torch.Tensor,
+        columns: torch.Tensor,
+        transform: ops.LogitTransform,
+        weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Each row's loss, outside autograd. With `weights`, their weighted gradient overwrites `logits`."""
+        if self.axis.size == 1:
+            log_totals, picked = ops.softmax_statistics(logits, columns, transform, weights)
+            return log_totals - picked
+        log_totals, picked = self.statistics(logits, columns, transform)
+        if weights is not None:
+            ops.softmax_gradient_(logits, columns, transform, weights, log_totals)
+        return log_totals - picked
+
+    def statistics(
+        self, logits: torch.Tensor, columns: torch.Tensor, transform: ops.LogitTransform
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Over all ranks: the log of each row's sum of exponentials, and its target's logit."""
+        totals, picked = self.axis.all_gather(ops.softmax_statistics(logits, columns, transform)).unbind(1)
+        return totals.logsumexp(0), picked.sum(0)
+
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
@@ -34,11 +57,9 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.reusable = reusable
         counted, columns = targets != IGNORED, targets - vocabulary.first_token  # [N]
-        statistics = ops.softmax_statistics(logits, columns, _UNCHANGED)
-        totals, picked = vocabulary.axis.all_gather(statistics).unbind(1)  # [ranks, N]
-        log_totals = totals.logsumexp(0)
+        log_totals, picked = vocabulary.statistics(logits, columns, _UNCHANGED)
         ctx.save_for_backward(logits, log_totals, columns, counted)
-        return (log_totals - picked.sum(0)).masked_fill(~counted, 0).sum()
+        return (log_totals - picked).masked_fill(~counted, 0).sum()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:

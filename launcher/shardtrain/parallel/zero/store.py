@@ -188,6 +188,15 @@ class Store:
         if whole:
             self.reducer.arrived(bucket.gradients, index)
 
+    def receive_early(self, parameter: nn.Parameter, gradient: Gradient) -> None:
+        """Adds to a gradient during the forward pass. The backward pass that follows reduces it."""
+        bucket, index = self._places[parameter]
+        assert bucket.gradients is not None
+        # The last pass may still be sending this bucket, and two buffers of its size would be alive.
+        self.reducer.settle()
+        self.used.add(bucket.shards[index])
+        bucket.gradients.collect(index, gradient)
+
     def complete_gradients(self) -> None:
         """Takes in gradients that were set by hand, and finishes every sum."""
         by_hand = [parameter for parameter in self.shards if parameter.grad is not None]

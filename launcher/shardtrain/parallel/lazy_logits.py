@@ -1,0 +1,72 @@
+"""Stands in for logits that were never stored, and records what the model does to them."""
+
+from typing import Any
+
+import torch
+
+from shardtrain.ops import LogitTransform
+
+_ABOUT_THE_SHAPE = {"shape", "size", "ndim", "dim"}
+_ABOUT_THE_TENSOR = {"dtype", "device", "requires_grad", "grad_fn", "untyped_storage", "is_floating_point"}
+# The loss is computed in fp32 in any case.
+_WITHOUT_EFFECT = {"float", "to", "contiguous"}
+
+
+class LogitsNeeded(Exception):
+    """The model does more to its logits than scale and cap them."""
+
+
+class LazyLogits(torch.Tensor):
+    """It claims the shape of the logits, but it is their summed loss, so backward passes through it."""
+
+    claimed: torch.Tensor
+    """A meta tensor with that shape."""
+    factors: tuple[float, ...]
+    """What the logits have been multiplied by, before and after each tanh."""
+
+    @classmethod
+    def of(
+        cls, loss: torch.Tensor, claimed: torch.Tensor, factors: tuple[float, ...] = (1.0,)
+    ) -> "LazyLogits":
+        with torch._C.DisableTorchFunctionSubclass():
+            lazy = loss.as_subclass(cls)
+        lazy.claimed, lazy.factors = claimed, factors
+        return lazy
+
+    def loss(self) -> torch.Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(torch.Tensor)
+
+    def transform(self) -> LogitTransform:
+        before, *after = self.factors
+        return LogitTransform(before * after[0], after[0]) if after else LogitTransform(before)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        lazy, *others = args or [None]
+        if not isinstance(lazy, LazyLogits):
+            raise LogitsNeeded(f"`{name}` on them")
+        if name in _ABOUT_THE_SHAPE:
+            return func(lazy.claimed, *others, **kwargs or {})
+        if name in _WITHOUT_EFFECT:
+            return lazy
+        if name in _ABOUT_THE_TENSOR or name == "detach":
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args)
+            return cls.of(result, lazy.claimed, lazy.factors) if name == "detach" else result
+
+        operation, (*earlier, last) = name.strip("_").removeprefix("r"), lazy.factors
+        is_number = not kwargs and len(others) == 1 and isinstance(others[0], int | float) and others[0] > 0
+        if operation == "tanh" and not earlier:
+            factors = last, 1.0
+        elif is_number and (operation == "mul" or name in ("div", "div_", "__truediv__")):
+            factors = *earlier, last * others[0] if operation == "mul" else last / others[0]
+        else:
+            raise LogitsNeeded(f"`{name}` on them")
+        if name in ("mul_", "div_", "tanh_"):
+            lazy.factors = factors
+            return lazy
+        return cls.of(lazy, lazy.claimed, factors)
