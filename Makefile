@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEER ?= .venv-deepspeed
+TRL ?= .venv-trl
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
@@ -42,8 +43,9 @@ lint: $(DEVELOPER)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY) $(PEER)/.deepspeed
-	$(BIN)/python benchmarks/peers/compare.py --deepspeed-python $(abspath $(PEER))/bin/python $(ARGS)
+bench: $(READY) $(PEER)/.deepspeed $(TRL)/.trl
+	$(BIN)/python benchmarks/peers/compare.py --deepspeed-python $(abspath $(PEER))/bin/python \
+		--trl-python $(abspath $(TRL))/bin/python $(ARGS)
 
 bench-kernels: $(PEER)/.deepspeed
 	PATH="$(abspath $(PEER))/bin:$$PATH" python benchmarks/kernels.py $(ARGS)
@@ -69,4 +71,10 @@ $(DEVELOPER): $(READY)
 $(PEER)/.deepspeed: pyproject.toml
 	$(MAKE) VENV=$(PEER) $(PEER)/.ready
 	$(PEER)/bin/pip install -q deepspeed==0.20.3 ninja
+	touch $@
+
+$(TRL)/.trl:
+	$(PYTHON) -m venv $(TRL)
+	$(TRL)/bin/pip install -q torch==2.13.0
+	$(TRL)/bin/pip install -q "trl==1.20.*" peft
 	touch $@

@@ -1,4 +1,4 @@
-"""shardtrain beside DDP, FSDP2 and DeepSpeed, in alternating rounds. Prints Markdown tables."""
+"""shardtrain beside TRL, DeepSpeed and torch's own trainers, in alternating rounds. Prints Markdown."""
 
 import argparse
 import sys
@@ -6,14 +6,16 @@ import tempfile
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
-from running import GPT2_SMALL, Case, run, shardtrain_command, watch
+from running import GPT2_SMALL, Case, FineTune, run, shardtrain_command, watch
 
 from shardtrain.launch.gpus import num_visible_gpus
 
 # FSDP2's fp16 needs minutes for a step of GPT-2 small on a CPU.
 SMALL = {"num_layers": 4, "num_heads": 4, "width": 256, "context_length": 256, "vocab_size": 4096}
+LLAMA = {"num_layers": 8, "num_heads": 12, "width": 768, "context_length": 256, "vocab_size": 16384}
+CHARACTERS = {"num_layers": 4, "num_heads": 4, "width": 128, "context_length": 64, "vocab_size": 65}
 LARGE_CASES = {
     "shardtrain ZeRO-2, offload": Case("shardtrain", 2, offload=True),
     "shardtrain ZeRO-2": Case("shardtrain", 2),
@@ -55,7 +57,9 @@ def in_rounds(cases, flags):
     results = defaultdict(list)
     for number in range(flags.rounds):
         for name in list(cases)[:: -1 if number % 2 else 1]:
-            results[name].append(run(cases[name], flags.deepspeed_python))
+            results[name].append(
+                run(cases[name], {"deepspeed": flags.deepspeed_python, "trl": flags.trl_python})
+            )
             times = " ".join(f"{seconds:.3g}" for seconds in steady_times(results[name][-1:])[-3:])
             print(f"round {number + 1}, {name}: {times}", file=sys.stderr)
     return results
@@ -118,8 +122,20 @@ def ratios(seconds, peaks):
     table(["Ratio", "Measured"], [[name, f"{value:.2f}"] for name, value in rows.items()])
 
 
+def side_by_side(cases, flags, times=steady_times):
+    """`cases` holds pairs: one of ours, and then its peer."""
+    results = in_rounds({name: case for name, case in cases.items() if flags.only in name}, flags)
+    rows, peers = [], dict(zip(list(cases)[::2], list(cases)[1::2], strict=True))
+    for name, runs in results.items():
+        peer, ratios = results.get(peers.get(name)), ["", ""]
+        if peer:
+            ratios = [f"{median(times(peer)) / median(times(runs)):.2f}", f"{peak(runs) / peak(peer):.2f}"]
+        milliseconds, loss = [1e3 * seconds for seconds in times(runs)], runs[0].metrics[-1]["loss"]
+        rows.append([name, spread(milliseconds, 1), f"{peak(runs) / 1e9:.2f}", *ratios, f"{loss:.4f}"])
+    table(["Trainer", "Step, ms (range)", "Peak, GB", "Speed ratio", "Memory ratio", "Last loss"], rows)
+
+
 def one_gpu(flags):
-    """Each of ours is followed by its peer."""
     if not num_visible_gpus():
         print("There is no GPU, so the comparison on one was left out.\n")
         return
@@ -133,25 +149,43 @@ def one_gpu(flags):
             f"shardtrain with offload, {passes} × 16": offloaded,
             f"FSDP2 with offload, {passes} × 16": replace(offloaded, trainer="fsdp2"),
         }
-    results = in_rounds({name: case for name, case in cases.items() if flags.only in name}, flags)
-    seconds = {name: [r.wall_seconds_per_step(warm_up=4) for r in runs] for name, runs in results.items()}
-    peers = dict(zip(list(cases)[::2], list(cases)[1::2], strict=True))
-    table(
-        ["Trainer", "Step, ms (range)", "Tokens/s", "Speed against the peer", "Peak, GB", "Last loss"],
-        [
-            [
-                name,
-                spread([1e3 * value for value in seconds[name]], 1),
-                f"{cases[name].batch_size * cases[name].seq_len / median(seconds[name]):,.0f}",
-                f"{median(seconds[peers[name]]) / median(seconds[name]):.2f}"
-                if peers.get(name) in seconds
-                else "",
-                f"{peak(runs) / 1e9:.2f}",
-                f"{runs[0].metrics[-1]['loss']:.3f}",
-            ]
-            for name, runs in results.items()
-        ],
-    )
+    side_by_side(cases, flags, lambda runs: [result.wall_seconds_per_step(warm_up=4) for result in runs])
+
+
+def fine_tune(flags):
+    if not flags.trl_python or not flags.gsm8k:
+        print("The comparison with TRL needs --trl-python and --gsm8k, so it was left out.\n")
+        return
+    full = FineTune("shardtrain", str(flags.gsm8k.absolute()), steps=flags.steps)
+    lora = replace(full, lora_rank=16)
+    cases = {"shardtrain": full, "TRL": replace(full, trainer="trl")}
+    cases |= {"shardtrain, LoRA": lora, "TRL with peft, LoRA": replace(lora, trainer="trl")}
+    # The steps differ in their number of tokens, so each run gives one mean.
+    side_by_side(cases, flags, lambda runs: [mean(steady_times([result])) for result in runs])
+
+
+def other_layouts(flags):
+    tensor = Case("shardtrain", family="llama", model=LLAMA, axis="tp", steps=flags.steps)
+    pipeline = replace(tensor, axis="pp", passes=4)
+    characters = Case("shardtrain", model=CHARACTERS, batch_size=12, seq_len=64, ranks=1, steps=100)
+    cases = {
+        "shardtrain, tp 2": tensor,
+        "torch's tensor parallelism": replace(tensor, trainer="torch"),
+        "shardtrain, pp 2": pipeline,
+        "torch's pipelining": replace(pipeline, trainer="torch"),
+        "shardtrain, shakespeare_char's model": characters,
+        "Plain loop, shakespeare_char's model": replace(characters, trainer="plain"),
+    }
+    side_by_side(cases, flags)
+
+
+def vocabulary(flags):
+    """The peak of a model that is little but a head of 150,000 tokens, less its peak on 16 tokens."""
+    model = CHARACTERS | {"num_layers": 1, "context_length": 256, "vocab_size": 150_000}
+    many = Case("shardtrain", model=model, batch_size=16, ranks=1, steps=2)
+    extra = peak([run(many, {})]) - peak([run(replace(many, batch_size=1, seq_len=16), {})])
+    logits = 4 * many.batch_size * many.seq_len * model["vocab_size"]
+    print(f"4,096 tokens a pass add {extra / 1e6:,.0f} MB, which is {extra / logits:.3f} of their logits.\n")
 
 
 def startup(flags):
@@ -168,7 +202,7 @@ def growth(flags):
     rows = []
     for layers, steps in (4, 10), (40, 10), (4, 100):
         model = GPT2_SMALL | SMALL | {"num_layers": layers}
-        results = [run(Case("shardtrain", 2, offload=True, model=model, seq_len=128, steps=steps))]
+        results = [run(Case("shardtrain", 2, offload=True, model=model, seq_len=128, steps=steps), {})]
         times = median(steady_times(results)), results[0].first_step_after
         rows.append(
             [str(layers), str(steps), f"{times[0]:.3f}", f"{times[1]:.1f}", f"{peak(results) / 1e9:.2f}"]
@@ -177,13 +211,16 @@ def growth(flags):
 
 
 if __name__ == "__main__":
-    parts = {"gpu": one_gpu, "compare": compare, "startup": startup, "growth": growth}
+    parts = {"gpu": one_gpu, "finetune": fine_tune, "compare": compare, "layouts": other_layouts}
+    parts |= {"vocabulary": vocabulary, "startup": startup, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="run just this one")
     parser.add_argument("--only", default="", help="compare just the trainers with this in their names")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
+    parser.add_argument("--trl-python", type=Path, help="the python of a venv that has TRL and peft")
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's test split, as JSON Lines")
     flags = parser.parse_args()
     for name, part in parts.items():
         if flags.part in (None, name):

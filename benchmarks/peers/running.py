@@ -37,6 +37,9 @@ class Case:
     steps: int = 4
     passes: int = 1
     compiled: bool = False
+    family: str = "gpt2"
+    axis: str = "dp"
+    """What the ranks split."""
 
     @property
     def flops(self):
@@ -44,6 +47,19 @@ class Case:
         layers, width = self.model["num_layers"], self.model["width"]
         weights = (12 * layers * width + self.model["vocab_size"]) * width
         return 6 * (weights + layers * width * self.seq_len) * self.batch_size * self.seq_len
+
+
+@dataclass(frozen=True)
+class FineTune:
+    """On JSON Lines with GSM8K's `question` and `answer`, in the order of the file."""
+
+    trainer: str
+    records: str
+    lora_rank: int = 0
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    batch_size: int = 8
+    steps: int = 4
+    lr: float = 5e-5
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,35 @@ class Result:
         return (ended - started) / (last - first)
 
 
-def run(case, deepspeed_python=None):
+def run(case, pythons):
+    """`pythons` has the interpreter of each trainer that lives in a venv of its own."""
+    python = Path(pythons.get(case.trainer, sys.executable))
+    return (_fine_tune if isinstance(case, FineTune) else _pretrain)(case, python)
+
+
+def _fine_tune(case, python):
+    cuda = num_visible_gpus() > 0
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if case.trainer == "trl":
+            job = json.dumps(asdict(case) | {"folder": name, "cuda": cuda})
+            variables = PEER_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "0"}
+            return watch([([python, HERE / "trl_worker.py", job], variables)], folder)
+        overrides = [
+            *("+recipe=finetune", f"model.pretrained={case.model}", f"data.path={case.records}"),
+            *("data.prompt_field=question", "data.completion_field=answer", "data.shuffle=false"),
+            *("data.val_fraction=0", "parallel.dp=1", "checkpoint.every=0", f"lora.rank={case.lora_rank}"),
+            *(
+                f"trainer.steps={case.steps}",
+                f"trainer.batch_size={case.batch_size}",
+                f"optimizer.lr={case.lr}",
+            ),
+            *("lr_schedule=constant", "lr_schedule.warmup_steps=0"),
+        ]
+        return watch([(shardtrain_command(folder, overrides), {})], folder)
+
+
+def _pretrain(case, python):
     cuda = num_visible_gpus() >= case.ranks
     with tempfile.TemporaryDirectory() as name:
         folder, tokens = Path(name) / "run", Path(name) / "tokens.npy"
@@ -71,7 +115,6 @@ def run(case, deepspeed_python=None):
         )
         if case.trainer == "shardtrain":
             return watch([(shardtrain_command(folder, _overrides(case, tokens, cuda)), {})], folder)
-        python = Path(deepspeed_python if case.trainer == "deepspeed" else sys.executable)
         job = json.dumps(asdict(case) | {"tokens": str(tokens), "folder": str(folder), "cuda": cuda})
         command = [python, HERE / "worker.py", job]
         return watch([(command, variables) for variables in _rank_variables(case.ranks, python)], folder)
@@ -112,12 +155,14 @@ def watch(commands, folder):
 
 
 def _overrides(case, tokens, cuda):
+    dp = case.ranks if case.axis == "dp" else 1
     return [
+        *(f"model={case.family}", f"parallel.dp={dp}", f"parallel.{case.axis}={case.ranks}"),
         *(f"model.{key}={value}" for key, value in case.model.items()),
         *(f"data.path={tokens}", f"data.seq_len={case.seq_len}", "data.shuffle=false", "data.val_fraction=0"),
-        *(f"parallel.dp={case.ranks}", f"parallel.zero={case.stage}", f"trainer.precision={case.precision}"),
+        *(f"parallel.zero={case.stage}", f"trainer.precision={case.precision}"),
         *(f"trainer.steps={case.steps}", f"trainer.batch_size={case.batch_size}", "checkpoint.every=0"),
-        f"trainer.micro_batch_size={case.batch_size // case.ranks // case.passes}",
+        f"trainer.micro_batch_size={case.batch_size // dp // case.passes}",
         f"trainer.compile={case.compiled}",
         f"trainer.offload={'cpu' if case.offload else 'none'}",
         f"trainer.device={'cuda' if cuda else 'cpu'}",

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from shardtrain.core.layout import Layout
 from shardtrain.models.gpt2 import GPT2
 from shardtrain.models.initial import seeded_weights
+from shardtrain.models.llama import Llama
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8}
 
@@ -26,12 +27,16 @@ def groups(model):
     ]
 
 
+def adamw(model):
+    return torch.optim.AdamW(groups(model), fused=True, **ADAMW)
+
+
 def loss_of(model, samples):
     return F.cross_entropy(model(samples[:, :-1]).flatten(0, 1).float(), samples[:, 1:].flatten())
 
 
 def torch_step(model, job, loss_scale=1.0, loss_of=loss_of):
-    optimizer = torch.optim.AdamW(groups(model), fused=True, **ADAMW)
+    optimizer = adamw(model)
 
     def step(samples):
         total = 0
@@ -86,6 +91,13 @@ def fsdp2(model, job, device):
     return torch_step(model, job, 1024.0 if half == torch.float16 else 1.0)
 
 
+def torch_parallel(model, job, device):
+    import model_parallel
+
+    split = model_parallel.tensor_parallel if job["axis"] == "tp" else model_parallel.pipeline_parallel
+    return split(model, job, device, adamw)
+
+
 def deepspeed(model, job, device):
     import deepspeed
     from deepspeed.ops.adam import DeepSpeedCPUAdam
@@ -95,10 +107,7 @@ def deepspeed(model, job, device):
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device.type == "cuda"}
     on_host = job["offload"] or device.type == "cpu"
     model = model.to(device)
-    if on_host:
-        optimizer = DeepSpeedCPUAdam(groups(model), **ADAMW)
-    else:
-        optimizer = torch.optim.AdamW(groups(model), fused=True, **ADAMW)
+    optimizer = DeepSpeedCPUAdam(groups(model), **ADAMW) if on_host else adamw(model)
     config = {
         "train_micro_batch_size_per_gpu": job["batch_size"] // dist.get_world_size(),
         "gradient_clipping": 1.0,
@@ -131,17 +140,16 @@ def matmul_rate(device):
 
 def train(job, device):
     rank, world_size, folder = dist.get_rank(), dist.get_world_size(), Path(job["folder"])
-    model = GPT2(**job["model"])
+    model = {"gpt2": GPT2, "llama": Llama}[job["family"]](**job["model"])
     source = seeded_weights(model.initial_distribution, 0)
     for name, parameter in model.named_parameters():
         parameter.data = source(Layout.whole(name, parameter.shape))
-    step = {"plain": plain, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": deepspeed}[job["trainer"]](
-        model, job, device
-    )
+    trainers = {"plain": plain, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": deepspeed, "torch": torch_parallel}
+    step = trainers[job["trainer"]](model, job, device)
     tokens, length = torch.from_numpy(np.load(job["tokens"]).astype(np.int64)), job["seq_len"]
     for batch in tokens.unfold(0, length + 1, length).split(job["batch_size"])[: job["steps"]]:
         started = time.perf_counter()
-        loss = step(batch.chunk(world_size)[rank].to(device)).detach()
+        loss = step((batch.chunk(world_size)[rank] if job["axis"] == "dp" else batch).to(device)).detach()
         if world_size > 1:
             dist.all_reduce(loss)
         line = {"loss": loss.item() / world_size, "step_seconds": time.perf_counter() - started}

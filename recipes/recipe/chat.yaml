@@ -10,6 +10,7 @@ parallel:
 trainer:
   epochs: 1
   batch_size: 16
+  precision: auto  # bf16 on a GPU that has it, and otherwise fp32
   eval_every: 50
 checkpoint:
   every: 100

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -134,7 +134,7 @@ class FusedHead:
                 assert input_grads is not None
                 input_grads[rows].addmm_(logits[:, part], weight[part], beta=min(number, 1))
             if trains and weight.requires_grad:
-                self.sink(weight, Product(logits, chunk))
+                self.sink(cast(nn.Parameter, weight), Product(logits, chunk))
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=torch.float32)
         if input_grads is not None and counted is not None:

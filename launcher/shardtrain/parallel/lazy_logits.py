@@ -46,7 +46,7 @@ class LazyLogits(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        lazy, *others = args or [None]
+        lazy, others = args[0] if args else None, args[1:]
         if not isinstance(lazy, LazyLogits):
             raise LogitsNeeded(f"`{name}` on them")
         if name in _ABOUT_THE_SHAPE:
@@ -58,12 +58,14 @@ class LazyLogits(torch.Tensor):
                 result = func(*args)
             return cls.of(result, lazy.claimed, lazy.factors) if name == "detach" else result
 
-        operation, (*earlier, last) = name.strip("_").removeprefix("r"), lazy.factors
-        is_number = not kwargs and len(others) == 1 and isinstance(others[0], int | float) and others[0] > 0
-        if operation == "tanh" and not earlier:
-            factors = last, 1.0
-        elif is_number and (operation == "mul" or name in ("div", "div_", "__truediv__")):
-            factors = *earlier, last * others[0] if operation == "mul" else last / others[0]
+        (*earlier, last), number = lazy.factors, others[0] if len(others) == 1 and not kwargs else None
+        is_positive = isinstance(number, int | float) and number > 0
+        if name in ("tanh", "tanh_") and not earlier:
+            factors: tuple[float, ...] = last, 1.0
+        elif is_positive and name in ("mul", "mul_"):
+            factors = *earlier, last * others[0]
+        elif is_positive and name in ("div", "div_"):
+            factors = *earlier, last / others[0]
         else:
             raise LogitsNeeded(f"`{name}` on them")
         if name in ("mul_", "div_", "tanh_"):

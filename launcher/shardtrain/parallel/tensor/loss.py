@@ -35,7 +35,7 @@ class Vocabulary:
     ) -> torch.Tensor:
         """Each row's loss, outside autograd. With `weights`, their weighted gradient overwrites `logits`."""
         if self.axis.size == 1:
-            log_totals, picked = ops.softmax_statistics(logits, columns, transform, weights)
+            log_totals, picked = ops.softmax_statistics(logits, columns, transform, weights).unbind()
             return log_totals - picked
         log_totals, picked = self.statistics(logits, columns, transform)
         if weights is not None:

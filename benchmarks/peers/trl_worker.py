@@ -1,0 +1,69 @@
+"""Fine-tunes with TRL's SFTTrainer, on the records, order and optimizer settings that shardtrain gets."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+class Logger(TrainerCallback):
+    def __init__(self, file):
+        self.file, self.started = file, 0.0
+
+    def on_step_begin(self, *args, **kwargs):
+        self.started = time.perf_counter()
+
+    def on_log(self, *args, logs, **kwargs):
+        if "loss" in logs:
+            line = {"loss": float(logs["loss"]), "step_seconds": time.perf_counter() - self.started}
+            with self.file.open("a") as file:
+                print(json.dumps(line), file=file)
+
+
+def main():
+    job = json.loads(sys.argv[1])
+    folder, cuda = Path(job["folder"]), job["cuda"]
+    records = map(json.loads, Path(job["records"]).read_text().splitlines())
+    pairs = [{"prompt": record["question"], "completion": record["answer"]} for record in records]
+    # On a CPU one record a pass is its fastest setting, since nothing is padded. Recomputation is off.
+    records_a_pass = job["batch_size"] if cuda else 1
+    config = SFTConfig(
+        output_dir=folder / "trl",
+        max_steps=job["steps"],
+        per_device_train_batch_size=records_a_pass,
+        gradient_accumulation_steps=job["batch_size"] // records_a_pass,
+        train_sampling_strategy="sequential",
+        learning_rate=job["lr"],
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        optim="adamw_torch_fused",
+        max_length=512,
+        gradient_checkpointing=False,
+        bf16=cuda,
+        use_cpu=not cuda,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    rank = job["lora_rank"]
+    SFTTrainer(
+        AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32),
+        config,
+        train_dataset=Dataset.from_list(pairs),
+        peft_config=LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear") if rank else None,
+        callbacks=[Logger(folder / "metrics.jsonl")],
+    ).train()
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if cuda else resident
+    (folder / "summary.json").write_text(json.dumps({"peak_memory_bytes": [peak]}))
+
+
+if __name__ == "__main__":
+    main()
