@@ -209,3 +209,23 @@ def test_every_optimizer_on_every_cut_and_across_a_resume(tmp_path):
         assert collectives == {"adamw": 0, "lamb": 4, "adafactor": 8, "came": 12, "muon": 4}
     layouts = [shard[0] for results, _ in ranks for shards in results.values() for shard in shards]
     assert any(not layout.local_numel for layout in layouts) and any(layout.repeats for layout in layouts)
+
+
+def test_in_float64_came_on_shards_stays_with_came_on_whole_tensors_for_30_steps():
+    """In fp32 the two drift apart. Here the same feedback has only float64's rounding to amplify."""
+
+    def descend(layout):
+        weight = layout.attach(torch.nn.Parameter(layout.take(drawn("qkv", 0).double())))
+        optimizer, target = CAME([weight], lr=1e-3), layout.take(drawn("qkv", 1).double())
+        for _ in range(30):
+            weight.grad = (50 * weight.data - target).sin()
+            optimizer.step()
+        return layout.place(weight.data)
+
+    def on_rows():
+        axis = Mesh.build(dp=2, zero=1).shard
+        whole = Layout.whole("qkv", (12, 4))
+        mine = replace(whole.rows(*[(0, 5), (5, 12)][axis.rank]), axes=(axis,))
+        return (axis.all_reduce(descend(mine)) - descend(whole)).abs().max().item()
+
+    assert max(on_ranks(2, on_rows)) < 1e-10

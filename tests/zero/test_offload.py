@@ -36,6 +36,8 @@ class LateLink(HostLink):
     def copy(self, destination, source):
         for upload, _ in [entry for entry in self.in_flight if entry[0].source is destination]:
             self.finish(upload)  # The stream itself orders this copy after that one.
+        for download in [job for job in self.queue if job.destination is source]:
+            self.run_through(download)
         destination.fill_(torch.nan)
         job = SimpleNamespace(destination=destination, source=source, done=False, number=next(self.numbers))
         uploads = source.untyped_storage().data_ptr() in self.host_storages

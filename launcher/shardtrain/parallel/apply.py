@@ -122,7 +122,7 @@ def parallelize(
     own_blocks = [block for block in dict.fromkeys(blocks) if block in modules]
     # A model's own forward pass may skip blocks, unless it has been checked for a pipeline.
     same_path = plan is not None and (plan.own_forward is None or mesh.pipeline.size > 1)
-    structure = Structure(list(roots.values()), own_blocks, same_path=same_path)
+    structure = Structure(list(roots.values()), own_blocks, same_path=same_path, has_plan=plan is not None)
     placement = Placement(
         [p for p in parameters if p in local], list(shapes), structure, mesh, device, source
     )

@@ -49,6 +49,7 @@ class Structure:
     """What buckets follow, and what ZeRO-3 gathers at a time."""
     same_path: bool = False
     """Every data rank calls the same blocks in the same order, so ZeRO-3 need not check."""
+    has_plan: bool = False
     in_own_loop: bool = False
     """The user's loop may read weights on one rank alone, so no gather may outlast a step."""
 
@@ -308,5 +309,5 @@ class Store:
     def _keep_edits(self, bucket: Bucket) -> None:
         self.edits.keep([p for p in bucket.parameters if self._places.get(p, (None,))[0] is bucket])
         # A model with no Plan may be anything, such as one that updates an EMA through `.data`.
-        if not self._structure.same_path:
+        if not self._structure.has_plan:
             bucket.weights.write_back()
