@@ -107,7 +107,7 @@ def text_datasets(corpus: Corpus, settings: TextSettings) -> tuple[TextSamples, 
         None if is_one_document else corpus.end_of_text,
         isolated and not is_one_document,
     )
-    return TextSamples(corpus.train, *options), corpus.val and TextSamples(corpus.val, *options)
+    return TextSamples(corpus.train, *options), TextSamples(corpus.val, *options) if corpus.val else None
 
 
 def _padding(size: int, length: int) -> NDArray[np.int64]:

@@ -32,7 +32,7 @@ def attend_within(
     if window is not None and window >= max(documents.lengths):
         window = None
     if q.is_cuda and (y := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
-        return y.unflatten(0, (q.size(0), -1))
+        return y.view(q.size(0), -1, *y.shape[1:])
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         mask = visible(q.size(2), window, q.device) if window and window < q.size(2) else None
@@ -72,7 +72,7 @@ def _in_one_kernel(
 ) -> torch.Tensor | None:
     """[N, H, D] from one of torch's variable-length GPU kernels, or None if neither takes these inputs."""
     extent = documents.bounds, documents.bounds, max(documents.lengths), max(documents.lengths)
-    y: torch.Tensor
+    results: tuple[torch.Tensor, ...]
     grouped = k.size(1) < q.size(1)
     # torch would pad other head widths before this kernel, but only on its own way there.
     if q.size(3) % 8 == 0 and torch.backends.cuda.can_use_flash_attention(
@@ -80,20 +80,20 @@ def _in_one_kernel(
     ):
         sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         flat = (_end_to_end(x) for x in (q, k, v))
-        y = torch.ops.aten._flash_attention_forward(
+        results = torch.ops.aten._flash_attention_forward(
             *flat, *extent, dropout, True, False, scale=scale, **sides
-        )[0]
-        return y
+        )
+        return results[0]
     # This kernel serves fp32 and GPUs before Ampere. Its backward pass ignores a window, and with
     # documents it does not move the generator on, so every layer would drop the same elements.
     if window is None and not dropout:
         k, v = _ungrouped(k, q), _ungrouped(v, q)
         if torch.backends.cuda.can_use_efficient_attention(SDPAParams(q, k, v, None, 0.0, True, False)):
             flat = (_end_to_end(x)[None] for x in (q, k, v))
-            y = torch.ops.aten._efficient_attention_forward(
+            results = torch.ops.aten._efficient_attention_forward(
                 *flat, None, *extent, 0.0, _CAUSAL_FROM_TOP_LEFT, torch.is_grad_enabled(), scale=scale
-            )[0]
-            return y.squeeze(0)
+            )
+            return results[0].squeeze(0)
     return None
 
 
