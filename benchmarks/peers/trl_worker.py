@@ -57,7 +57,7 @@ def main():
         AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32),
         config,
         train_dataset=Dataset.from_list(pairs),
-        peft_config=LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear") if rank else None,
+        peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None,
         callbacks=[Logger(folder / "metrics.jsonl")],
     ).train()
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

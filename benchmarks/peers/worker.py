@@ -59,6 +59,9 @@ def plain(model, job, device):
     if device.type == "cuda":
         padded = F.pad(tokens.weight.detach(), (0, 0, 0, -len(tokens.weight) % 64))
         tokens.weight = model.head.output.weight = torch.nn.Parameter(padded)
+    else:
+        # nanoGPT has the exact GELU, which torch computes faster on a CPU than GPT-2's approximation.
+        F.gelu = lambda x, approximate, exact=F.gelu: exact(x)
     forward = torch.compile(loss_of) if job["compiled"] else loss_of
     if job["precision"] == "bf16":
         forward = torch.autocast(device.type, torch.bfloat16)(forward)

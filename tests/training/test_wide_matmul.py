@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from shardtrain.ops import tiles, wide_matmul
-from shardtrain.ops.wide_matmul import wide_matmuls
+from shardtrain.ops.overrides import faster_cpu_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def widened(monkeypatch):
     monkeypatch.setattr(tiles, "_TILE_ELEMENTS", 16)
     monkeypatch.setattr(tiles, "_THINNEST", 1)
     monkeypatch.setattr(tiles, "_ALIGNMENT", 2)
-    with wide_matmuls(torch.float16, torch.device("cpu")):
+    with faster_cpu_kernels(torch.float16, torch.device("cpu")):
         yield
 
 

@@ -45,6 +45,7 @@ class NativeKernels:
         self._cross_entropy = ctypes.CFUNCTYPE(
             None, c_void_p, c_int64, c_void_p, *[c_int64] * 3, *[c_void_p] * 4, c_float, c_float
         )(("cross_entropy", library))
+        self._gelu = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64, *[c_void_p] * 3)(("gelu", library))
         # The passes release the GIL. This one keeps it.
         self._fill_column = ctypes.PYFUNCTYPE(
             c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
@@ -71,6 +72,14 @@ class NativeKernels:
         sizes = DTYPE_CODES[logits.dtype], logits.stride(0) * logits.itemsize, width
         vectors = (None if vector is None else vector.data_ptr() for vector in rows[1:5])
         self._cross_entropy(self._parallel_for, height, logits.data_ptr(), *sizes, *vectors, *rows.transform)
+
+    def gelu(self, x: torch.Tensor, output_grads: torch.Tensor | None = None) -> torch.Tensor:
+        """GELU's tanh form, or with `output_grads` its gradient. Both are contiguous, and of one dtype."""
+        result, grads = torch.empty_like(x), None if output_grads is None else output_grads.data_ptr()
+        self._gelu(
+            self._parallel_for, x.numel(), DTYPE_CODES[x.dtype], x.data_ptr(), grads, result.data_ptr()
+        )
+        return result
 
     def table(self, columns: Columns) -> Table:
         """What `build_table` gives, in a tenth of the time."""

@@ -1,13 +1,10 @@
 """16-bit matmuls at fp32 speed, on CPUs that have no fast 16-bit arithmetic.
 
 Storage stays 16-bit. Operands are widened, multiplied in fp32 and the result is rounded, so values
-overflow just as they do on a GPU. It replaces kernels below autograd: any model gets it, backward too,
-and no other operation pays anything.
+overflow just as they do on a GPU. overrides.py puts these in place.
 """
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -36,35 +33,9 @@ def replacements(dtype: torch.dtype, device: torch.device) -> dict[str, Callable
     return found | {"mm.out": partial(tiled_product, None), "addmm.out": tiled_product}
 
 
-@contextmanager
-def wide_matmuls(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, replacement in replacements(dtype, device).items():
-                original = torch.library.get_kernel(f"aten::{name}", "CPU")
-                library.impl(name, partial(_choose, dtype, replacement, original), "CPU", with_keyset=True)
-        yield
-
-
 def _is_native(dtype: torch.dtype) -> bool:
     capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return any(capabilities.get(name) for name in _NATIVE_WITH[dtype])
-
-
-def _choose(
-    dtype: torch.dtype,
-    replacement: Callable[..., Any],
-    original: Any,
-    keys: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    # Mixed operands go to torch, so that they fail here as they would on any other machine.
-    if args[0].dtype == args[1].dtype == dtype:
-        return replacement(*args, **kwargs)
-    return original.call_boxed(keys, *args, **kwargs)
 
 
 def _widened(name: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank, bounded_wait
-from shardtrain.ops.wide_matmul import wide_matmuls
+from shardtrain.ops.overrides import faster_cpu_kernels
 from shardtrain.parallel.apply import ParallelModel, parallelize
 from shardtrain.parallel.split_check import check_split
 from shardtrain.planner.memory_warning import warn_if_short
@@ -107,7 +107,7 @@ def build_trainer(
         optimizer = _sharded_optimizer(request, model, groups)
     heartbeat()
 
-    with wide_matmuls(optimizer.store.policy.dtype, device):
+    with faster_cpu_kernels(optimizer.store.policy.dtype, device):
         yield Trainer(
             model,
             optimizer,
@@ -136,7 +136,7 @@ def _select_kernels(request: Request, device: torch.device) -> list[str]:
         # We never read memory before writing it, so torch need not fill every new tensor.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if trainer.offload == "cpu" and device.type == "cpu":
-        log.info("There is no GPU here, so offload runs the same copies but frees no memory.")
+        log.info("There is no GPU here, so all state is on the host already, and offload frees no memory.")
     return ops.select(
         trainer.kernels, [device] if trainer.offload == "none" else [device, torch.device("cpu")]
     )

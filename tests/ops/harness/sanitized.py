@@ -52,8 +52,11 @@ def main(sanitizer):
         every_kernel()
     if sanitizer == "address":
         compiler._FLAGS += flags
-        with running_on(NativeKernels(compiler.load_library())):
+        with running_on(NativeKernels(compiler.load_library())) as native:
             every_kernel()
+            for dtype in cases.DTYPES:
+                x = cases.placed(torch.rand(CHUNK + 5), HOST, dtype, 1)
+                native.gelu(native.gelu(x), x)
     print(CLEAN, file=sys.stderr, flush=True)
     with cuda_on_host(flags=flags, edit=lambda code: code.replace(*_FAULTS[sanitizer])):
         ops.measure([torch.ones(1001)])

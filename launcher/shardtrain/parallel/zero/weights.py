@@ -36,7 +36,8 @@ class Weights:
         else:
             self.owned = self.full.new_zeros(numel) if policy.stage == 3 else self.full[partition.owned]
         self.updated = self.master = self.owned
-        if trainable and policy.offload and not policy.offload_params:
+        # With no GPU the working weights are on the host already, and the update can write them itself.
+        if trainable and policy.offload and not policy.offload_params and (policy.on_gpu or disk):
             staging = disk.zeros(partition, numel, dtype) if disk else link.host_zeros(numel, dtype)
             self.updated = self.master = staging
         if trainable and dtype != torch.float32:

@@ -1,0 +1,49 @@
+"""Replaces slow CPU kernels of torch's while a run lasts.
+
+They are replaced below autograd, so any model gets ours, in the backward pass too, and no other operation
+pays anything.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardtrain.ops.native import NativeKernels
+from shardtrain.ops.selection import backend_for
+from shardtrain.ops.table import DTYPE_CODES
+from shardtrain.ops.wide_matmul import replacements
+
+
+@contextmanager
+def faster_cpu_kernels(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+    overrides = {name: partial(_widening, dtype, wide) for name, wide in replacements(dtype, device).items()}
+    if isinstance(kernels := backend_for(device), NativeKernels):
+        overrides |= dict.fromkeys(("gelu", "gelu_backward"), partial(_gelu, kernels))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, override in overrides.items():
+                original = torch.library.get_kernel(f"aten::{name}", "CPU")
+                library.impl(name, partial(override, original), "CPU", with_keyset=True)
+        yield
+
+
+def _widening(
+    dtype: torch.dtype, wide: Callable[..., Any], original: Any, keys: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    # Mixed operands go to torch, so that they fail here as they would on any other machine.
+    if args[0].dtype == args[1].dtype == dtype:
+        return wide(*args, **kwargs)
+    return original.call_boxed(keys, *args, **kwargs)
+
+
+def _gelu(kernels: NativeKernels, original: Any, keys: Any, /, *tensors: torch.Tensor, **options: str) -> Any:
+    *output_grads, x = tensors
+    alike = all(t.dtype == x.dtype and t.shape == x.shape and t.is_contiguous() for t in tensors)
+    if options.get("approximate") == "tanh" and alike and x.dtype in DTYPE_CODES:
+        return kernels.gelu(x, *output_grads)
+    return original.call_boxed(keys, *tensors, **options)
