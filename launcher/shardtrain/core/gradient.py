@@ -44,7 +44,7 @@ class Product:
             if into.dtype == grads.dtype:
                 part.addmm_(grads, self.inputs, beta=int(add))
             elif into.is_cuda and _widens_products(into.device):
-                torch.addmm(part, grads, self.inputs, into.dtype, beta=int(add), out=part)
+                torch.addmm(part, grads, self.inputs, out_dtype=into.dtype, beta=int(add), out=part)
             else:
                 Dense(grads @ self.inputs).write(part, add=add)
 

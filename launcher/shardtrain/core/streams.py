@@ -92,6 +92,8 @@ def pinned_bytes(num_bytes: int) -> int:
 def _pinned_zeros(numel: int, dtype: torch.dtype) -> torch.Tensor:
     """Pins whole pages of our own, because torch's allocator rounds each buffer up to a power of two."""
     pages = mmap.mmap(-1, pinned_bytes(numel * dtype.itemsize), mmap.MAP_PRIVATE)
+    # A forked data worker would otherwise get its own copy of every pinned page.
+    pages.madvise(mmap.MADV_DONTFORK)
     # Touching the pages on all of torch's threads is quicker than leaving that to the driver.
     tensor = torch.frombuffer(pages, dtype=dtype, count=numel).zero_()
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), len(pages), 0))
