@@ -25,6 +25,7 @@ _SPLITS = {"heads": "heads", "row": "MLP", "experts": "experts", "gathered": "ga
 
 def run_types(root, kinds):
     """On each of two ranks. Rows go to a file one by one, so that a crash loses only the type at fault."""
+    import gc
     import shutil
 
     import torch.distributed as dist
@@ -32,6 +33,9 @@ def run_types(root, kinds):
     from families.trial import try_family
 
     for kind in kinds:
+        # Otherwise every collection would walk through all that torch and transformers have imported.
+        gc.collect()
+        gc.freeze()
         results = try_family(root, kind, LAYOUTS.values())
         if dist.get_rank() > 0:
             continue
@@ -55,7 +59,7 @@ def sweep(kinds):
     with tempfile.TemporaryDirectory() as root:
         write_tokens(root)
         (log := Path(root, "rows")).touch()
-        while left := [kind for kind in kinds if kind not in rows][:40]:
+        while left := [kind for kind in kinds if kind not in rows][:70]:
             crash = None
             try:
                 on_ranks(2, run_types, root, left)

@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from shardtrain.core.parameters import parameters_on_meta
 from shardtrain.models.hf import shrinking
 from shardtrain.models.hf.tiny_copy import randomized
 
@@ -16,7 +17,13 @@ _ALL_HEADS = re.compile(r"hidden_size|n_embd|d_model|dim|emb_dim|embedding_size|
 _WINDOW = re.compile(r"sliding_window|window_size|attention_window_size|attention_chunk_size")
 _CHUNK = re.compile(r"(mamba_)?chunk_size")
 _MOST_PARAMETERS = 2 * 10**7
-OPTIONS = {}
+OPTIONS = {
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 2048},
+    },
+}
 """For the types whose defaults make no model."""
 
 
@@ -34,12 +41,12 @@ def _smallest(kind, options):
     values = shrinking.with_vocabulary(defaults.to_dict() | {"model_type": kind}, 256)
     values = shrinking.edited(values, _short_spans)
     errors = []
-    for depth in max(shrinking.layers_for_every_setting(values), 4), 8, 1000:
+    for depth in max(shrinking.layers_for_every_setting(values), 4), 12:
         for fewer in (
             _with_fewer_heads(shrinking.shallower(values, depth)),
             shrinking.shallower(values, depth),
         ):
-            for factor in 8, 4, 2, 1:
+            for factor in 8, 4, 1:
                 try:
                     return _built(shrinking.narrower(fewer, factor, 32))
                 except Exception as error:
@@ -49,10 +56,11 @@ def _smallest(kind, options):
 
 def _built(values):
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(values)))
-    with torch.device("meta"):
-        size = sum(p.numel() for p in transformers.AutoModelForCausalLM.from_config(config).parameters())
+    with parameters_on_meta():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    size = sum(parameter.numel() for parameter in model.parameters())
     assert size < _MOST_PARAMETERS, f"it still has {size:,} parameters"
-    model = randomized(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)).eval()
+    randomized(model).eval()
     with torch.no_grad():
         assert model(torch.arange(3, 15)[None], use_cache=False).logits.isfinite().all(), "its logits are NaN"
     return model

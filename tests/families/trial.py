@@ -5,6 +5,7 @@ import traceback
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -113,6 +114,15 @@ def _kinds_of_split(spec, tp):
     return frozenset("heads" if style.kind == "row" and style.heads else style.kind for style in styles)
 
 
+_GROUPS, _new_group = {}, dist.new_group
+
+
+def _shared_group(ranks, timeout):
+    if tuple(ranks) not in _GROUPS:
+        _GROUPS[tuple(ranks)] = _new_group(ranks, timeout)
+    return _GROUPS[tuple(ranks)]
+
+
 def try_family(root, kind, layouts, **options):
     """On every rank: a Result for each layout, or the reason why transformers makes no tiny model."""
     transformers.logging.set_verbosity(logging.CRITICAL)
@@ -130,4 +140,6 @@ def try_family(root, kind, layouts, **options):
     dist.broadcast_object_list(made)
     if isinstance(made[0], str):
         return made[0]
-    return [compare(folder, tokens, layout, made[0]) for layout in layouts]
+    # Each new group keeps threads awake for good, so the meshes of all the trials share theirs.
+    with patch.object(dist, "new_group", _shared_group):
+        return [compare(folder, tokens, layout, made[0]) for layout in layouts]

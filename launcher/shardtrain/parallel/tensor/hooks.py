@@ -21,6 +21,21 @@ def on_input(module: nn.Module, change: Change) -> None:
     module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+def on_inputs_by_position(module: nn.Module, change: Change) -> None:
+    """Changes the main input, and any other with the same samples and positions, such as a residual."""
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        main = hidden_input(args, kwargs)
+
+        def changed(x: torch.Tensor) -> torch.Tensor:
+            is_alike = x.is_floating_point() and x.ndim == main.ndim and x.shape[:2] == main.shape[:2]
+            return change(x) if is_alike else x
+
+        return tree_map_only(torch.Tensor, changed, (args, kwargs))
+
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
 def on_output(module: nn.Module, change: Change) -> None:
     module.register_forward_hook(
         lambda module, args, output: with_hidden_output(output, change(hidden_output(output)))

@@ -122,7 +122,7 @@ class _Splitter:
     def _give_all_positions(self, module: nn.Module) -> None:
         if module in self._sees_part:
             self._sees_part -= set(module.modules())
-            hooks.on_input(module, self._join_positions)
+            hooks.on_inputs_by_position(module, self._join_positions)
             self._cut_after.append(module)
 
     def _region_of(self, module: nn.Module) -> Region:
