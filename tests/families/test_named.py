@@ -39,7 +39,8 @@ def assert_exact(root, world_size, cases):
         assert not isinstance(found[kind], str), found[kind]
         for layout, result in zip(layouts, found[kind], strict=True):
             assert result.verdict == "exact", f"{kind}, {layout}: {result.detail}"
-            if "tp" in layout:
+            # Phi-3 has one matrix for queries and keys, so ranks cannot share just its keys.
+            if "tp" in layout and kind != "phi3":
                 assert "heads" in result.split and "gathered" not in result.split, f"{kind}: {result.split}"
 
 

@@ -29,7 +29,7 @@ def derive_plan(model: nn.Module, config: str, tp: int) -> Plan:
     stack = _stack_of_layers(tiny)
     layers = [f"{stack}.{name}" for name, _ in model.get_submodule(stack).named_children()]
     twins = _twins(model, layers, tiny)
-    styles = dict(_vocabulary_styles(model))
+    styles = dict(_vocabulary_styles(model)) if tp == 1 or _keeps_all_logits(tiny) else {}
     for layer in layers if tp > 1 else ():
         modules = dict(model.get_submodule(layer).named_modules())
         for name, style in _tiny_styles(config, tp, twins[layer]).items():
@@ -54,6 +54,14 @@ def _vocabulary_styles(model: Any) -> Iterator[tuple[str, Style]]:
             yield name, Plan.vocabulary()
         elif isinstance(module, nn.Embedding) and (module is table or module.weight is head.weight):
             yield name, replace(Plan.vocabulary(), acts_as="embedding")
+
+
+def _keeps_all_logits(tiny: TinyCopy) -> bool:
+    """A model that drops some of its head's outputs would drop the wrong ones from a rank's part of them."""
+    model: Any = tiny.model
+    return bool(
+        tiny.calls[""].output.logits.size(-1) == getattr(model.get_output_embeddings(), "out_features", 0)
+    )
 
 
 def _stack_of_layers(tiny: TinyCopy) -> str:

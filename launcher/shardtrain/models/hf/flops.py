@@ -1,13 +1,20 @@
-"""The floating-point operations that a transformers model spends on a token."""
+"""The size of a transformers model, and the floating-point operations that it spends on a token."""
 
+from functools import cache
 from typing import Any
 
 from torch import nn
 
 from shardtrain.core.parameters import repeated_blocks
+from shardtrain.models.hf.model import build
 
 _CHOSEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _WITHOUT_SCORES = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
+
+
+@cache
+def num_parameters(config: str) -> int:
+    return sum(parameter.numel() for parameter in build(config, 0.0).parameters())
 
 
 def flops_per_token(model: Any, seq_len: int) -> float:

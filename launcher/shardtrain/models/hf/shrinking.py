@@ -72,11 +72,12 @@ def layers_for_every_setting(values: Values) -> int:
 
 
 def with_vocabulary(values: Values, size: int) -> Values:
-    """Special tokens beyond the new size become its last token."""
+    """Sizes that differ still do, since a model may cut its logits to the smaller. Special tokens stay valid."""
+    sizes = {v for key, v in text_part(values).items() if _VOCABULARY.fullmatch(key) and type(v) is int}
 
     def change(key: str, value: int) -> int:
         if _VOCABULARY.fullmatch(key):
-            return min(value, size)
+            return min(value, size + 8 * sum(other < value for other in sizes))
         return min(value, size - 1) if _TOKEN.fullmatch(key) else value
 
     return edited(values, change)

@@ -91,7 +91,13 @@ class TransformersSpec(ModelSpec):
         if tp * pp == 1:
             return None
         tiny = tiny_copy(self.config, max(tp, 2))
-        return tiny.model, self.plan(tiny.model, tp, pp), tiny.tokens
+        plan = self.plan(tiny.model, tp, pp)
+        if gathered := [name for name, style in plan.tensor.items() if style.kind == "gathered"]:
+            log.info(
+                f"No split by heads or features holds for {gathered[0]} and the layers like it. Their outputs "
+                "are gathered from the tensor ranks, which is exact but slower."
+            )
+        return tiny.model, plan, tiny.tokens
 
     def can_isolate(self) -> bool:
         from shardtrain.models.hf.isolation import can_isolate
@@ -112,7 +118,9 @@ class TransformersSpec(ModelSpec):
         return flops_per_token(self.build(), seq_len)
 
     def estimated_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.build().parameters())
+        from shardtrain.models.hf.flops import num_parameters
+
+        return num_parameters(self.config)
 
     def smaller(self, min_layers: int) -> Iterator[tuple[Self, str]]:
         from shardtrain.models.hf.tiny_copy import smaller_settings
