@@ -86,7 +86,10 @@ def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
 def with_hidden_input(
     args: tuple[Any, ...], kwargs: dict[str, Any], hidden: torch.Tensor
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+    """Replaces the main input wherever it is passed, since attention may take it as query, key and value."""
+    old = hidden_input(args, kwargs)
+    new_args = tuple(hidden if value is old else value for value in args)
+    return new_args, {name: hidden if value is old else value for name, value in kwargs.items()}
 
 
 def hidden_output(output: Any) -> torch.Tensor:

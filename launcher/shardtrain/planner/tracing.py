@@ -45,7 +45,12 @@ class Watch(TorchDispatchMode):
         if widened is not None and args[0].dtype == args[1].dtype == self._dtype:
             with self, torch.device("meta"):
                 return widened(*args, **kwargs or {})
-        result = func(*args, **kwargs or {})
+        if func.name() == "aten::_grouped_mm":
+            # The experts' product runs in any precision, but its rule for shapes accepts only bf16.
+            shaped = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {})
+            result = shaped.to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs or {})
         given = _storages((args, kwargs))
         for storage in _storages(result) - given:
             self._add(storage.nbytes())

@@ -190,8 +190,9 @@ class _Unit:
         for name, style in styles.items():
             layer: Any = module.get_submodule(name)
             if style.kind in ("column", "across"):
-                # Its input is whole, so its output is this rank's part of the recorded one.
-                layer.forward = partial(_replay, self._cut(self._calls[name].output, -1, style, rank))
+                call = self._calls[name]
+                takes = self._cut(call.args[0], -1, style, rank) if style.kind == "across" else call.args[0]
+                layer.forward = partial(_replay, takes, self._cut(call.output, -1, style, rank))
             for key, (dim, how) in style.weights.items():
                 layer.get_parameter(key).data = self._cut(layer.get_parameter(key), dim, how, rank)
             if style.resize:
@@ -211,8 +212,11 @@ def _stop(module: nn.Module, args: tuple[Any, ...]) -> None:
     raise _Reached(*args)
 
 
-def _replay(output: torch.Tensor, *args: Any) -> torch.Tensor:
-    return output
+def _replay(takes: torch.Tensor, gives: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Stands in for a split layer, whose result is known as long as its input is the recorded one."""
+    if not _close(x, takes):
+        raise ValueError("the layer's input depends on the split")
+    return gives
 
 
 class _OwnHeadsConfig:

@@ -72,7 +72,7 @@ def layers_for_every_setting(values: Values) -> int:
 
 
 def with_vocabulary(values: Values, size: int) -> Values:
-    """Sizes that differ still do, since a model may cut its logits to the smaller. Special tokens stay valid."""
+    """Sizes that differ still do, since a model may cut its logits to the smaller one."""
     sizes = {v for key, v in text_part(values).items() if _VOCABULARY.fullmatch(key) and type(v) is int}
 
     def change(key: str, value: int) -> int:

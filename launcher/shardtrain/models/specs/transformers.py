@@ -94,8 +94,8 @@ class TransformersSpec(ModelSpec):
         plan = self.plan(tiny.model, tp, pp)
         if gathered := [name for name, style in plan.tensor.items() if style.kind == "gathered"]:
             log.info(
-                f"No split by heads or features holds for {gathered[0]} and the layers like it. Their outputs "
-                "are gathered from the tensor ranks, which is exact but slower."
+                f"No split by heads or features holds for {gathered[0]} and the layers like it. Their "
+                "outputs are gathered from the tensor ranks, which is exact but slower."
             )
         return tiny.model, plan, tiny.tokens
 
