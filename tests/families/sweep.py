@@ -59,7 +59,8 @@ def sweep(kinds):
     with tempfile.TemporaryDirectory() as root:
         write_tokens(root)
         (log := Path(root, "rows")).touch()
-        while left := [kind for kind in kinds if kind not in rows][:70]:
+        # In batches, because `on_ranks` takes ten minutes without an end for a hang.
+        while left := [kind for kind in kinds if kind not in rows][:35]:
             crash = None
             try:
                 on_ranks(2, run_types, root, left)

@@ -71,12 +71,15 @@ def converted_weights(
     head = getattr(model.get_output_embeddings(), "weight", None)
     read_rectangles = imported_weights(model, tensors, places, head=head)
 
+    # Some conversions read sizes off the model, which will have been split by the time that they run.
+    unsplit = deepcopy(model) if groups else model
+
     def read(layout: Layout) -> torch.Tensor:
         if (found := stored_as[layout.name]) is None:
             return fresh(layout)
         if layout.name in places:
             return read_rectangles(layout)
-        return _read_converted(model, groups[found], found, layout, tensors)
+        return _read_converted(unsplit, groups[found], found, layout, tensors)
 
     for key, buffer in model.named_buffers():
         if stored_as.get(key):

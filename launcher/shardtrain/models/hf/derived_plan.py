@@ -52,8 +52,12 @@ def _vocabulary_styles(model: Any) -> Iterator[tuple[str, Style]]:
     for name, module in model.named_modules():
         if module is head:
             yield name, Plan.vocabulary()
-        elif isinstance(module, nn.Embedding) and (module is table or module.weight is head.weight):
+        elif _is_only_a_table(module) and (module is table or module.weight is head.weight):
             yield name, replace(Plan.vocabulary(), acts_as="embedding")
+
+
+def _is_only_a_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and len(list(module.parameters())) == 1
 
 
 def _keeps_all_logits(tiny: TinyCopy) -> bool:

@@ -62,7 +62,11 @@ def shallower(values: Values, depth: int) -> Values:
         lists_layers = re.search(r"layer.*(s|ids|idxs?|indices)$", key) and all(type(i) is int for i in items)
         return [index for index in items if index < depth] if lists_layers else items
 
-    return edited(values, lambda key, value: min(value, depth) if LAYERS.fullmatch(key) else value, shorten)
+    cut = edited(values, lambda key, value: min(value, depth) if LAYERS.fullmatch(key) else value, shorten)
+    by_layer = text_part(cut).get("per_layer_config") or {}
+    for index in [index for index in by_layer if int(index) >= depth]:
+        del by_layer[index]
+    return cut
 
 
 def layers_for_every_setting(values: Values) -> int:
