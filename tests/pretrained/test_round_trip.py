@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from pretrained.tiny import CONTEXT, fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
-from shardtrain.cli import export
+from shardtrain.cli import export, resume
 from shardtrain.core.errors import Refusal
 from shardtrain.data.vocabularies import bytes_tokenizer
 from shardtrain.training.main import build_trainer
@@ -79,6 +79,23 @@ def chat_run(tmp_path_factory):
 def test_a_rate_of_nearly_0_gives_the_original_back(chat_run, tmp_path):
     run, original = chat_run
     assert changed_tensors(original, exported(run, tmp_path / "out")) == set()
+
+
+def test_a_run_that_goes_on_in_a_new_folder_takes_the_original_along(chat_run, tmp_path):
+    run, original = chat_run
+    assert resume.main([str(run), f"hydra.run.dir={tmp_path}/next", "trainer.steps=4"]) == 0
+    assert changed_tensors(original, exported(tmp_path / "next", tmp_path / "out")) == set()
+
+
+def test_an_export_says_when_the_originals_dtype_rounds_an_update(chat_run, tmp_path, capsys, caplog):
+    run = shutil.copytree(chat_run[0], tmp_path / "run")
+    exported(run, tmp_path / "unchanged")
+    assert resume.main([str(run), "trainer.steps=4", "optimizer.lr=1e-3"]) == 0
+    exact = tensors_of(exported(run, tmp_path / "exact", "--dtype=fp32"))
+    assert "were rounded" not in caplog.text + capsys.readouterr().err
+    rounded = tensors_of(exported(run, tmp_path / "rounded"))
+    assert "were rounded to bfloat16" in caplog.text + capsys.readouterr().err
+    assert all(torch.equal(exact[key].to(tensor.dtype), tensor) for key, tensor in rounded.items())
 
 
 def test_only_what_the_user_changes_is_changed(chat_run, tmp_path):

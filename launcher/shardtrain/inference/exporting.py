@@ -101,6 +101,8 @@ def _write_weights(
                 stays_fp32 = key in found and exempt.issuperset(found[key].names)
                 formats[key] = stored._replace(dtype="F32" if stays_fp32 else _STORED_AS[dtype])
 
+    narrowed: set[str] = set()
+
     @lru_cache(maxsize=1)
     def converted(origin: Origin) -> Tensors:
         return origin.convert({name: weights.read(name) for name in origin.names})
@@ -111,11 +113,19 @@ def _write_weights(
             raise _mismatch(run, f"its {key} cannot be made from the trained weights")
         if key in found and key in original.places and _is_unchanged(tensor, before := original.read(key)):
             tensor = before
-        return _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
+        rounded = _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
+        if dtype is None and not torch.equal(rounded.to(tensor.dtype), tensor):
+            narrowed.add(str(rounded.dtype).removeprefix("torch."))
+        return rounded
 
     # The keys that share an Origin follow each other, so that each is converted once.
     by_origin = sorted(formats, key=lambda key: found[key].names if key in found else (key,))
     write_tensors(folder, "model", {key: formats[key] for key in by_origin}, read)
+    if narrowed:
+        log.warning(
+            f"The trained weights were rounded to {min(narrowed)}, which the original has. After a short run "
+            "or a low learning rate, that loses part of what was learnt. To keep it all, add --dtype fp32."
+        )
 
 
 def _check_complete(

@@ -2,19 +2,22 @@
 
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from shardtrain.config.adoption import restores
+from shardtrain.config.schema import AUTO
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf.original import FLOATS, Original
+from shardtrain.models.hf.original import FLOATS, Original, is_kept_in
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.report.run_files import writing
 from shardtrain.run import builders
 from shardtrain.run.folder import ORIGINAL, has_checkpoint
 from shardtrain.run.request import Request
-from shardtrain.run.saved import SavedRun
+from shardtrain.run.saved import SavedRun, locate
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +25,17 @@ log = logging.getLogger(__name__)
 def keep_original(request: Request) -> None:
     """Keeps the files, and each tensor that the run's checkpoints will lack or hold rounded."""
     config, folder = request.config, request.run_dir / ORIGINAL
-    if not has_checkpoint(request.run_dir):
+    if is_kept_in(folder) and not has_checkpoint(request.run_dir):
         shutil.rmtree(folder, ignore_errors=True)
     if not config.model.pretrained or folder.exists():
         return
+    if config.checkpoint.resume not in (None, AUTO):
+        # A run that goes on in a new folder takes its copy along.
+        with suppress(Refusal):
+            earlier = Original.kept_in(locate(Path(str(config.checkpoint.resume)))[0] / ORIGINAL)
+            with writing(folder):
+                earlier.keep(folder, earlier.places)
+            return
     try:
         original = Original.of_pretrained(config.model.pretrained)
     except Refusal:

@@ -87,6 +87,10 @@ class Original:
         return tensor
 
 
+def is_kept_in(folder: Path) -> bool:
+    return (folder / _FORMATS).is_file()
+
+
 def damaged(folder: Path, cause: object) -> Refusal:
     return Refusal(
         f"{folder} is damaged ({cause}). Restore it from a copy, or delete it: "
