@@ -11,7 +11,7 @@ from shardtrain.models.hf.stored_names import transformers_origins
 
 
 @pytest.mark.layouts
-@pytest.mark.parametrize("kind", filter(get_checkpoint_conversion_mapping, CAUSAL_TYPES))
+@pytest.mark.parametrize("kind", [kind for kind in CAUSAL_TYPES if get_checkpoint_conversion_mapping(kind)])
 def test_every_stored_tensor_comes_back(tmp_path, kind):
     try:
         state = save_tiny(tmp_path, kind).state_dict()

@@ -88,3 +88,8 @@ def test_a_deterministic_run_resumes_bit_for_bit(gpu):
 @wide
 def test_automatic_precision_is_bf16(gpu):
     assert "bf16 on Simulated GPU" in gpu.train("trainer.precision=auto trainer.steps=1").output
+
+
+@wide
+def test_lora(gpu, cpu):
+    check(gpu, cpu, f"{DP} parallel.zero=3 trainer.offload=cpu", "bf16", "lora.rank=4")

@@ -208,7 +208,7 @@ def _replace_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
 
 def _rounded(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
-    if rounded is not tensor and rounded.isinf().sum() > tensor.isinf().sum():
+    if dtype == torch.float16 and rounded.isinf().sum() > tensor.isinf().sum():
         raise Refusal(f"{name} has values too large for {dtype}. Use --dtype bf16 or fp32.")
     return rounded
 
