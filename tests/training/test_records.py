@@ -202,6 +202,8 @@ def test_only_real_tokens_are_computed_unless_padding_is_asked_for(ask):
     def computed(overrides):
         seen = []
         with build_trainer(ask(f"{BUILT_IN} trainer.micro_batch_size=2 {overrides}"), CPU) as trainer:
+            # The fused head rehearses once, before the run's first pass.
+            trainer.validate(1)
             trainer.model.roots[0].embed.register_forward_pre_hook(lambda _, x: seen.append(x[0].numel()))
             trainer.attempt()
         return seen
