@@ -4,6 +4,7 @@ Shapes: B rows of T positions, which hold N = B × T tokens; H heads of D channe
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,6 @@ def _in_one_kernel(
 ) -> torch.Tensor | None:
     """[N, H, D] from one of torch's variable-length GPU kernels, or None if neither takes these inputs."""
     extent = documents.bounds, documents.bounds, max(documents.lengths), max(documents.lengths)
-    results: tuple[torch.Tensor, ...]
     grouped = k.size(1) < q.size(1)
     # torch would pad other head widths before this kernel, but only on its own way there.
     if q.size(3) % 8 == 0 and torch.backends.cuda.can_use_flash_attention(
@@ -83,7 +83,7 @@ def _in_one_kernel(
         results = torch.ops.aten._flash_attention_forward(
             *flat, *extent, dropout, True, False, scale=scale, **sides
         )
-        return results[0]
+        return cast(torch.Tensor, results[0])
     # This kernel serves fp32 and GPUs before Ampere. Its backward pass ignores a window, and with
     # documents it does not move the generator on, so every layer would drop the same elements.
     if window is None and not dropout:
@@ -93,7 +93,7 @@ def _in_one_kernel(
             results = torch.ops.aten._efficient_attention_forward(
                 *flat, None, *extent, 0.0, _CAUSAL_FROM_TOP_LEFT, torch.is_grad_enabled(), scale=scale
             )
-            return results[0].squeeze(0)
+            return cast(torch.Tensor, results[0]).squeeze(0)
     return None
 
 
