@@ -23,7 +23,7 @@ from support.runs import plain_model, request_for, train_here
 SEQ_LEN, END, STEPS, CPU = 24, 255, 3, torch.device("cpu")
 BUILT_IN = "model.num_layers=4 model.num_heads=4 model.width=16 model.context_length=24"
 LLAMA = f"model=llama {BUILT_IN} model.num_kv_heads=2"
-OWN = "model=custom model._target_=training.test_records.Recurrent"
+OWN = "model=custom model._target_=training.test_records.Recurrent data.pad=false"
 DRAWS = random.Random(0)
 RECORDS = [
     tuple("".join(DRAWS.choices("abcdef", k=DRAWS.randint(1, most))) for most in (3, 19 if n % 7 else 2))
@@ -211,6 +211,15 @@ def test_only_real_tokens_are_computed_unless_padding_is_asked_for(ask):
     real = sum(len(q + a) for q, a in RECORDS[:16])
     assert sum(sizes := computed("")) == real and len(sizes) == -(-real // (2 * SEQ_LEN))
     assert computed("data.pad=true") == [2 * SEQ_LEN] * 8
+
+
+def test_a_model_of_the_users_own_gets_whole_rows_unless_it_is_said_to_take_any_length(ask):
+    def lengths(overrides):
+        with build_trainer(ask(overrides), CPU) as trainer:
+            return {micro.entries["input_ids"].size(1) for micro in trainer.batches.loader.batch(0)}
+
+    assert lengths(f"{OWN} data.pad=null trainer.micro_batch_size=1") == {SEQ_LEN}
+    assert min(lengths(f"{OWN} trainer.micro_batch_size=1")) < SEQ_LEN
 
 
 def test_a_stream_is_isolated_at_the_end_of_text(tmp_path):

@@ -215,6 +215,12 @@ class Config(Settings):
     def has_user_code(self) -> bool:
         return any(isinstance(section, UserTarget) for section in vars(self).values())
 
+    @property
+    def pads_records(self) -> bool:
+        """A user's model may take only one length, so it gets shorter rows only if the user asks."""
+        chosen = getattr(self.data, "pad", True)
+        return self.model.runs_user_code if chosen is None else chosen
+
     def as_dict(self) -> dict[str, Any]:
         """In the form that the user writes, so that parsing it gives this config again."""
         return {key: _section_dict(value) for key, value in asdict(self).items()}

@@ -53,7 +53,7 @@ class TextSettings:
     """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
     isolate: bool | None = None
     """Keeps attention within each document. Unset: on for packed records, and off for streams."""
-    pad: bool = False
+    pad: bool | None = None
     """Pads every sample to `seq_len`, for a model that takes only that length."""
     version: int = VERSION
     """Of the rules that turn files into tokens. A run that release 0.1 saved goes on with 1."""

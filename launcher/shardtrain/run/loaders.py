@@ -74,7 +74,7 @@ def build_loaders(
 def _batching(request: Request, data: TextSettings, samples: TextSamples, objective: Objective) -> Batching:
     sizes = request.arrangement
     multiple = sizes.tp if request.config.parallel.sequence else 1
-    if samples.has_records and objective.scores_each_token and not data.pad:
+    if samples.has_records and objective.scores_each_token and not request.config.pads_records:
         if request.model.can_isolate():
             return Batching("joined", True, multiple, sizes.pp)
         # A model that reads ahead saw the padding, and a run of release 0.1 goes on as it began.

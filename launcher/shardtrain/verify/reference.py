@@ -48,7 +48,7 @@ class PlainProcess:
             torch.get_rng_state(),
         )
         # An objective of the user's own may need whole rows, and then gets them from the layout too.
-        is_trimmed = self._objective.scores_each_token and not getattr(self._config.data, "pad", True)
+        is_trimmed = self._objective.scores_each_token and not self._config.pads_records
         if self._loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
             output = self._each_alone(batch)
         else:
