@@ -64,7 +64,8 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
             "--data takes text, and this run has data=custom. Change its arguments: data.NAME=VALUE."
         )
     path = os.path.abspath(os.path.expanduser(path))
-    data = replace(data, path=path, val_path=None, val_fraction=0)
+    data = replace(data, path=path, val_path=None, val_fraction=0, sources=None)
+    data = replace(data, dataset=None, subset=None, split=None, val_split=None, revision=None)
     files = list_files("--data", path).files
     # The run's data.format described other files, so it holds only for those whose suffix says nothing.
     if "data.format" not in overridden and any(

@@ -198,7 +198,7 @@ def _fingerprint(request: Request) -> dict[str, str]:
         items = section.items() if isinstance(section, dict) else [("", section)]
         entries |= {f"{name}.{key}".rstrip("."): json.dumps(value) for key, value in items}
     if request.corpus is not None:
-        for key in "path", "val_path", "tokenizer", "chat_template":
+        for key in "path", "val_path", "dataset", "sources", "tokenizer", "chat_template":
             del entries[f"data.{key}"]
         entries["the data"] = request.corpus.hash
     return entries

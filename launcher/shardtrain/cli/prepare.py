@@ -1,16 +1,20 @@
 """`shardtrain prepare [OVERRIDES] [--show N]`."""
 
+import math
 import sys
 from itertools import groupby
 
 from rich.text import Text
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
+from shardtrain.config.schema import TrainerSettings
 from shardtrain.core.errors import Refusal
 from shardtrain.data.arrays import Joined
 from shardtrain.data.corpus import Corpus, Tokenizer
+from shardtrain.data.mixture import Mixture
 from shardtrain.data.settings import TextSettings
 from shardtrain.report import screen, text
+from shardtrain.report.sources import source_table
 from shardtrain.run.request import prepare_corpus
 
 _OPEN, _CLOSE = "[[", "]]"
@@ -32,9 +36,29 @@ def main(arguments: list[str]) -> int:
     if (corpus := prepare_corpus(config)) is None:
         raise Refusal("data=custom has nothing to tokenize. Give text as data.path, or just start training.")
     assert isinstance(config.data, TextSettings)
-    if flags.show:
+    if isinstance(corpus, Mixture):
+        screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))), sys.stdout)
+        for part in corpus.parts if flags.show else ():
+            screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)
+            _show(part.corpus, config.data.seq_len, flags.show)
+    elif flags.show:
         _show(corpus, config.data.seq_len, flags.show)
     return 0
+
+
+def _epochs(mixture: Mixture, trainer: TrainerSettings) -> dict[str, float] | None:
+    """Of each source, in a run with these settings. Only the run counts the targets of records."""
+    parts = [part for part in mixture.parts if part.share]
+    if trainer.epochs is not None:
+        samples = trainer.epochs * sum(part.num_samples for part in parts)
+    elif trainer.tokens is None:
+        samples = (trainer.steps or 0) * trainer.batch_size
+    elif all(part.corpus.train.starts is None for part in parts):
+        samples = trainer.tokens / parts[0].settings.seq_len
+    else:
+        return None
+    samples = math.ceil(round(samples / trainer.batch_size, 9)) * trainer.batch_size
+    return {part.name: float(samples * part.share / part.num_samples) for part in parts}
 
 
 def _show(corpus: Corpus, seq_len: int, count: int) -> None:

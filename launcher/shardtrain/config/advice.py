@@ -29,7 +29,7 @@ def warnings_for(config: Config, arrangement: Arrangement, overridden: Iterable[
 
 def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
     parallel, data = config.parallel, config.data
-    has_validation = data.val_fraction > 0 or getattr(data, "val_path", None) is not None
+    has_validation = data.validates()
     cases = [
         (config.trainer.precision != "fp16", "only trainer.precision=fp16 scales the loss", ["scaler"]),
         (

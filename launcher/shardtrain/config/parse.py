@@ -140,7 +140,10 @@ def _data(values: Mapping[str, Any], folder: str, modules: str, check: bool) -> 
         dataset.check()
         return dataset
     settings = _typed(text.TextSettings, values, "data.")
-    settings.path, settings.val_path = _absolute(settings.path, folder), _absolute(settings.val_path, folder)
+    for corpus in settings, *(settings.sources or ()):
+        corpus.path, corpus.val_path = _absolute(corpus.path, folder), _absolute(corpus.val_path, folder)
+        if corpus.dataset and os.path.isdir(path := _absolute(corpus.dataset, folder)):
+            corpus.dataset = path
     name = settings.tokenizer
     if name not in (None, *text.BUILT_IN_TOKENIZERS) and os.path.exists(path := _absolute(name, folder)):
         settings.tokenizer = path

@@ -198,6 +198,9 @@ class UserData(UserTarget):
     seq_len: ClassVar[None] = None
     """Its samples need not be sequences."""
 
+    def validates(self) -> bool:
+        return self.val_fraction > 0
+
     def check(self) -> None:
         if not 0 <= self.val_fraction < 1:
             raise Refusal(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")

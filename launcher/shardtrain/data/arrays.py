@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,10 +81,13 @@ class _OpenFile:
 class Joined:
     """Several files as one array."""
 
+    _open: ClassVar[OrderedDict[tuple[object, int], _OpenFile]] = OrderedDict()
+    """Shared, because a run's corpora together may have more files than a process may hold open."""
+
     def __init__(self, files: Sequence[ArrayFile]) -> None:
         self._files = files
         self._starts = [0, *accumulate(file.length for file in files)]
-        self._open: OrderedDict[int, _OpenFile] = OrderedDict()
+        self._key = object()
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
         result, at = np.empty(stop - start, np.int64), start
@@ -104,12 +107,12 @@ class Joined:
         return bisect.bisect_left(range(self._starts[-1]), value, key=lambda at: self.read(at, at + 1)[0])
 
     def _opened(self, index: int) -> _OpenFile:
-        if index not in self._open:
-            # A corpus may have more files than a process may hold open.
-            if len(self._open) == _MAX_OPEN_FILES:
+        if (key := (self._key, index)) not in self._open:
+            while len(self._open) >= _MAX_OPEN_FILES:
                 self._open.popitem(last=False)
-            self._open[index] = _OpenFile(self._files[index])
-        return self._open[index]
+            self._open[key] = _OpenFile(self._files[index])
+        self._open.move_to_end(key)
+        return self._open[key]
 
 
 @dataclass(frozen=True)

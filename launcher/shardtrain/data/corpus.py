@@ -10,6 +10,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.arrays import Split
 from shardtrain.data.cache import Facts, digest_of
 from shardtrain.data.files import named
+from shardtrain.data.hub_dataset import as_files
 from shardtrain.data.run_tokenizer import run_tokenizer, too_many_tokens
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, check
 from shardtrain.data.source import Source, find_sources
@@ -51,17 +52,39 @@ class Corpus:
 def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bool = False) -> Corpus:
     """Tokenizes into the cache if need be. `vocab_size` is the model's, if it has one already."""
     check(settings)
-    sources = find_sources(settings)
+    sources = open_sources(settings)
+    corpus = corpus_of(settings, sources, vocab_size, is_pretrained)
+    log.info(
+        f"Data: {settings.dataset or sources[0].name}, {corpus.num_train_tokens:,} tokens for training "
+        f"and {corpus.num_val_tokens:,} for validation, vocabulary {corpus.vocab_size:,}."
+    )
+    return corpus
+
+
+def open_sources(settings: TextSettings, section: str = "data") -> list[Source]:
+    """The training data, and then any validation data. `section` is where messages say that they are set."""
+    sources = find_sources(as_files(settings), section)
     _check_kind_of_records(settings, sources)
+    return sources
+
+
+def corpus_of(
+    settings: TextSettings,
+    sources: list[Source],
+    vocab_size: int | None,
+    is_pretrained: bool,
+    shared: tuple[Path, Facts, Tokenizer] | None = None,
+) -> Corpus:
+    """`shared` is the tokenizer of a mixture, with its entry in the cache."""
     if sources[0].formats[0] == "tokens":
-        tokenizer_folder = end_of_text = None
-        if settings.isolate and settings.tokenizer not in (None, "bpe", "chars"):
+        tokenizer_folder, end_of_text = (shared[0], shared[1]["end"]) if shared else (None, None)
+        if not shared and settings.isolate and settings.tokenizer not in (None, "bpe", "chars"):
             end_of_text = load_tokenizer(str(settings.tokenizer)).end_of_text_id
         found = [open_token_files(source.content, settings, vocab_size) for source in sources]
         needed = max(facts["highest"] for _, facts in found) + 1
     else:
-        tokenizer_folder, facts = run_tokenizer(settings, sources, vocab_size)
-        tokenizer, end_of_text = Tokenizer.load(tokenizer_folder), facts["end"]
+        tokenizer_folder, facts = shared[:2] if shared else run_tokenizer(settings, sources, vocab_size)
+        tokenizer, end_of_text = shared[2] if shared else Tokenizer.load(tokenizer_folder), facts["end"]
         needed = min(facts["size"], vocab_size or facts["size"])
         # A model need not have rows for added tokens that the data never uses. One document needs no
         # end-of-text token, for example, so nanoGPT's 65 characters fit a model of 65.
@@ -80,14 +103,8 @@ def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bo
     if val and len(sources) == 1 and settings.path is not None:
         _report_held_out_files(sources[0], found[0][1], val.span.start, settings)
     streams = [[facts["hash"], facts.get("boundaries")] for _, facts in found]
-    corpus = Corpus(
-        train, val, needed, digest_of([streams, len(train.span)])[:16], tokenizer_folder, end_of_text
-    )
-    log.info(
-        f"Data: {sources[0].name}, {corpus.num_train_tokens:,} tokens for training "
-        f"and {corpus.num_val_tokens:,} for validation, vocabulary {needed:,}."
-    )
-    return corpus
+    digest = digest_of([streams, len(train.span)])[:16]
+    return Corpus(train, val, needed, digest, tokenizer_folder, end_of_text)
 
 
 def _check_kind_of_records(settings: TextSettings, sources: list[Source]) -> None:

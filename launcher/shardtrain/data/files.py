@@ -4,6 +4,7 @@ import difflib
 import glob
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -118,6 +119,8 @@ def _why_missing(entry: str) -> str:
     if nearest := difflib.get_close_matches(missing.name.lower(), by_lower, n=1):
         meant = missing.parent / by_lower[nearest[0]] / Path(entry).relative_to(missing)
         return f"{fault} Did you mean {named(meant)}?"
+    if re.fullmatch(r"[\w.-]+/[\w-]+", named(entry)):
+        fault += " A dataset on the Hugging Face Hub goes in data.dataset."
     return fault if os.path.isabs(entry) else f"{fault} Relative paths start from {os.getcwd()}."
 
 

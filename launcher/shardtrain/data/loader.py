@@ -1,6 +1,8 @@
 """Batches as a function of the position in the run's stream of samples, and of nothing else."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from shardtrain.core.documents import Documents
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.data.batching import Batching
-from shardtrain.data.order import Permutation
+from shardtrain.data.mixed_samples import MixedOrder, MixedSamples
+from shardtrain.data.order import EpochOrder
 from shardtrain.data.samples import TextSamples
 from shardtrain.objectives.base import Objective
 
@@ -41,11 +44,16 @@ class Loader:
         self.num_samples = len(dataset)
         if not self.num_samples:
             raise Refusal(f"{self._name} has no samples. Check the arguments that it is given.")
-        self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
+        self._dataset, self._seed = dataset, seed
         self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
         self._objective, self._data, self.batching = objective, data, batching or Batching()
         self.isolated = isinstance(dataset, TextSamples) and dataset.isolated
-        self._epoch_order: tuple[int, Permutation] | None = None
+        self.index: Callable[[int], int] = (
+            MixedOrder(dataset, seed, shuffle)
+            if isinstance(dataset, MixedSamples)
+            else EpochOrder(self.num_samples, seed, shuffle)
+        )
+        """Which of the dataset's samples comes at a place in the stream."""
 
     def batch(self, position: int) -> list[MicroBatch]:
         """This rank's micro-batches of the stream's samples [position, position + batch_size)."""
@@ -69,6 +77,8 @@ class Loader:
 
     def samples_holding(self, num_targets: int) -> int:
         """The fewest samples from the start of the stream that have this many targets. It needs text."""
+        if isinstance(self.index, MixedOrder):
+            return self.index.samples_holding(num_targets)
         counts = self._dataset.target_counts()
         if (most := int(counts.max())) == counts.min():
             return -(-num_targets // most)
@@ -79,14 +89,27 @@ class Loader:
             number += 1
         return number
 
-    def index(self, number: int) -> int:
-        """Which of the dataset's samples comes at this place in the stream."""
-        epoch, index = divmod(number, self.num_samples)
-        if not self._shuffle:
-            return index
-        if self._epoch_order is None or self._epoch_order[0] != epoch:
-            self._epoch_order = epoch, Permutation(self.num_samples, derive_seed(self._seed, "order", epoch))
-        return self._epoch_order[1](index)
+    def epochs_by_source(self, position: int) -> dict[str, float]:
+        """How often the stream has gone through each of a mixture's sources by this place."""
+        mixed = self._dataset
+        return {name: float(position * mixed.shares[name] / len(part)) for name, part in mixed.parts.items()}
+
+    def measure(self, means_of: Callable[["Loader"], dict[str, float]]) -> dict[str, float]:
+        """`means_of` this data. A mixture has each source's as NAME/SOURCE, and their mean by share."""
+        if not isinstance(self._dataset, MixedSamples):
+            return means_of(self)
+        by_name: dict[str, dict[str, float]] = {}
+        for source, part in self._dataset.parts.items():
+            alone = copy(self)
+            alone._dataset, alone.num_samples = part, len(part)
+            for name, mean in means_of(alone).items():
+                by_name.setdefault(name, {})[source] = mean
+        overall, shares = {}, self._dataset.shares
+        for name, means in by_name.items():
+            # If only sources of no weight validate, they count alike.
+            weights = {s: float(shares[s]) for s in means if shares[s]} or dict.fromkeys(means, 1.0)
+            overall[name] = fmean([means[source] for source in weights], list(weights.values()))
+        return overall | {f"{n}/{source}": m for n, means in by_name.items() for source, m in means.items()}
 
     def _micro_batches(self, numbers: range, index_of: Callable[[int], int], stream: str) -> list[MicroBatch]:
         size, ranks = self._micro_batch_size, self._data

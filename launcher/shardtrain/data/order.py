@@ -2,6 +2,8 @@
 
 import hashlib
 
+from shardtrain.core.seeds import derive_seed
+
 _ROUNDS = 8
 _WORD = 2**64 - 1
 
@@ -27,3 +29,19 @@ class Permutation:
             index = left << half | right
             if index < self._size:
                 return index
+
+
+class EpochOrder:
+    """From a place in an endless stream to the index of its sample. Each epoch has its own shuffle."""
+
+    def __init__(self, size: int, seed: int, shuffle: bool) -> None:
+        self._size, self._seed, self._shuffle = size, seed, shuffle
+        self._latest: tuple[int, Permutation] | None = None
+
+    def __call__(self, number: int) -> int:
+        epoch, index = divmod(number, self._size)
+        if not self._shuffle:
+            return index
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = epoch, Permutation(self._size, derive_seed(self._seed, "order", epoch))
+        return self._latest[1](index)

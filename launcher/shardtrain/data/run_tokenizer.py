@@ -24,7 +24,7 @@ def run_tokenizer(
     name = settings.tokenizer or "bpe"
     is_chat = any(source.documents.holds_conversations for source in sources)
     if name in ("bpe", "chars"):
-        entry = _learn_bpe(settings, sources[0], vocab_size) if name == "bpe" else _learn_chars(sources)
+        entry = _learn_bpe(settings, sources, vocab_size) if name == "bpe" else _learn_chars(sources)
         if not is_chat and settings.chat_template is None:
             return entry
         tokenizer = Tokenizer.load(entry[0])
@@ -41,17 +41,18 @@ def run_tokenizer(
     return cached("tokenizer", [tokenizer.identity, is_chat], build, is_sound)
 
 
-def _learn_bpe(settings: TextSettings, source: Source, vocab_size: int | None) -> tuple[Path, Facts]:
+def _learn_bpe(settings: TextSettings, sources: list[Source], vocab_size: int | None) -> tuple[Path, Facts]:
+    sources = [source for source in sources if not source.validates]
     size = vocab_size or vocabularies.DEFAULT_BPE_SIZE
     if size < vocabularies.NUM_BYTES:
         raise too_many_tokens(settings, vocabularies.NUM_BYTES, vocab_size)
 
     def build(folder: Path) -> Facts:
-        sample = vocabularies.bpe_sample(_texts([source]), size)
+        sample = vocabularies.bpe_sample(_texts(sources), size)
         with activity("Training the tokenizer"):
             return _save(vocabularies.bpe_tokenizer(sample, size), folder)
 
-    return cached("tokenizer", ["bpe", size, source.cache_key()], build, is_sound)
+    return cached("tokenizer", ["bpe", size, *map(Source.cache_key, sources)], build, is_sound)
 
 
 def _learn_chars(sources: list[Source]) -> tuple[Path, Facts]:

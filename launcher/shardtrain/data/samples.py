@@ -35,14 +35,14 @@ class TextSamples:
         """Has `size` rows, padded to `length` or to `seq_len`. Those beyond `indices` are all padding."""
         arrays = _padding(size, length or self.seq_len)
         for row, index in enumerate(indices):
-            sample = self._sample(index)
+            sample = self.sample(index)
             arrays[:, row, : sample.shape[1]] = sample
         return _entries(arrays)
 
     def joined(self, indices: Sequence[int], length: int) -> Batch:
         """One row with the samples end to end, and then padding. Its positions never reach `seq_len`."""
         arrays, at = _padding(1, length), 0
-        for sample in map(self._sample, indices):
+        for sample in map(self.sample, indices):
             arrays[:, 0, at : at + sample.shape[1]] = sample
             at += sample.shape[1]
         batch = _entries(arrays)
@@ -71,7 +71,7 @@ class TextSamples:
             counts.append(np.add.reduceat(counted, some[:-1] - some[0], dtype=np.int64))
         return np.concatenate(counts)
 
-    def _sample(self, index: int) -> NDArray[np.int64]:
+    def sample(self, index: int) -> NDArray[np.int64]:
         """A line for each of `TEXT_ENTRIES`."""
         start, stop = self._bounds(index)
         stored, positions = self._tokens.read(start, stop), np.arange(stop - start - 1)

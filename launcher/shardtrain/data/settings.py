@@ -2,10 +2,12 @@
 
 import importlib.util
 import io
+import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,41 @@ PLAIN_TEMPLATE = "{prompt}{completion}"
 
 # A field's name in braces, or in double braces that stand for single ones. Other braces are text.
 _PLACEHOLDER = re.compile(r"\{\{(?!prompt\}|completion\})([^\W\d][\w .-]*)\}\}|\{([^\W\d][\w .-]*)\}")
+
+
+_FIELD_KEYS = "text_field", "prompt_field", "completion_field", "messages_field", "template"
+_HUB_KEYS = "subset", "split", "val_split", "revision"
+
+
+@dataclass
+class SourceSettings:
+    """One of `data.sources`. A key that it leaves unset has the value of that key under `data`."""
+
+    name: str
+    path: Any = None
+    weight: float = 1.0
+    """Its share of the samples is its weight over the sum of all. With 0 it only validates."""
+    val_path: Any = None
+    val_fraction: float | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    val_split: str | None = None
+    revision: str | None = None
+    text_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    messages_field: str | None = None
+    template: str | None = None
+    pack: bool | None = None
+    format: str | None = None
+    encoding: str | None = None
+    quoting: bool | None = None
+    token_dtype: str | None = None
+
+    def own(self) -> dict[str, Any]:
+        """The keys of `data` that it sets."""
+        return {k: v for k, v in asdict(self).items() if v is not None and k not in ("name", "weight")}
 
 
 @dataclass
@@ -57,6 +94,26 @@ class TextSettings:
     """Pads every sample to `seq_len`, for a model that takes only that length."""
     version: int = VERSION
     """Of the rules that turn files into tokens. A run that release 0.1 saved goes on with 1."""
+    dataset: str | None = None
+    """In place of `path`: a dataset's name on the Hugging Face Hub, or a folder that is laid out as one."""
+    subset: str | None = None
+    split: str | None = None
+    """Unset: train."""
+    val_split: str | None = None
+    revision: str | None = None
+    sources: list[SourceSettings] | None = None
+    """In place of `path`: a weighted mixture of corpora."""
+
+    def parts(self) -> dict[str, "TextSettings"]:
+        """The whole settings of each of `sources`, by its name."""
+        parts = {}
+        for source in self.sources or ():
+            own, inherited = source.own(), replace(self, sources=None)
+            # Fields that are named for the other sources would contradict those that this one names.
+            if own.keys() & {"text_field", "prompt_field", "messages_field"}:
+                inherited = replace(inherited, **{key: getattr(TextSettings, key) for key in _FIELD_KEYS})
+            parts[source.name] = replace(inherited, **own)
+        return parts
 
     def template_fields(self) -> list[str]:
         """Those that the template names besides the prompt and the completion."""
@@ -70,11 +127,32 @@ class TextSettings:
 
     def formats(self) -> dict[Format, Path]:
         """Each format among the files, with the first file that has it."""
+        if self.sources:
+            return {kind: file for part in self.parts().values() for kind, file in part.formats().items()}
         files = self.listing("path").files + self.listing("val_path").files
-        return {format_of(file, self.format): file for file in reversed(files)}
+        formats = {format_of(file, self.format): file for file in reversed(files)}
+        return formats if self.dataset is None else {**formats, "Arrow": Path(self.dataset)}
+
+    def validates(self) -> bool:
+        if self.sources:
+            return any(part.validates() for part in self.parts().values())
+        return self.val_fraction > 0 or self.val_path is not None or self.val_split is not None
+
+
+@contextmanager
+def within_source(name: str) -> Iterator[None]:
+    """Says which source a refusal is about, since it names that source's keys as those of `data`."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise Refusal(f"In the source {name} of data.sources: {refusal}") from refusal
 
 
 def check(settings: TextSettings) -> None:
+    if settings.sources is not None:
+        _check_sources(settings, settings.sources)
+        return
+    _check_dataset(settings)
     if settings.seq_len < 1:
         raise Refusal(f"data.seq_len={settings.seq_len} must be at least 1.")
     if not 0 <= settings.val_fraction < 1:
@@ -99,8 +177,17 @@ def check(settings: TextSettings) -> None:
 
 def unused_keys(settings: TextSettings) -> dict[str, str]:
     """Each key, without `data.`, that has no effect with these settings, and the reason."""
+    if settings.sources:
+        # A key that is meant for all sources is unused only if none of them uses it.
+        by_source = [
+            unused_keys(part) | dict.fromkeys(source.own(), "the sources set their own")
+            for source, part in zip(settings.sources, settings.parts().values(), strict=True)
+        ]
+        return {key: why for key, why in by_source[0].items() if all(key in each for each in by_source)}
     formats = set(settings.formats())
     unused = {}
+    if settings.val_split is not None:
+        unused["val_fraction"] = "data.val_split gives the validation data"
     if settings.val_path is not None:
         unused["val_fraction"] = "data.val_path gives the validation data"
     if settings.prompt_field is not None:
@@ -162,6 +249,59 @@ def check_tokenizer(name: str) -> None:
         )
 
 
+def _check_sources(settings: TextSettings, sources: list[SourceSettings]) -> None:
+    for key in "path", "val_path", "dataset", *_HUB_KEYS:
+        if getattr(settings, key) is not None:
+            raise Refusal(
+                f"data.{key} and data.sources are both set. Move {key} into a source, "
+                "or set one of the two to null."
+            )
+    names = [source.name for source in sources]
+    for source in sources:
+        # The name becomes part of a metric's, as in val_loss/NAME.
+        if not re.fullmatch(r"\w[\w.+-]*", source.name) or names.count(source.name) > 1:
+            raise Refusal(
+                f"data.sources cannot have the name {source.name!r}. "
+                "Give each source a name of its own, made of letters, digits, dots and dashes."
+            )
+    for source, part in zip(sources, settings.parts().values(), strict=True):
+        with within_source(source.name):
+            if not 0 <= source.weight < math.inf:
+                raise Refusal(f"its weight must be a number of 0 or more, not {source.weight}.")
+            if source.path is None and source.dataset is None:
+                raise Refusal("it names no data. Give it a path or a dataset.")
+            check(part)
+            # The other sources may be what a shared key is for, but this one's own keys are for it alone.
+            for key, reason in unused_keys(part).items():
+                if key in source.own():
+                    raise Refusal(f"{key} has no effect, because {reason}. Remove it.")
+    if not any(source.weight for source in sources):
+        raise Refusal(
+            "data.sources has nothing to train on. Give a source with a weight above 0, "
+            "as in 'data.sources=[{name:web,path:web/,weight:3},{name:code,path:code/,weight:1}]'."
+        )
+
+
+def _check_dataset(settings: TextSettings) -> None:
+    if (name := settings.dataset) is None:
+        if key := next((key for key in _HUB_KEYS if getattr(settings, key) is not None), None):
+            raise Refusal(f"data.{key} describes data.dataset, which is not set. Set that, or remove it.")
+        return
+    for first, second in ("dataset", "path"), ("dataset", "format"), ("val_split", "val_path"):
+        if getattr(settings, first) is not None and getattr(settings, second) is not None:
+            raise Refusal(f"data.{first} and data.{second} are both set. Set one of them to null.")
+    if os.path.isdir(name):
+        if settings.revision is not None:
+            raise Refusal(f"data.revision is for the Hub, and {named(name)} is a folder. Remove it.")
+    elif not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise Refusal(
+            f"data.dataset={name!r} is neither a folder nor a name on the Hub, which is OWNER/NAME. "
+            "Files go in data.path."
+        )
+    if not importlib.util.find_spec("datasets"):
+        raise Refusal(f"data.dataset={name} needs the datasets library. Run: pip install datasets")
+
+
 def _check_encoding(encoding: str | None) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
@@ -199,7 +339,7 @@ def _check_fields(settings: TextSettings) -> None:
 
 def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
     example = {format: named(file) for format, file in formats.items()}
-    if settings.path is None:
+    if settings.path is None and settings.dataset is None:
         example["text"] = "the default corpus"
     if "tokens" in example and len(example) > 1:
         other = next(name for format, name in example.items() if format != "tokens")

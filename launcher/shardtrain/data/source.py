@@ -22,7 +22,7 @@ class Source:
     """With no files, it is the default corpus."""
 
     def __init__(self, key: str, files: list[Path], settings: TextSettings) -> None:
-        self.key = key
+        self.key, self.validates = key, key.endswith(".val_path")
         self.files = files or standard_library()
         self.content = FileSet(self.files)
         self.documents = Documents(self.files, settings, is_default_corpus=not files)
@@ -82,7 +82,7 @@ class Source:
         )
 
 
-def find_sources(settings: TextSettings) -> list[Source]:
+def find_sources(settings: TextSettings, section: str = "data") -> list[Source]:
     """The training data, and then any validation data."""
     train, val = _files(settings, "path"), _files(settings, "val_path")
     held_out = {file.resolve() for file in val}
@@ -91,8 +91,8 @@ def find_sources(settings: TextSettings) -> list[Source]:
         log.warning("data.val_path holds all of data.path, so the validation loss is that of training data.")
     elif len(rest) < len(train):
         log.info(f"{len(train) - len(rest):,} file(s) of data.path are in data.val_path, and only validate.")
-    sources = [Source("data.path", rest or train, settings)]
-    return [*sources, Source("data.val_path", val, settings)] if val else sources
+    sources = [Source(f"{section}.path", rest or train, settings)]
+    return [*sources, Source(f"{section}.val_path", val, settings)] if val else sources
 
 
 def _files(settings: TextSettings, key: str) -> list[Path]:

@@ -171,6 +171,8 @@ def _header_lines(header: RunHeader, width: int) -> Iterator[Text]:
     if header.num_samples:
         length = f"{header.total_steps:,} steps of {header.batch_size:,} make {header.epochs:.4g} epochs"
         yield _row("data", f"{header.num_samples:,} samples; {length}")
+    for number, source in enumerate(header.sources):
+        yield _row("", (source, "" if number else "dim"))
     yield _row("compute", f"{header.precision} on {header.device}, {' + '.join(header.kernels)} kernels")
     for side, place in enumerate(("device", "host", "disk")):
         sizes = {kind: size for kind, held in header.memory.items() if (size := sum(held[side : side + 1]))}

@@ -1,6 +1,6 @@
 """What the training loop hands to the reporter."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class RunHeader:
     """How many will have passed at the last step."""
     trained_by_lora: int | None = None
     """How many of the parameters are trained, if LoRA freezes the rest."""
+    sources: Sequence[str] = ()
+    """The lines of a mixture's table."""
 
     def utilisation(self, tokens_per_second: float) -> float | None:
         """Model FLOPs utilisation, where it can be known."""

@@ -14,6 +14,8 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
+from shardtrain.data.mixed_samples import mixed_datasets
+from shardtrain.data.mixture import Mixture
 from shardtrain.data.samples import text_datasets
 from shardtrain.models.hf import peft_format
 from shardtrain.models.hf.fp32 import mark_fp32_tensors
@@ -101,6 +103,8 @@ def build_datasets(request: Request) -> tuple[Any, Any | None]:
     data = request.config.data
     if not isinstance(data, UserData):
         assert request.corpus is not None
+        if isinstance(request.corpus, Mixture):
+            return mixed_datasets(request.corpus)
         return text_datasets(request.corpus, data)
     seed_everything(derive_seed(request.config.seed, "dataset"), _HOST)
     dataset = instantiate("data", data)

@@ -6,6 +6,7 @@ from pathlib import Path
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
 from shardtrain.data.corpus import Corpus, prepare
+from shardtrain.data.mixture import Mixture, prepare_mixture
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.specs.base import ModelSpec
 
@@ -14,7 +15,7 @@ from shardtrain.models.specs.base import ModelSpec
 class Request:
     config: Config
     arrangement: Arrangement
-    corpus: Corpus | None
+    corpus: Corpus | Mixture | None
     """None for a user's dataset."""
     run_dir: Path
     working_folder: str
@@ -26,7 +27,8 @@ class Request:
         return self.config.model.with_vocabulary(lambda: self.corpus.vocab_size if self.corpus else None)
 
 
-def prepare_corpus(config: Config) -> Corpus | None:
+def prepare_corpus(config: Config) -> Corpus | Mixture | None:
     if not isinstance(config.data, TextSettings):
         return None
-    return prepare(config.data, config.model.vocab_size, is_pretrained=config.model.pretrained is not None)
+    read = prepare if config.data.sources is None else prepare_mixture
+    return read(config.data, config.model.vocab_size, is_pretrained=config.model.pretrained is not None)

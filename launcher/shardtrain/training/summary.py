@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from shardtrain.config.arrangement import describe
+from shardtrain.data.mixture import Mixture
 from shardtrain.report.records import RunHeader
+from shardtrain.report.sources import source_table
 from shardtrain.run.request import Request
 from shardtrain.training.profiling import peak_flops
 from shardtrain.training.trainer import Trainer
@@ -44,6 +46,9 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         num_samples=loader.num_samples,
         batch_size=loader.batch_size,
         epochs=last_position / loader.num_samples,
+        sources=source_table(request.corpus, loader.epochs_by_source(last_position))
+        if isinstance(request.corpus, Mixture)
+        else (),
     )
 
 

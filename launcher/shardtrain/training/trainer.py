@@ -97,11 +97,15 @@ class Trainer:
     def validate(self, max_samples: int | None) -> dict[str, float]:
         """`val_loss` and each `val_METRIC`, as means over all counted targets, on every rank."""
         assert self.validation_data is not None
+        means = self.validation_data.measure(lambda data: self._evaluate(data, max_samples))
+        return {f"val_{name}": mean for name, mean in means.items()}
+
+    def _evaluate(self, data: Loader, max_samples: int | None) -> dict[str, float]:
         sums = MetricSums(self.mesh.world, self.device)
-        for batch in self.validation_data.evaluation(max_samples):
+        for batch in data.evaluation(max_samples):
             for micro in batch:
                 self.passes.evaluate(micro, sums)
-        return {f"val_{name}": mean for name, mean in ({"loss": math.nan} | sums.means()).items()}
+        return {"loss": math.nan} | sums.means()
 
     def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
         return {

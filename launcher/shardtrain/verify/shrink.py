@@ -71,7 +71,8 @@ def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterat
         trainer.batch_size, trainer.micro_batch_size = batch_size, 1
         yield f"trainer.batch_size={batch_size} trainer.micro_batch_size=1"
     # A shorter sample could lose a record's whole completion.
-    if not fits() and data.prompt_field is None and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.seq_len:
+    has_prompts = any(part.prompt_field for part in (data, *data.parts().values()))
+    if not fits() and not has_prompts and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.seq_len:
         data.seq_len = seq_len
         yield f"data.seq_len={seq_len}"
     for smaller, change in config.model.smaller(max(sizes.pp * sizes.virtual_stages, 2)):
