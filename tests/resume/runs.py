@@ -11,7 +11,7 @@ import numpy as np
 
 from shardtrain.cli.main import main
 
-TIMES = ("step_seconds", "tokens_per_second")
+TIMES = ("step_seconds", "tokens_per_second", "samples_per_second")
 # 17 training samples in batches of 4: no step but the 17th ends with an epoch.
 SMALL = (
     "data.path=tokens.npy data.seq_len=8 trainer.batch_size=4 trainer.device=cpu trainer.steps=6 "

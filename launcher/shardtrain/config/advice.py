@@ -49,4 +49,6 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
     idle = {key: reason for applies, reason, keys in cases if applies for key in keys}
     if isinstance(data, TextSettings):
         idle |= {f"data.{key}": reason for key, reason in unused_keys(data).items()}
+    elif data.val_dataset is not None:
+        idle["data.val_fraction"] = "data.val_dataset gives the validation data"
     return idle

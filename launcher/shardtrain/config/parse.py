@@ -135,7 +135,11 @@ def _user_target(group: str, values: Mapping[str, Any], folder: str | None) -> t
 def _data(values: Mapping[str, Any], folder: str, modules: str, check: bool) -> text.TextSettings | UserData:
     if "_target_" in values:
         target, arguments = _user_target("data", values, modules if check else None)
-        ours = {key: arguments.pop(key) for key in ("val_fraction", "shuffle") if key in arguments}
+        ours = {
+            key: arguments.pop(key)
+            for key in ("val_fraction", "shuffle", "workers", "val_dataset")
+            if key in arguments
+        }
         dataset = _typed(UserData, {"_target_": target, "arguments": arguments, **ours}, "data.")
         dataset.check()
         return dataset

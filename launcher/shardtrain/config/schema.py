@@ -195,13 +195,18 @@ class Settings:
 class UserData(UserTarget):
     val_fraction: float = 0.1
     shuffle: bool = True
+    workers: int | None = None
+    val_dataset: Any = None
+    """The arguments that differ for validation, or another `_target_` with its own."""
     seq_len: ClassVar[None] = None
     """Its samples need not be sequences."""
 
     def validates(self) -> bool:
-        return self.val_fraction > 0
+        return self.val_fraction > 0 or self.val_dataset is not None
 
     def check(self) -> None:
+        _at_least(0, "data", workers=self.workers)
+        check_at_most(256, "data", workers=self.workers)
         if not 0 <= self.val_fraction < 1:
             raise Refusal(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
 

@@ -1,22 +1,20 @@
 """Batches as a function of the position in the run's stream of samples, and of nothing else."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from copy import copy
+from itertools import count
 from statistics import fmean
 from typing import Any
-
-import torch
-from torch.utils.data import IterableDataset, default_collate
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import MicroBatch
 from shardtrain.core.documents import Documents
-from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.seeds import derive_seed, seed_everything
+from shardtrain.core.seeds import derive_seed
 from shardtrain.data.batching import Batching
 from shardtrain.data.mixed_samples import MixedOrder, MixedSamples
 from shardtrain.data.order import EpochOrder
 from shardtrain.data.samples import TextSamples
+from shardtrain.data.user_samples import Draw, UserSamples, UserStream
 from shardtrain.objectives.base import Objective
 
 
@@ -37,40 +35,50 @@ class Loader:
     ) -> None:
         if batch_size % (data.size * micro_batch_size):
             raise ValueError(f"batch_size={batch_size} is not a multiple of {data.size} × {micro_batch_size}")
-        self._name = f"data._target_: {type(dataset).__name__}"
-        indexed = isinstance(dataset, TextSamples) or hasattr(dataset, "__getitem__")
-        if isinstance(dataset, IterableDataset) or not indexed or not hasattr(dataset, "__len__"):
-            raise Refusal(f"{self._name} is not a map-style dataset. Give it __len__ and __getitem__.")
+        if not isinstance(dataset, TextSamples | UserSamples):
+            dataset = UserSamples(dataset)
         self.num_samples = len(dataset)
-        if not self.num_samples:
-            raise Refusal(f"{self._name} has no samples. Check the arguments that it is given.")
-        self._dataset, self._seed = dataset, seed
+        """In an epoch. It is 0 for a stream of unknown length."""
+        self.dataset: Any = dataset
+        self._seed = seed
         self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
         self._objective, self._data, self.batching = objective, data, batching or Batching()
         self.isolated = isinstance(dataset, TextSamples) and dataset.isolated
-        self.index: Callable[[int], int] = (
-            MixedOrder(dataset, seed, shuffle)
-            if isinstance(dataset, MixedSamples)
-            else EpochOrder(self.num_samples, seed, shuffle)
-        )
+        self.index = _order_of(dataset, seed, shuffle)
         """Which of the dataset's samples comes at a place in the stream."""
 
     def batch(self, position: int) -> list[MicroBatch]:
         """This rank's micro-batches of the stream's samples [position, position + batch_size)."""
+        self._foresee(
+            (range(at, at + self.batch_size) for at in count(position, self.batch_size)), self.index, "train"
+        )
         return self._micro_batches(range(position, position + self.batch_size), self.index, "train")
+
+    def epochs(self, position: int) -> float:
+        """The passes over the data by this place in the stream, or 0 if its length is not known."""
+        return position / self.num_samples if self.num_samples else 0.0
 
     def evaluation(self, max_samples: int | None = None) -> Iterator[list[MicroBatch]]:
         """Each sample once, or `max_samples` of them evenly spaced. All ranks get as many micro-batches."""
-        count = self.num_samples if max_samples is None else min(max_samples, self.num_samples)
-        for position in range(0, count, self.batch_size):
-            numbers = range(position, min(position + self.batch_size, count))
-            yield self._micro_batches(numbers, lambda n: n * self.num_samples // count, "evaluation")
+        total = self.num_samples if max_samples is None else min(max_samples, self.num_samples)
+
+        def batches_from(first: int) -> Iterator[range]:
+            return (
+                range(at, min(at + self.batch_size, total)) for at in range(first, total, self.batch_size)
+            )
+
+        def index_of(number: int) -> int:
+            return number * self.num_samples // total
+
+        for numbers in batches_from(0):
+            self._foresee(batches_from(numbers.start), index_of, "evaluation")
+            yield self._micro_batches(numbers, index_of, "evaluation")
 
     def extremes(self) -> tuple[MicroBatch, MicroBatch] | None:
         """The longest micro-batch that there can be and a short one, both all padding, if lengths vary."""
         if self.batching.form == "padded":
             return None
-        longest = self._dataset.seq_len * (self._micro_batch_size if self.batching.form == "joined" else 1)
+        longest = self.dataset.seq_len * (self._micro_batch_size if self.batching.form == "joined" else 1)
         lengths = longest, min(longest, 2 * self.batching.multiple)
         long, short = (self._micro_batch([], 0, "evaluation", length) for length in lengths)
         return long, short
@@ -79,7 +87,7 @@ class Loader:
         """The fewest samples from the start of the stream that have this many targets. It needs text."""
         if isinstance(self.index, MixedOrder):
             return self.index.samples_holding(num_targets)
-        counts = self._dataset.target_counts()
+        counts = self.dataset.target_counts()
         if (most := int(counts.max())) == counts.min():
             return -(-num_targets // most)
         epochs, missing = divmod(num_targets - 1, int(counts.sum()))
@@ -91,39 +99,52 @@ class Loader:
 
     def epochs_by_source(self, position: int) -> dict[str, float]:
         """How often the stream has gone through each of a mixture's sources by this place."""
-        mixed = self._dataset
+        mixed = self.dataset
         return {name: float(position * mixed.shares[name] / len(part)) for name, part in mixed.parts.items()}
 
     def measure(self, means_of: Callable[["Loader"], dict[str, float]]) -> dict[str, float]:
         """`means_of` this data. A mixture has each source's as NAME/SOURCE, and their mean by share."""
-        if not isinstance(self._dataset, MixedSamples):
+        if not isinstance(self.dataset, MixedSamples):
             return means_of(self)
         by_name: dict[str, dict[str, float]] = {}
-        for source, part in self._dataset.parts.items():
+        for source, part in self.dataset.parts.items():
             alone = copy(self)
-            alone._dataset, alone.num_samples = part, len(part)
+            alone.dataset, alone.num_samples = part, len(part)
             for name, mean in means_of(alone).items():
                 by_name.setdefault(name, {})[source] = mean
-        overall, shares = {}, self._dataset.shares
+        overall, shares = {}, self.dataset.shares
         for name, means in by_name.items():
             # If only sources of no weight validate, they count alike.
             weights = {s: float(shares[s]) for s in means if shares[s]} or dict.fromkeys(means, 1.0)
             overall[name] = fmean([means[source] for source in weights], list(weights.values()))
         return overall | {f"{n}/{source}": m for n, means in by_name.items() for source, m in means.items()}
 
+    def _foresee(self, batches: Iterator[range], index_of: Callable[[int], int], stream: str) -> None:
+        if isinstance(self.dataset, UserSamples):
+            draws = (
+                Draw(tuple(map(index_of, own)), self._seed, stream, start)
+                for numbers in batches
+                for start, own in self._turns(numbers)
+            )
+            self.dataset.foresee(draws, self.batch_size // (self._data.size * self._micro_batch_size))
+
+    def _turns(self, numbers: range) -> Iterator[tuple[int, range]]:
+        """Ranks take micro-batches in turn, so that a short last batch is shared among them."""
+        size, ranks = self._micro_batch_size, self._data
+        for at in range(ranks.rank * size, self.batch_size, ranks.size * size):
+            yield numbers.start + at, numbers[at : at + size]
+
     def _micro_batches(self, numbers: range, index_of: Callable[[int], int], stream: str) -> list[MicroBatch]:
         size, ranks = self._micro_batch_size, self._data
         if self.batching.form == "padded":
-            # Ranks take micro-batches in turn, so that a short last batch is shared among them.
             return [
-                self._micro_batch(list(map(index_of, numbers[at : at + size])), numbers.start + at, stream)
-                for at in range(ranks.rank * size, self.batch_size, ranks.size * size)
+                self._micro_batch(list(map(index_of, own)), at, stream) for at, own in self._turns(numbers)
             ]
         indices = list(map(index_of, numbers))
-        lengths = list(map(self._dataset.length, indices))
+        lengths = list(map(self.dataset.length, indices))
         most_passes, multiple = self.batch_size // (ranks.size * size), self.batching.multiple
         batch = []
-        for group in self.batching.deal(lengths, ranks.size, most_passes, size * self._dataset.seq_len)[
+        for group in self.batching.deal(lengths, ranks.size, most_passes, size * self.dataset.seq_len)[
             ranks.rank
         ]:
             own = [lengths[place] for place in group] or [1]
@@ -133,48 +154,28 @@ class Loader:
         return batch
 
     def _micro_batch(self, indices: list[int], start: int, stream: str, length: int = 0) -> MicroBatch:
-        if isinstance(self._dataset, TextSamples):
+        if isinstance(self.dataset, TextSamples):
             if self.batching.form == "joined":
-                size, batch = 1, self._dataset.joined(indices, length)
+                size, batch = 1, self.dataset.joined(indices, length)
             else:
                 size = self._micro_batch_size
-                batch = self._dataset.rows(indices, size, length)
+                batch = self.dataset.rows(indices, size, length)
             if self.batching.marks_documents:
                 batch["documents"] = Documents.of(batch["token_positions"])
         else:
-            # A rank with nothing left runs a stand-in of no weight, to take part in the collectives.
-            samples = [self._sample(index, stream, start + n) for n, index in enumerate(indices or [0])]
-            size, batch = len(samples), self._collate(samples, indices)
+            size, batch = (
+                len(indices) or 1,
+                self.dataset.take(Draw(tuple(indices), self._seed, stream, start)),
+            )
         seeds = [derive_seed(self._seed, stream, "objective", start + row) for row in range(size)]
         batch = self._objective.prepare(batch, seeds)
-        count = self._objective.count(batch) if indices else 0
-        return MicroBatch(batch, len(indices) if count is None else int(count), start)
+        counted = self._objective.count(batch) if indices else 0
+        return MicroBatch(batch, len(indices) if counted is None else int(counted), start)
 
-    def _sample(self, index: int, stream: str, number: int) -> dict[str, Any]:
-        seed_everything(derive_seed(self._seed, stream, "sample", number), torch.device("cpu"))
-        sample = self._dataset[index]
-        if not isinstance(sample, Mapping):
-            raise ShardtrainError(
-                f"{self._name}[{index}] is a {type(sample).__name__}, not a dict. "
-                "Return a dict whose keys are the arguments of the model's forward."
-            )
-        return dict(sample)
 
-    def _collate(self, samples: list[dict[str, Any]], indices: list[int]) -> dict[str, Any]:
-        inputs = {}
-        for key in dict.fromkeys(key for sample in samples for key in sample):
-            try:
-                inputs[key] = default_collate([sample[key] for sample in samples])
-            except (RuntimeError, TypeError, KeyError, ValueError) as error:
-                cause = f"one lacks {error}" if isinstance(error, KeyError) else error
-                raise ShardtrainError(
-                    f"{self._name}: {key!r} of samples {indices[:8]} cannot be batched ({cause}). "
-                    "Give every sample the same keys, and pad tensors to one shape."
-                ) from error
-        counts = inputs.get("num_targets", torch.zeros(()))
-        if not torch.is_tensor(counts) or bool(((counts < 0) | (counts != counts.long())).any()):
-            raise ShardtrainError(
-                f"{self._name}: num_targets of samples {indices[:8]} is {counts}. "
-                "Make it each sample's number of targets: a whole number, 0 or more."
-            )
-        return inputs
+def _order_of(dataset: TextSamples | UserSamples, seed: int, shuffle: bool) -> Callable[[int], int]:
+    if isinstance(dataset, MixedSamples):
+        return MixedOrder(dataset, seed, shuffle)
+    if isinstance(dataset, UserStream):
+        return lambda number: number
+    return EpochOrder(len(dataset), seed, shuffle)

@@ -12,7 +12,7 @@ from shardtrain.objectives.base import Metrics
 
 # The columns that metrics.jsonl and the loggers have already. A metric of such a name gets a prefix.
 _TAKEN = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
-_TAKEN |= {"tokens_per_second", "mfu", "perplexity", "epoch"}
+_TAKEN |= {"tokens_per_second", "samples_per_second", "mfu", "perplexity", "epoch"}
 
 
 class MetricSums:

@@ -133,13 +133,16 @@ class Display:
         recent = self._recent()
         last, seconds = recent[-1], sum(record.step_seconds for record in recent)
         speed = sum(record.tokens for record in recent) / seconds if seconds else 0.0
+        samples = len(recent) * self._header.batch_size / (seconds or math.inf)
         figures = [
             *_shown(last.own_metrics),
-            ("epoch", f"{last.epoch:,.2f}"),
+            *([("epoch", f"{last.epoch:,.2f}")] if last.epoch or not self._header.counts_samples else []),
             ("lr", f"{last.lr:.2e}"),
             ("grad norm", f"{last.grad_norm:.4g}"),
             ("zeros", text.count(last.grad_zeros)),
-            ("tokens/s", text.count(speed)),
+            ("samples/s", text.count(samples))
+            if self._header.counts_samples
+            else ("tokens/s", text.count(speed)),
             ("step time", text.duration(seconds / len(recent))),
         ]
         if (utilisation := self._header.utilisation(speed)) is not None:

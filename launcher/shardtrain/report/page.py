@@ -17,6 +17,7 @@ _CHARTS = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
+    "samples_per_second": "Samples per second",
     "loss_scale": "Loss scale",
 }
 _STYLE = """
@@ -84,6 +85,8 @@ def write_run_page(run_dir: Path) -> Path:
         losses.insert(0, Series("validation", COLOURS[1], curves["val_loss"]))
     if all(scale == 1 for _, scale in curves["loss_scale"]):
         curves["loss_scale"] = []
+    if curves["samples_per_second"]:
+        curves["tokens_per_second"] = []
     legend = " &ensp; ".join(f"{swatch(one.colour)} {one.label}" for one in reversed(losses))
     figures = (chart(title, [Series(title, COLOURS[0], curves[name])]) for name, title in _CHARTS.items())
     sections = [

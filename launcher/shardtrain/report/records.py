@@ -29,6 +29,8 @@ class RunHeader:
     """How many will have passed at the last step."""
     trained_by_lora: int | None = None
     """How many of the parameters are trained, if LoRA freezes the rest."""
+    counts_samples: bool = False
+    """Whether speed is in samples, because the data need not be tokens."""
     sources: Sequence[str] = ()
     """The lines of a mixture's table."""
 

@@ -1,5 +1,6 @@
 """Sends each step's figures to metrics.jsonl, the display and the loggers."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -41,6 +42,8 @@ class Reporter:
 
     def step(self, record: StepRecord) -> None:
         metrics = record.metrics()
+        if self._header.counts_samples:
+            metrics["samples_per_second"] = self._header.batch_size / (record.step_seconds or math.inf)
         self._append(metrics)
         self._display.step(record)
         # A chart has one point for each step, so the loggers get only the attempt that counted.

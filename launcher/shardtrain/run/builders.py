@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Subset
 
 from shardtrain import lora
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import Config, LoRA, UserData
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.core.seeds import derive_seed, seed_everything
+from shardtrain.core.seeds import seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
 from shardtrain.data.mixed_samples import mixed_datasets
 from shardtrain.data.mixture import Mixture
@@ -24,6 +23,7 @@ from shardtrain.objectives.base import Objective
 from shardtrain.optim.groups import embeddings_and_head, parameter_groups
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run.request import Request
+from shardtrain.run.user_data import user_datasets
 
 _HOST = torch.device("cpu")
 
@@ -106,18 +106,7 @@ def build_datasets(request: Request) -> tuple[Any, Any | None]:
         if isinstance(request.corpus, Mixture):
             return mixed_datasets(request.corpus)
         return text_datasets(request.corpus, data)
-    seed_everything(derive_seed(request.config.seed, "dataset"), _HOST)
-    dataset = instantiate("data", data)
-    if not data.val_fraction or not hasattr(dataset, "__len__"):
-        return dataset, None
-    size = len(dataset)
-    boundary = size - round(size * data.val_fraction)
-    if not 0 < boundary < size:
-        raise Refusal(
-            f"data.val_fraction={data.val_fraction} of {size} samples leaves none for training or none for "
-            "validation. Change it, or turn validation off with data.val_fraction=0."
-        )
-    return Subset(dataset, range(boundary)), Subset(dataset, range(boundary, size))
+    return user_datasets(request.config, data)
 
 
 def _zeros(layout: Layout) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ from shardtrain.run import folder as run_folder
 from shardtrain.run.loaders import build_loaders
 from shardtrain.run.original import keep_original
 from shardtrain.run.request import Request
+from shardtrain.run.user_data import workers_for
 from shardtrain.training.checkpointing import starting_point
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
@@ -80,48 +81,57 @@ def build_trainer(
     )
     kernels = _select_kernels(request, device)
 
-    with activity("Building the model"):
-        plain, weights = builders.build_model(request)
-        objective = builders.build_objective(config, request.working_folder)
-        warn_if_short(request, plain, mesh.world, device)
-        training_data, validation_data = build_loaders(request, plain, objective, mesh.data)
-        groups = builders.build_groups(config, plain)
-        plan = request.model.plan(plain, sizes.tp, sizes.pp)
-        if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
-            check_split(*tiny, mesh, sequence=parallel.sequence)
-        base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
-        model = parallelize(
-            plain,
-            plan,
-            weights,
-            mesh,
-            device,
-            sequence=parallel.sequence,
-            virtual_stages=sizes.virtual_stages,
-            recompute=config.trainer.recompute,
-            compiled=config.trainer.compile,
-            defers_weight_gradients=sizes.pp > 1 and parallel.schedule == "zero_bubble",
-            fuses_head_on=device.type if builders.fuses_head(config, objective) else None,
-        )
-        # This allocates the shards, and fills them with the first weights.
-        optimizer = _sharded_optimizer(request, model, groups)
-    heartbeat()
+    with ExitStack() as stack:
+        with activity("Building the model"):
+            plain, weights = builders.build_model(request)
+            objective = builders.build_objective(config, request.working_folder)
+            warn_if_short(request, plain, mesh.world, device)
+            training_data, validation_data = build_loaders(request, plain, objective, mesh.data)
+            # Before the shards exist, since a forked process keeps a copy of each page that the rank changes.
+            stack.enter_context(workers_for(config, training_data, validation_data))
+            groups = builders.build_groups(config, plain)
+            plan = request.model.plan(plain, sizes.tp, sizes.pp)
+            if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
+                check_split(*tiny, mesh, sequence=parallel.sequence)
+            base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
+            model = parallelize(
+                plain,
+                plan,
+                weights,
+                mesh,
+                device,
+                sequence=parallel.sequence,
+                virtual_stages=sizes.virtual_stages,
+                recompute=config.trainer.recompute,
+                compiled=config.trainer.compile,
+                defers_weight_gradients=sizes.pp > 1 and parallel.schedule == "zero_bubble",
+                fuses_head_on=device.type if builders.fuses_head(config, objective) else None,
+            )
+            # This allocates the shards, and fills them with the first weights.
+            optimizer = _sharded_optimizer(request, model, groups)
+        heartbeat()
 
-    with faster_cpu_kernels(optimizer.store.policy.dtype, device):
-        yield Trainer(
-            model,
-            optimizer,
-            partial(builders.build_learning_rate, config, optimizer.unwrap()),
-            Length.of(config.trainer, training_data),
-            ForwardBackward(
-                model, objective, optimizer, parallel.schedule, config.seed, heartbeat, training_data.extremes
-            ),
-            Prefetcher(training_data, mesh, stop_signal),
-            validation_data,
-            type(plain).__name__,
-            kernels,
-            base=base,
-        )
+        with faster_cpu_kernels(optimizer.store.policy.dtype, device):
+            yield Trainer(
+                model,
+                optimizer,
+                partial(builders.build_learning_rate, config, optimizer.unwrap()),
+                Length.of(config.trainer, training_data),
+                ForwardBackward(
+                    model,
+                    objective,
+                    optimizer,
+                    parallel.schedule,
+                    config.seed,
+                    heartbeat,
+                    training_data.extremes,
+                ),
+                Prefetcher(training_data, mesh, stop_signal),
+                validation_data,
+                type(plain).__name__,
+                kernels,
+                base=base,
+            )
 
 
 def _select_kernels(request: Request, device: torch.device) -> list[str]:

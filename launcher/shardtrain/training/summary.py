@@ -45,7 +45,8 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         peak_flops=peak and peak * trainer.mesh.world.size,
         num_samples=loader.num_samples,
         batch_size=loader.batch_size,
-        epochs=last_position / loader.num_samples,
+        epochs=loader.epochs(last_position),
+        counts_samples=seq_len is None,
         sources=source_table(request.corpus, loader.epochs_by_source(last_position))
         if isinstance(request.corpus, Mixture)
         else (),

@@ -91,7 +91,7 @@ class Trainer:
         if not num_targets:
             outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
-        seconds, epoch = time.perf_counter() - started, self.position / self.batches.loader.num_samples
+        seconds, epoch = time.perf_counter() - started, self.batches.loader.epochs(self.position)
         return StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics, epoch), outcome
 
     def validate(self, max_samples: int | None) -> dict[str, float]:
