@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora.adapters import save_adapter
 from pretrained.tiny import fine_tuning
@@ -112,16 +112,22 @@ def test_torchs_own_transformer_uses_its_adapters_in_validation_too():
         torch.testing.assert_close(block.train()(x), block.eval()(x))
 
 
+class Products(TorchDispatchMode):
+    flops = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.flops += 2 * args[-2].numel() * args[-1].size(1)
+        return func(*args, **(kwargs or {}))
+
+
 def test_frozen_weights_are_held_once_and_have_no_gradient_product(case):
     def measured(*overrides):
         with build_trainer(request(case("llama"), *overrides), torch.device("cpu")) as trainer:
-            counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: in_place_flops})
-            with counter:
+            trainer.attempt()  # The first step also rehearses a forward pass.
+            with Products() as products:
                 trainer.attempt()
-            return trainer.model.shapes, trainer.optimizer.memory_usage().by_kind, counter.get_total_flops()
-
-    def in_place_flops(into, left, right, **_):
-        return 2 * left[0] * left[1] * right[1]
+            return trainer.model.shapes, trainer.optimizer.memory_usage().by_kind, products.flops
 
     shapes, held, _ = measured("lora.rank=2", "trainer.precision=bf16", "optimizer.momentum=0.9")
     sizes = {name: torch.Size(shape).numel() for name, shape in shapes.items()}

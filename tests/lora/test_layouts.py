@@ -1,11 +1,13 @@
 """Under every layout, LoRA gives the losses and gradient norms of peft in one process."""
 
 import random
+from copy import copy
 from itertools import product
 
 import pytest
 
-from lora.adapters import MODELS, check_layouts
+from lora.adapters import MODELS, check_layouts, save_adapter, train_with_peft
+from pretrained.tiny import fine_tuning
 
 TP, PP = "parallel.tp=2", "parallel.pp=2 trainer.micro_batch_size=1"
 
@@ -23,6 +25,17 @@ def test_each_kind_of_parallelism(case, tmp_path):
         ("conv1d", f"{TP} parallel.sequence=true"),
     ]
     check_layouts([(case(name), layout) for name, layout in layouts], tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_on_the_head_is_not_lost_in_the_fused_loss(case, tmp_path):
+    llama = copy(case("llama"))
+    model = save_adapter(llama.base, tmp_path, target_modules=["lm_head", "v_proj"])
+    # peft stores an adapted head's own weight too, unless it is told not to.
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    llama.curve = train_with_peft(model, llama.text)
+    llama.overrides = [*fine_tuning(llama.base, llama.text), f"lora.init_from={tmp_path}"]
+    check_layouts([(llama, TP)], tmp_path)
 
 
 def random_layout(rng, dp, tp, pp):

@@ -92,4 +92,10 @@ def test_automatic_precision_is_bf16(gpu):
 
 @wide
 def test_lora(gpu, cpu):
-    check(gpu, cpu, f"{DP} parallel.zero=3 trainer.offload=cpu", "bf16", "lora.rank=4")
+    check(
+        gpu,
+        cpu,
+        f"{DP} parallel.zero=3 trainer.offload=cpu",
+        "bf16",
+        "lora.rank=4 param_groups=[{match:embed.*,frozen:false}]",
+    )
