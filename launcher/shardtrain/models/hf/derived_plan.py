@@ -70,7 +70,7 @@ def _keeps_all_logits(tiny: TinyCopy) -> bool:
 
 def _stack_of_layers(tiny: TinyCopy) -> str:
     """The name of the list, among those whose members ran, that has the most weights."""
-    sizes = {
+    sizes: dict[str, int] = {
         name: sum(parameter.numel() for parameter in module.parameters())
         for name, module in tiny.model.named_modules()
         if isinstance(module, nn.ModuleList) and f"{name}.0" in tiny.calls
