@@ -87,6 +87,7 @@ def compare(folder, tokens, layout, expected):
         request = request_with(folder, tokens, layout)
         with build_trainer(request, torch.device("cpu")) as trainer:
             record = trainer.attempt()[0]
+            assert request.model.flops_per_token(trainer.model.num_multiplied, SEQ_LEN) > 0
             split = _kinds_of_split(request.model, request.arrangement.tp)
             shards = [(shard.layout, shard.master) for shard in trainer.optimizer.store.shards.values()]
             faults = [] if abs(record.loss - loss) <= 1e-5 * loss else [f"loss {record.loss} for {loss}"]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardtrain.core.parameters import repeated_blocks
-from shardtrain.models.hf.model import build
+from shardtrain.models.hf.model import build, setting
 
 _CHOSEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _WITHOUT_SCORES = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
@@ -23,18 +23,18 @@ def flops_per_token(model: Any, seq_len: int) -> float:
     Only the experts that a token visits count, and only the positions within a layer's sliding window.
     """
     text, decoder = model.config.get_text_config(), model.get_decoder()
-    chosen = next((count for key in _CHOSEN if type(count := getattr(text, key, None)) is int), None)
+    chosen = next((count for key in _CHOSEN if type(count := setting(text, key)) is int), None)
     head = model.get_output_embeddings()
     weights = sum(
         _multiplied(module, chosen) for module in dict.fromkeys([*decoder.modules(), *filter(None, [head])])
     )
-    heads = getattr(text, "num_attention_heads", None)
+    heads = setting(text, "num_attention_heads")
     if type(heads) is not int or not heads:
         return 6 * weights
-    head_width = vars(text).get("head_dim") or text.hidden_size // heads
-    widths = getattr(text, "qk_head_dim", head_width) + getattr(text, "v_head_dim", head_width)
-    window = min(getattr(text, "sliding_window", None) or seq_len, seq_len)
-    kinds = getattr(text, "layer_types", None) or ["sliding"] * len(list(repeated_blocks(decoder)))
+    head_width = vars(text).get("head_dim") or (setting(text, "hidden_size") or 0) // heads
+    widths = (setting(text, "qk_head_dim") or head_width) + (setting(text, "v_head_dim") or head_width)
+    window = min(setting(text, "sliding_window") or seq_len, seq_len)
+    kinds = setting(text, "layer_types") or ["sliding"] * len(list(repeated_blocks(decoder)))
     positions = sum(window if "sliding" in kind else seq_len for kind in kinds if kind not in _WITHOUT_SCORES)
     return 6 * weights + 6 * int(heads * widths * positions)
 

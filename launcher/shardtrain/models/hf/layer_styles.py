@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardtrain.core.batch import hidden_output
 from shardtrain.core.plan import Style
+from shardtrain.models.hf.model import setting
 from shardtrain.models.hf.tiny_copy import Call, TinyCopy
 
 log = logging.getLogger(__name__)
@@ -157,7 +158,7 @@ class _Unit:
                 yield {"": Style("experts", weights=weights | {row: (inputs, Style("row"))})}
 
     def _count(self, keys: tuple[str, ...]) -> int | None:
-        found = (getattr(holder, key, None) for holder in (self._module, self._config) for key in keys)
+        found = (setting(holder, key) for holder in (self._module, self._config) for key in keys)
         return next((count for count in found if type(count) is int and count > 0), None)
 
     @torch.no_grad()

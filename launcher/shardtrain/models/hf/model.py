@@ -50,6 +50,11 @@ def build(config: str, dropout: float) -> nn.Module:
     return model
 
 
+def setting(config: Any, key: str) -> Any:
+    """None if the config lacks it. Where it varies by layer, transformers raises and this does not."""
+    return vars(config)[key] if key in vars(config) else getattr(config, key, None)
+
+
 def is_foreign(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import rebind, repeated_blocks
 from shardtrain.models.hf import shrinking
-from shardtrain.models.hf.model import build, quiet_transformers
+from shardtrain.models.hf.model import build, quiet_transformers, setting
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def complete_settings(config: str, model: Any) -> shrinking.Values:
 def usable_factors(model: Any) -> list[int]:
     """By how much the model's widths may be divided, the most first."""
     text = model.config.get_text_config()
-    width, heads = getattr(text, "hidden_size", None), getattr(text, "num_attention_heads", None)
+    width, heads = setting(text, "hidden_size"), setting(text, "num_attention_heads")
     head = vars(text).get("head_dim") or (width // heads if width and type(heads) is int and heads else 128)
     return [f for f in _FACTORS if f == 1 or (head % (2 * f) == 0 and head // f >= _SMALLEST_HEAD)]
 
