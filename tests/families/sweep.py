@@ -88,7 +88,7 @@ def write_rows(rows, version):
 
     verdicts = [v for v in ("exact", "refused", "untested", "wrong") if any(v in r for r in rows.values())]
     lines = [
-        f"\n\nOf the {len(rows)} causal types in transformers {version}:\n",
+        f"\n\nOf {len(rows)} causal types in transformers {version}:\n",
         line("", *LAYOUTS),
         "|---" * (len(LAYOUTS) + 1) + "|",
         *(line(verdict, *counts(verdict)) for verdict in verdicts),
