@@ -84,6 +84,7 @@ def stand_in_for(override):
     value = value.strip("'\"")
     if key.endswith(".pretrained"):
         write(f"{value}/config.json", json.dumps(LLAMA))
+        write(f"{value}/tokenizer.json", "{}")
     elif key.endswith("._target_") and not value.startswith(("torch.", "shardtrain.")):
         write(f"{value.partition('.')[0]}.py", "")
     elif key.startswith("data."):

@@ -24,7 +24,11 @@ def load(recipe, *overrides):
 @pytest.mark.parametrize("recipe", names(shipped("recipes") / "recipe"))
 def test_any_optimizer_and_schedule_go_on_top(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    needed = [f"model.pretrained={tmp_path}"] * (recipe in ("finetune", "chat"))
+    needed = [f"model.pretrained={tmp_path}"] * (recipe in ("finetune", "chat", "lora", "classify", "mlm"))
+    (tmp_path / "a.csv").write_text("text,label\n")
+    needed += [f"data.path={tmp_path / 'a.csv'}", "data.tokenizer=owner/name"] * (
+        recipe in ("classify", "mlm")
+    )
     own = load(recipe, *needed)
     arrange(own, 0)
     optimizers, schedules = (names(shipped("conf") / group) for group in ("optimizer", "lr_schedule"))

@@ -11,6 +11,7 @@ from shardtrain.config.schema import TrainerSettings
 from shardtrain.core.errors import Refusal
 from shardtrain.data.arrays import Joined
 from shardtrain.data.corpus import Corpus, Tokenizer
+from shardtrain.data.labelled import shown_records
 from shardtrain.data.mixture import Mixture
 from shardtrain.data.settings import TextSettings
 from shardtrain.report import screen, text
@@ -41,6 +42,9 @@ def main(arguments: list[str]) -> int:
         for part in corpus.parts if flags.show else ():
             screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)
             _show(part.corpus, config.data.seq_len, flags.show)
+    elif flags.show and config.data.label_field is not None:
+        for line in shown_records(corpus, flags.show):
+            screen.print_line(text.inert(line), sys.stdout)
     elif flags.show:
         _show(corpus, config.data.seq_len, flags.show)
     return 0

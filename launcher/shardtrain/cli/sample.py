@@ -29,6 +29,11 @@ def main(arguments: list[str]) -> int:
     data = run.config.data
     if not isinstance(data, TextSettings):
         raise Refusal(f"{flags.run} was trained with data=custom, so it has no text to sample.")
+    if (head := run.config.model.head) not in (None, "causal_lm"):
+        raise Refusal(
+            f"{flags.run} was trained with objective={head}, so it writes no text. "
+            "Score it with `shardtrain eval`, or export it for transformers.pipeline."
+        )
     if (name := tokenizer_name(run)) is None:
         raise Refusal(
             f"{flags.run} has no tokenizer, so its tokens cannot become text. "

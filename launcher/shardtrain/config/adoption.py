@@ -12,7 +12,8 @@ from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf import hub, peft_format
 from shardtrain.models.hf.architectures import has_only_settings, model_settings
-from shardtrain.models.specs import MODELS
+from shardtrain.models.specs import MODELS, WITH_HEAD
+from shardtrain.objectives.settings import head_for, settle_objective
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(name := str(name))))
     name = path if os.path.exists(path) else name
     config = hub.read_config(name)
-    model = model_settings(name, config) | {"dropout": before.get("dropout", 0.0), "pretrained": name}
+    model = _section_for(values, name, config) | {"dropout": before.get("dropout", 0.0), "pretrained": name}
     if given.get("model", config["model_type"]) != config["model_type"]:
         raise Refusal(
             f"model={given['model']} contradicts model.pretrained={name}, which is a {config['model_type']}. "
@@ -53,6 +54,17 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
     values["model"] = model
     if isinstance(data := values.get("data"), dict) and "_target_" not in data:
         _adapt_data(data, model, given)
+
+
+def _section_for(values: dict[str, Any], name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The objective decides which head the model gets."""
+    settle_objective(values)
+    objective, data = (v if isinstance(v := values.get(key), dict) else {} for key in ("objective", "data"))
+    head = head_for(objective.get("_target_"), "_target_" not in data and data.get("label_field"))
+    for target, spec in WITH_HEAD.items():
+        if spec.head == head:
+            return {"_target_": target, **spec.adopted(name, config)}
+    return model_settings(name, config)
 
 
 def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[str, str]) -> None:

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from shardtrain.config.schema import AUTO, Config, Settings, UserData
+from shardtrain.config.tasks import check_task
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.targets import UserTarget
 from shardtrain.data import settings as text
@@ -78,7 +79,9 @@ def parse(
     modules = modules or folder
     settings.trainer.offload_dir = _absolute(settings.trainer.offload_dir, folder)
     chosen = {group: _target(group, values[group], modules) for group in BUILT_IN}
-    return Config(**vars(settings), **chosen, data=_data(values["data"], folder, modules, check_data))
+    config = Config(**vars(settings), **chosen, data=_data(values["data"], folder, modules, check_data))
+    check_task(config)
+    return config
 
 
 def _fast_precision(device: str) -> str:

@@ -62,7 +62,7 @@ def kind_of_records(
             isinstance(value, list) and value and isinstance(value[0], dict) for value in values
         )
         return "conversations" if has_messages else "text"
-    text, *messages = _first_record(files, [settings.text_field, *_USUAL_FIELDS], settings)
+    text, *messages = _first_record(files, [settings.text_fields[0], *_USUAL_FIELDS], settings)
     if all(value is None for value in messages):
         return "text"
     return "conversations" if text is None else "both"

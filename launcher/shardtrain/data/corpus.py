@@ -35,6 +35,8 @@ class Corpus:
     tokenizer_folder: Path | None
     end_of_text: int | None = None
     """The token that ends each document, if there is a tokenizer to say so."""
+    classes: tuple[str, ...] | None = None
+    """Of labelled records, in the order of the head's outputs. A single one names a number to predict."""
 
     @property
     def num_train_tokens(self) -> int:

@@ -111,7 +111,7 @@ class Documents:
     def _fields(self) -> list[Field]:
         prompt, completion = self.settings.prompt_field, self.settings.completion_field
         if prompt is None or completion is None:
-            return [Field(self.settings.text_field, "data.text_field")]
+            return [Field(self.settings.text_fields[0], "data.text_field")]
         others = [Field(name, "data.template") for name in self.settings.template_fields()]
         return [Field(prompt, "data.prompt_field"), Field(completion, "data.completion_field"), *others]
 

@@ -16,6 +16,8 @@ from shardtrain.data.settings import TextSettings
 class TextSamples:
     """With `isolated`, positions start again at each document, and not only at each sample."""
 
+    is_labelled = False
+
     def __init__(self, split: Split, seq_len: int, end_of_text: int | None, isolated: bool = False) -> None:
         self._split, self.seq_len, self._end_of_text, self.isolated = split, seq_len, end_of_text, isolated
         self.has_records = split.starts is not None

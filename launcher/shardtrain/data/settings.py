@@ -68,7 +68,8 @@ class TextSettings:
     """The tail held out when there is no `val_path`. 0 turns validation off."""
     tokenizer: str | None = None
     """bpe, bytes, chars, or a Hugging Face name or folder. Unset: bpe for text, none for token files."""
-    text_field: str = "text"
+    text_field: str | list[str] = "text"
+    """With `label_field`, it may list the two fields of a pair."""
     prompt_field: str | None = None
     completion_field: str | None = None
     template: str = PLAIN_TEMPLATE
@@ -90,6 +91,10 @@ class TextSettings:
     """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
     isolate: bool | None = None
     """Keeps attention within each document. Unset: on for packed records, and off for streams."""
+    label_field: str | None = None
+    """The field with each record's class or number. Unset: `label` for classification."""
+    regression: bool | None = None
+    """Whether the labels are numbers to predict. Unset: they are if some have a fraction."""
     pad: bool | None = None
     """Pads every sample to `seq_len`, for a model that takes only that length."""
     version: int = VERSION
@@ -120,6 +125,10 @@ class TextSettings:
         names = dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(self.template))
         is_used = self.prompt_field is not None and self.version > 1
         return [name for name in names if is_used and name not in (None, "prompt", "completion")]
+
+    @property
+    def text_fields(self) -> list[str]:
+        return self.text_field if isinstance(self.text_field, list) else [self.text_field]
 
     def listing(self, key: str) -> Listing:
         """The files of `path` or of `val_path`."""
@@ -313,6 +322,13 @@ def _check_encoding(encoding: str | None) -> None:
 
 
 def _check_fields(settings: TextSettings) -> None:
+    if not 1 <= len(settings.text_fields) <= (2 if settings.label_field else 1):
+        raise Refusal(
+            f"data.text_field lists {len(settings.text_fields)} fields. Name one, or for "
+            "objective=classification the two of a pair, as in data.text_field=[premise,hypothesis]."
+        )
+    if settings.label_field in settings.text_fields:
+        raise Refusal(f"data.label_field={settings.label_field} is also in data.text_field. Name another.")
     prompt, completion = settings.prompt_field, settings.completion_field
     if (prompt is None) != (completion is None):
         given, missing = ("completion", "prompt") if prompt is None else ("prompt", "completion")
@@ -348,6 +364,7 @@ def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
             "Name one kind in data.path and data.val_path, with a glob such as 'folder/*.bin' if need be."
         )
     key = "prompt_field" if settings.messages_field is None else "messages_field"
+    key = key if settings.label_field is None else "label_field"
     if getattr(settings, key) is not None and (plain := example.get("text") or example.get("tokens")):
         raise Refusal(
             f"data.{key} is set, but {plain} has no fields. "

@@ -29,7 +29,7 @@ class Source:
         self.formats = list(map(self.documents.format_of, self.files))
         if files and settings.version > 1:
             self._check_contents(settings)
-            if set(self.formats) - {"text", "tokens"}:
+            if set(self.formats) - {"text", "tokens"} and settings.label_field is None:
                 self.documents.holds_conversations = self._holds_conversations(settings)
         if len(files) > 1:
             counts = Counter(self.formats).items()

@@ -84,6 +84,10 @@ class Tokenizer:
         """Those that are matched whole before the text is split, such as the special tokens."""
         return {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
 
+    @cached_property
+    def special_ids(self) -> list[int]:
+        return [number for number, token in self._backend.get_added_tokens_decoder().items() if token.special]
+
     def id_of(self, token: str) -> int:
         return int(self._backend.token_to_id(token))
 

@@ -38,7 +38,10 @@ def export(
 ) -> None:
     """With no `dtype`, each tensor has the one that it came with, or else float32."""
     spec, weights, original = run.config.model, TrainedWeights(run, checkpoint), find_original(run)
-    if original is not None and original.formats:
+    if (new_config := spec.new_config(weights.model)) is not None:
+        # With another head, the original's list of tensors no longer describes the model.
+        _write_module(weights.whole_model(), dtype := dtype or _usual_dtype(original), folder)
+    elif original is not None and original.formats:
         _write_weights(run, weights, original, dtype, folder)
     elif translation := spec.translation():
         formats = {}
@@ -54,7 +57,11 @@ def export(
     else:
         (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
         original.copy_files(folder)
-    if dtype is not None and (folder / hub.CONFIG).exists():
+    if new_config is not None:
+        (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
+        named = {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in new_config}
+        _write_json(folder / hub.CONFIG, new_config | named)
+    elif dtype is not None and (folder / hub.CONFIG).exists():
         _set_dtype(folder / hub.CONFIG, dtype)
     if tokenizer is not None:
         _replace_tokenizer(tokenizer, folder)
@@ -65,14 +72,17 @@ def export_adapter(
 ) -> None:
     """Writes the adapter alone, as peft does. That needs none of the base model's weights."""
     spec, settings, names = run.config.model, run.config.lora, saved_names(checkpoint)
-    if others := [name for name in names if not lora.is_adapter(name)]:
+    model, translation = bare_model(spec, run.config.seed, run.working_folder), spec.translation()
+    whole = spec.adapter_modules(model)
+    prefixes = tuple(f"{module}." for module in whole)
+    if others := [name for name in names if not (lora.is_adapter(name) or name.startswith(prefixes))]:
         raise Refusal(
             f"This run also trained {others[0]}, which an adapter does not hold. Export it without --adapter."
         )
-    model, translation = bare_model(spec, run.config.seed, run.working_folder), spec.translation()
     places = translation.parameters(spec.saved_settings()).values() if translation else ()
     config = {
-        "task_type": None if spec.runs_user_code else "CAUSAL_LM",
+        "task_type": spec.peft_task,
+        **({"modules_to_save": whole} if whole else {}),
         "base_model_name_or_path": spec.pretrained,
         "r": settings.rank,
         "lora_alpha": settings.effective_alpha,
@@ -150,6 +160,13 @@ def _is_unchanged(trained: torch.Tensor, before: torch.Tensor) -> bool:
     """A run holds its frozen weights and buffers rounded to the working precision, which is no change."""
     precisions = (torch.float32, torch.bfloat16, torch.float16) if before.is_floating_point() else ()
     return any(torch.equal(before.to(precision).to(trained.dtype), trained) for precision in precisions)
+
+
+def _usual_dtype(original: Original | None) -> str:
+    """That of the original's largest float tensor."""
+    floats = [stored for stored in (original.formats.values() if original else ()) if stored.dtype in FLOATS]
+    largest = max(floats, key=lambda stored: stored.nbytes, default=Format((), "F32"))
+    return str(FLOATS[largest.dtype]).removeprefix("torch.")
 
 
 def _write_module(model: Any, dtype: str, folder: Path) -> None:

@@ -1,15 +1,26 @@
 """The interface between a batch, a model and a loss."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from shardtrain.core.batch import IGNORED, Batch
+from shardtrain.core.batch import IGNORED, TEXT_ENTRIES, Batch
 
 Metrics = Mapping[str, Any]
-"""Each is a sum over the counted targets, or a pair of a sum and a count of its own."""
+"""Each is a sum over the counted targets, a pair of a sum and a count of its own, or Predictions."""
+
+
+class Predictions(NamedTuple):
+    """For metrics that are no mean, such as F1. Validation joins those of all ranks, and then finishes."""
+
+    predicted: torch.Tensor
+    targets: torch.Tensor
+    counted: torch.Tensor
+    """False for the rows that are padding."""
+    finish: Callable[[torch.Tensor, torch.Tensor], Mapping[str, float]]
+    """From all predictions and targets to the metrics. It travels between ranks, so it must pickle."""
 
 
 def _plain_cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -32,6 +43,13 @@ class Objective:
     """`score` returns the cross-entropy of `batch["targets"]` as it is, so the logits need never exist."""
     cross_entropy_kernel: Callable[..., torch.Tensor] = staticmethod(_plain_cross_entropy)
     """The engine replaces it with one that suits the layout."""
+
+    def use_tokenizer(self, load: Callable[[], Any], vocab_size: int | None) -> None:
+        """Called once if the data is text, for an objective that must know some of the tokens."""
+
+    def example(self, size: int, seq_len: int) -> Batch:
+        """A micro-batch as `prepare` takes it, with any values. The planner goes by its shapes."""
+        return {name: torch.zeros(size, seq_len, dtype=torch.int64) for name in TEXT_ENTRIES}
 
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         """Changes a micro-batch on the host. Row n must draw its random numbers from `seeds[n]` alone."""

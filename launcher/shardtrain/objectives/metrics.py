@@ -1,14 +1,16 @@
 """Averages metrics over micro-batches and ranks, with no read of the device of its own."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import describe
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.objectives.base import Metrics
+from shardtrain.objectives.base import Metrics, Predictions
 
 # The columns that metrics.jsonl and the loggers have already. A metric of such a name gets a prefix.
 _TAKEN = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
@@ -22,6 +24,7 @@ class MetricSums:
         self._world, self._device = world, device
         self._names: list[str] = []
         self._sums: dict[str, torch.Tensor] = {}
+        self._predictions: list[tuple[str, Predictions]] = []
 
     def add(self, metrics: Metrics, count: int, loss: torch.Tensor | None = None) -> None:
         """Adds a micro-batch's sums. One with no targets is left out, because its values may be NaN."""
@@ -29,6 +32,11 @@ class MetricSums:
         if loss is not None:
             named["loss"] = loss
         for name, value in named.items() if count else ():
+            if isinstance(value, Predictions):
+                # Only validation gives a loss. A training step has no time to gather predictions.
+                if loss is not None:
+                    self._predictions.append((name, value))
+                continue
             parts = value if isinstance(value, tuple) else (value, count)
             pair = torch.stack([self._number(name, part) for part in parts])
             self._sums[name] = self._sums.get(name, 0) + pair
@@ -41,11 +49,27 @@ class MetricSums:
 
     def means(self, totals: Sequence[float] | None = None) -> dict[str, float]:
         """Starts the sums afresh. `totals` is `packed()` summed over the ranks, if the caller has that."""
+        return self._means(totals) | ({} if totals else self._finished())
+
+    def _finished(self) -> dict[str, float]:
+        mine = []
+        for name, (predicted, targets, counted, finish) in self._predictions:
+            mine.append((name, finish, predicted[counted].tolist(), targets[counted].tolist()))
+        self._predictions, joined = [], dict[str, Any]()
+        for name, finish, *columns in chain(*self._world.all_gather_objects(mine)):
+            joined.setdefault(name, (finish, []))[1].extend(zip(*columns, strict=True))
+        results: dict[str, float] = {}
+        for finish, rows in joined.values():
+            # Sorted, so that not even the rounding depends on which rank had which sample.
+            results |= finish(*(torch.from_numpy(np.array(c)) for c in zip(*sorted(rows), strict=True)))
+        return results
+
+    def _means(self, totals: Sequence[float] | None = None) -> dict[str, float]:
         num_new, *pairs = totals or self._world.all_gather(self.packed()).sum(0).tolist()
         if num_new:
             everyones = self._world.all_gather_objects(list(self._sums))
             self._names = list(dict.fromkeys(name for names in (self._names, *everyones) for name in names))
-            return self.means()
+            return self._means()
         self._sums = {}
         rows = zip(self._names, pairs[::2], pairs[1::2], strict=True)
         return {name: total / count for name, total, count in rows if count}

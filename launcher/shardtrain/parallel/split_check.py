@@ -48,8 +48,10 @@ class _Check:
 
     def __post_init__(self) -> None:
         plain = deepcopy(self.model)
-        self._targets = self.tokens.roll(-1, 1)
-        loss = F.cross_entropy(plain(self.tokens).logits.flatten(0, 1), self._targets.flatten())
+        logits = plain(self.tokens).logits
+        # A classifier has logits for each sample, and a language model for each position.
+        self._targets = self.tokens.roll(-1, 1) if logits.ndim == 3 else self.tokens[:, 0] % logits.size(1)
+        loss = F.cross_entropy(logits.flatten(0, -2), self._targets.flatten())
         loss.backward()
         self._loss = loss.item()
         self._gradients = {name: _gradient(parameter) for name, parameter in plain.named_parameters()}
@@ -75,7 +77,7 @@ class _Check:
         output = (self.tokens,) if by_stage else model(self.tokens)
         for number in range(len(builder.sections) if by_stage else 0):
             output = builder.build(range(number, number + 1))(output, {MODEL_INPUTS: (self.tokens,)})
-        loss = vocabulary.summed_loss(output.logits, self._targets) / self.tokens.numel()  # type: ignore[union-attr]
+        loss = vocabulary.summed_loss(output.logits, self._targets) / self._targets.numel()  # type: ignore[union-attr]
         loss.backward()
 
         found = {}

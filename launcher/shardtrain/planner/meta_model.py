@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema import Config
-from shardtrain.core.batch import MODEL_INPUTS, TEXT_ENTRIES, Batch, as_tuple, call_model, to_device
+from shardtrain.core.batch import MODEL_INPUTS, Batch, as_tuple, call_model, to_device
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.models.hf.model import is_foreign
@@ -142,8 +142,7 @@ class Sketch:
         return isinstance(optimizer, Muon) and len(optimizer.state_layouts(Layout.of(parameter), group)) == 1
 
     def _trace_all(self, how: Pass) -> list[Footprint]:
-        tokens = torch.zeros(how.size, self._seq_len, dtype=torch.int64)
-        example = self._objective.prepare({name: tokens.clone() for name in TEXT_ENTRIES}, range(how.size))
+        example = self._objective.prepare(self._objective.example(how.size, self._seq_len), range(how.size))
         batch = to_device(example, META, self.dtype)
         self._parallel.serve(self._objective)
         args = self._objective.inputs(batch)[0]
@@ -186,12 +185,12 @@ class Sketch:
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
         watching = partial(Watch, self.dtype, self._device, agrees=is_foreign(self._model))
         predicting: AbstractContextManager[None] = nullcontext()
+        self._parallel.direct.sink = receive
         if is_last and (head := self._parallel.head):
             with watching(), torch.no_grad():
                 head.rehearse(lambda: self._objective.score(forward(), batch, how.size))
             head.sink = lambda parameter, gradient: gradient.write(buckets[parameter], add=True)
             predicting = head.predicting(Targets(batch["targets"], None, 1.0))
-        self._parallel.direct.sink = receive
         hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
         self._tally.clear()
         with watching() as watch, predicting:

@@ -1,6 +1,7 @@
 """From a config to plain objects, which know nothing of the layout."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
+from shardtrain.data.labelled_samples import labelled_datasets
 from shardtrain.data.mixed_samples import mixed_datasets
 from shardtrain.data.mixture import Mixture
 from shardtrain.data.samples import text_datasets
+from shardtrain.data.settings import TextSettings
+from shardtrain.data.tokenizer_files import load_tokenizer
 from shardtrain.models.hf import peft_format
 from shardtrain.models.hf.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
@@ -50,7 +54,11 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
 def add_adapters(settings: LoRA, spec: ModelSpec, model: nn.Module) -> None:
     names = spec.layer_names(model)
     layers = lora.target_layers(model, settings.target_list, names, embeddings_and_head(model))
+    whole = spec.trained_whole(model)
+    layers = [layer for layer in layers if f"{layer}.weight" not in whole]
     lora.add_adapters(model, layers, settings.rank, settings.scale, settings.dropout)
+    for name in whole:
+        model.get_parameter(name).requires_grad_(True)
 
 
 def bare_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:
@@ -69,6 +77,10 @@ def build_objective(config: Config, working_folder: str) -> Objective:
         raise Refusal(
             f"objective._target_={config.objective._target_} must be a subclass of shardtrain.Objective "
             "with a score(output, batch, count) method."
+        )
+    if isinstance(config.data, TextSettings):
+        objective.use_tokenizer(
+            partial(load_tokenizer, config.data.tokenizer or "bpe"), config.model.vocab_size
         )
     return objective
 
@@ -105,6 +117,8 @@ def build_datasets(request: Request) -> tuple[Any, Any | None]:
         assert request.corpus is not None
         if isinstance(request.corpus, Mixture):
             return mixed_datasets(request.corpus)
+        if request.corpus.classes:
+            return labelled_datasets(request.corpus, data.seq_len)
         return text_datasets(request.corpus, data)
     return user_datasets(request.config, data)
 

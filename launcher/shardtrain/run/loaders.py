@@ -74,6 +74,8 @@ def build_loaders(
 def _batching(request: Request, data: TextSettings, samples: TextSamples, objective: Objective) -> Batching:
     sizes = request.arrangement
     multiple = sizes.tp if request.config.parallel.sequence else 1
+    if samples.is_labelled and not data.pad:
+        return Batching("trimmed", False, multiple, sizes.pp)
     if samples.has_records and objective.scores_each_token and not request.config.pads_records:
         if request.model.can_isolate():
             return Batching("joined", True, multiple, sizes.pp)

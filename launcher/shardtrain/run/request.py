@@ -6,6 +6,7 @@ from pathlib import Path
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
 from shardtrain.data.corpus import Corpus, prepare
+from shardtrain.data.labelled import prepare_labelled
 from shardtrain.data.mixture import Mixture, prepare_mixture
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.specs.base import ModelSpec
@@ -23,12 +24,15 @@ class Request:
 
     @property
     def model(self) -> ModelSpec:
-        """The model's spec, with the vocabulary that the data needs where the config leaves it open."""
-        return self.config.model.with_vocabulary(lambda: self.corpus.vocab_size if self.corpus else None)
+        """The model's spec, with the data's vocabulary and classes where the config leaves them open."""
+        spec = self.config.model.with_vocabulary(lambda: self.corpus.vocab_size if self.corpus else None)
+        return spec.with_classes(getattr(self.corpus, "classes", None))
 
 
 def prepare_corpus(config: Config) -> Corpus | Mixture | None:
     if not isinstance(config.data, TextSettings):
         return None
+    if config.data.label_field is not None:
+        return prepare_labelled(config.data, config.model.classifier())
     read = prepare if config.data.sources is None else prepare_mixture
     return read(config.data, config.model.vocab_size, is_pretrained=config.model.pretrained is not None)

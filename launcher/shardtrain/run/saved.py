@@ -168,6 +168,8 @@ def _settle(values: dict[str, Any], checkpoint: Checkpoint, tokenizer: Path | No
     fixed = checkpoint.values.get("fixed")
     if isinstance(fixed, dict) and isinstance(size := fixed.get("model.vocab_size"), int):
         values["model"]["vocab_size"] = values["model"].get("vocab_size") or size
+    if isinstance(fixed, dict) and "model.classes" in fixed:
+        values["model"]["classes"] = fixed["model.classes"]
     if tokenizer and "_target_" not in values["data"]:
         values["data"]["tokenizer"] = str(tokenizer)
 

@@ -46,7 +46,7 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         num_samples=loader.num_samples,
         batch_size=loader.batch_size,
         epochs=loader.epochs(last_position),
-        counts_samples=seq_len is None,
+        counts_samples=seq_len is None or request.model.head == "classification",
         sources=source_table(request.corpus, loader.epochs_by_source(last_position))
         if isinstance(request.corpus, Mixture)
         else (),

@@ -16,6 +16,8 @@ from shardtrain.models.hf.translation import HEAD, Stored
 log = logging.getLogger(__name__)
 
 TRANSFORMERS_TARGET = "shardtrain.models.foreign.build"
+HEAD_KEY = "shardtrain_head"
+"""In `model.config`, it names the objective of a model that is not built as a causal one."""
 TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}
 _NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|MultipleChoice|CTC)"
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|npz|cache|git)\b")
@@ -47,9 +49,13 @@ def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
         "_target_": TRANSFORMERS_TARGET,
         "vocab_size": text.get("vocab_size"),
         "context_length": text.get("max_position_embeddings") or text.get("n_positions"),
-        # As text with no `$`, so that nothing in it is taken for a `_target_` or an interpolation.
-        "config": json.dumps(config).replace("$", "\\u0024"),
+        "config": as_setting(config),
     }
+
+
+def as_setting(value: object) -> str:
+    """As JSON with no `$`, so that nothing in it is taken for a `_target_` or an interpolation."""
+    return json.dumps(value).replace("$", "\\u0024")
 
 
 def first_tensors(name: str, *, announce: bool = False) -> dict[str, StoredTensor]:
@@ -95,15 +101,20 @@ def warn_of_unused(keys: list[str]) -> None:
 def not_causal(kind: str) -> Refusal:
     return Refusal(
         f"model.pretrained is a {kind}, not a causal language model. "
-        "Train it as your own model, with model=custom and data=custom."
+        "An encoder takes objective=classification or objective=masked_lm. "
+        "Train any other as your own model, with model=custom and data=custom."
     )
 
 
-def _check_trainable(name: str, config: Mapping[str, Any]) -> None:
-    kind = str(next(iter(config.get("architectures") or []), config.get("model_type")))
+def check_model(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(config.get("model_type"), str):
         raise Refusal(f"model.pretrained={name}: config.json has no model_type. Name a transformers model.")
     if config.get("quantization_config"):
         raise Refusal(f"model.pretrained={name} is quantized, so it cannot be trained. Name the original.")
+
+
+def _check_trainable(name: str, config: Mapping[str, Any]) -> None:
+    check_model(name, config)
+    kind = str(next(iter(config.get("architectures") or []), config.get("model_type")))
     if config.get("is_encoder_decoder") or re.fullmatch(_NOT_CAUSAL, kind):
         raise not_causal(kind)

@@ -66,7 +66,7 @@ def converted_weights(
     }
     missing = sorted(key for key, found in stored_as.items() if found is None)
     if required := [key for key in missing if not may_be_missing(model, key)]:
-        raise Refusal(f"model.pretrained={name} lacks {required[0]}. Name a whole causal language model.")
+        raise Refusal(f"model.pretrained={name} lacks {required[0]}. Name a whole model.")
     places = {key: Stored(renamed[found]) for key, found in stored_as.items() if found in renamed}
     head = getattr(model.get_output_embeddings(), "weight", None)
     read_rectangles = imported_weights(model, tensors, places, head=head)

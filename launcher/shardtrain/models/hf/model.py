@@ -1,4 +1,4 @@
-"""Any other causal model, as transformers implements it. No code from the checkpoint is ever run."""
+"""Any other model, as transformers implements it. No code from the checkpoint is ever run."""
 
 import json
 import re
@@ -11,7 +11,8 @@ from torch import nn
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
-from shardtrain.models.hf.architectures import not_causal
+from shardtrain.models.hf.architectures import HEAD_KEY, not_causal
+from shardtrain.models.hf.heads import build_with_head
 from shardtrain.models.hf.vision import auto_class, freeze_all_but_text
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]
@@ -40,6 +41,8 @@ def build(config: str, dropout: float) -> nn.Module:
         for key, value in text.to_dict().items():
             if _DROPOUT.fullmatch(key) and type(value) in (int, float):
                 setattr(text, key, dropout)
+        if head := values.get(HEAD_KEY):
+            return build_with_head(settings, head, dtype=torch.float32, trust_remote_code=False)
         model: nn.Module = auto_class(settings).from_config(
             settings, dtype=torch.float32, trust_remote_code=False
         )
@@ -103,7 +106,7 @@ def _loading() -> Iterator[Any]:
         except Exception as error:  # Each architecture has checks of its own.
             cause = " ".join(str(error).split()).partition(". ")[0]
             raise Refusal(
-                f"model.pretrained: transformers cannot load it as a causal language model ({cause}). "
+                f"model.pretrained: transformers cannot load it ({cause}). "
                 "Check that its config.json belongs to its weights."
             ) from error
 

@@ -98,7 +98,7 @@ def write_adapter(
     save_file(
         {_stored_key(name, names): t for name, t in adapter.items()}, folder / WEIGHTS, {"format": "pt"}
     )
-    layers = {names.get(layer := name.rpartition(".")[0], layer) for name in adapter}
+    layers = {names.get(layer := name.rpartition(".")[0], layer) for name in adapter if ".lora_" in name}
     # Endings such as q_proj are what servers expect, so they are used wherever they select the same layers.
     endings = {layer.rpartition(".")[2] for layer in layers}
     by_ending = layers == {name for name in names.values() if name.rpartition(".")[2] in endings}
@@ -108,4 +108,6 @@ def write_adapter(
 
 def _stored_key(parameter: str, names: Mapping[str, str]) -> str:
     layer, _, matrix = parameter.rpartition(".")
-    return f"base_model.model.{names.get(layer, layer)}.{matrix}.weight"
+    # A head that is saved whole keeps its parameters' own names.
+    suffix = ".weight" if matrix.startswith("lora_") else ""
+    return f"base_model.model.{names.get(layer, layer)}.{matrix}{suffix}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.plan import Plan
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from shardtrain.core.layout import WeightSource
+    from shardtrain.data.labels import Classes, Classifier
     from shardtrain.models.hf.model import Decoder
     from shardtrain.models.hf.stored_names import Origin
 
@@ -26,6 +27,9 @@ class ModelSpec:
     context_length: int | None
     dropout: float
 
+    head: ClassVar[str | None] = "causal_lm"
+    """The objective that its last layers are for, or None if only its author knows."""
+    peft_task: ClassVar[str | None] = "CAUSAL_LM"
     runs_user_code = False
     """If so, the model may return its own loss, and may not be safe to run on the meta device."""
 
@@ -40,6 +44,26 @@ class ModelSpec:
     def with_vocabulary(self, size_of_data: Callable[[], int | None]) -> Self:
         """Fills in the size of the vocabulary, if the settings leave that to the data."""
         return self
+
+    def classifier(self) -> "Classifier":
+        """What labelled data must know of the model."""
+        raise Refusal("This model has no head for classes. Name one of transformers' in model.pretrained.")
+
+    def with_classes(self, classes: "Classes | None") -> Self:
+        """Fills in the classes that the data has."""
+        return self
+
+    def trained_whole(self, model: "nn.Module") -> list[str]:
+        """The parameters that train beside LoRA's adapters, because they may be new."""
+        return []
+
+    def adapter_modules(self, model: "nn.Module") -> list[str]:
+        """The modules that an adapter for peft holds whole."""
+        return []
+
+    def new_config(self, model: "nn.Module") -> dict[str, Any] | None:
+        """The config.json of an export, if the model has another head than `pretrained` may have."""
+        return None
 
     def fetch(self) -> None:
         """Downloads and checks pretrained weights, so that the ranks find them."""

@@ -1,0 +1,180 @@
+"""A model that transformers runs with a head for masked tokens or for classes."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from shardtrain.core.errors import Refusal
+from shardtrain.data.labels import Classes, Classifier, listed
+from shardtrain.models.hf.architectures import HEAD_KEY, as_setting, check_model, first_tensors
+from shardtrain.models.hf.shrinking import text_part
+from shardtrain.models.specs.transformers import TransformersSpec
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from shardtrain.core.layout import WeightSource
+
+log = logging.getLogger(__name__)
+
+# These number their positions from the padding token's id plus one, so they take fewer tokens than they say.
+_OFFSET_POSITIONS = r".*roberta.*|camembert|mpnet|longformer|data2vec-text|ibert|luke|xmod"
+_LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
+
+
+@dataclass
+class HeadSpec(TransformersSpec):
+    @classmethod
+    def adopted(cls, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The `model` section for a config.json, but for its target."""
+        check_model(name, config)
+        if config.get("is_encoder_decoder"):
+            raise Refusal(
+                f"model.pretrained={name} is an encoder-decoder, and objective={cls.head} takes an encoder "
+                "or a causal model. Train it as your own model, with model=custom and data=custom."
+            )
+        text = text_part(config)
+        context = text.get("max_position_embeddings") or text.get("n_positions")
+        if context and re.fullmatch(_OFFSET_POSITIONS, config["model_type"]):
+            context -= (text.get("pad_token_id") or 1) + 1
+        kept = {key: value for key, value in config.items() if key not in _LABEL_KEYS}
+        return {
+            "vocab_size": text.get("vocab_size"),
+            "context_length": context,
+            "config": as_setting(kept | {HEAD_KEY: cls.head}),
+        }
+
+    def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
+        from shardtrain.models.hf.conversion import converted_weights, match_keys
+        from shardtrain.models.hf.fresh_weights import fresh_weights
+        from shardtrain.models.hf.heads import head_parameters
+
+        fresh = fresh_weights(self.build, seed)
+        if not self.pretrained or not (tensors := first_tensors(self.pretrained)):
+            return model, fresh
+        state, replaced = model.state_dict(keep_vars=True), self._replaced(model)
+        names = {key: name for key, (name, _) in match_keys(model, state, tensors)[0].items()}
+        # The head of another task is left behind on purpose, so it needs no warning.
+        base = tuple({".".join(name.split(".")[:2]) + "." for name in state})
+        kept = {
+            key: tensors[key]
+            for key, name in names.items()
+            if name not in replaced and (name in state or name.startswith(base))
+        }
+        read = {state[names[key]] for key in kept if names[key] in state}
+        if new := [name for name in head_parameters(model) if state[name] not in read]:
+            layers = dict.fromkeys(name.rpartition(".")[0] for name in new)
+            log.info(f"These layers are new, and start from the seed: {', '.join(layers)}.")
+        return model, converted_weights(model, self.pretrained, kept, fresh)
+
+    def can_isolate(self) -> bool:
+        return False
+
+    def flops_per_token(self, num_multiplied: int, seq_len: int) -> None:  # type: ignore[override]
+        """A step counts its targets, which here say little of its work."""
+
+    def new_config(self, model: "nn.Module") -> dict[str, Any]:
+        values = {key: value for key, value in json.loads(self.config).items() if key != HEAD_KEY}
+        return values | {"architectures": [type(model).__name__]}
+
+    def _replaced(self, model: "nn.Module") -> set[str]:
+        """The parameters that start afresh even if the checkpoint has them."""
+        return set()
+
+
+@dataclass
+class MaskedLMSpec(HeadSpec):
+    head = "masked_lm"
+    peft_task = None
+
+    def trained_whole(self, model: "nn.Module") -> list[str]:
+        from shardtrain.models.hf.heads import head_parameters
+
+        has_head = _is_a(json.loads(self.config), "MaskedLM|PreTraining")
+        return [] if has_head else head_parameters(model)
+
+
+@dataclass
+class ClassifierSpec(HeadSpec):
+    pretrained_classes: str | None = None
+    """Those of the checkpoint's own head, if it has one, as a JSON list."""
+    classes: str | None = None
+    """Those that the run trains, as a JSON list. The data decides them."""
+
+    head = "classification"
+    peft_task = "SEQ_CLS"
+
+    @classmethod
+    def adopted(cls, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+        classes, text = None, dict(text_part(config))
+        is_multi_label = config.get("problem_type") == "multi_label_classification"
+        if _is_a(config, "SequenceClassification") and not is_multi_label:
+            names = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+            classes = as_setting([str(names[key]) for key in sorted(names, key=int)])
+        # A causal model's head reads the last token that is not padding, so it must know that token.
+        ends = text.get("eos_token_id")
+        usual = 1 if re.fullmatch(_OFFSET_POSITIONS, str(config.get("model_type"))) else None
+        choices = text.get("pad_token_id"), usual, *(ends if isinstance(ends, list) else [ends]), 0
+        text["pad_token_id"] = next(token for token in choices if isinstance(token, int) and token >= 0)
+        config = text if text_part(config) is config else {**config, "text_config": text}
+        return super().adopted(name, config) | {"pretrained_classes": classes}
+
+    def classifier(self) -> Classifier:
+        known, text = self.classes or self.pretrained_classes, self._text()
+        return Classifier(
+            self.vocab_size,
+            text["pad_token_id"],
+            # BERT's default is 2, and GPT-2 would add a token's embedding for each type.
+            takes_token_types=text.get("type_vocab_size", 2 * (text.get("model_type") == "bert")) > 1,
+            classes=tuple(json.loads(known)) if known else None,
+            is_trained_here=self.classes is not None,
+        )
+
+    def with_classes(self, classes: Classes | None) -> Self:
+        return replace(self, classes=as_setting(classes)) if classes else self
+
+    def build(self) -> "nn.Module":
+        from shardtrain.models.hf.model import build
+
+        return build(json.dumps(json.loads(self.config) | self._labels()), self.dropout)
+
+    def trained_whole(self, model: "nn.Module") -> list[str]:
+        from shardtrain.models.hf.heads import head_parameters
+
+        return head_parameters(model)
+
+    def adapter_modules(self, model: "nn.Module") -> list[str]:
+        from shardtrain.models.hf.heads import head_modules
+
+        return head_modules(model)
+
+    def new_config(self, model: "nn.Module") -> dict[str, Any]:
+        return super().new_config(model) | self._labels()
+
+    def _replaced(self, model: "nn.Module") -> set[str]:
+        from shardtrain.models.hf.heads import output_layer
+
+        if self.classes == self.pretrained_classes:
+            return set()
+        if self.pretrained_classes:
+            before = listed(json.loads(self.pretrained_classes))
+            log.info(f"The data's classes are not the model's own ({before}), so its last layer is replaced.")
+        return {f"{output_layer(model)}.{kind}" for kind in ("weight", "bias")}
+
+    def _labels(self) -> dict[str, Any]:
+        """`plan` reads no data, and goes by transformers' default of two classes."""
+        if self.classes is None:
+            return {}
+        names = json.loads(self.classes)
+        return {
+            "id2label": {str(index): name for index, name in enumerate(names)},
+            "label2id": {name: index for index, name in enumerate(names)},
+            "problem_type": "single_label_classification" if names[1:] else "regression",
+        }
+
+
+def _is_a(config: Mapping[str, Any], tasks: str) -> bool:
+    return any(re.fullmatch(rf"\w+For({tasks})", str(name)) for name in config.get("architectures") or ())

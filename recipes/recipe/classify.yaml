@@ -1,0 +1,28 @@
+# @package _global_
+# Fine-tunes a Hugging Face model to predict a label. Give model.pretrained and data.path,
+# and data.text_field and data.label_field unless the fields are called text and label.
+defaults:
+  - override /objective: classification
+  - override /lr_schedule: linear
+model:
+  pretrained: ""  # required; ??? would not replace the base's null
+  dropout: 0.1
+data:
+  seq_len: 128
+parallel:
+  zero: 2
+trainer:
+  epochs: 3
+  batch_size: 16
+  precision: auto  # bf16 on a GPU that has it, and otherwise fp32
+  eval_every: 200
+  eval_samples: null  # all of them
+checkpoint:
+  every: 200
+optimizer:
+  lr: 3.0e-5
+  betas: [0.9, 0.999]
+  weight_decay: 0.01
+lr_schedule:
+  warmup_ratio: 0.1
+  min_ratio: 0.0
