@@ -24,7 +24,7 @@ def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False
         run_folder.write_yaml(run_dir / run_folder.HYDRA / "overrides.yaml", overrides)
 
     config = composer.config(job, overrides, hydra.runtime.cwd)
-    if config.lora.rank or not restores(config, run_dir):
+    if config.lora.rank or not (restores(config, run_dir) or config.checkpoint.init_from):
         config.model.fetch()
     return run_job(
         config, run_dir, hydra.runtime.cwd, map(key_of, overrides), requeued=requeued, on_new_run=record_hydra

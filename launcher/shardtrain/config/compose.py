@@ -28,6 +28,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.adoption import adopt_adapter, adopt_pretrained
 from shardtrain.config.alternatives import choose_alternatives
+from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
 from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
 from shardtrain.config.schema import Config, Settings
@@ -88,7 +89,8 @@ class Composer:
                 self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
         choose_alternatives(values, set(map(key_of, overrides)))
         given = {key_of(override): override.partition("=")[2] for override in overrides}
-        adopt_pretrained(values, given, folder)
+        if not adopt_earlier_run(values, given, folder):
+            adopt_pretrained(values, given, folder)
         adopt_adapter(values, given, folder)
         return parse(values, folder)
 

@@ -120,8 +120,12 @@ class Checkpoints:
     keep: int | None = 3
     keep_best: bool = False
     resume: str | None = None
+    init_from: str | None = None
+    init_optimizer: bool = False
 
     def check(self) -> None:
+        if self.init_optimizer and self.init_from is None:
+            raise Refusal("checkpoint.init_optimizer needs checkpoint.init_from. Add that, or remove it.")
         _at_least(0, "checkpoint", every=self.every)
         _at_least(1, "checkpoint", keep=self.keep)
 
@@ -186,6 +190,11 @@ class Settings:
         for part in self.parallel, self.trainer, self.clip, self.scaler, self.lookahead, self.checkpoint:
             part.check()
         self.lora.check()
+        if self.lora.rank and self.checkpoint.init_from is not None:
+            raise Refusal(
+                "LoRA reads its base model again at every resume and export, and a run's steps get deleted. "
+                "In place of checkpoint.init_from, export that run and name the export as model.pretrained."
+            )
         for rule in self.param_groups:
             rule.check()
         check_loggers(self.loggers)

@@ -21,6 +21,7 @@ from shardtrain.models.hf import hub, peft_format
 from shardtrain.models.hf.fp32 import fp32_names
 from shardtrain.models.hf.model import is_foreign, quiet_transformers
 from shardtrain.models.hf.original import FLOATS, SHARD_BYTES, Format, Original, damaged, write_tensors
+from shardtrain.models.hf.positions import copy_positions, set_positions
 from shardtrain.models.hf.stored_names import Origin, Tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.run.builders import bare_model
@@ -57,6 +58,8 @@ def export(
     else:
         (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
         original.copy_files(folder)
+        if run.config.checkpoint.init_from is not None and new_config is None:
+            _set_positions(folder / hub.CONFIG, spec)
     if new_config is not None:
         (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
         named = {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in new_config}
@@ -202,6 +205,16 @@ def _write_config(spec: ModelSpec, tokenizer: Tokenizer | None, folder: Path) ->
         # save_pretrained wrote the settings for training, in the spelling of this version of transformers.
         (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
         _write_json(folder / hub.CONFIG, json.loads(settings["config"]))
+
+
+def _set_positions(file: Path, spec: ModelSpec) -> None:
+    """A later stage may have another context and other rotary settings than the original."""
+    config, settings = json.loads(file.read_bytes()), spec.saved_settings()
+    if "config" in settings:
+        copy_positions(config, json.loads(settings["config"]))
+    else:
+        set_positions(config, settings)
+    _write_json(file, config)
 
 
 def _set_dtype(file: Path, dtype: str) -> None:

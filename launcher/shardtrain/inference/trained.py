@@ -12,8 +12,9 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.parameters import rebind
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.builders import bare_model
+from shardtrain.run.earlier_weights import BUFFERS
 from shardtrain.run.saved import SavedRun
-from shardtrain.training.checkpointing import BUFFERS, check_base
+from shardtrain.training.checkpointing import check_base
 
 
 class TrainedWeights:

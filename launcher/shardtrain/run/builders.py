@@ -26,6 +26,7 @@ from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.groups import embeddings_and_head, parameter_groups
 from shardtrain.precision.options import PRECISIONS
+from shardtrain.run.earlier_weights import earlier_weights
 from shardtrain.run.request import Request
 from shardtrain.run.user_data import user_datasets
 
@@ -41,7 +42,10 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     # A checkpoint is about to overwrite the weights, so they need not be read. LoRA's lacks the base.
     restoring = restores(config, request.run_dir)
     skips_reading = spec.pretrained and restoring and not config.lora.rank
-    model, source = (model, _zeros) if skips_reading else spec.first_weights(model, config.seed)
+    if config.checkpoint.init_from is not None and not restoring:
+        source = earlier_weights(config.checkpoint.init_from, spec, model)
+    else:
+        model, source = (model, _zeros) if skips_reading else spec.first_weights(model, config.seed)
     if config.lora.rank:
         add_adapters(config.lora, spec, model)
         folder = None if restoring else config.lora.init_from

@@ -39,7 +39,7 @@ def keep_original(request: Request) -> None:
     try:
         original = Original.of_pretrained(config.model.pretrained)
     except Refusal:
-        if not restores(config, request.run_dir):
+        if not restores(config, request.run_dir) and config.checkpoint.init_from is None:
             raise
         return  # Training can go on from a checkpoint without it, and the export says what it lacks.
     with writing(folder):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
+from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import Corpus, prepare
 from shardtrain.data.labelled import prepare_labelled
 from shardtrain.data.mixture import Mixture, prepare_mixture
@@ -32,6 +33,12 @@ class Request:
 def prepare_corpus(config: Config) -> Corpus | Mixture | None:
     if not isinstance(config.data, TextSettings):
         return None
+    is_learnt = config.data.tokenizer in (None, "bpe", "chars")
+    if config.checkpoint.init_from is not None and is_learnt and set(config.data.formats()) != {"tokens"}:
+        raise Refusal(
+            "A tokenizer that is learnt from this data would not fit the weights of checkpoint.init_from. "
+            "Name the one that they were trained with: data.tokenizer=NAME_OR_FOLDER."
+        )
     if config.data.label_field is not None:
         return prepare_labelled(config.data, config.model.classifier())
     read = prepare if config.data.sources is None else prepare_mixture

@@ -11,12 +11,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST, Damaged
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.amend import amend
+from shardtrain.config.earlier_run import plain_yaml
 from shardtrain.config.parse import BUILT_IN, parse
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
@@ -119,11 +118,7 @@ def _unreadable(file: Path, cause: object) -> Refusal:
 
 
 def _decode(text: Any, file: Path) -> dict[str, Any]:
-    values = None
-    with suppress(yaml.YAMLError, RecursionError, ValueError):
-        # Aliases can make a few lines unfold without end, and a run writes none.
-        if isinstance(text, str) and not any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(text)):
-            values = yaml.safe_load(text)
+    values = plain_yaml(text)
     if isinstance(values, dict):
         settle_objective(values)
     if not isinstance(values, dict) or not all(isinstance(values.get(g), dict) for g in (*BUILT_IN, "data")):

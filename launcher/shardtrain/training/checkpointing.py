@@ -15,13 +15,13 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import folder as run_folder
+from shardtrain.run.earlier_weights import BUFFERS
 from shardtrain.run.request import Request
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-BUFFERS = "buffers"
 _BASE = "lora.base"
 _VALUES: dict[str, Any] = {
     "fixed": dict,
@@ -113,20 +113,36 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
             raise Refusal(
                 f"The data has changed since {checkpoint.path} was saved (it was {saved}, and is {value}), "
                 "so this would not be the same run. Put back the files and the data.* settings, "
-                "or start a new run."
+                f"or start a new run from these weights with checkpoint.init_from={checkpoint.path}"
             )
         raise Refusal(
             f"{key} is {value}, but was {saved} when {checkpoint.path} was saved, so this would not be the "
-            "same run. Put it back, or start a new run."
+            "same run. Put it back, or start a new run. checkpoint.init_from starts one from these weights."
         )
     _check_shapes(trainer, checkpoint)
+    _restore_optimizer(trainer, checkpoint)
+    load(checkpoint, _buffers(trainer))
+    trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
+
+
+def inherit_optimizer(trainer: Trainer, request: Request) -> None:
+    """Takes the optimizer's state and the loss scale of `checkpoint.init_from`. The steps start again."""
+    checkpoint = Checkpoint.open(Path(str(request.config.checkpoint.init_from)))
+    fix = "Leave out checkpoint.init_optimizer"
+    if (saved := checkpoint.values["fixed"]["optimizer"]) != request.config.optimizer._target_:
+        raise Refusal(f"{checkpoint.path} holds the state of {saved}. {fix}, or choose that optimizer.")
+    for name, shape in trainer.model.shapes.items():
+        if checkpoint.entries[f"{WEIGHTS}/{name}"].shape != tuple(shape):
+            raise Refusal(f"{name} has changed its size, so the optimizer's state does not fit it. {fix}.")
+    _restore_optimizer(trainer, checkpoint)
+
+
+def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
     entries = {key: (entry.shape, entry.dtype) for key, entry in checkpoint.entries.items()}
     trainer.optimizer.masters.restore(
         entries, checkpoint.values, lambda tensors: load(checkpoint, _without_base(trainer, tensors))
     )
     trainer.optimizer.zero_grad()
-    load(checkpoint, _buffers(trainer))
-    trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
 
 
 def _buffers(trainer: Trainer) -> dict[str, torch.Tensor]:

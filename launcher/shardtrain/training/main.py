@@ -31,7 +31,7 @@ from shardtrain.run.loaders import build_loaders
 from shardtrain.run.original import keep_original
 from shardtrain.run.request import Request
 from shardtrain.run.user_data import workers_for
-from shardtrain.training.checkpointing import starting_point
+from shardtrain.training.checkpointing import inherit_optimizer, starting_point
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
 from shardtrain.training.loop import Loop
@@ -51,6 +51,11 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
         loop = Loop(request, trainer, rank)
         if checkpoint is not None:
             loop.resume(checkpoint)
+        elif config.checkpoint.init_from is not None:
+            if config.checkpoint.init_optimizer:
+                inherit_optimizer(trainer, request)
+            state = "weights and the optimizer's state" if config.checkpoint.init_optimizer else "weights"
+            log.info(f"Starting from the {state} of {config.checkpoint.init_from}.")
 
         # The folder changes only once every rank has accepted the checkpoint.
         summary, reporter = run_summary(request, trainer, loop.results, "running"), None

@@ -31,6 +31,8 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
     if config.model.pretrained and config.checkpoint.resume is not None:
         log.info("Starting from model.pretrained, not from checkpoint.resume.")
         config.checkpoint.resume = None
+    if config.checkpoint.init_optimizer:
+        log.info("Starting with a fresh optimizer, not with that of checkpoint.init_from.")
     config.model.fetch()
     if config.model.dropout or config.lora.dropout:
         log.info("Dropout is off, because its masks depend on the layout.")
@@ -78,5 +80,5 @@ def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterat
     for smaller, change in config.model.smaller(max(sizes.pp * sizes.virtual_stages, 2)):
         if not fits():
             # An adapter to start from fits only the model that it was made for.
-            config.model, config.lora.init_from = smaller, None
+            config.model, config.lora.init_from, config.checkpoint.init_from = smaller, None, None
             yield change

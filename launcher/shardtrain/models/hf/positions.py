@@ -1,0 +1,43 @@
+"""Changes the context and the rotary settings in a Hugging Face config. It does not import torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardtrain.core.errors import Refusal
+
+POSITION_KEYS = "context_length", "rope_theta", "rope_scaling"
+"""Under `model`."""
+_IN_CONFIG = "max_position_embeddings", "n_positions", "rope_theta", "rope_scaling", "rope_parameters"
+
+
+def set_positions(config: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """`changes` has some of `POSITION_KEYS`. It keeps the config in the form of transformers 4 or of 5."""
+    text = _text(config)
+    if length := changes.get("context_length"):
+        text["n_positions" if "n_positions" in text else "max_position_embeddings"] = length
+    if not (rotary := {key: changes[key] for key in POSITION_KEYS[1:] if key in changes}):
+        return
+    if (parameters := text.get("rope_parameters")) is None:
+        text |= rotary
+        return
+    if any(isinstance(value, dict) for value in parameters.values()):
+        raise Refusal(
+            f"model.{next(iter(rotary))} is one setting, and this model has one for each kind of layer. "
+            "Export the run, edit rope_parameters in its config.json, and name that as model.pretrained."
+        )
+    if "rope_scaling" in rotary:
+        kept = {key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters}
+        parameters = kept | (rotary.pop("rope_scaling") or {"rope_type": "default"})
+    text["rope_parameters"] = parameters | rotary
+
+
+def has_rotary_settings(config: dict[str, Any]) -> bool:
+    return any(key.startswith("rope_") for key in _text(config))
+
+
+def copy_positions(config: dict[str, Any], source: dict[str, Any]) -> None:
+    _text(config).update({key: value for key, value in _text(source).items() if key in _IN_CONFIG})
+
+
+def _text(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("text_config") or config

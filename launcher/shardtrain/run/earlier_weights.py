@@ -1,0 +1,58 @@
+"""`checkpoint.init_from`: an earlier run's weights as a new run's first ones."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardtrain.checkpoint.loading import load
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.built_in import BuiltInSpec
+from shardtrain.precision.master_state import WEIGHTS
+
+BUFFERS = "buffers"
+_POSITIONS = "embed.positions.weight"
+"""The built-in GPT-2's table, which is the only weight that may change its size."""
+
+
+def earlier_weights(step: str, spec: ModelSpec, model: nn.Module) -> WeightSource | None:
+    """Fills the buffers. A model that was built on the host is filled whole, and needs no source."""
+    checkpoint = Checkpoint.open(Path(step))
+    parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+    _check_shapes(checkpoint, parameters, _POSITIONS if isinstance(spec, BuiltInSpec) else None)
+    buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers()}
+    load(checkpoint, {key: buffer for key, buffer in buffers.items() if key in checkpoint.entries})
+
+    def source(layout: Layout) -> torch.Tensor:
+        key = f"{WEIGHTS}/{layout.name}"
+        if (shape := checkpoint.entries[key].shape) == layout.shape:
+            load(checkpoint, {key: (part := layout.attach(torch.empty(layout.local_shape)))})
+            return part.detach()
+        # New positions start as copies of the learnt ones, as in Longformer.
+        load(checkpoint, {key: (table := torch.empty(shape))})
+        return layout.take(table[torch.arange(layout.shape[0]) % len(table)])
+
+    if any(parameter.is_meta for parameter in parameters.values()):
+        return source
+    for name, parameter in parameters.items():
+        parameter.data.copy_(source(Layout.whole(name, parameter.shape)).view(parameter.shape))
+    return None
+
+
+def _check_shapes(checkpoint: Checkpoint, parameters: dict[str, nn.Parameter], resizable: str | None) -> None:
+    ours = {name: list(parameter.shape) for name, parameter in parameters.items()}
+    saved = {
+        key.removeprefix(f"{WEIGHTS}/"): list(entry.shape)
+        for key, entry in checkpoint.entries.items()
+        if key.startswith(f"{WEIGHTS}/")
+    }
+    for name in ours | saved:
+        if ours.get(name) != saved.get(name) and name != resizable:
+            raise Refusal(
+                f"checkpoint.init_from: {checkpoint.path} is of another model: {name} is "
+                f"{saved.get(name, 'absent')} there and {ours.get(name, 'absent')} here. Keep the settings "
+                "that decide its shape, or export that run and name the export as model.pretrained."
+            )
