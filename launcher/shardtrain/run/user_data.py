@@ -47,7 +47,7 @@ def user_datasets(config: Config, data: UserData) -> tuple[UserSamples, UserSamp
 def workers_for(config: Config, training: Loader, validation: Loader | None) -> Iterator[None]:
     data = config.data
     if isinstance(data, UserData) and data.workers and "workers" not in _taken_by_dataset(data):
-        with loading_ahead(training.dataset, validation and validation.dataset, data.workers):
+        with loading_ahead(training.dataset, validation.dataset if validation else None, data.workers):
             yield
     else:
         yield
