@@ -50,9 +50,9 @@ def results_of(common, layouts):
 
 
 def is_refused(kind, layout, results):
-    """DeBERTa's layers share a table of relative positions, which no Plan can place."""
+    """DeBERTa's layers share a table of relative positions, which needs every position on one stage."""
     if isinstance(results[0], str):
-        assert "deberta" in kind and ("tp" in layout or "pp" in layout), results[0]
+        assert "deberta" in kind and ("sequence" in layout or "pp" in layout), results[0]
         assert "parallel.zero=3" in results[0]
     return isinstance(results[0], str)
 
@@ -67,14 +67,13 @@ def check_classifier(tmp_path, kind, layouts, regression=False):
     for layout, results in zip(layouts, results_of(common, layouts), strict=True):
         if is_refused(kind, layout, results):
             continue
-        model = getattr(transformers, CLASSIFIER).from_pretrained(folder).eval()
+        padding = {"pad_token_id": tokenizer.sep_token_id} if kind in ("gpt2", "llama") else {}
+        model = getattr(transformers, CLASSIFIER).from_pretrained(folder, **padding).eval()
 
         def alone(row, model=model):
             """With no padding at all."""
             inputs = tokenizer(*row[:2], truncation=True, max_length=SEQ_LEN, return_tensors="pt")
             inputs = {k: v for k, v in inputs.items() if k != "token_type_ids" or kind == "bert"}
-            if kind in ("gpt2", "llama"):
-                model.config.pad_token_id = model.config.eos_token_id
             return model(**inputs, labels=torch.tensor([row[3] if regression else int(row[2] == "neg")]))
 
         tolerance = 3e-2 if "fp16" in layout else 1e-4

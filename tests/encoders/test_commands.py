@@ -57,6 +57,8 @@ def test_a_classifier_from_a_masked_model(tmp_path, capsys, rank):
     assert scored["loss"] == pytest.approx(-chances.log().mean().item(), rel=1e-4)
     assert scored["accuracy"] == pytest.approx((chances > 0.5).float().mean().item())
     assert not torch.equal(pipeline.model.classifier.weight, plain_model(first).classifier.weight)
+    with pytest.raises(Refusal, match="'other' is not in the training data"):
+        evaluate.main([str(run), "--data", str(write_csv(tmp_path / "c.csv", [("a", "a", "other", 0)]))])
     with pytest.raises(Refusal, match="writes no text"):
         sample.main([str(run), "--prompt", "a"])
     if rank:

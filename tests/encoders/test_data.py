@@ -75,6 +75,11 @@ def test_label_faults_are_named(tmp_path, labels, val, message):
         prepared(tmp_path, labels, val)
 
 
+def test_a_missing_text_field_is_not_sent_to_prompts(tmp_path):
+    with pytest.raises(Refusal, match=r"no field 'review'.* set data\.text_field to one that is there\.$"):
+        prepared(tmp_path, "abab", text_field="review")
+
+
 def test_a_sorted_file_validates_on_every_class(tmp_path):
     corpus = prepared(tmp_path, "a" * 60 + "b" * 30 + "c" * 3)
     assert [targets(corpus, which).bincount().tolist() for which in (0, 1)] == [[54, 27, 2], [6, 3, 1]]

@@ -33,7 +33,8 @@ def check_task(config: Config) -> None:
             raise Refusal(f"data.{entry.name} does not apply to objective={head}. Leave one of them out.")
     if model.head != head and (model.head is not None or head == "classification"):
         fix = "Name one of transformers' models in model.pretrained, such as google-bert/bert-base-uncased"
-        fix = fix if model.head in (None, "causal_lm") else f"Keep objective={model.head}"
+        if model.head not in (None, "causal_lm"):
+            fix = f"Keep objective={model.head}, or export its run and name the result in model.pretrained"
         raise Refusal(f"This model has no head for objective={head}. {fix}.")
     if head == "masked_lm" and data.tokenizer in (None, *BUILT_IN_TOKENIZERS):
         raise Refusal(

@@ -16,6 +16,8 @@ class Field(NamedTuple):
     """A dot goes into a nested field, and a number after a dot into a list."""
     key: str | None = None
     """The setting that names it. A field with none is optional, and is None where a record lacks it."""
+    may_be_a_prompt: bool = True
+    """Whether a prompt and a completion could take the place of this field, if it is the text."""
 
 
 Rows = Generator[tuple[Place, list[Any]], None, None]
@@ -124,7 +126,7 @@ def _shown(names: Sequence[str]) -> str:
 
 def _missing(where: Place, field: Field, found: str) -> Refusal:
     fix = f"Add it, or set {field.key} to one that is there"
-    if field.key == "data.text_field":
+    if field.key == "data.text_field" and field.may_be_a_prompt:
         fix += ", or set data.prompt_field and data.completion_field"
     elif field.key == "data.template":
         fix = f"Correct data.template, or write {{{{{field.name}}}}} there for the braces themselves"

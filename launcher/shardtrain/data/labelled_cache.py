@@ -62,7 +62,7 @@ def is_sound(folder: Path, facts: Facts) -> bool:
 
 
 def _records(source: Source, settings: TextSettings, advance: Advance) -> Iterator[Record]:
-    fields = [Field(name, "data.text_field") for name in settings.text_fields]
+    fields = [Field(name, "data.text_field", may_be_a_prompt=False) for name in settings.text_fields]
     label_field, note = Field(str(settings.label_field), "data.label_field"), source.documents.note
     source.documents.notes = {}
     for file in source.files:
