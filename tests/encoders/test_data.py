@@ -66,6 +66,7 @@ def test_a_pretrained_head_keeps_its_classes_by_name_or_number(tmp_path):
         ("abab", "abc", r"val.csv, line 4: the label 'c' is not in the training data"),
         (["a", "", "b"], None, "line 3: 'label' is empty"),
         (["0.5", "1.5", "N/A"], None, "line 4: the label 'N/A' is not a number"),
+        (["1", "0,5", "1"], None, "line 3: the label '0,5' may be a number with a comma"),
         (range(200), None, "200 different values"),
         ("ab", None, "second record"),
     ],

@@ -133,6 +133,12 @@ def listed(classes: Sequence[str]) -> str:
 
 def _is_regression(labels: Labels) -> bool:
     """A few labels such as N/A among fractions are faults to name, and no reason to make classes."""
+    with_comma = [name for name in labels.names if re.fullmatch(r"[-+]?\d+,\d+", name)]
+    if with_comma and all(_NUMBER.fullmatch(name.replace(",", ".")) for name in labels.names):
+        raise Refusal(
+            f"{labels.where(with_comma[0])} may be a number with a comma. Write numbers with a decimal "
+            "point and no commas, or set data.regression=false to make each value a class."
+        )
     is_number = np.array([bool(_NUMBER.fullmatch(name)) for name in labels.names])
     has_fraction = any(_NUMBER.fullmatch(name) and not float(name).is_integer() for name in labels.names)
     return has_fraction and bool(is_number[labels.codes].mean() > 0.5)
