@@ -12,8 +12,10 @@ from torch.testing import assert_close
 
 from pretrained import tiny
 from shardtrain import Layout, ops
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.layout import even_split
 from shardtrain.core.mesh import Mesh
+from shardtrain.objectives.built_in import CausalLM
 from shardtrain.parallel import fused_head
 from shardtrain.parallel.fused_head import FusedHead, Targets
 from shardtrain.parallel.tensor.loss import Vocabulary
@@ -96,6 +98,25 @@ def test_any_other_use_of_the_logits_gets_real_ones_and_says_so(after, caplog):
     assert "computed in full" in caplog.text
     with head.predicting(Targets(tokens, None, 1.0)):
         assert_close(head.summed_loss(after(layer, x), tokens), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8])
+def test_targets_of_any_integer_type_give_the_same_loss(dtype):
+    logits, targets = torch.randn(5, 9), torch.tensor([8, 0, 3, 3, 1])
+    expected = F.cross_entropy(logits, targets, reduction="sum")
+    assert_close(Vocabulary().summed_loss(logits, targets.to(dtype)), expected)
+
+
+def test_targets_that_name_no_token_are_refused():
+    objective, ids = CausalLM(), torch.zeros(1, 2, dtype=torch.int64)
+    with pytest.raises(ShardtrainError, match=r"A target is -1\. Mark those that do not count with -100"):
+        objective.prepare({"input_ids": ids, "targets": torch.tensor([[-100, -1]])}, [0])
+    with pytest.raises(ShardtrainError, match="whole number"):
+        Vocabulary().summed_loss(torch.zeros(2, 3), torch.ones(2))
+    objective.split_vocabulary_size = 8
+    batch = objective.prepare({"input_ids": ids, "targets": torch.tensor([[1, 8]])}, [0])
+    with pytest.raises(ShardtrainError, match="token 8, but the model gives only 8 logits"):
+        objective.score(torch.zeros(1, 2, 4), batch, 2)
 
 
 def test_many_chunks_under_every_zero_stage(tmp_path):

@@ -118,6 +118,39 @@ def test_clipping_functions_reach_sharded_gradients():
     on_ranks(2, compare)
 
 
+def test_more_gradients_may_follow_a_clip():
+    def accumulate(model, backward, batches):
+        for x in batches:
+            backward(square(model, x))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            nn.utils.clip_grad_value_(model.parameters(), 0.02)
+
+    def compare():
+        plain = network()
+        accumulate(plain, torch.Tensor.backward, [torch.cat([batch(n), batch(n + 1)]) for n in (0, 10)])
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+        for zero, offload in product(range(4), ["none", "cpu"]):
+            optimizer = wrap(model := network(), zero=zero, offload=offload, scaler=LossScaler(64))
+            accumulate(model, optimizer.backward, [batch(n + dist.get_rank()) for n in (0, 10)])
+            assert optimizer.step()
+            assert_close(optimizer.whole_weights(), dict(plain.state_dict()), msg=f"{zero=} {offload=}")
+
+    on_ranks(2, compare)
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_training_goes_on_after_a_backward_pass_that_raised(zero):
+    model, x = network(), batch(1).requires_grad_()
+    optimizer = wrap(model, zero=zero, offload="cpu", scaler=LossScaler(64))
+    x.register_hook(lambda grad: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.scale_loss(square(model, x)).backward()
+    optimizer.zero_grad()
+    optimizer.scale_loss(square(model, batch(0))).backward()
+    assert optimizer.step()
+    assert_close(optimizer.whole_weights(), plainly(network, square))
+
+
 @pytest.mark.parametrize("clip", [shardtrain.clip_grad_norm_, shardtrain.clip_grad_value_])
 def test_clipping_does_not_hide_an_overflow(clip):
     model = network()

@@ -70,6 +70,8 @@ class Snapshot:
                 piece = self._pieces.pop(piece_id, None)
             if piece is not None:
                 if not piece.is_cpu:
+                    # A new thread begins on GPU 0, and pinning memory would open a context there.
+                    torch.cuda.set_device(piece.device)
                     piece, transfer = self._copy_to_host(piece)
                     transfer.finish()
                 yield piece_id, piece

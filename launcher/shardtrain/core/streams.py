@@ -39,7 +39,7 @@ class HostLink:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._adder = ThreadPoolExecutor(1, "add on the host")
+        self._adder = ThreadPoolExecutor(1, "add on the host", torch.cuda.set_device, (device,))
         self._staging: dict[int, torch.Tensor] = {}
 
     def host_zeros(self, numel: int, dtype: torch.dtype) -> torch.Tensor:

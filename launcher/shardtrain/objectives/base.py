@@ -38,7 +38,8 @@ class Objective:
     """Set it if `score` reads the logits only through `cross_entropy`. Tensor ranks each hold a part."""
     scores_each_token = False
     """Set it if nothing here depends on a token's row or on the padding. Records then come with none."""
-    logits_are_split = False
+    split_vocabulary_size: int | None = None
+    """The engine sets it if each rank has only a part of the logits."""
     loss_is_cross_entropy = False
     """`score` returns the cross-entropy of `batch["targets"]` as it is, so the logits need never exist."""
     cross_entropy_kernel: Callable[..., torch.Tensor] = staticmethod(_plain_cross_entropy)

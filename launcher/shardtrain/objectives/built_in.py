@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardtrain.core.batch import Batch, describe
+from shardtrain.core.batch import IGNORED, Batch, describe
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.objectives.base import Metrics, Objective
 
@@ -25,8 +25,11 @@ class CausalLM(Objective):
                 f"objective=causal_lm needs samples with input_ids and targets, and these have "
                 f"{', '.join(batch)}. Return both from the dataset, or choose another objective."
             )
+        targets = batch["targets"]
+        if len(wrong := targets[(targets < 0) & (targets.long() != IGNORED)]):
+            raise ShardtrainError(f"A target is {wrong[0]}. Mark those that do not count with {IGNORED}.")
         # Found on the host, because reading it from a GPU would stall the step.
-        return batch | {"largest_target": int(batch["targets"].max())}
+        return batch | {"largest_target": int(targets.max())}
 
     def score(self, output: Any, batch: Batch, count: int) -> tuple[torch.Tensor, Metrics]:
         logits, targets = getattr(output, "logits", output), batch["targets"]
@@ -35,9 +38,10 @@ class CausalLM(Objective):
                 f"For input_ids of shape {list(targets.shape)} the model gave {describe(logits)}. "
                 "It must return logits of shape [batch, position, token], or an object with .logits."
             )
-        if not self.logits_are_split and (largest := batch["largest_target"]) >= logits.size(-1):
+        num_logits = self.split_vocabulary_size or logits.size(-1)
+        if (largest := batch["largest_target"]) >= num_logits:
             raise ShardtrainError(
-                f"The data has token {largest}, but the model gives only {logits.size(-1)} logits. "
+                f"The data has token {largest}, but the model gives only {num_logits} logits. "
                 "Make the model's vocabulary larger, or choose a smaller tokenizer."
             )
         return self.cross_entropy_kernel(logits, targets), _returned_metrics(output, count)

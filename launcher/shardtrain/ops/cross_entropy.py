@@ -1,6 +1,6 @@
 """Cross-entropy over rows of logits, in fp32, with no temporary of their size.
 
-`targets` are columns of `logits`. One that is out of range, as when another rank has that token, picks
+`targets` are int64 columns of `logits`. One that is out of range, as when another rank has that token, picks
 nothing.
 """
 
@@ -40,6 +40,7 @@ def softmax_gradient_(
 
 def _run(rows: SoftmaxRows) -> None:
     logits = rows.logits
+    assert rows.targets.dtype == torch.int64, "the kernels read the targets' raw memory"
     if logits.numel() and not logits.is_meta:
         suits_kernels = logits.dtype in DTYPE_CODES and logits.stride(1) == 1
         backend: Backend = backend_for(logits.device) if suits_kernels else REFERENCE

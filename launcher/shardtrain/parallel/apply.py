@@ -47,7 +47,7 @@ class ParallelModel:
     def serve(self, objective: Objective) -> None:
         """Gives the objective the cross-entropy that suits this layout."""
         objective.cross_entropy_kernel = (self.head or self.vocabulary).summed_loss
-        objective.logits_are_split = self.vocabulary.axis.size > 1
+        objective.split_vocabulary_size = self.vocabulary.size
 
     @property
     def num_parameters(self) -> int:

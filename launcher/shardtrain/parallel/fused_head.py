@@ -102,7 +102,7 @@ class FusedHead:
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         """The summed loss, and the gradients of the input and the bias. Shapes: N counted positions."""
         weight, bias, counted = self._layer.weight, self._layer.bias, targets.counted
-        every, columns = x.reshape(-1, x.size(-1)), targets.tokens.flatten() - self._vocabulary.first_token
+        every, columns = x.reshape(-1, x.size(-1)), self._vocabulary.columns(targets.tokens.flatten())
         inputs, columns = (
             (every, columns) if counted is None else (every[counted], columns[counted])
         )  # [N, C]

@@ -17,12 +17,17 @@ def current() -> float | None:
     return _scales[-1] if _scales else None
 
 
+def forget() -> None:
+    """Ends the pass, as autograd does not if it raises."""
+    _scales.clear()
+
+
 def mark(loss: torch.Tensor, scale: float) -> torch.Tensor:
     """Makes every backward pass through `loss` carry `scale`."""
 
     def begin(grad: torch.Tensor) -> None:
         _scales[:] = [scale]
-        torch.autograd.Variable._execution_engine.queue_callback(_scales.clear)
+        torch.autograd.Variable._execution_engine.queue_callback(forget)
 
     if loss.requires_grad:
         loss.register_hook(begin)
@@ -35,4 +40,4 @@ def carrying(scale: float) -> Iterator[None]:
     try:
         yield
     finally:
-        _scales.clear()
+        forget()

@@ -4,9 +4,9 @@ A MixedPrecisionOptimizer moves gradients out of `.grad`, so torch's own functio
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from functools import cache, wraps
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -21,7 +21,24 @@ from shardtrain.parallel.zero.store import Store
 class Holder(Protocol):
     store: Store
 
-    def apply_pending_clips(self) -> None: ...
+    def gradients_to_clip(self) -> tuple[Collection[Shard], float]: ...
+
+
+class _Held(NamedTuple):
+    """Gradients in an optimizer's shards, which still carry its loss scale."""
+
+    store: Store
+    shards: list[Shard]
+    unscale: float
+
+    @property
+    def grads(self) -> list[torch.Tensor]:
+        return [shard.grad for shard in self.shards]
+
+    def measure(self, norm_type: float) -> torch.Tensor:
+        counted = [shard.grad for shard in self.shards if shard.layout.counts]
+        record = ops.measure(counted, norm_type, ops.GradScaling(self.unscale), self.store.policy.device)
+        return ops.combine(self.store.mesh.world.all_gather(record), float(norm_type))
 
 
 _holders: "weakref.WeakSet[Holder]" = weakref.WeakSet()
@@ -43,7 +60,7 @@ def clip_grad_norm_(
     grads, held = _gradients(listed(parameters))
     record = ops.measure(grads, norm_type)
     if held:
-        records = [_measure(store, shards, norm_type) for store, shards in held.items()]
+        records = [part.measure(norm_type) for part in held]
         records = [each.to(records[0].device) for each in (*records, record)]
         record = ops.combine(torch.stack(records), float(norm_type))
     norm = record[0]
@@ -52,7 +69,7 @@ def clip_grad_norm_(
             f"The gradients' norm of order {norm_type} is non-finite, so they were not clipped. "
             "Pass error_if_nonfinite=False to scale them anyway."
         )
-    grads += [shard.grad for shards in held.values() for shard in shards]
+    grads += [grad for part in held for grad in part.grads]
     ops.scale_(grads, ops.GradScaling(clip=ops.clip_factor(norm, float(max_norm))))
     return norm if grads and grads[0].dtype == torch.float64 else norm.float()
 
@@ -62,10 +79,10 @@ def clip_grad_value_(parameters: OneOrMany, clip_value: float, foreach: bool | N
     if not float(clip_value) >= 0:
         raise Refusal(f"clip_value is {clip_value}, which is no bound on a magnitude. Use 0 or more.")
     grads, held = _gradients(listed(parameters))
-    for store, shards in held.items():
+    for part in held:
         # Clamping an infinity would hide an overflow from the optimizer's step.
-        if not _measure(store, shards, 1)[2]:
-            grads += [shard.grad for shard in shards]
+        if not part.measure(1)[2]:
+            ops.scale_(part.grads, ops.GradScaling(clamp=float(clip_value) / part.unscale))
     ops.scale_(grads, ops.GradScaling(clamp=float(clip_value)))
 
 
@@ -75,28 +92,21 @@ def register(holder: Holder) -> None:
     _redirect_torch()
 
 
-def _gradients(parameters: list[torch.Tensor]) -> tuple[list[torch.Tensor], dict[Store, list[Shard]]]:
+def _gradients(parameters: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[_Held]]:
     """Each once: a tied parameter may be listed twice, and two threads must not scale one tensor."""
-    held = {}
+    held = []
     # In the order of the parameters, which is the same on every rank.
     for holder in dict.fromkeys(filter(None, map(_holder_of, parameters))):
-        holder.apply_pending_clips()
-        shards = (
-            holder.store.shards.get(p) for p in dict.fromkeys(parameters) if isinstance(p, nn.Parameter)
-        )
-        held[holder.store] = [shard for shard in shards if shard and shard.master.grad is not None]
+        used, unscale = holder.gradients_to_clip()
+        wanted = set(parameters)
+        shards = [shard for p, shard in holder.store.shards.items() if p in wanted and shard in used]
+        held.append(_Held(holder.store, shards, unscale))
     grads = (parameter.grad for parameter in parameters)
     return list({id(grad): grad for grad in grads if grad is not None}.values()), held
 
 
 def _holder_of(parameter: torch.Tensor) -> Holder | None:
     return next((h for h in _holders if parameter in h.store.shards and not h.store.is_superseded), None)
-
-
-def _measure(store: Store, shards: Iterable[Shard], norm_type: float) -> torch.Tensor:
-    counted = [shard.grad for shard in shards if shard.layout.counts]
-    record = ops.measure(counted, norm_type, device=store.policy.device)
-    return ops.combine(store.mesh.world.all_gather(record), float(norm_type))
 
 
 @cache

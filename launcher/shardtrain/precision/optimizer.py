@@ -185,12 +185,17 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._apply(ops.GradScaling(self._scaling.unscale), self._totals(self._norm_type).used)
         self._scaling = replace(self._scaling, unscale=1.0)
 
-    def apply_pending_clips(self) -> None:
-        """As `unscale_grad`, but it also carries out the clipping that was left for the update."""
+    def gradients_to_clip(self) -> tuple[Collection[Shard], float]:
+        """The shards that have gradients, which may be changed in place, and the factor to unscale them."""
         totals = self._totals(self._norm_type)
-        # Clamping an infinity would hide an overflow from the step.
-        self._apply(replace(self._scaling, clamp=None) if totals.nonfinite else self._scaling, totals.used)
-        self._scaling = ops.GradScaling()
+        self.store.note_edited_gradients()
+        if self._sealed:
+            # Clips that were left for the update come first. Clamping an infinity would hide an overflow.
+            self._apply(
+                replace(self._scaling, clamp=None) if totals.nonfinite else self._scaling, totals.used
+            )
+            self._scaling = ops.GradScaling()
+        return totals.used, self._scaling.unscale
 
     def step(self, closure: None = None, *, also_summed: torch.Tensor | None = None) -> bool:  # type: ignore[override]
         """Updates the weights unless a gradient or the loss is not finite, and says whether it did.
@@ -225,6 +230,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.store.clear_gradients()
+        backward_scale.forget()
         for parameter, shard in self.store.shards.items():
             parameter.grad = shard.master.grad = None
         self._loss = torch.zeros((), dtype=torch.float64, device=self.store.policy.device)
@@ -260,7 +266,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
     def _apply(self, scaling: ops.GradScaling, shards: Collection[Shard]) -> None:
         ops.scale_([shard.grad for shard in shards], scaling)
         self._sealed = True
-        self.store.forget_measurements()
+        self.store.note_edited_gradients()
         for shard in shards:
             shard.master.grad = shard.grad
 

@@ -45,7 +45,7 @@ class ForwardBackward:
         extremes: Callable[[], tuple[MicroBatch, MicroBatch] | None] = lambda: None,
     ) -> None:
         model.serve(objective)
-        if objective.logits_are_split and not objective.accepts_split_logits:
+        if objective.split_vocabulary_size and not objective.accepts_split_logits:
             raise Refusal(
                 f"The objective {type(objective).__name__} needs whole logits, and parallel.tp splits them. "
                 "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
@@ -154,7 +154,7 @@ class ForwardBackward:
         if not self._model.head or stage < self._model.num_stages - 1:
             return nullcontext()
         # Found on the host, because the number of them decides the shapes.
-        counts = micro.entries["targets"].flatten() != IGNORED
+        counts = (micro.entries["targets"].flatten() != IGNORED) & bool(micro.num_targets)
         counted = None if counts.all() else to_device(counts.nonzero().flatten(), self._device, self._dtype)
         return self._model.head.predicting(Targets(batch["targets"], counted, self._loss_factor))
 

@@ -49,7 +49,7 @@ class Loop:
         """The latest training loss and validation results."""
         self.best, self.keeps_best = Best(self.settings.eval_samples), config.checkpoint.keep_best
         self._inherited_best: Path | None = None
-        self._samples_trained = 0
+        self._samples_trained, self._runs_user_model = 0, request.model.runs_user_code
         if trainer.validation_data is None and (self.keeps_best or self.settings.patience):
             key = "checkpoint.keep_best" if self.keeps_best else "trainer.patience"
             raise Refusal(f"{key} needs validation data. Set data.val_fraction above 0, or leave {key} out.")
@@ -169,8 +169,8 @@ class Loop:
         values = {**self.also_saved, **saved_values(self.trainer), "losses": losses, INTERIM: is_interim}
         values |= {"best": asdict(self.best), "samples_trained": self._samples_trained}
         self.saver.save(self.trainer.step, saved_tensors(self.trainer), values, is_best=is_best)
-        if self.trainer.optimizer.store.edits.were_seen:
-            self.saver.detach()  # This model writes to its weights in forward, and not only in the update.
+        if self._runs_user_model or self.trainer.optimizer.store.edits.were_seen:
+            self.saver.detach()  # Such a model may write to its weights in the next forward pass.
         self.saved_step = self.trainer.step
 
     def _drop(self, step: int, fault: str, in_a_row: int) -> None:

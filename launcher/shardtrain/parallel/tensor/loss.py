@@ -9,6 +9,7 @@ import torch
 from shardtrain import ops
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.gradient import is_unsaved
 
 _UNCHANGED = ops.LogitTransform()
@@ -20,6 +21,14 @@ class Vocabulary:
 
     axis: Axis = Axis()  # noqa: RUF009 (immutable)
     first_token: int = 0
+    size: int | None = None
+    """The number of tokens on all ranks together, if they are split."""
+
+    def columns(self, targets: torch.Tensor) -> torch.Tensor:
+        """Each target's column in this rank's logits, as the int64 that the kernels read."""
+        if targets.is_floating_point():
+            raise ShardtrainError(f"The targets are {targets.dtype}. Give each as a token's whole number.")
+        return targets.long() - self.first_token
 
     def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """The fp32 sum over counted targets, the same on every rank of the axis."""
@@ -56,7 +65,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary, reusable: bool
     ) -> torch.Tensor:
         ctx.reusable = reusable
-        counted, columns = targets != IGNORED, targets - vocabulary.first_token  # [N]
+        counted, columns = targets != IGNORED, vocabulary.columns(targets)  # [N]
         log_totals, picked = vocabulary.statistics(logits, columns, _UNCHANGED)
         ctx.save_for_backward(logits, log_totals, columns, counted)
         return (log_totals - picked).masked_fill(~counted, 0).sum()

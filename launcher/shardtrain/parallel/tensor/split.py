@@ -173,7 +173,7 @@ class _Splitter:
         if style.acts_as == "transposed":
             layer.nf = sum(map(len, spans))  # The width to which transformers' Conv1D shapes its output.
         if style.kind == "vocabulary":
-            self.vocabulary = Vocabulary(self._axis, spans[0].start)
+            self.vocabulary = Vocabulary(self._axis, spans[0].start, size)
         region = self._region_of(layer)
         if layer not in self._entered:
             hooks.on_input(layer, region.enter)

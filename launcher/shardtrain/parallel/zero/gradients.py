@@ -71,7 +71,7 @@ class Gradients:
         self.complete = False
         self.measured: tuple[Measure, torch.Tensor] | None = None
         self._written: set[int] = set()
-        self._owned_has_sum = False
+        self._owned_has_sum = self._owned_was_edited = False
 
     @property
     def has_unsent(self) -> bool:
@@ -81,6 +81,10 @@ class Gradients:
         self.reopen()
         gradient.write(self._partition.view(self._buffer(), index), add=index in self._written)
         self._written.add(index)
+
+    def note_edit(self) -> None:
+        """Something else, such as a clip, is about to change the complete sum in `owned`."""
+        self.measured, self._owned_was_edited = None, True
 
     def reopen(self) -> None:
         """Lets more gradients join a complete sum, by keeping exactly one copy of that sum."""
@@ -92,6 +96,8 @@ class Gradients:
             if self.lasting:
                 self._written = set()
         elif self.lasting and self.full is not None:
+            if self._owned_was_edited and self._policy.offload:
+                self.full[self._partition.owned].copy_(self.owned)
             self.full[: self._partition.owned.start].zero_()
             self.full[self._partition.owned.stop :].zero_()
             self._written = set(range(len(self._partition.layouts)))

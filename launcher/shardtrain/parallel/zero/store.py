@@ -220,13 +220,16 @@ class Store:
         records.append(ops.measure(unmeasured, measure.norm_type, measure.scaling, self.policy.device))
         return ops.combine(torch.stack(records), measure.norm_type)
 
-    def forget_measurements(self) -> None:
+    def note_edited_gradients(self) -> None:
         for bucket in self.buckets:
             if bucket.gradients is not None:
-                bucket.gradients.measured = None
+                bucket.gradients.note_edit()
 
     def clear_gradients(self) -> None:
         self.reducer.settle()
+        if self.reducer.is_open:  # A plain `loss.backward()` raised, and autograd dropped its callback.
+            self.reducer.abandon()
+            self.free_weights()
         self.used.clear()
         for bucket in self.buckets:
             if bucket.gradients is not None:
