@@ -87,15 +87,18 @@ def test_a_run_that_goes_on_in_a_new_folder_takes_the_original_along(chat_run, t
     assert changed_tensors(original, exported(tmp_path / "next", tmp_path / "out")) == set()
 
 
-def test_an_export_says_when_the_originals_dtype_rounds_an_update(chat_run, tmp_path, capsys, caplog):
+def test_an_update_that_the_originals_dtype_would_round_is_kept_in_fp32(chat_run, tmp_path, capsys, caplog):
     run = shutil.copytree(chat_run[0], tmp_path / "run")
+    caplog.set_level("INFO")
     exported(run, tmp_path / "unchanged")
     assert resume.main([str(run), "trainer.steps=4", "optimizer.lr=1e-3"]) == 0
     exact = tensors_of(exported(run, tmp_path / "exact", "--dtype=fp32"))
-    assert "were rounded" not in caplog.text + capsys.readouterr().err
-    rounded = tensors_of(exported(run, tmp_path / "rounded"))
-    assert "were rounded to bfloat16" in caplog.text + capsys.readouterr().err
-    assert all(torch.equal(exact[key].to(tensor.dtype), tensor) for key, tensor in rounded.items())
+    assert "stored in fp32" not in caplog.text + capsys.readouterr().err
+    kept = tensors_of(exported(run, tmp_path / "kept"))
+    assert "stored in fp32" in caplog.text + capsys.readouterr().err
+    assert all(torch.equal(exact[key], tensor) for key, tensor in kept.items())
+    assert kept["model.norm.weight"].dtype == torch.float32
+    assert json.loads((tmp_path / "kept/config.json").read_text())["torch_dtype"] == "float32"
 
 
 def test_only_what_the_user_changes_is_changed(chat_run, tmp_path):

@@ -29,7 +29,7 @@ _LOCK = "lock"
 
 def main(arguments: list[str]) -> int:
     parser = run_parser("export", ("out", "a new or empty folder"))
-    parser.add_argument("--dtype", help="fp32, fp16 or bf16 (default: as in model.pretrained, or else fp32)")
+    parser.add_argument("--dtype", help="fp32, fp16 or bf16 (default: fp32 for all that was trained)")
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter for peft, unmerged")
     flags = parser.parse_intermixed_args(arguments)
     if flags.dtype not in (None, *PRECISIONS.values()):

@@ -32,18 +32,20 @@ from shardtrain.run.saved import SavedRun
 log = logging.getLogger(__name__)
 
 _STORED_AS = {str(dtype).removeprefix("torch."): name for name, dtype in FLOATS.items()}
+# Far below one update at any learning rate in use.
+_HARMLESS_ROUNDING = 1e-6
 
 
 def export(
     run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
 ) -> None:
-    """With no `dtype`, each tensor has the one that it came with, or else float32."""
+    """With no `dtype`, each tensor has the one that it came with, unless that would lose what it learnt."""
     spec, weights, original = run.config.model, TrainedWeights(run, checkpoint), find_original(run)
     if (new_config := spec.new_config(weights.model)) is not None:
         # With another head, the original's list of tensors no longer describes the model.
-        _write_module(weights.whole_model(), dtype := dtype or _usual_dtype(original), folder)
+        _write_module(weights.whole_model(), dtype := dtype or "float32", folder)
     elif original is not None and original.formats:
-        _write_weights(run, weights, original, dtype, folder)
+        dtype = _write_weights(run, weights, original, dtype, folder)
     elif translation := spec.translation():
         formats = {}
         for name, place in translation.parameters(spec.saved_settings()).items():
@@ -101,8 +103,8 @@ def export_adapter(
 
 def _write_weights(
     run: SavedRun, weights: TrainedWeights, original: Original, dtype: str | None, folder: Path
-) -> None:
-    """Writes the tensors that `original` has, under the same names."""
+) -> str | None:
+    """Writes the original's tensors under the same names. Returns the dtype for the config, if it is new."""
     found, formats = run.config.model.origins(weights.model, original.formats), dict(original.formats)
     _check_complete(run, weights, original, found)
     for key in found.keys() - formats.keys():
@@ -114,31 +116,40 @@ def _write_weights(
                 stays_fp32 = key in found and exempt.issuperset(found[key].names)
                 formats[key] = stored._replace(dtype="F32" if stays_fp32 else _STORED_AS[dtype])
 
-    narrowed: set[str] = set()
-
     @lru_cache(maxsize=1)
     def converted(origin: Origin) -> Tensors:
         return origin.convert({name: weights.read(name) for name in origin.names})
 
-    def read(key: str) -> torch.Tensor:
+    def exact(key: str) -> torch.Tensor:
         tensor = converted(found[key]).get(key) if key in found else original.read(key)
         if tensor is None or tuple(tensor.shape) != formats[key].shape:
             raise _mismatch(run, f"its {key} cannot be made from the trained weights")
         if key in found and key in original.places and _is_unchanged(tensor, before := original.read(key)):
-            tensor = before
-        rounded = _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
-        if dtype is None and not torch.equal(rounded.to(tensor.dtype), tensor):
-            narrowed.add(str(rounded.dtype).removeprefix("torch."))
-        return rounded
+            return before
+        return tensor
+
+    def stored(key: str, tensor: torch.Tensor) -> torch.Tensor:
+        return _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
+
+    def loses_its_update(key: str) -> bool:
+        tensor = exact(key)
+        rounded = tensor.to(FLOATS[formats[key].dtype]).float()
+        return not torch.allclose(rounded, tensor.float(), rtol=0, atol=_HARMLESS_ROUNDING, equal_nan=True)
 
     # The keys that share an Origin follow each other, so that each is converted once.
     by_origin = sorted(formats, key=lambda key: found[key].names if key in found else (key,))
-    write_tensors(folder, "model", {key: formats[key] for key in by_origin}, read)
-    if narrowed:
-        log.warning(
-            f"The trained weights were rounded to {min(narrowed)}, which the original has. After a short run "
-            "or a low learning rate, that loses part of what was learnt. To keep it all, add --dtype fp32."
+    narrow = [key for key in by_origin if key in found and formats[key].dtype in ("F16", "BF16")]
+    if dtype is None and (widened := list(filter(loses_its_update, narrow))):
+        log.info(
+            "The trained weights are stored in fp32, because the original's 16 bits would round away part of "
+            "what they learnt. For half the size, add --dtype bf16."
         )
+        formats |= {key: formats[key]._replace(dtype="F32") for key in widened}
+        dtype = "float32"
+    write_tensors(
+        folder, "model", {key: formats[key] for key in by_origin}, lambda key: stored(key, exact(key))
+    )
+    return dtype
 
 
 def _check_complete(
@@ -163,13 +174,6 @@ def _is_unchanged(trained: torch.Tensor, before: torch.Tensor) -> bool:
     """A run holds its frozen weights and buffers rounded to the working precision, which is no change."""
     precisions = (torch.float32, torch.bfloat16, torch.float16) if before.is_floating_point() else ()
     return any(torch.equal(before.to(precision).to(trained.dtype), trained) for precision in precisions)
-
-
-def _usual_dtype(original: Original | None) -> str:
-    """That of the original's largest float tensor."""
-    floats = [stored for stored in (original.formats.values() if original else ()) if stored.dtype in FLOATS]
-    largest = max(floats, key=lambda stored: stored.nbytes, default=Format((), "F32"))
-    return str(FLOATS[largest.dtype]).removeprefix("torch.")
 
 
 def _write_module(model: Any, dtype: str, folder: Path) -> None:
