@@ -135,8 +135,8 @@ def test_resuming_on_other_layouts_and_verifying(tmp_path):
     save_tiny(tmp_path / "model", "gemma2")
     common = [
         *overrides_for(tmp_path / "model", write_tokens(tmp_path)),
-        "optimizer=adamw",
-        "optimizer.lr=0.01",
+        "optimizer.momentum=0.5",
+        "optimizer.lr=0.02",
     ]
     expected = [record.loss for record in train_here(request_for(common), 3)[0]]
     for step, layout in enumerate(["parallel.tp=2", "parallel.pp=2", "parallel.dp=2 parallel.zero=3"], 1):

@@ -33,6 +33,7 @@ OPTIONS = {
 
 def save_tiny(folder, kind, **options):
     """Returns the model as transformers loads it."""
+    assert kind != "phimoe", "its router draws random numbers in training, so no two runs compare"
     model = _smallest(kind, options)
     model.save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

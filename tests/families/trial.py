@@ -104,6 +104,8 @@ def compare(folder, tokens, layout, expected):
     except Refusal as refusal:
         result = Result("refused", str(refusal))
     except Exception:
+        # At once, since the other rank may be waiting in a collective that this one will never join.
+        traceback.print_exc()
         result = Result("wrong", traceback.format_exc()[-1500:])
     results = [None] * dist.get_world_size()
     dist.all_gather_object(results, result)
