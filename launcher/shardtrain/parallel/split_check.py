@@ -3,6 +3,7 @@
 import logging
 from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -76,7 +77,9 @@ class _Check:
         # Each section is a stage of its own here, which tries every place where a pipeline could cut.
         output = (self.tokens,) if by_stage else model(self.tokens)
         for number in range(len(builder.sections) if by_stage else 0):
-            output = builder.build(range(number, number + 1))(output, {MODEL_INPUTS: (self.tokens,)})
+            output = _run_alone(
+                builder.build(range(number, number + 1)), model, output, {MODEL_INPUTS: (self.tokens,)}
+            )
         loss = vocabulary.summed_loss(output.logits, self._targets) / self._targets.numel()  # type: ignore[union-attr]
         loss.backward()
 
@@ -99,6 +102,17 @@ class _Check:
             if not (gradient - expected).norm() <= _GRADIENT_TOLERANCE * size:
                 return f"the gradient of {layout.name} is wrong"
         return None
+
+
+def _run_alone(stage: nn.Module, model: nn.Module, *inputs: Any) -> Any:
+    """A real stage lacks the others' weights. Here they get no gradient from it, so any use of them shows."""
+    others = {p for p in model.parameters() if p.requires_grad} - set(stage.parameters())
+    for parameter in others:
+        parameter.requires_grad_(False)
+    output = stage(*inputs)
+    for parameter in others:
+        parameter.requires_grad_(True)
+    return output
 
 
 def _gradient(parameter: nn.Parameter) -> torch.Tensor:
