@@ -43,6 +43,10 @@ def test_characters_come_whole_and_escape_codes_do_nothing(sample):
     assert sample("--prompt=c", "--temperature=0") == "Q:c\nA: \\x1b[2J\n"
 
 
+def test_a_character_that_is_cut_short_is_still_shown(sample):
+    assert sample("--prompt=b", "--temperature=0", "--max-tokens=3") == "Q:b\nA: n\ufffd\n"
+
+
 def test_the_seed_decides_also_past_the_context(sample):
     first, again, other = (sample("--temperature=5", "--max-tokens=40", f"--seed={n}") for n in (1, 1, -2))
     assert first == again != other

@@ -144,7 +144,11 @@ def _context(config: Config, data: TextSettings, prompt: list[int], max_tokens: 
 
 
 def _pieces(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Decodes in context: a token may hold part of a character, or owe its space to the one before."""
+    """Decodes in context: a token may hold part of a character, or owe its space to the one before.
+
+    tokenizers' DecodeStream does not serve. It drops the text that it holds back when the tokens end, and it
+    raises when a byte-fallback tokenizer's valid byte is followed by an invalid one, which a model may draw.
+    """
     ids, whole = list(prompt), tokenizer.decode(prompt)
     shown = len(whole)
     for token in tokens:
