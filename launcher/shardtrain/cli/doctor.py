@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
             shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
             print(f"{label:<12}{shown}", flush=True)
         print()
-    print(f"{faults} fault{'s' * (faults > 1)} found." if faults else "No faults found.")
+    print(f"{faults} fault{'s' if faults > 1 else ''} found." if faults else "No faults found.")
     return 1 if faults else 0
 
 
@@ -65,7 +65,10 @@ def _host() -> Iterator[Line]:
 
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     threads = torch.get_num_threads()
-    yield "cpu", f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}, {memory / 2**30:.1f} GiB"
+    yield (
+        "cpu",
+        f"{platform.machine()}, {threads} thread{'s' if threads > 1 else ''}, {memory / 2**30:.1f} GiB",
+    )
     yield from _kernels(torch.device("cpu"), f"C++, {instruction_set()}")
 
 

@@ -77,7 +77,7 @@ def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> An
     fixed = set(map(key_of, flags.overrides))
     wanted = search.Search(planner_for(config, os.getcwd()), config, device, flags.ranks, fixed)
     candidates = wanted.candidates()
-    ranks = f"{flags.ranks:,} {'GPU' if device == 'cuda' else 'CPU rank'}{'s' * (flags.ranks > 1)}"
+    ranks = f"{flags.ranks:,} {'GPU' if device == 'cuda' else 'CPU rank'}{'s' if flags.ranks > 1 else ''}"
     fitting = search.fitting(candidates, memory, _NUM_SHOWN)
     if not fitting:
         leanest = search.leanest(candidates)

@@ -13,7 +13,7 @@ UNMEASURED = "GPU figures are unmeasured: the planner has been checked against r
 
 
 def notes(forecast: Forecast) -> list[str]:
-    """What the figures leave out. Ask after reading them, when the model has been tried."""
+    """Notes on what the figures leave out. Call it after reading the figures, which traces the model."""
     unknown = forecast.sketch.unknown
     found = {
         UNMEASURED: forecast.sizes.device == "cuda",
@@ -74,7 +74,9 @@ def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[s
     yield ""
     rows = [["ranks", "memory", *KINDS, "peak", ""]]
     for number, memory in enumerate(forecast.memory):
-        ranks = f"{number * per_stage}" + f"-{(number + 1) * per_stage - 1}" * (per_stage > 1)
+        ranks = f"{number * per_stage}"
+        if per_stage > 1:
+            ranks += f"-{(number + 1) * per_stage - 1}"
         for place, by_kind in _places(memory):
             moment = f"in {memory.moment}" if ranks else ""
             rows.append([ranks, place, *map(_size, by_kind), _size(sum(by_kind)), moment])

@@ -98,7 +98,8 @@ def _surroundings(job: Job, interface: str | None) -> Iterator[None]:
     choose = interface is not None and "GLOO_SOCKET_IFNAME" not in os.environ
     if choose:
         os.environ["GLOO_SOCKET_IFNAME"] = str(interface)
-    sys.path[:0] = [os.getcwd()] * job.imports_from_cwd
+    if job.imports_from_cwd:
+        sys.path.insert(0, os.getcwd())
     importlib.invalidate_caches()
     try:
         yield

@@ -113,7 +113,8 @@ def run(job: Job) -> Any:
             gpus.check_architecture(gpu, gpus.torch_architectures())
     folder = os.getcwd()
     sent = replace(job, payload=pickle.dumps(job.payload), log_file=job.log_file.absolute())
-    request = JobRequest(sent, folder, [folder] * job.imports_from_cwd + sys.path, dict(os.environ))
+    import_path = [folder, *sys.path] if job.imports_from_cwd else list(sys.path)
+    request = JobRequest(sent, folder, import_path, dict(os.environ))
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
             stream.flush()

@@ -67,7 +67,7 @@ def _serve(
 
     # Our own modules are safe to share, and load once for all ranks and jobs. A user's may change on disk.
     if request.job.target.startswith("shardtrain."):
-        with suppress(Exception):  # A rank will meet the same fault, and report it.
+        with suppress(Exception):  # A rank will hit the same error, and report it.
             importlib.import_module(request.job.target.partition(":")[0])
     try:
         raise_open_file_limit(request.job.world_size)
