@@ -54,7 +54,8 @@ INLINE const Row<COLUMNS>* find_row(const Row<COLUMNS>* rows, i64 num_rows, i64 
   return rows;
 }
 
-// Without the sign, floats order as their bits do, and NaN comes last. Bits also escape flush-to-zero.
+// With the sign cleared, floats compare as their bits do, and NaN is the largest. Comparing bits also avoids
+// flush-to-zero.
 enum : int { MAGNITUDE = 0x7fffffff, INFINITE = 0x7f800000 };
 
 // Statistics of some elements. Their norm is scale × sum^(1/p), a form in which no power overflows.
@@ -64,7 +65,7 @@ struct Partial {
 };
 
 INLINE Partial join(Partial a, Partial b, double p) {
-  bool a_leads = a.scale >= b.scale || a.scale != a.scale;  // NaN leads, and so survives
+  bool a_leads = a.scale >= b.scale || a.scale != a.scale;  // NaN counts as the largest, so it propagates
   Partial large = a_leads ? a : b, small = a_leads ? b : a;
   double weight = small.scale == large.scale ? 1 : small.scale == 0 ? 0 : pow(small.scale / large.scale, p);
   return {large.scale, large.sum + small.sum * weight, a.zeros + b.zeros, a.nonfinite + b.nonfinite};

@@ -28,7 +28,8 @@ INLINE void update(Chunk<ADAM_COLUMNS> chunk, Operand grads, Operand weights, Op
   end_streaming();
 }
 
-// The usual steps get loops of their own, free of tests on dtypes. That counts when a core is shared.
+// The common combinations of dtypes get their own loops, with no branches on dtype. That matters when a core
+// is shared.
 void update_chunk(Chunk<ADAM_COLUMNS> chunk, const Scaling effective, const AdamStep step) {
   const Operand grads = chunk[GRAD], weights = chunk[WEIGHTS], slows{chunk[SLOW].data, FP32}, none{};
   if (grads.dtype == FP32 && !slows.data && !effective.clamps) {

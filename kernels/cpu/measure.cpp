@@ -18,8 +18,8 @@ INLINE Ints magnitudes(Operand from, int index, int count) {
 INLINE Ints smaller(Ints a, Ints b) { return a < b ? a : b; }
 INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
-// One core draws more from memory through several streams. Called along one stream, this asks for
-// the next four pages in step.
+// One core gets more memory bandwidth from several streams. While one stream is read, this prefetches the
+// next four pages in parallel.
 INLINE void prefetch_across_pages(const char* address) {
   constexpr size_t LINE = 64, PAGE = 4096, PAGES = 4, GROUP = PAGES * PAGE;
   const size_t line = (size_t)address % GROUP / LINE, next_group = ((size_t)address / GROUP + 1) * GROUP;
@@ -69,11 +69,11 @@ Scan scan(char* data, int size, int limit, bool memory_goes_on) {
     }
     return streams * part;
   };
-  // A short tensor cannot feed four streams, but a run of them in one bucket can.
+  // A short tensor is too small for four streams, but consecutive ones in a bucket are not.
   int index = size == CHUNK ? sweep(4, false) : memory_goes_on ? sweep(1, true) : sweep(1, false);
   for (; index < size; index += LANES) add(terms(index, size - index < LANES ? size - index : LANES));
 
-  Scan result{0, 0, size - index};  // the padding is not to count as zeros
+  Scan result{0, 0, size - index};  // the padding must not count as zeros
   for (int lane = 0; lane < LANES; ++lane) {
     result.sum += totals[lane];
     result.zeros += zeros[lane];

@@ -91,7 +91,7 @@ INLINE Floats exponential(Floats x) {
   return x < -87.f ? Floats{} : x > 88.f ? Floats{} + INFINITY : result;
 }
 
-// After `root` and `exponential`, which the shared arithmetic calls on vectors.
+// This is included after `root` and `exponential`, which the shared arithmetic calls on vectors.
 #include "../common.h"
 
 // These move `count` elements at any alignment. Lanes past them load as zero.
@@ -120,8 +120,8 @@ INLINE void store(Operand to, int index, int count, Floats values) {
   store_as(to.data, index, count, to.dtype == FP16 ? to_fp16(values) : to_bf16(values));
 }
 
-// For an operand that is only written: on x86 this spares reading each line first. Follow with
-// `end_streaming`.
+// A non-temporal store, for an operand that is only written. On x86 it avoids reading each cache line first.
+// Call `end_streaming` afterwards.
 INLINE void stream(Operand to, int index, int count, Floats values) {
 #if defined(__AVX2__)
   if (to.dtype != FP32 && count == LANES && (size_t)to.data % 16 == 0) {

@@ -1,5 +1,5 @@
-// Builds the table of ops/table.py without the interpreter, which takes longer over a small tensor than
-// a pass does. Tensors describe themselves through DLPack's C exchange interface. The GIL is held.
+// Builds the table of ops/table.py in C++, because Python takes longer to describe a small tensor than a
+// kernel takes to process it. Tensors are read through DLPack's C exchange interface. The GIL is held.
 #include "simd.h"
 
 namespace {

@@ -14,7 +14,8 @@ INLINE Chunk<COLUMNS> own_chunk(const Row<COLUMNS>* rows, i64 num_rows) {
   return Chunk<COLUMNS>(find_row(rows, num_rows, blockIdx.x), blockIdx.x);
 }
 
-// An address read from the table could be in any memory space, until the compiler is told.
+// The compiler cannot tell which memory space an address from the table is in, so this says that it is
+// global.
 template <class T>
 INLINE T* global(const char* address) {
   __builtin_assume(__isGlobal(address));

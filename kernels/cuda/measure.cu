@@ -54,7 +54,8 @@ INLINE void add_powers(Partial& own, const int (&bits)[N], int largest, double p
       own.sum += ratio == 1 ? 1 : powf(ratio, float(p));
     }
   } else if (largest == 0 || (__int_as_float(largest) > 1e-12f && __int_as_float(largest) < 1e15f)) {
-    // Many GPUs have a 64th of the throughput in float64, so a pack in the usual range sums in fp32.
+    // Many GPUs run float64 at a 64th of fp32's speed, so a pack whose values are in the usual range is
+    // summed in fp32.
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) sum += __int_as_float(bits[i]) * (NORM == TWO ? __int_as_float(bits[i]) : 1);
@@ -92,7 +93,7 @@ INLINE void measure_chunk(const Row<1>* rows, i64 num_rows, double p, float limi
     });
   });
   if (NORM == LARGEST) own.scale = to_double(__int_as_float(largest));
-  own.zeros = (threadIdx.x == 0 ? chunk.size : 0) - nonzeros;  // counted so, padding is left out
+  own.zeros = (threadIdx.x == 0 ? chunk.size : 0) - nonzeros;  // counting this way leaves out the padding
   own.nonfinite = nonfinite;
   own = join_block<NORM>(own, p);
   if (threadIdx.x == 0) partials[blockIdx.x] = own;

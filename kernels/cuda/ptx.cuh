@@ -1,4 +1,5 @@
-// Conversions in PTX: CuPy's wheel has no cuda_fp16.h, and its forced flush-to-zero spares inline PTX.
+// These conversions are in PTX because CuPy's wheel has no cuda_fp16.h, and because the flush-to-zero that
+// CuPy forces does not apply to inline PTX.
 #ifndef SHARDTRAIN_PTX_CUH
 #define SHARDTRAIN_PTX_CUH
 

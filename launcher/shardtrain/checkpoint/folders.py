@@ -1,4 +1,4 @@
-"""The life of a step's folder. A kill at any moment leaves every name that readers see complete."""
+"""Creates, commits and deletes step folders, so that a kill never leaves a half-written one in view."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ def partial_folder(folder: Path, step: int) -> Path:
 
 
 def committed(folder: Path) -> dict[int, Path]:
-    """Newest first. One that was moved aside counts until its replacement has taken its name."""
+    """The complete steps, newest first. A step moved aside counts until its replacement is in place."""
     found = dict(_listing(folder, _REPLACED)) | dict(_listing(folder, ""))
     return dict(sorted(found.items(), reverse=True))
 
@@ -34,7 +34,7 @@ def begin(folder: Path, step: int) -> None:
     for suffix in (_PARTIAL, _REPLACED, _DELETED):
         for _, path in _listing(folder, suffix):
             _remove(path)
-    # Not its parents: a run that was moved or deleted must not come back in part.
+    # Parent folders are not created: a run that was moved or deleted must not partly reappear.
     folder.mkdir(exist_ok=True)
     partial_folder(folder, step).mkdir()
     _sync(folder.parent)
@@ -55,7 +55,7 @@ def keep_as_best(folder: Path, source: Path) -> None:
         try:
             os.link(file, partial / file.name)
         except OSError:
-            # Another file system, or one with no hard links.
+            # The target is on another file system, or on one with no hard links.
             _sync(Path(shutil.copyfile(file, partial / file.name)))
     if os.path.lexists(target):
         _remove(target.with_suffix(_REPLACED))
@@ -69,7 +69,7 @@ def _publish(target: Path) -> None:
         target.rename(target.with_suffix(_REPLACED))
     partial.rename(target)
     _sync(target.parent)
-    # The next save tries again, and this one has succeeded.
+    # This save has succeeded, and the next one tries the clean-up again.
     with suppress(OSError):
         _remove(target.with_suffix(_REPLACED))
 

@@ -171,7 +171,10 @@ def _require_counts(*values: object) -> None:
 
 
 def _tiles(shape: tuple[int, ...], chunks: list[Chunk]) -> bool:
-    """Rectangles fill a box exactly if their corners, signed by parity, cancel down to the box's own."""
+    """Whether the rectangles cover the box exactly once.
+
+    They do if and only if their corners, signed by parity, cancel down to the corners of the box.
+    """
     if 0 in shape:
         return not chunks
     if any(not len(chunk.start) == len(chunk.shape) == len(shape) or 0 in chunk.shape for chunk in chunks):

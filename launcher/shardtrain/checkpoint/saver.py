@@ -26,7 +26,7 @@ from shardtrain.core.progress import activity
 log = logging.getLogger(__name__)
 
 INTERIM = "interim"
-"""Where this value is true, the step was saved only as the best, and goes once a later one is complete."""
+"""The key that marks a step saved only as the best. It is deleted once a later save is complete."""
 
 
 class Saver:
@@ -39,7 +39,8 @@ class Saver:
         self._world, self._keep = world, keep
         self._group = None
         if world.group is not None and world.size > 1:
-            # Collectives from two threads on one group would meet in any order.
+            # Saves get their own process group, because two threads' collectives on one group could run in a
+            # different order on each rank.
             self._group = dist.new_group(dist.get_process_group_ranks(world.group), backend="gloo")
         else:
             warnings.filterwarnings("ignore", "torch.distributed is .*to save in a single process")
@@ -58,7 +59,7 @@ class Saver:
         self.close()
         snapshot = Snapshot(tensors)
         writer = Writer(self.folder, step, self._world.rank, snapshot, copy.deepcopy(dict(values)), is_best)
-        # A daemon, so that a rank whose peers have died can still exit.
+        # The thread is a daemon, so that a rank whose peers have died can still exit.
         thread = threading.Thread(target=self._write, args=(step, snapshot, writer), name="save", daemon=True)
         thread.start()
         self._running = thread, snapshot
@@ -111,7 +112,7 @@ class Saver:
             snapshot.forget(snapshot.shapes)
 
     def _prune(self, newest: int) -> None:
-        """Later steps are left alone: they are from before a resume, and must not crowd this one out."""
+        """Deletes old checkpoints. Later steps date from before a resume, so they are not counted."""
         num_kept = 1
         try:
             for step, path in folders.committed(self.folder).items():
@@ -138,7 +139,8 @@ def _if_whole(path: Path) -> Checkpoint | None:
 
 def _failure(error: BaseException, step: int, folder: Path) -> Exception:
     if isinstance(error, RuntimeError):
-        return error  # A collective broke. The rank that died is the cause, and a restart may mend it.
+        # A collective failed because another rank died. That rank is the cause, and a restart may fix it.
+        return error
     failure = ShardtrainError(
         f"Could not save step {step} in {folder}: {_explain(error)} Earlier checkpoints are whole."
     )

@@ -1,4 +1,4 @@
-"""Holds a rank's part of the state still while it is written, copying no more of it than it must."""
+"""Keeps a rank's part of the state unchanged while it is written, copying as little as possible."""
 
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -10,12 +10,12 @@ from shardtrain.core.layout import Layout
 from shardtrain.core.streams import HostLink, Transfer
 
 CHUNK_BYTES = 4 * 2**20
-"""The unit of checksums, and so the most that a reader reads beyond either end of what it needs."""
+"""Each chunk has one checksum, so a reader reads at most this much beyond either end of what it needs."""
 COPY_BYTES = 256 * 2**20
 """The most host memory that a rank spends so that training need not wait for the disk."""
 
 Block = tuple[torch.Size, torch.Tensor]
-"""A view of a local tensor, after the logical index of its first element."""
+"""The logical index of a block's first element, and a view of the block in the local tensor."""
 PieceId = tuple[str, torch.Size]
 
 
@@ -40,7 +40,7 @@ def _cut(start: torch.Size, block: torch.Tensor) -> Iterator[Block]:
 
 
 class Snapshot:
-    """Views of the live tensors. The writer takes pieces from the front, `release` from the back."""
+    """Views of the live tensors. The writer takes pieces from the front, and `release` from the back."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.entries = {
@@ -57,13 +57,13 @@ class Snapshot:
         self.shapes = {piece_id: piece.shape for piece_id, piece in self._pieces.items()}
         self._live = set(self._pieces)
         self._changed = threading.Condition()
-        # A GPU's pieces leave on a side stream: after the update that made them, and beside the next step.
+        # GPU tensors are copied on a side stream, which waits for their update and overlaps the next step.
         self._links = {device: HostLink(device) for device in {p.device for p in self._pieces.values()}}
         for link in self._links.values():
             link.follow()
 
     def drain(self, wanted: Collection[PieceId]) -> Iterator[tuple[PieceId, torch.Tensor]]:
-        """Yields the wanted pieces, on the host. Each stays as it is until the next is asked for."""
+        """Yields the wanted pieces, on the host. Each is valid only until the next is asked for."""
         self.forget([piece_id for piece_id in self.shapes if piece_id not in wanted])
         for piece_id in self.shapes:
             with self._changed:

@@ -1,6 +1,7 @@
-"""Plugs our files into torch.distributed.checkpoint, whose own hold pickles and no checksums.
+"""A back end for torch.distributed.checkpoint, whose own files hold pickles and have no checksums.
 
-It agrees on who writes what, carries any rank's failure to all, and calls `finish` only if there was none.
+torch decides which rank writes what, reports any rank's failure to all, and calls `finish` only if none
+failed.
 """
 
 import os
@@ -67,7 +68,7 @@ class Writer(StorageWriter):
         self._entries: dict[str, Entry] = {}
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        # Keys travel apart from pieces, because a tensor may have none.
+        # Keys are sent separately from pieces, because a tensor may have no piece.
         return replace(plan, storage_data=self._snapshot.entries)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -100,7 +101,8 @@ class Writer(StorageWriter):
         with _synced(self._partial / MANIFEST) as file:
             file.write(encoded)
         if self._is_best:
-            # Before the commit, so that no committed step names a best that a kill has lost.
+            # This comes before the commit, so that a kill cannot leave a step that names a missing best
+            # checkpoint.
             folders.keep_as_best(self._folder, self._partial)
         folders.commit(self._folder, self._step)
 

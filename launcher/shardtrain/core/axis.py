@@ -136,7 +136,7 @@ def _split(flat: torch.Tensor, cuts: Sequence[int]) -> list[torch.Tensor]:
 
 
 def _is_even(cuts: Sequence[int]) -> bool:
-    """Only then has NCCL one collective for the job. It runs uneven parts as a group of one for each rank."""
+    """Whether NCCL can use a single collective. It runs uneven parts as a group of one for each rank."""
     return len({stop - start for start, stop in pairwise(cuts)}) == 1
 
 

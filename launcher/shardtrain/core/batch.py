@@ -22,7 +22,7 @@ Text for a model that keeps documents apart also has `documents`, which is a `Do
 """
 TEXT_ENTRIES = "input_ids", "targets", "token_positions", "document_ids"
 MODEL_INPUTS = "model_inputs"
-"""Among the entries that a pipeline stage gets, the positional arguments of the whole model."""
+"""The key under which a pipeline stage's batch entries hold the whole model's positional arguments."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def entries_taken(block: nn.Module) -> list[str]:
-    """The names of its arguments, and those that a hook of ours takes on its behalf."""
+    """The batch entries that a module accepts: its arguments' names, and those that our hooks take for it."""
     return [*_argument_names(type(block).forward), *vars(block).get("batch_entries", ())]
 
 

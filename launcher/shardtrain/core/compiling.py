@@ -10,5 +10,5 @@ R = TypeVar("R")
 
 
 def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """For code with effects that a graph cannot hold, such as collectives and seeding."""
+    """Decorates code whose effects a compiled graph cannot hold, such as collectives and seeding."""
     return cast(Callable[P, R], torch.compiler.disable(function))

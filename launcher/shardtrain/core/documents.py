@@ -7,10 +7,10 @@ import torch
 
 @dataclass(frozen=True)
 class Documents:
-    """It describes the micro-batch's rows laid end to end. No document reaches from one row into the next."""
+    """The documents of a micro-batch whose rows are laid end to end. No document spans two rows."""
 
     lengths: tuple[int, ...]
-    """On the host, so that nothing has to be read back from a GPU."""
+    """The lengths are kept on the host, so that nothing has to be read back from a GPU."""
     bounds: torch.Tensor
     """Where each document starts, and then where the last one ends, as int32."""
 

@@ -18,7 +18,7 @@ class Refusal(ShardtrainError, ValueError):
 
 
 class InvalidChoice(Refusal):
-    """Shell completion reads the choices from it."""
+    """A refusal of an unknown value. It carries the valid choices, which shell completion reads."""
 
     def __init__(self, message: str, choices: Iterable[str] = ()) -> None:
         super().__init__(message)
@@ -34,7 +34,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def check_at_most(most: int, section: str, **values: int | str | None) -> None:
-    """For sizes far beyond any real run, which would take hours to check or overflow inside torch."""
+    """Refuses sizes far beyond any real run, which would take hours to check or overflow inside torch."""
     for key, value in values.items():
         if isinstance(value, int) and value > most:
             raise Refusal(f"{section}.{key} can be {most:,} at most, not {value:,}.")

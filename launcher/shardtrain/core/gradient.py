@@ -33,7 +33,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Product:
-    """A Linear's: the transpose of `output_grads` [N, out] times `inputs` [N, in]."""
+    """A Linear's weight gradient: the transpose of `output_grads` [N, out] times `inputs` [N, in]."""
 
     output_grads: torch.Tensor
     inputs: torch.Tensor
@@ -67,13 +67,14 @@ def _widens_products(device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class Rows:
-    """An Embedding's: `output_grads` [N, C] belong to the rows `ids` [N], and all others are zero."""
+    """An Embedding's gradient: `output_grads` [N, C] belong to the rows `ids` [N], and the rest is zero."""
 
     output_grads: torch.Tensor
     ids: torch.Tensor
 
     def write(self, into: torch.Tensor, *, add: bool) -> None:
-        # Each row's sum is formed first, in fp32. Its repeats then add exact zeros, in whatever order.
+        # The gradients of a repeated id are summed first, in fp32. The repeats then add exact zeros, so the
+        # order of the additions cannot change the result.
         rows = self.ids.sort().values
         places = torch.searchsorted(rows, self.ids)
         sums = torch.ops.aten.embedding_dense_backward(
@@ -85,5 +86,5 @@ class Rows:
 
 
 def is_unsaved(output: torch.Tensor) -> bool:
-    """Whether the node that made it says that backward does not need it, so that it may be overwritten."""
+    """Whether the tensor's autograd node says that backward does not need it, so it may be overwritten."""
     return getattr(output.grad_fn, "output_is_unsaved", False)

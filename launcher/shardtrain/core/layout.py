@@ -33,13 +33,13 @@ class Layout:
     shape: tuple[int, ...]
     spans: tuple[tuple[range, ...], ...]
     counts: bool = True
-    """Among all the ranks that hold these elements, this is the copy that statistics and checkpoints use."""
+    """Whether statistics and checkpoints use this rank's copy, of all the copies of these elements."""
     repeats: bool = False
-    """Another rank of `axes` holds the same elements, and adds them to sums in this one's place."""
+    """Whether another rank of `axes` holds the same elements, and adds them to sums in place of this one."""
     axes: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
     """The ranks that together hold one whole tensor."""
     partial_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
-    """Ranks, apart from the data axis, whose gradients for these same elements must be added up."""
+    """The ranks, apart from the data axis, over which the gradients of these elements must be summed."""
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> "Layout":
@@ -47,7 +47,7 @@ class Layout:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        """The layout attached to `tensor`. An ordinary tensor is its own whole."""
+        """The layout attached to `tensor`. A tensor with none is taken to be whole."""
         return getattr(tensor, _ATTRIBUTE, None) or cls.whole("", tensor.shape)
 
     def attach(self, tensor: TensorT) -> TensorT:
@@ -73,7 +73,7 @@ class Layout:
             yield Rectangle(logical, local)
 
     def select(self, dim: int, spans: Iterable[range]) -> "Layout":
-        """Holds the logical indices `spans` along `dim`, in place of those held now."""
+        """A layout that holds the logical indices `spans` along `dim`, in place of those held now."""
         selected = list(self.spans)
         selected[dim] = tuple(spans)
         return replace(self, spans=tuple(selected))

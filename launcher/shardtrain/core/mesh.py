@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from shardtrain.core.axis import Axis
 
-# Tensor ranks talk most, so they are neighbours, on one host. Pipeline ranks talk least.
+# Tensor-parallel ranks communicate most, so they get adjacent numbers and share a host. Pipeline ranks
+# communicate least.
 _DIMS = {"pipeline": (0,), "replica": (1,), "shard": (2,), "data": (1, 2), "tensor": (3,)}
 
 

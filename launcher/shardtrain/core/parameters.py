@@ -55,14 +55,14 @@ def rebind(parameter: nn.Parameter, data: torch.Tensor) -> None:
     if parameter.is_meta == data.is_meta:
         parameter.data = data
         return
-    # Through `.data`, so that writes to the bucket do not count as in-place edits of the parameter.
+    # `.data` has its own version counter, so writes to the bucket do not count as edits of the parameter.
     replacement = nn.Parameter(data.data, parameter.requires_grad)
     replacement.__dict__.update(parameter.__dict__)
     torch.utils.swap_tensors(parameter, replacement)
 
 
 def parameters_on_meta() -> RemovableHandle:
-    """Inside it, a parameter loses its storage as a module registers it. Buffers keep their values."""
+    """Moves each parameter to the meta device as a module registers it. Buffers keep their values."""
 
     def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)

@@ -8,7 +8,7 @@ PREFIX = "shardtrain: "
 
 
 def phase(name: str) -> AbstractContextManager[object]:
-    """Costs next to nothing unless the profiler is running."""
+    """Labels a part of the step. It costs next to nothing unless the profiler is running."""
     if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(PREFIX + name)
     return nullcontext()

@@ -28,9 +28,9 @@ class Style:
     fused: int | tuple[int, ...] = 1
     """The number of equal parts in one matrix, or the heads of each part if they differ."""
     acts_as: Literal["linear", "transposed", "embedding"] | None = None
-    """What a module of another class is known to compute. "transposed" holds its weight as [in, out]."""
+    """The standard layer that a module of another class acts as. "transposed" has an [in, out] weight."""
     weights: Mapping[str, tuple[int, "Style"]] = field(default_factory=dict, hash=False)
-    """Of a region or of experts: the dim along which each named parameter splits, and how."""
+    """For a region or experts: the dim along which each named parameter is split, and how."""
     resize: Callable[["nn.Module", int], None] | None = None
     """Given the module and the number of ranks, corrects the sizes that its forward pass relies on."""
 
@@ -63,7 +63,7 @@ class Style:
 
 @dataclass(frozen=True)
 class OwnForward:
-    """Says that the model's own forward pass calls the blocks, with more than each other's outputs."""
+    """Marks a model whose own forward must call the blocks, as they need more than each other's outputs."""
 
     before: Sequence[str] = ()
     """The modules with weights that run before the first block."""

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def bounded_wait(seconds: float) -> timedelta:
-    """At most 24 days, since torch, gloo and Python hold some timeouts as 32-bit milliseconds."""
+    """Caps a timeout at 24 days, since torch, gloo and Python hold some as 32-bit milliseconds."""
     return timedelta(seconds=min(seconds, 24 * 86400))
 
 
@@ -42,7 +42,7 @@ class Pulse:
 
 @dataclass(frozen=True)
 class Rank:
-    """Handed to the function that a job runs."""
+    """One process's place in the job. The launcher passes it to the function that the job runs."""
 
     device: "torch.device"
     restarts: int = 0

@@ -1,7 +1,7 @@
-"""Large, short-lived tensors in host memory that is kept for reuse, as torch keeps a GPU's.
+"""A caching allocator for large, short-lived host tensors, like the one that torch has for a GPU.
 
-malloc would map each one afresh, and faulting its pages in costs about ten passes over them. Left in
-malloc's heap instead, they are pinned apart by small allocations, and the heap grows by a fifth.
+malloc would map each tensor afresh, and faulting its pages in costs about ten passes over them. If they came
+from malloc's heap instead, small allocations between them would fragment it, and it would grow by a fifth.
 """
 
 import threading
@@ -25,11 +25,11 @@ class _Block:
 
 
 class Pool:
-    """It never holds more than was once in use at the same time."""
+    """A cache of memory blocks. It never holds more than the most that was ever in use at one time."""
 
     def __init__(self) -> None:
         self._blocks: list[_Block] = []
-        """Least recently lent first."""
+        """The least recently used block comes first."""
         self._most_in_use = 0
         self._lock = threading.Lock()
 
@@ -69,7 +69,7 @@ _pool = Pool()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """As `torch.empty`. Its memory is lent again once nothing refers to it."""
+    """Like `torch.empty`, but its memory returns to the pool once nothing refers to it."""
     num_bytes = prod(shape) * dtype.itemsize
     if device.type != "cpu" or num_bytes < LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)

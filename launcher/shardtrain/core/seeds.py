@@ -30,7 +30,7 @@ def seed_everything(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def host_generators_restored() -> Iterator[None]:
-    """Whatever is drawn or seeded inside has no effect on later draws."""
+    """Restores the host's random generators on exit, so that nothing inside affects later draws."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

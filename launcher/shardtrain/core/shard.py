@@ -16,8 +16,8 @@ class Shard:
 
     layout: Layout
     master: torch.Tensor
-    """fp32, with `layout` attached. It is the parameter that the inner optimizer sees."""
+    """The fp32 weights, with `layout` attached. This is the parameter that the inner optimizer sees."""
     grad: torch.Tensor
-    """fp32, still multiplied by the loss scale."""
+    """The fp32 gradient, still multiplied by the loss scale."""
     weights: torch.Tensor | None
     """Where an update writes the 16-bit copy. None in fp32, where the master is the working copy."""

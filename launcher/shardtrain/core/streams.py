@@ -21,7 +21,7 @@ class Transfer:
         """Orders later work on the device after the copy. The host may run ahead."""
         if self.event is not None and self.tensors:
             self.event.wait(torch.cuda.current_stream(self.event.device))
-        # From here on the allocator's own stream order protects the device tensor.
+        # After this, the caching allocator's stream ordering keeps the device tensor safe to free.
         self.tensors = ()
 
     def finish(self) -> None:
@@ -34,7 +34,7 @@ class Transfer:
 
 
 class HostLink:
-    """Host buffers beside a device, and copies to and from them that overlap its computation."""
+    """Allocates host buffers for a device, and copies to and from them while the device computes."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -64,9 +64,9 @@ class HostLink:
         return Transfer(self._stream.record_event(), (destination, source))
 
     def add(self, total: torch.Tensor, addend: torch.Tensor) -> Transfer:
-        """Adds a device tensor to a host one, which never has to travel to the device.
+        """Adds a device tensor to a host one, which never has to be uploaded.
 
-        Each `total` gets a pinned staging buffer for good, so finish its last addition before the next.
+        Each `total` keeps one pinned staging buffer, so finish an addition to it before starting the next.
         """
         if self._stream is None:
             total += addend
@@ -102,5 +102,5 @@ def _pinned_zeros(numel: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _unpin(address: int, pages: mmap.mmap) -> None:
-    """It is given `pages` so that they stay mapped until CUDA has let go of them."""
+    """Takes `pages` as an argument to keep them mapped until CUDA has unregistered them."""
     torch.cuda.cudart().cudaHostUnregister(address)

@@ -67,7 +67,7 @@ def instantiate(group: str, settings: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _what_it_takes(target: Any, num_ours: int, ours: Collection[str]) -> str:
-    """Leaves out the arguments that shardtrain passes itself, by position and by name."""
+    """Describes a target's arguments, without those that shardtrain passes itself by position or name."""
     try:
         parameters = list(inspect.signature(target).parameters.values())[num_ours:]
     except (TypeError, ValueError):  # A built-in function may have no signature.

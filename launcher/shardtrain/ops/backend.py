@@ -9,7 +9,7 @@ import torch
 
 Tensors = Sequence[torch.Tensor]
 Columns = Sequence[Tensors | None]
-"""Lists of equal length, whose nth tensors have equal sizes. The first is always there."""
+"""Lists of equal length, whose nth tensors have equal sizes. Only the first list is never None."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class GradScaling:
     unscale: float = 1.0
     clamp: float | None = None
     clip: torch.Tensor | float = 1.0
-    """A tensor is 0-dim float32. On a GPU, the host never reads it."""
+    """The clipping factor. If it is a tensor it is 0-dim float32, and the host never reads it from a GPU."""
 
     @property
     def limit(self) -> float:
@@ -68,15 +68,15 @@ class LogitTransform(NamedTuple):
 
 
 class SoftmaxRows(NamedTuple):
-    """All but `logits` are contiguous vectors, with an element for each row."""
+    """The rows of one softmax call. Every field but `logits` is a contiguous vector, with one entry a row."""
 
     logits: torch.Tensor
     targets: torch.Tensor
     log_totals: torch.Tensor
     picked: torch.Tensor | None
-    """Where to write the targets' logits. With None, `log_totals` are given instead of being written."""
+    """Where to write the targets' logits. If it is None, `log_totals` is an input and not an output."""
     weights: torch.Tensor | None
-    """If there are any, the gradient overwrites the logits."""
+    """Each row's weight in the loss. If they are given, the gradient overwrites the logits."""
     transform: LogitTransform
 
 

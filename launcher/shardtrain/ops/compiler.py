@@ -30,7 +30,7 @@ _FLAGS = (
     "-fno-math-errno",
     "-fno-trapping-math",
 )
-# Named sets, not -march=native, so that unlike machines can share a home folder.
+# These are named sets and not -march=native, so that machines with different CPUs can share one cache.
 _VECTOR_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mf16c"),
     "AVX2": ("-mavx2", "-mf16c"),
@@ -39,7 +39,7 @@ _FIX = "Install g++ or clang++ (on Debian or Ubuntu: apt install g++), or point 
 
 
 def instruction_set() -> str:
-    """The one that torch uses, so that ATEN_CPU_CAPABILITY steers both."""
+    """The instruction set that torch uses, so that ATEN_CPU_CAPABILITY controls our kernels too."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability in _VECTOR_FLAGS:
         return capability
@@ -49,7 +49,8 @@ def instruction_set() -> str:
 def load_library() -> ctypes.CDLL:
     flags = (*_FLAGS, *_VECTOR_FLAGS.get(instruction_set(), ()))
     sources = [shipped("kernels") / "common.h", *sorted((shipped("kernels") / "cpu").iterdir())]
-    # A machine with no compiler can use what a like machine built, unless CXX asks for a particular one.
+    # A machine with no compiler can use a library that a similar machine built, unless CXX names a particular
+    # compiler.
     recipe = (flags, os.environ.get("CXX", ""), platform.system(), platform.machine(), platform.libc_ver())
     key = _digest(repr(recipe).encode() + b"".join(path.read_bytes() for path in sources if path.is_file()))
     folder = cache_root() / "kernels" / key
@@ -78,7 +79,7 @@ def _digest(content: bytes) -> str:
 
 
 def _sound_library(folder: Path) -> Path | None:
-    """A library is named by its digest, because loading a truncated one kills the process."""
+    """Checks a library against the digest in its name, because loading a truncated one kills the process."""
     return next((path for path in folder.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
 
 
@@ -96,7 +97,7 @@ def _compiler() -> list[str]:
 
 def _compile(flags: tuple[str, ...], folder: Path) -> Path:
     compiler = _compiler()
-    # As one unit, the system's vector headers are parsed once.
+    # The sources are compiled as one unit, so that the system's vector headers are parsed only once.
     sources = shipped("kernels") / "cpu"
     unit = "".join(f'#include "{path.name}"\n' for path in sorted(sources.glob("*.cpp")))
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

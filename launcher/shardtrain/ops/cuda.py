@@ -84,7 +84,7 @@ class CudaKernels:
         sizes = DTYPE_CODES[logits.dtype], logits.stride(0) * logits.itemsize, width
         vectors = (np.uint64(0) if vector is None else vector for vector in rows[1:5])
         arguments = logits, *map(np.int64, sizes), *vectors, *map(np.float32, rows.transform)
-        # Wide blocks keep few rows under way at once, so that all of them fit in the L2 cache.
+        # With wide blocks only a few rows are in progress at once, so they all fit in the L2 cache.
         self._launch("cross_entropy", height, *arguments, threads=32 * min(1 + width // 1024, 16))
 
     def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
@@ -96,7 +96,7 @@ class CudaKernels:
         self, name: str, blocks: int, *arguments: torch.Tensor | np.generic, threads: int = _THREADS
     ) -> None:
         """CuPy does not check arguments, so each is a NumPy scalar of exactly the kernel's type."""
-        if blocks == 0:  # CuPy would launch one
+        if blocks == 0:  # CuPy would launch one block even for an empty grid.
             return
         packed = tuple(
             np.uint64(each.data_ptr()) if isinstance(each, torch.Tensor) else each for each in arguments
@@ -111,10 +111,10 @@ class CudaKernels:
 
 @lru_cache(maxsize=1024)
 def _uploaded(table: bytes, device: torch.device, stream: int) -> torch.Tensor:
-    """Buckets stay where they are, so most steps upload nothing.
+    """A cached device copy of a table. Buckets keep their addresses, so most steps upload nothing.
 
-    A copy is used only on the stream that made it, whose order protects it even once it is evicted.
-    CUDA stages pageable memory before it returns, so the host's copy need not outlive this call.
+    A copy is used only on the stream that made it, so stream order keeps it valid even after it is evicted.
+    CUDA stages pageable memory before it returns, so the host's table need not outlive this call.
     """
     return torch.frombuffer(bytearray(table), dtype=torch.int64).to(device, non_blocking=True)
 

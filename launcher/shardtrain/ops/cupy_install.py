@@ -13,7 +13,7 @@ _PACKAGES = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 
 
 def installed_cupys() -> dict[str, str]:
-    """Versions by package. They all install the one module, and so overwrite each other."""
+    """The version of each installed CuPy package. They all install one module, and overwrite each other."""
     versions = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

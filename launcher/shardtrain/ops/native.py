@@ -46,7 +46,7 @@ class NativeKernels:
             None, c_void_p, c_int64, c_void_p, *[c_int64] * 3, *[c_void_p] * 4, c_float, c_float
         )(("cross_entropy", library))
         self._gelu = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64, *[c_void_p] * 3)(("gelu", library))
-        # The passes release the GIL. This one keeps it.
+        # The kernels release the GIL, but this function reads Python objects and keeps it.
         self._fill_column = ctypes.PYFUNCTYPE(
             c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
         )(("fill_column", library))
@@ -82,7 +82,7 @@ class NativeKernels:
         return result
 
     def table(self, columns: Columns) -> Table:
-        """What `build_table` gives, in a tenth of the time."""
+        """Builds the same table as `build_table`, in a tenth of the time."""
         if self._describe is None:
             return build_table(columns, _HOST)
         rows = empty_rows(columns)

@@ -1,4 +1,4 @@
-"""The passes over lists of tensors, which may lie on several devices."""
+"""The two passes over gradients: one measures them, and one updates. Tensors may be on several devices."""
 
 import math
 from collections import defaultdict
@@ -97,7 +97,7 @@ def _dispatch(columns: Columns, run: Callable[[Backend, torch.device, Any], T]) 
         return []
     device = first[0].device
     if (backend := backend_for(device)) is not REFERENCE:
-        # Nearly always one call takes everything, and sorting the tensors first would cost more than it.
+        # One call nearly always takes all the tensors, and sorting them first would cost more than that call.
         with suppress(Irregular):
             return [run(backend, device, columns)]
 
@@ -119,7 +119,7 @@ def _dispatch(columns: Columns, run: Callable[[Backend, torch.device, Any], T]) 
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """In the order of memory, which makes a transposed or channels-last tensor contiguous."""
+    """Permutes dims into memory order, which makes a transposed or channels-last tensor contiguous."""
     if tensor.layout != torch.strided or tensor.is_contiguous():
         return tensor
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, SoftmaxRows, Tensors
 
 _ROW = 1024
-"""Sums go row by row, because torch cuts one long sum by the number of threads."""
+"""Sums are taken over rows of this length, because torch splits one long sum by the number of threads."""
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -80,7 +80,7 @@ REFERENCE = Reference()
 
 
 def _piece_size(tensor: torch.Tensor) -> int:
-    """One that stays in cache on a CPU, and takes few launches on a GPU."""
+    """A size that stays in cache on a CPU, and needs few launches on a GPU."""
     return 2**18 if tensor.is_cpu else 2**24
 
 
@@ -99,7 +99,8 @@ def _norm(magnitudes: torch.Tensor, norm_type: float) -> torch.Tensor:
     largest = magnitudes.amax()
     if norm_type == math.inf:
         return largest
-    # Relative to the largest, no power overflows. Zero, infinity and NaN are their own norm.
+    # Values are divided by the largest, so no power overflows. If the largest is zero, infinity or NaN, it is
+    # the norm.
     ratios = (magnitudes / largest).flatten()
     if len(ratios) > _ROW:
         ratios = torch.linalg.vector_norm(
@@ -111,7 +112,7 @@ def _norm(magnitudes: torch.Tensor, norm_type: float) -> torch.Tensor:
 
 def _measure(piece: torch.Tensor, norm_type: float, scaling: GradScaling) -> torch.Tensor:
     absolute = piece.abs()
-    # On the bits, so that flush-to-zero cannot turn a subnormal into a zero.
+    # This compares the bits, so that flush-to-zero cannot turn a subnormal into a zero.
     zeros = piece.numel() - absolute.view(_SAME_WIDTH_INTEGER[absolute.itemsize]).count_nonzero()
     nonfinite = piece.numel() - (absolute < math.inf).count_nonzero()
     magnitudes = absolute.double().mul_(scaling.unscale)

@@ -17,7 +17,7 @@ def failed_pass(backend: Backend, device: torch.device) -> str | None:
     expected = _results(REFERENCE, torch.device("cpu"))
     for name, tensors in _results(backend, device).items():
         for got, wanted in zip(tensors, expected[name], strict=True):
-            # Of the records, the counts are too small for this tolerance to hide a miss.
+            # The counts in these results are so small that this tolerance cannot hide a wrong one.
             tolerance = max(torch.finfo(wanted.dtype).eps, 2e-6)
             if not torch.allclose(got.cpu(), wanted, rtol=tolerance, atol=1e-6, equal_nan=True):
                 return name
@@ -25,10 +25,10 @@ def failed_pass(backend: Backend, device: torch.device) -> str | None:
 
 
 def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Tensor]]:
-    generator = torch.Generator().manual_seed(0)  # not the run's own
+    generator = torch.Generator().manual_seed(0)  # This leaves the run's generator untouched.
 
     def column(dtypes: tuple[torch.dtype, ...] = (torch.float32,) * 3) -> list[torch.Tensor]:
-        """Whole chunks, tails and misaligned starts, with some zeros."""
+        """Test tensors that have whole chunks, partial chunks, misaligned starts and some zeros."""
         tensors = []
         for offset, (size, dtype) in enumerate(zip((CHUNK + 5, 301, 77), dtypes, strict=True)):
             values = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")

@@ -17,7 +17,7 @@ _STATE_COLUMNS = (0, 2, 3, 5)
 
 class Table(NamedTuple):
     rows: NDArray[np.int64]
-    """Each is (first chunk, elements), then (address, dtype code) for every column."""
+    """Each row is (first chunk, elements), followed by (address, dtype code) for every column."""
     num_chunks: int
 
 
@@ -26,7 +26,7 @@ def empty_rows(columns: Columns) -> NDArray[np.int64]:
 
 
 def must_be_fp32(column: int, num_columns: int) -> bool:
-    """Masters, moments and slow weights must. Gradients and working weights may have 16 bits."""
+    """Masters, moments and slow weights must be fp32. Gradients and working weights may have 16 bits."""
     return num_columns > 1 and column in _STATE_COLUMNS
 
 

@@ -4,7 +4,7 @@ import torch
 
 from shardtrain.core import scratch
 
-# For each thread. A tile of this size is still in cache when it is used.
+# This size is for each thread. Such a tile is still in cache when it is used.
 _TILE_ELEMENTS = 2**20
 # A thinner tile would spend its time re-reading the operand that all tiles share.
 _THINNEST = 512
@@ -23,7 +23,8 @@ def tiled_product(
 ) -> torch.Tensor:
     """beta × bias + alpha × a @ b, in tiles along the longest of the three dims."""
     (height, depth), width = a.shape, b.size(1)
-    # Not from the pool, which would hold on to the logits all through the backward pass.
+    # The result does not come from the scratch pool, which would keep the logits' memory all through the
+    # backward pass.
     result = a.new_empty(height, width) if out is None else out
     if result.shape != (height, width):
         result.resize_(height, width)

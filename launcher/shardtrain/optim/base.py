@@ -13,7 +13,7 @@ from shardtrain.optim.settings import CheckedSettings
 Group = dict[str, Any]
 State = dict[str, torch.Tensor]
 
-# Bounds the temporaries of `step`. It counts logical elements, so that all ranks cut alike.
+# This bounds the temporaries of `step`. It counts logical elements, so that all ranks form the same batches.
 _BATCH_NUMEL = 2**24
 
 
@@ -26,7 +26,7 @@ class Slot(NamedTuple):
     state: State
     group: Group
     step: int
-    """This parameter's updates so far, with this one."""
+    """The number of this parameter's updates, including this one."""
 
     @classmethod
     def advance(cls, param: torch.Tensor, grad: torch.Tensor, state: State, group: Group) -> "Slot":
@@ -55,7 +55,7 @@ class ShardOptimizer(Optimizer):
         raise NotImplementedError
 
     def update(self, slots: Sequence[Slot]) -> None:
-        """Leaves the gradients as they are. Every rank of a stage passes the same parameters."""
+        """Updates `slots` without changing their gradients. Every rank of a stage passes the same ones."""
         raise NotImplementedError
 
     def state_of(self, param: torch.Tensor, group: Group) -> State:

@@ -11,7 +11,7 @@ from shardtrain.optim.sums import Summing, factor_layouts, factored_average, in_
 
 
 class CAME(ShardOptimizer):
-    """The paper treats matrices. Vectors keep a full second moment, and step by their momentum."""
+    """The paper covers only matrices. Here a vector keeps a full second moment, and steps by its momentum."""
 
     settings = CAMESettings
 
@@ -31,7 +31,7 @@ def _update(slot: Slot) -> Summing[None]:
     squares = grad.square().add_(group["eps"][0])
     if is_matrix:
         rows, columns = yield from factored_average(slot, "var", squares, 1 - beta2)
-        # One root at a time: the product of the factors can underflow.
+        # Each factor's square root is taken separately, because their product can underflow.
         update = torch.mul(grad, rows.rsqrt(), out=squares).mul_(columns.rsqrt())
     else:
         update = state["variance"].lerp_(squares, 1 - beta2).rsqrt().mul_(grad)

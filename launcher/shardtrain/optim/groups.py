@@ -89,7 +89,7 @@ def _matching(pattern: str, named: Mapping[str, nn.Parameter]) -> list[nn.Parame
 
 
 def _nearest(pattern: str, names: list[str]) -> str:
-    """Always offers one name: a model has too many to list."""
+    """The one name that is closest to a pattern. A model has too many to list them all."""
     for wider in (f"{pattern}.*", f"{pattern}*", f"*{pattern}", f"*{pattern}*"):
         if any(fnmatchcase(name, wider) for name in names):
             return f"A pattern must fit the whole name. Did you mean {wider!r}?"
@@ -103,7 +103,11 @@ def _takes_weight_decay(optimizer: Callable[..., Any]) -> bool:
 
 
 def embeddings_and_head(model: nn.Module) -> set[nn.Parameter]:
-    """The head is what the Plan splits by token, or the widest Linear that fits a table, or the last."""
+    """Finds the embeddings and the output layer.
+
+    The output layer is the one that the Plan splits by vocabulary. Failing that, it is the widest Linear with
+    as many outputs as an embedding has rows, or else the last Linear.
+    """
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     plan = Plan.of(model)
     styles = plan.styles(model) if plan else {}

@@ -33,7 +33,8 @@ def _rehearse(
         if isinstance(value, torch.Tensor):
             value = value.clone()
         vars(double)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
-    vars(double).pop("step", None)  # An LR scheduler's wrapper, bound to the original.
+    # An LR scheduler wraps `step` in a function that is bound to the original optimizer.
+    vars(double).pop("step", None)
     double._optimizer_step_pre_hooks.clear()
     double._optimizer_step_post_hooks.clear()
     double.state, double.param_groups = defaultdict(dict), [{**group, "params": [param]}]
@@ -76,10 +77,10 @@ class _WatchedAxis(Axis):
 
 
 def _depends_on_cut(optimizer: Optimizer) -> bool:
-    """Whether a small matrix ends up different when cut up, with no sum asked of the other ranks."""
+    """Whether the optimizer gives another result on a shard of a small matrix, without using `Layout.sum`."""
     values = torch.randn(4, 4, 3, generator=torch.Generator().manual_seed(0), device="cpu")
     start, *grads = values * torch.tensor([[0.1], [1.0], [3.0], [9.0]], device="cpu")
-    group = {**optimizer.param_groups[0], "lr": 0.1}  # A warm-up may have the real rate at 0.
+    group = {**optimizer.param_groups[0], "lr": 0.1}  # During a warm-up, the real learning rate may be 0.
     axis = _WatchedAxis(size=2)
     whole = replace(Layout.whole("trial", start.shape), axes=(axis,))
     corner = whole.rows(0, 2).select(1, [range(2)])
@@ -94,7 +95,7 @@ def _depends_on_cut(optimizer: Optimizer) -> bool:
     except Exception:
         log.debug("Could not try %s on a small matrix.", type(optimizer).__name__, exc_info=True)
         return False
-    # Nothing can be told of an optimizer that adds noise.
+    # An optimizer that adds noise cannot be judged by comparing results.
     return (
         not axis.sums and torch.equal(uncut, again) and not torch.allclose(uncut, cut, rtol=1e-4, atol=1e-6)
     )

@@ -32,7 +32,10 @@ class RAdam(ShardOptimizer):
 
 
 def _rectifier(beta2: float, step: int) -> float | None:
-    """With the second moment's bias correction. None while too few gradients lie behind that moment."""
+    """RAdam's rectification term, with the second moment's bias correction.
+
+    It is None in the first steps, while that moment averages too few gradients.
+    """
     correction = 1 - beta2**step
     limit = 2 / (1 - beta2) - 1
     length = limit - 2 * step * beta2**step / correction

@@ -23,7 +23,7 @@ class Schedule:
         self.options = self.settings.resolve(options)
         self.warmup_steps: int = self.options["warmup_steps"] or 0
         if (ratio := self.options["warmup_ratio"]) is not None:
-            # From the decimal digits, so that 0.07 of 100 steps is 7 and not 8.
+            # This uses the ratio's decimal digits, so that 0.07 of 100 steps is 7 and not 8.
             self.warmup_steps = math.ceil(Fraction(str(ratio)) * total_steps)
 
     def __call__(self, update: int) -> float:
@@ -33,7 +33,7 @@ class Schedule:
         return floor + (1 - floor) * self._height(update)
 
     def _height(self, update: int) -> float:
-        """1 at the peak and 0 at the floor."""
+        """How much of the decay is left: 1 at the peak rate, and 0 at the lowest."""
         return 1.0
 
     def _progress(self, update: int, start: float) -> float:

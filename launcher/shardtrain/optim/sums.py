@@ -30,7 +30,7 @@ def in_lockstep(start: Callable[[Slot], Summing[None]], slots: Iterable[Slot]) -
 
 
 def sum_of_squares(local: torch.Tensor) -> torch.Tensor:
-    """In float64 across rows: one long fp32 norm drifts by an amount that depends on the cut."""
+    """Sums across rows in float64, because a long fp32 sum's error would depend on the sharding."""
     rows = torch.linalg.vector_norm(local.flatten(1), dim=1) if local.dim() > 1 else local
     return rows.double().square().sum()
 
@@ -56,7 +56,7 @@ def factored_average(
     for dim, (key, layout) in zip((-1, -2), layouts.items(), strict=True):
         partial = values.sum(dim).mul_(weight / slot.layout.shape[dim])
         if values.numel() and not layout.repeats:
-            # One holder of each old mean adds it in, so that every rank is sent all the new ones.
+            # Exactly one rank adds in each old mean, so that the sum gives every rank all the new means.
             partial.add_(slot.state[key], alpha=1 - weight)
         partials.append(layout.place(partial))
     means = yield partials

@@ -28,11 +28,11 @@ Usage = Counter[tuple[str, str]]
 
 @dataclass(frozen=True)
 class BucketSize:
-    """In bytes."""
+    """The sizes of one bucket, in bytes."""
 
     lasting: Usage
     gathered: int
-    """Its working weights, where they come and go."""
+    """Its working weights, if they are gathered for use and freed afterwards."""
     gradients: PassingBytes
     scratch: int
     """The optimizer's temporaries."""
@@ -41,7 +41,7 @@ class BucketSize:
 
 
 class Sizer:
-    """Buckets of the same shapes are measured once, which is what makes a deep model quick."""
+    """Measures buckets. Those of the same shapes are measured once, which makes a deep model quick."""
 
     def __init__(self, sketch: Sketch, lookahead: bool, saves_frozen: bool) -> None:
         self._saves_frozen = saves_frozen
@@ -52,7 +52,7 @@ class Sizer:
         self._moments: dict[int, int] = {}
 
     def sizes(self, buckets: Sequence[Packed], dp: int, shards: int, policy: Policy) -> list[BucketSize]:
-        """For the shard rank that owns the most. Flat buffers hold padding, and optimizer state none."""
+        """The sizes on the rank that owns the most. Flat buffers are padded, and optimizer state is not."""
         keys = [tuple(map(self._shapes.__getitem__, packed.parameters)) for packed in buckets]
         examples = {key: packed.parameters for key, packed in zip(keys, buckets, strict=True)}
         owned = np.zeros(shards, np.int64)
@@ -126,7 +126,8 @@ class Sizer:
         if not isinstance(optimizer, Muon):
             return sum(layout.local_numel for layout in layouts)
         matrices = [layout for layout, p in zip(layouts, members, strict=True) if p in self._sketch.joined]
-        # Every matrix of the bucket is there whole, twice if ranks add it up, and one at a time is iterated.
+        # Muon holds every matrix of the bucket whole, twice if ranks must sum it, and orthogonalizes one at a
+        # time.
         copies = 1 + any(layout.local_numel < layout.numel for layout in matrices)
         iterated = max((2 * layout.numel + 2 * min(layout.shape) ** 2 for layout in matrices), default=0)
         return copies * sum(layout.numel for layout in matrices) + iterated

@@ -18,7 +18,7 @@ def parse_size(text: str) -> int:
 
 
 def host_memory(root: Path = Path("/")) -> int:
-    """The machine's, or less if an enclosing control group allows less."""
+    """The machine's memory, or the limit of an enclosing control group if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for folder in control_groups(root):
         values = read_or_empty(folder / "memory.max"), read_or_empty(folder / "memory.limit_in_bytes")

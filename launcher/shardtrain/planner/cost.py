@@ -17,11 +17,11 @@ class Machine:
     within_host: float
     between_hosts: float
     latency: float
-    """Of a collective, for each doubling of its ranks."""
+    """The latency of a collective, for each doubling of its ranks."""
     launch: float
-    """To run a block's forward and backward, however small its micro-batch."""
+    """The least time for a block's forward and backward passes, however small the micro-batch."""
     offload: float
-    """Gradient bytes that go to the host and through its update."""
+    """The rate at which gradient bytes are copied to the host and used in its update."""
 
     def describe(self) -> str:
         return (
@@ -35,7 +35,8 @@ MACHINES = {
     "cuda": Machine(400e12, 40e12, 8, 200e9, 25e9, 10e-6, 500e-6, 4e9),
     "cpu": Machine(50e9, 50e9, 64, 1e9, 1e9, 200e-6, 1e-3, 4e9),
 }
-# The share of a pass behind which the data axis's traffic can hide. A CPU has to do the copying itself.
+# The share of a pass that can overlap the data axis's traffic. A CPU has none, since it does the copying
+# itself.
 _OVERLAP = {"cuda": 0.5, "cpu": 0.0}
 _DISK_SLOWDOWN = 10
 
@@ -74,7 +75,7 @@ def step_seconds(forecast: Forecast) -> float:
         busy.append(compute + wire["tensor"] + wire["pipeline"] + passes * collectives * machine.latency)
         hidden = _OVERLAP[sizes.device] * compute * (1 if zero >= 2 else (sizes.pp == 1) / passes)
         data = wire["shard"] + wire["replica"]
-        # Even hidden traffic takes some of the device's time.
+        # Even overlapped traffic takes some of the device's time.
         exposed.append(
             max(data - hidden, data / 10) + _offload_seconds(forecast, share.trained_numel, machine)
         )

@@ -27,7 +27,7 @@ KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "runtime
 
 @dataclass(frozen=True)
 class RankMemory:
-    """Of the fullest rank of a pipeline stage."""
+    """The memory of the rank that needs the most in a pipeline stage."""
 
     usage: Usage
     moment: str
@@ -38,12 +38,12 @@ class RankMemory:
 
     @property
     def needed(self) -> int:
-        """Of the device's memory, which for a CPU is the host's."""
+        """The bytes needed on the device. For a CPU rank, that is host memory."""
         return self.total("device") + self.total("host") * self.on_cpu
 
     @property
     def reported(self) -> int:
-        """As a run's summary counts: resident memory on a CPU, and on a GPU only tensors."""
+        """The peak as a run's summary reports it: resident memory on a CPU, and only tensors on a GPU."""
         return self.needed if self.on_cpu else self.needed - self.usage["device", "runtime"]
 
 
@@ -93,7 +93,7 @@ class Forecaster:
 
 @dataclass
 class Forecast:
-    """Lists go by pipeline rank. Nothing is worked out until it is asked for."""
+    """The forecast for one layout. Its lists are indexed by pipeline rank, and are computed lazily."""
 
     config: Config
     sizes: Arrangement
@@ -171,7 +171,7 @@ class Forecast:
         return [memory for memory in self.memory for _ in range(self.sizes.dp * self.sizes.tp)]
 
     def host_bytes(self, hosts: Sequence[Hashable]) -> int:
-        """Of the fullest host, given each rank's host. A host's ranks share the pages of torch itself."""
+        """The memory of the host that needs the most. The ranks on a host share the pages of torch itself."""
         needs: Counter[Hashable] = Counter()
         for host, rank in zip(hosts, self.by_world_rank(), strict=True):
             needs[host] += (rank.needed if rank.on_cpu else rank.total("host")) - CPU_SHARED
@@ -209,7 +209,7 @@ def _peak(moments: list[RankMemory]) -> RankMemory:
     peak = max(moments, key=lambda moment: moment.needed)
     if peak.on_cpu:
         return peak
-    # A GPU's host peaks at a moment of its own.
+    # In a GPU run, host memory peaks at a different moment from device memory.
     host = max(moments, key=lambda moment: moment.total("host"))
     usage = Usage({key: (host if key[0] == "host" else peak).usage[key] for key in peak.usage | host.usage})
     return RankMemory(usage, peak.moment, on_cpu=False)

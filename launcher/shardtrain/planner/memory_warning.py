@@ -18,7 +18,8 @@ from shardtrain.run.request import Request
 
 log = logging.getLogger(__name__)
 
-# More than any layout holds: for a parameter, and for a token and each row or column of a weight.
+# These are upper bounds for any layout: the bytes for a parameter, and for a token and each row or column of
+# a weight.
 _BYTES_PER_PARAMETER, _BYTES_PER_FEATURE = 40, 16
 _HOPELESS = 2
 """A run is refused if it needs this many times the memory that there is. No forecast is so far off."""
@@ -40,9 +41,10 @@ def warn_if_short(request: Request, plain: nn.Module, world: Axis, device: torch
                 log.warning(warning)
         except _CannotFit as error:
             refusal = str(error)
-        except Exception:  # Training either works all the same, or meets the fault and explains it.
+        # If the forecast fails, training will either work anyway or hit the same error and explain it.
+        except Exception:
             log.debug("The run's memory could not be planned.", exc_info=True)
-    # The others must not use up the memory before the warning is out.
+    # The other ranks wait, so that they cannot use up the memory before the warning is printed.
     if refusal := world.all_gather_objects(refusal)[0]:
         raise Refusal(refusal)
 
@@ -50,11 +52,11 @@ def warn_if_short(request: Request, plain: nn.Module, world: Axis, device: torch
 def shortage(
     request: Request, plain: nn.Module, hosts: Sequence[str], host_bytes: int, gpu_bytes: int | None
 ) -> str | None:
-    """`hosts` names each rank's host. All are taken to be like this one."""
+    """Checks whether the run fits. `hosts` names each rank's host, and all are assumed to be like ours."""
     bound = upper_bound(request, plain)
     if bound * max(map(hosts.count, set(hosts))) <= host_bytes and bound <= (gpu_bytes or bound):
         return None
-    # A user's forward may cache what it computes, and a tensor with no values must not get into that.
+    # A user's forward may cache what it computes, and meta tensors must not get into that cache.
     may_run, built_whole = not request.model.runs_user_code, not any(p.is_meta for p in plain.parameters())
     objective = build_objective(request.config, request.working_folder)
     planner = Forecaster(plain, objective, built_whole=built_whole, may_run=may_run)
@@ -75,7 +77,7 @@ def shortage(
 
 
 def upper_bound(request: Request, plain: nn.Module) -> int:
-    """Of any rank's memory. It takes no time, and spares a small run the forecast."""
+    """An upper bound on any rank's memory. It is instant, so a small run can skip the forecast."""
     config, sizes, shapes = request.config, request.arrangement, [p.shape for p in plain.parameters()]
     seq_len = config.data.seq_len or 0
     samples = sizes.micro_batch_size if sizes.pp == 1 else config.trainer.batch_size // sizes.dp

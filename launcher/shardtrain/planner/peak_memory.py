@@ -39,7 +39,7 @@ class Step:
         return usage
 
     def moments(self) -> Iterator[tuple[str, Usage]]:
-        """Each with what it holds beyond the lasting state."""
+        """Each moment at which memory may peak, with what is held then besides the persistent state."""
         links = self._pipeline_buffers()
         activations, buffers = self._backward
         yield (
@@ -75,7 +75,7 @@ class Step:
         return self.sizes.pp > 1 and self.config.parallel.schedule == "zero_bubble"
 
     def _pipeline_buffers(self) -> int:
-        """torch has a buffer for all that a step receives. With several stages it also keeps what it sent."""
+        """torch buffers all that a step receives. With several stages a rank, it also keeps what it sent."""
         copies = 1 if self.config.parallel.schedule == "1f1b" else 2
         return copies * self.num_micro_batches * sum(boundaries(self.share, self.footprints))
 
@@ -102,14 +102,14 @@ class Step:
         owed = [0, *accumulate(footprint.owed for footprint in footprints)]
         first_use = {index: number for number in reversed(stage) for index in used[number]}
         by_arrival = self.config.parallel.zero < 3 or self._defers
-        # In a pipeline, buckets that last are reduced only after the last pass.
+        # In a pipeline, persistent gradient buffers are reduced only after the last backward pass.
         reduces = self.sizes.pp == 1 or any(bucket.gradients.filling for bucket in buckets)
         # The last reductions of one pass go on until the next backward pass begins.
         carries = self.num_micro_batches > 1 and any(bucket.gradients.filling for bucket in buckets)
         batches = [packed.batch for packed in self.packing.buckets]
 
         def gathered(number: int) -> int:
-            """This block's weights and the next one's. Those outside any block stay all along."""
+            """The bytes of this block's weights and the next one's. Those in no block stay gathered."""
             blocks = {number, number - 1, 0 if self.share.first_stays else number}
             return sum(buckets[i].gathered for i in {i for n in blocks if n in stage for i in used[n]})
 

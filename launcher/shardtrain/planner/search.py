@@ -81,14 +81,14 @@ class Search:
                     yield {"parallel.dp": dp, "parallel.tp": tp, "parallel.pp": pp, **choices}
 
     def _is_distinct(self, choices: Choices, dp: int) -> bool:
-        """Leaves out those that differ from another only in a setting with no effect."""
+        """False for a layout that differs from another only in a setting that has no effect."""
         zero = choices["parallel.zero"]
         if dp == 1 and choices["trainer.offload"] == "none":
             return bool(zero == self.config.parallel.zero)
         return bool(zero or choices["parallel.replicas"] == 1 or "parallel.replicas" in self.fixed)
 
     def _with_micro_batches(self, choices: Choices) -> Iterator[Candidate]:
-        """The size that `auto` gives, and smaller ones."""
+        """The layout with the micro-batch size that `auto` gives, and with smaller ones."""
         key = "trainer.micro_batch_size"
         (first,) = self._options(key, AUTO)
         largest = self.planner.forecast(*self._arranged({**choices, key: first})).sizes.micro_batch_size
@@ -141,7 +141,7 @@ def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candid
 
 
 def leanest(candidates: list[Candidate]) -> Candidate:
-    """Of those that save memory in every way on offer."""
+    """The layout that needs the least memory, among those that use every available way to save it."""
 
     def thrift(candidate: Candidate) -> tuple[int, ...]:
         parallel, trainer = candidate.forecast.config.parallel, candidate.forecast.config.trainer

@@ -52,19 +52,19 @@ class Share:
 
     @cached_property
     def tied_bytes(self) -> float:
-        """Sent in a step to sum the gradients of weights that other stages hold too, before ZeRO's cut."""
+        """The bytes sent in a step to sum the gradients of weights tied across stages, if not sharded."""
         return sum(all_reduced(4 * p.numel(), len(self._holders[p])) for p in self._trained)
 
     @cached_property
     def repeated_bytes(self) -> float:
-        """The same, for those that other tensor ranks hold too."""
+        """Like `tied_bytes`, for the weights that other tensor-parallel ranks also hold."""
         pairs = ((p, axis) for p in self._trained for axis in Layout.of(p).partial_over)
         return sum(all_reduced(4 * p.numel(), axis.size) for p, axis in pairs)
 
     def packing(self, policy: Policy) -> Packing:
         if policy not in self._packings:
             sketch, blocks = self._sketch, [block.parameters for block in self._sketch.blocks]
-            # Other ranks' stages are listed too, which sets apart the weights that are tied to them.
+            # The other ranks' stages are listed too, so that weights tied to them get buckets of their own.
             roots = [[p for number in stage for p in blocks[number]] for stage in self._all_stages]
             held = [parameter for parameter in sketch.parameters if parameter in self._held]
             own = blocks[1:-1] if sketch.runs_whole else [blocks[number] for number in self.numbers]
@@ -87,8 +87,10 @@ def deal(sketch: Sketch, pp: int, virtual_stages: int) -> list[Share]:
 def backlogs(
     schedule: str, pp: int, rank: int, virtual_stages: int, num_micro_batches: int
 ) -> Iterator[tuple[int, list[int], list[int]]]:
-    """For each backward pass until the pattern repeats: which of the rank's stages runs it, and by stage
-    the other micro-batches that await their backward pass, and those that await their weight pass.
+    """The micro-batches that are in flight at each backward pass, until the schedule's pattern repeats.
+
+    Each entry says which of the rank's stages runs the pass. For each stage, it also counts the other
+    micro-batches that await their backward pass, and those that await their weight gradients.
     """
     total, period = num_micro_batches * virtual_stages, pp * virtual_stages
     ahead = period - pp + (2 if schedule == "interleaved" else 1) * (pp - 1 - rank)
@@ -110,6 +112,6 @@ def backlogs(
 def bubble(costs: Sequence[float], schedule: str, virtual_stages: int, num_micro_batches: int) -> float:
     """The share of the step in which the average rank idles, given each one's time for a micro-batch."""
     mean = sum(costs) / len(costs)
-    # Zero-bubble fills the gaps with weight passes, which leaves a third of them.
+    # Zero-bubble fills the gaps with deferred weight gradients, which leaves a third of the idle time.
     filling = (sum(costs) - max(costs)) / virtual_stages / (3 if schedule == "zero_bubble" else 1)
     return 1 - num_micro_batches * mean / (num_micro_batches * max(costs) + filling) if mean else 0.0

@@ -1,4 +1,4 @@
-"""Doubles of the ranks and memories that the engine's code talks to. They send and allocate nothing."""
+"""Fake ranks and buffers for the engine's code to use while planning. They send and allocate nothing."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -85,7 +85,7 @@ class NoDisk(DiskOffload):
 
 
 def meta_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Its buffers are one repeated zero on the host, where `parallelize` wants them."""
+    """Copies a model to the meta device. Its buffers become expanded zeros on the host, for `parallelize`."""
 
     def cast(tensor: torch.Tensor) -> torch.dtype:
         return dtype if tensor.is_floating_point() else tensor.dtype

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 import torch
 
-# Shared by all threads, because autograd runs a GPU's hooks on a thread of its own.
+# This is shared by all threads, because autograd runs a GPU's hooks on a thread of its own.
 _scales: list[float] = []
 
 
 def current() -> float | None:
-    """None in a pass that began at no scaled loss."""
+    """The scale of the running backward pass, or None if it did not start from a scaled loss."""
     return _scales[-1] if _scales else None
 
 

@@ -124,7 +124,7 @@ def _redirect_torch() -> None:
     for module in nn.utils, nn.utils.clip_grad:
         for ours in clip_grad_norm_, clip_grad_value_:
             setattr(module, ours.__name__, either(getattr(module, ours.__name__), ours))
-    # A `clip_grad_norm_` that was imported by name before now still ends in this function.
+    # A `clip_grad_norm_` that was imported by name before the redirection still calls this function.
     clip_grad = nn.utils.clip_grad
     clip_grad._clip_grads_with_norm_ = either(clip_grad._clip_grads_with_norm_, _refuse)
     nn.utils.clip_grads_with_norm_ = either(nn.utils.clip_grads_with_norm_, _refuse)

@@ -1,4 +1,4 @@
-"""The lasting state behind a MixedPrecisionOptimizer: how it is set up, counted, saved and restored."""
+"""The master weights and optimizer state of a MixedPrecisionOptimizer: set-up, updates and checkpoints."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
@@ -78,7 +78,7 @@ class MasterState:
         self._hand_over_masters()
 
     def update(self, used: Collection[Shard], scaling: GradScaling) -> None:
-        """Pass two, bucket by bucket, so that each one's copies and gather overlap the update of the next."""
+        """Updates bucket by bucket, so that each upload and gather overlaps the next bucket's update."""
         self.store.prepare_update()
         buckets, disk = [bucket for bucket in self.store.buckets if bucket.shards], self.store.disk
         batches = [[shard for shard in bucket.shards if shard in used] for bucket in buckets]
@@ -96,7 +96,7 @@ class MasterState:
         self.store.end_update()
 
     def follow_edited_weights(self) -> None:
-        """Takes into the masters what the user wrote into the model, as `model.load_state_dict` does."""
+        """Copies to the masters what the user wrote into the model, as with `model.load_state_dict`."""
         edited = [self.store.shards[p] for p in self.store.edits.take() if p in self.store.shards]
         if edited and not self._just_restored:
             self._updater.reset_slow(edited)
@@ -133,7 +133,7 @@ class MasterState:
     def restore(
         self, entries: Entries, counters: Mapping[str, Any], fill: Callable[[dict[str, torch.Tensor]], None]
     ) -> None:
-        """`fill` writes saved values into the live tensors that it is given."""
+        """Restores a checkpoint by calling `fill`, which writes saved values into the tensors it is given."""
         saved_state: dict[str, dict[str, tuple[Sequence[int], Any]]] = {}
         for key, entry in entries.items():
             kind, _, rest = key.partition("/")
@@ -180,7 +180,7 @@ class MasterState:
                 "This state was saved for other parameters or groups. Load it with the same model and "
                 "the same parameter groups."
             )
-        # Another bucket size or an earlier release cuts the same tensors in other places.
+        # Another bucket size, or an earlier release, shards the same tensors at different rows.
         shard_axis = self.store.mesh.shard
         spans_by_rank = shard_axis.all_gather_objects((state["spans"], self._spans()))
         is_recut = any(saved != ours for saved, ours in spans_by_rank)
@@ -209,7 +209,7 @@ class MasterState:
         }
 
     def _listed(self) -> list[nn.Parameter]:
-        """The model's parameters that the inner optimizer holds in place of masters."""
+        """The model's parameters in the inner optimizer's groups that masters have not yet replaced."""
         groups = self._optimizer.param_groups
         return [p for group in groups for p in group["params"] if isinstance(p, nn.Parameter)]
 
@@ -224,7 +224,7 @@ class MasterState:
             self._move_state_to_disk(bucket)
 
     def _move_state_to_disk(self, bucket: Bucket) -> None:
-        """Also after an update, when a torch optimizer first makes its state."""
+        """This also runs after an update, because a torch optimizer creates its state lazily."""
         if self.store.disk is not None:
             state = [tensor for shard in bucket.shards for tensor in self._updater.state(shard).values()]
             self.store.disk.move(bucket.partition, state)

@@ -85,7 +85,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.store = self.masters.store
         self._scaling, self._scale, self._begun = ops.GradScaling(), 1.0, False
         if placement.structure.in_own_loop:
-            # Weakly, because torch's hooks keep the store alive for as long as the model.
+            # The reference is weak, because torch's hooks keep the store alive for as long as the model.
             method = weakref.WeakMethod(self._missing_scale)
             self.store.gradient_factor = lambda by_hand: factor(by_hand) if (factor := method()) else 1.0
             clipping.register(self)
@@ -120,7 +120,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.masters.add_group(param_group)
 
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss to call `.backward()` on. The step also learns whether it was finite."""
+        """Returns the loss to call `.backward()` on, and records whether it is finite for the next step."""
         self._prepare_backward()
         self._loss += loss.detach().sum().to(self._loss.device)
         self._has_scaled_loss = True
@@ -146,7 +146,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """For backward passes that are not the step's last. Below ZeRO-2 they then send nothing."""
+        """Wraps backward passes that are not the step's last. Below ZeRO-2 they then send nothing."""
         before, self.store.sync = self.store.sync, False
         try:
             yield
@@ -181,7 +181,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self._sealed = True
 
     def unscale_grad(self) -> None:
-        """Puts the true gradients in `.grad` of the masters in `param_groups`, to be read or changed."""
+        """Puts the unscaled gradients in `.grad` of the masters in `param_groups`, to be read or changed."""
         self._apply(ops.GradScaling(self._scaling.unscale), self._totals(self._norm_type).used)
         self._scaling = replace(self._scaling, unscale=1.0)
 
@@ -318,7 +318,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         )
 
     def _clip_by_norm(self, totals: Totals, max_norm: float) -> None:
-        # The factor is made where the update runs, so that it never has to be read back.
+        # The factor is computed on the device that runs the update, so that it is never read back.
         on_host = self.store.policy.offload
         norm = torch.tensor(totals.norm, dtype=torch.float64) if on_host else totals.norm_on_device
         earlier = self._scaling.clip

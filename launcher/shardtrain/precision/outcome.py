@@ -1,4 +1,4 @@
-"""What the gradients of all ranks add up to, and what became of the step."""
+"""Combines the gradient statistics of all ranks, and decides whether the step updates."""
 
 import math
 from collections.abc import Sequence
@@ -18,17 +18,17 @@ from shardtrain.precision.scaler import LossScaler
 class Verdict(Enum):
     UPDATED = "updated"
     OVERFLOW = "overflow"
-    """The scale fell, so the same batch may well work now."""
+    """The loss scale was lowered, so the same batch may work now."""
     TOLERATED = "tolerated"
     """An overflow that hysteresis let pass, with the scale unchanged."""
     BAD_BATCH = "bad batch"
-    """No scale can mend it."""
+    """No loss scale can make this batch finite."""
     NO_GRADIENTS = "no gradients"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The same on every rank."""
+    """The result of a step, which is the same on every rank."""
 
     verdict: Verdict
     loss: float
@@ -53,15 +53,15 @@ class Totals:
     """This rank's shards of the parameters that got a gradient on some data rank."""
     also_summed: list[float]
     edits_may_differ: bool
-    """Whether the data ranks made other edits to their weights."""
+    """Whether the data ranks may have made different in-place edits to their weights."""
 
     @classmethod
     def gather(
         cls, store: Store, measure: Measure, loss: torch.Tensor, also_summed: torch.Tensor | None = None
     ) -> "Totals":
-        """Pass one. It reads from the device once."""
+        """Measures the gradients and combines the results of all ranks, with one read from the device."""
         mesh, shards = store.mesh, list(store.shards.values())
-        # The maximum of a number and of its negation tell every rank whether all of them have the same.
+        # The maxima of a number and of its negation show whether every rank has the same number.
         flags = [*(shard in store.used for shard in shards), store.edits.checksum, -store.edits.checksum]
         counted = [*(shard.layout.local_numel * shard.layout.counts for shard in shards), 0, 0]
         table = to_device(

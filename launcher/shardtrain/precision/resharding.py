@@ -25,8 +25,11 @@ def check_coverage(spans_by_rank: Sequence[Spans], shapes: Mapping[str, Sequence
 
 
 def join_rows(local: torch.Tensor, shape: Sequence[int], axis: Axis) -> torch.Tensor:
-    """A sum over rows, such as Adafactor's column statistics, is whole on every rank that has any rows."""
-    # A clone, because pickling a view would send its whole bucket.
+    """Concatenates the ranks' rows of one tensor.
+
+    A sum over rows, such as Adafactor's column statistics, is already whole on every rank that has rows.
+    """
+    # This is cloned, because pickling a view would send its whole bucket.
     parts = axis.all_gather_objects(local.cpu().clone())
     whole = next((part for part in parts if part.shape == (tuple(shape) or (1,))), None)
     return torch.cat(parts) if whole is None else whole

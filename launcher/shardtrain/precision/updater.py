@@ -23,7 +23,7 @@ _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class Updater:
-    """`optimizer` holds the shards' masters as its parameters."""
+    """Steps `optimizer`, whose parameters are the shards' masters."""
 
     def __init__(self, optimizer: Optimizer, lookahead_k: int = 0, lookahead_alpha: float = 0.5) -> None:
         if lookahead_k < 0:
@@ -54,7 +54,7 @@ class Updater:
     def step(
         self, batches: Sequence[Sequence[Shard]], scaling: ops.GradScaling, on_updated: Callable[[int], None]
     ) -> None:
-        """One real update of the shards in `batches`. Calls `on_updated(i)` once batch i is final."""
+        """Updates the shards in `batches`, and calls `on_updated(i)` as soon as batch i is done."""
         self._finish_load()
         syncs = self.lookahead_k > 0 and (self.num_updates + 1) % self.lookahead_k == 0
         updated = [shard for batch in batches for shard in batch]
@@ -62,12 +62,13 @@ class Updater:
             self._own_step(updated, scaling)
             finish = partial(self._publish, syncs=syncs)
         else:
-            # LR schedulers warn if they are stepped before this is set, which `step` would do.
+            # LR schedulers warn if they are stepped before this flag is set. The optimizer's own `step` would
+            # set it.
             self.optimizer._opt_called = True  # type: ignore[attr-defined]
             finish = partial(self._update, scaling=scaling, syncs=syncs)
         self.num_updates += 1
         if syncs:
-            # These go first, because any batch's gather may carry them.
+            # Shards with no gradient are synced first, because any batch's gather may include them.
             self._publish(self._slow.keys() - set(updated), syncs=True)
         for index, batch in enumerate(batches):
             if batch:
@@ -117,7 +118,7 @@ class Updater:
                 slow.copy_(shard.master.detach())
 
     def _group(self, shard: Shard) -> Group:
-        # By position, because `load_state_dict` replaces the groups.
+        # Groups are found by position, because `load_state_dict` replaces them.
         return self.optimizer.param_groups[self._groups[shard.master]]
 
     def _state(self, shard: Shard) -> dict[str, Any]:
@@ -125,7 +126,8 @@ class Updater:
             return self.optimizer.state_of(shard.master, self._group(shard))
         state: dict[str, Any] = self.optimizer.state[shard.master]
         if not state and self._is_adamw():
-            on_device = self._group(shard).get("fused")  # Where torch's own step would look for it.
+            # The step counter goes on the device where torch's own AdamW would look for it.
+            on_device = self._group(shard).get("fused")
             state["step"] = torch.zeros((), device=shard.master.device if on_device else "cpu")
             state.update({name: torch.zeros_like(shard.master) for name in moment_layouts(shard.layout)})
         return state
@@ -161,7 +163,7 @@ class Updater:
         )
 
     def _needs_own_step(self) -> bool:
-        """Hooks and overrides of `step` expect one call, with true gradients in `.grad`."""
+        """Whether `step` has hooks or an override. Those expect one call, with unscaled `.grad`s."""
         optimizer = self.optimizer
         hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
         if any(hooks) or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
@@ -190,7 +192,7 @@ class Updater:
             self.optimizer.step()
         finally:
             for master, home in homes.items():
-                # `param.data = ...` would cut a master loose from its bucket.
+                # `param.data = ...` would leave a master pointing outside its bucket.
                 if master.data_ptr() != home.data_ptr():
                     master.data = home.copy_(master)
             for master, grad in before.items():
@@ -205,7 +207,7 @@ class Updater:
 
 
 def _is_cut(layout: Layout) -> bool:
-    """The same on all ranks of a stage, even on one that happens to hold the whole tensor."""
+    """Whether the tensor is sharded. All ranks of a stage agree, even one that holds all of it."""
     return any(axis.size > 1 for axis in layout.axes) or layout.local_numel != layout.numel
 
 

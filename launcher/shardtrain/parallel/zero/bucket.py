@@ -1,4 +1,4 @@
-"""A run of parameters that are stored, reduced and gathered as one."""
+"""Consecutive parameters that are stored, reduced and gathered together."""
 
 from collections.abc import Callable, Iterator
 
@@ -55,7 +55,7 @@ class Bucket:
         self.publish_masters()
 
     def publish_masters(self) -> None:
-        """Makes the working weights follow masters that were set from outside."""
+        """Copies the masters to the working weights, after something other than an update has set them."""
         if self.weights.master is not self.weights.updated:
             self.weights.updated.copy_(self.weights.master)
         self.weights.upload()
@@ -64,7 +64,7 @@ class Bucket:
         self.weights.wait()
 
     def keep_edit(self, index: int) -> None:
-        """Makes this rank's lasting copies of a parameter follow its working values."""
+        """Copies an edit of a parameter's working values to this rank's shard of it and to its master."""
         parameter, weights = self.parameters[index], self.weights
         home = self.partition.view(weights.full, index)
         if (parameter.device, parameter.dtype, parameter.shape) != (home.device, home.dtype, home.shape):
@@ -77,7 +77,7 @@ class Bucket:
         weights.prepare_update()
         master = self.masters[index]
         edited = home.view(home.shape or (1,))[self.partition.owned_rows[index]].to(master.device)
-        # A master that still rounds to its weight is the more exact of the two.
+        # Where a master still rounds to the working weight, it is kept, because it is more precise.
         master.copy_(master.where(master.to(edited.dtype) == edited, edited))
         for flat in weights.updated, weights.owned:
             self.partition.owned_views(flat)[index].copy_(edited)
@@ -98,7 +98,7 @@ class Bucket:
                 parameter.__class__ = original
 
     def holdings(self) -> Iterator[tuple[str, str, bool, torch.Tensor]]:
-        """(parameter name, kind, whether offloaded, tensor) for all that lasts between steps."""
+        """(parameter name, kind, whether offloaded, tensor) for each tensor that is kept between steps."""
         policy, partition, weights = self._policy, self.partition, self.weights
         full = [] if policy.stage == 3 else [("weights", weights.full)]
         owned = [("weights", policy.offload_params, weights.owned)]

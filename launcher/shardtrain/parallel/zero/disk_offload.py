@@ -25,7 +25,7 @@ _IDLE_SWEEP_SECONDS = 0.1
 
 
 class _File:
-    """One bucket's tensors. It has no name, so the system removes it however the process ends."""
+    """A file with one bucket's tensors. It has no name, so the system removes it however the process ends."""
 
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=folder, prefix="shardtrain-offload-")  # noqa: SIM115
@@ -44,17 +44,18 @@ class _File:
         return self.maps[-1]
 
     def read_ahead(self) -> None:
-        # mmap.madvise holds the interpreter lock, and touching a byte of each page through torch does not.
+        # Pages are faulted in by touching a byte of each through torch, because mmap.madvise would hold the
+        # GIL.
         for mapped in self.maps:
             torch.frombuffer(mapped, dtype=torch.uint8)[:: mmap.PAGESIZE].max()
 
     def unmap(self) -> None:
-        """Always safe: changed pages stay in the page cache until they are written."""
+        """Unmapping is always safe, because changed pages stay in the page cache until they are written."""
         for mapped in self.maps:
             mapped.madvise(mmap.MADV_DONTNEED)
 
     def write_back(self) -> None:
-        """Leaves the pages clean, so that the system can take them back at once if it needs them."""
+        """Writes out the changed pages, so that the system can reclaim them at once if it needs to."""
         self.unmap()
         os.fsync(self._file.fileno())
 
@@ -102,7 +103,7 @@ class DiskOffload:
         return tensor.untyped_storage().data_ptr() in self._addresses
 
     def move(self, owner: Hashable, tensors: Sequence[torch.Tensor]) -> None:
-        """Moves those not yet here into the owner's file, in place."""
+        """Moves into the owner's file, in place, those tensors that are not in it yet."""
         tensors = [tensor for tensor in tensors if tensor.ndim and tensor.numel() and not self.holds(tensor)]
         for dtype in {tensor.dtype for tensor in tensors}:
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
@@ -112,7 +113,7 @@ class DiskOffload:
 
     @contextmanager
     def streaming(self, owners: Sequence[Hashable]) -> Iterator[Callable[[int], None]]:
-        """For an update that takes `owners` in order. Call the result as each one is done."""
+        """Wraps an update that visits `owners` in order. Call the yielded function after each one."""
         files = [self._files.get(owner) for owner in owners]
 
         def read_ahead(index: int) -> None:
@@ -120,7 +121,7 @@ class DiskOffload:
                 self._reader.submit(file.read_ahead)
 
         def done(index: int) -> None:
-            # Waiting for the write before bounds the memory that waits for the disk.
+            # Waiting for the previous write bounds the amount of memory that is waiting for the disk.
             if self._writing is not None:
                 self._writing.result()
             if file := files[index]:
@@ -133,7 +134,7 @@ class DiskOffload:
             yield done
 
     def sweep(self) -> None:
-        """Between updates, lets go of whatever was touched, as by a checkpoint."""
+        """Releases the pages that were touched between updates, for example by a checkpoint."""
         with self._streaming:
             for file in list(self._files.values()):
                 file.unmap()

@@ -13,7 +13,7 @@ _MODULUS = 2**52
 
 
 class Edits:
-    """An edit shows in a parameter's version or as other memory, unless it is made through `.data`."""
+    """Detects edits by a parameter's version counter or address. In-place edits of `.data` change neither."""
 
     def __init__(self, shard_axis: Axis) -> None:
         self._axis = shard_axis
@@ -32,7 +32,7 @@ class Edits:
         del self._watched[parameter]
 
     def keep(self, parameters: list[nn.Parameter]) -> None:
-        """Carries their edits to this rank's masters. The parameters must have their values."""
+        """Copies the parameters' edits to this rank's masters. The parameters must be gathered."""
         for parameter in parameters:
             bucket, index = self._watched[parameter]
             is_home = parameter.untyped_storage() is bucket.weights.full.untyped_storage()
@@ -45,14 +45,14 @@ class Edits:
                 self._checksums[parameter] = _checksum(parameter)
 
     def take(self) -> list[nn.Parameter]:
-        """Those edited since the last call."""
+        """Returns the parameters that were edited since the last call."""
         self.keep([p for p, (bucket, _) in self._watched.items() if not bucket.is_guarded])
         edited, self._edited = self._edited, []
         return edited
 
     @property
     def checksum(self) -> int:
-        """Of this step's edits. Each rank keeps only its own rows, so all must have made the same ones."""
+        """A checksum of this step's edits. Each rank keeps only its own rows, so all must edit alike."""
         return int(sum(self._checksums.values())) % _MODULUS
 
     def refuse_if_unequal(self) -> None:

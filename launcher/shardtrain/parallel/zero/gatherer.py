@@ -22,7 +22,7 @@ class _Call:
 
     buckets: list[Bucket]
     first_uses: list[Bucket] = field(default_factory=list)
-    """No earlier call in this pass used these, so their gradients are whole when backward leaves."""
+    """The buckets that this call used first in the pass. Their gradients are complete after its backward."""
     previous: "_Call | None" = None
 
 
@@ -37,7 +37,7 @@ class _Tape:
 
 
 class _OnBackward(torch.autograd.Function):
-    """Autograd runs its newest node first, so this one runs before any node of the block it ends."""
+    """Runs a callback before a block's backward. It is the block's newest node, which autograd runs first."""
 
     @staticmethod
     def forward(ctx: Any, output: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
@@ -52,8 +52,10 @@ class _OnBackward(torch.autograd.Function):
 
 
 class Gatherer:
-    """A root is what one forward pass calls: the model, or a pipeline stage. It holds the parameters
-    that lie in no block until backward ends. A parameter used outside its block is gathered on touch.
+    """Hooks the blocks and roots of a model, and gathers their buckets as they are called.
+
+    A root is what one forward pass calls: the model, or a pipeline stage. Its parameters that lie in no block
+    stay gathered until backward ends. A parameter used outside its block is gathered when it is read.
     """
 
     def __init__(
@@ -83,14 +85,14 @@ class Gatherer:
             block.register_forward_hook(self._leave_block, always_call=True)
 
     def begin_backward(self) -> None:
-        """The root's weights are still here, unless an earlier backward pass went through this graph."""
+        """Gathers the root's weights again, if an earlier backward pass through this graph freed them."""
         self._residency.hold(self._root_call.buckets)
         self._residency.wait(self._root_call.buckets)
 
     def reset(self, *, keep_first: bool = False) -> None:
-        """Frees everything: after a backward pass, and before the weights change.
+        """Frees all gathered weights. It is called after a backward pass, and before the weights change.
 
-        `keep_first` leaves what backward ended with, since the next forward pass begins with just that.
+        `keep_first` keeps the root's and the first block's, which the next forward pass needs at once.
         """
         kept = (
             [*self._root_call.buckets, *self._in_backward.buckets] if keep_first and self._in_backward else []
@@ -130,7 +132,8 @@ class Gatherer:
         call = self._stack.pop()
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor)]
         if not tensors and self._stack:
-            # Backward could enter through an object that we cannot see into: leave it to the caller.
+            # The output hides its tensors, so we cannot hook its backward. The enclosing call keeps the
+            # weights gathered instead.
             self._stack[-1].buckets += call.buckets
             return output
         if any(tensor.requires_grad for tensor in tensors):

@@ -26,17 +26,17 @@ class Measure:
 
 
 class PassingBytes(NamedTuple):
-    """What one bucket's gradients hold besides their lasting buffers, at each stage of their way."""
+    """The temporary bytes that one bucket's gradients take in each phase of their reduction."""
 
     filling: int = 0
     sending: int = 0
-    """From the start of the reduction until the next batch of buckets begins its own."""
+    """Held from the start of the reduction until the next batch of buckets starts its own."""
     summing: int = 0
-    """For a moment at the end of that."""
+    """Held briefly when sending ends, while the parts are added in fp32."""
     downloading: int = 0
-    """For one more batch."""
+    """Held during the copy to the host, which lasts for one more batch of buckets."""
     host_staging: int = 0
-    """For good, if a step has several backward passes."""
+    """Held for the whole run, if a step has several backward passes."""
 
 
 class Gradients:
@@ -87,7 +87,7 @@ class Gradients:
         self.measured, self._owned_was_edited = None, True
 
     def reopen(self) -> None:
-        """Lets more gradients join a complete sum, by keeping exactly one copy of that sum."""
+        """Lets more gradients be added to a completed sum, by keeping exactly one copy of that sum."""
         if not self.complete:
             return
         self.complete, self.measured = False, None
@@ -140,7 +140,8 @@ class Gradients:
             record = ops.measure(self.counted(total), measure.norm_type, measure.scaling, total.device)
             self.measured = measure, record
         if self._download.host_work is not None:
-            self.finish_download()  # It began a whole pass ago, so the device has plenty to do meanwhile.
+            # This copy began a whole pass ago, so the device has plenty of queued work while the host waits.
+            self.finish_download()
         self._download = (self._link.add if adds_on_host else self._link.copy)(self.owned, total)
         if self._download.event is not None:
             yield
@@ -151,7 +152,7 @@ class Gradients:
         self._download.finish()
 
     def passing_bytes(self) -> PassingBytes:
-        """For the planner. It mirrors `reduce`, and a test holds it to what the allocator records."""
+        """The planner's view of `reduce`. A test checks it against what the allocator records."""
         policy, peers, owned = self._policy, self._shard_axis.size - 1, self._partition.owned_numel
         width = 4 if self.lasting else policy.wire_dtype.itemsize
         rows = 0 if policy.on_gpu else peers * owned * width

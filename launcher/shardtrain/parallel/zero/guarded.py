@@ -1,4 +1,4 @@
-"""A parameter whose values are not here at the moment, and are fetched when something reads them."""
+"""A parameter whose values are not on this rank at the moment, and are gathered when it is read."""
 
 from collections.abc import Callable
 from typing import Any

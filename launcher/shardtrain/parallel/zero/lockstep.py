@@ -10,9 +10,9 @@ _NOTHING = -1
 
 
 class Lockstep:
-    """Before each collective the ranks say which one they need, and all of them run all of those.
+    """Before each collective, the ranks exchange which one each needs, and every rank runs all of those.
 
-    On an axis of one rank it just runs the operation, which suits paths known to be the same.
+    On an axis of one rank it just runs the operation. Pass such an axis if all ranks take the same path.
     """
 
     def __init__(self, axis: Axis) -> None:
@@ -26,14 +26,14 @@ class Lockstep:
         return lambda: self._round(ticket)
 
     def drain(self) -> None:
-        """Serves the other ranks until none needs anything."""
+        """Takes part in the other ranks' collectives until none of them needs another."""
         while self._round(_NOTHING):
             pass
 
     def _round(self, ticket: int) -> bool:
         tickets = [ticket]
         if self._axis.size > 1:
-            # On the host, so that asking does not wait for the work that a GPU has queued.
+            # The request is a host tensor, so that exchanging it does not wait for a GPU's queued work.
             tickets = self._axis.all_gather(torch.tensor(ticket, device="cpu")).tolist()
         needed = sorted(set(tickets) - {_NOTHING})
         for number in needed:

@@ -26,7 +26,7 @@ class MemoryUsage:
     def count(
         cls, holdings: Iterable[tuple[str, str, bool, torch.Tensor]], on_disk: Callable[[torch.Tensor], bool]
     ) -> "MemoryUsage":
-        """Takes (parameter, kind, whether offloaded, tensor), with views after what they view."""
+        """Counts (parameter, kind, whether offloaded, tensor). A view must come after the tensor it views."""
         entries: dict[str, dict[str, Bytes]] = {}
         counted: defaultdict[tuple[str, torch.device], list[range]] = defaultdict(list)
         for name, kind, offloaded, tensor in holdings:

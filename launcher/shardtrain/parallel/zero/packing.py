@@ -13,7 +13,7 @@ from shardtrain.parallel.zero.policy import Policy
 
 # Enough elements for a collective to be bound by bandwidth, and not by latency.
 DEFAULT_BUCKET_SIZE = 2**23
-# Anything this many times smaller than a bucket, such as a norm's weight, joins its neighbour's.
+# A parameter this many times smaller than a bucket, such as a norm's weight, joins its neighbour's bucket.
 _NEGLIGIBLE = 64
 
 
@@ -50,7 +50,7 @@ def pack(
         return parameter in trainable, stays_fp32(parameter), sums, place
 
     def unit(parameter: nn.Parameter) -> Hashable:
-        """What no run may end in the middle of."""
+        """Parameters with the same key must stay in one run."""
         in_block = whole_blocks and parameter in blocks_of
         return kind(parameter), blocks_of[parameter][0] if in_block else id(parameter)
 
@@ -77,7 +77,7 @@ def pack(
 
 
 def ends_are_tied(blocks: Sequence[Iterable[nn.Parameter]]) -> bool:
-    """ZeRO-3 then leaves the first and last block to the root, which gathers their weights once a pass."""
+    """Whether the first and last block share a weight. ZeRO-3 then gathers both once, with the root."""
     return len(blocks) > 2 and not set(blocks[0]).isdisjoint(blocks[-1])
 
 

@@ -27,13 +27,14 @@ class Policy:
 
     @property
     def wire_dtype(self) -> torch.dtype:
-        """Of gradients on their way to their owners, whose sum must be formed in fp32.
+        """The dtype in which gradients are sent to their owners. Their sum must be formed in fp32.
 
-        NCCL adds as it sends, so it needs fp32. With gloo the owner adds, and can widen them itself.
+        NCCL adds as it sends, so it needs fp32. With gloo the owner adds, and can convert them itself.
         """
         return torch.float32 if self.on_gpu else self.dtype
 
     def keeps_whole_gradients(self, num_data_ranks: int, num_shards: int) -> bool:
         """Whether gradients add up in a lasting fp32 buffer, which is reduced once a step."""
-        # A lone rank has no traffic to save, so at any stage it keeps gradients where the optimizer is.
+        # A single rank sends nothing, so at any stage it accumulates gradients where the optimizer reads
+        # them.
         return (self.stage < 2 and num_data_ranks > 1) or (num_shards == 1 and not self.offload)

@@ -1,4 +1,4 @@
-"""Below ZeRO-3: brings updated weights to all ranks, behind the next forward pass where that is safe."""
+"""Below ZeRO-3, all-gathers the updated weights, during the next forward pass where that is safe."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -9,7 +9,7 @@ from torch import nn
 from shardtrain.core.compiling import uncompiled
 from shardtrain.parallel.zero.bucket import Bucket
 
-# Two blocks' worth. More would only hold up the other collectives that share the links.
+# This is about two blocks. More would only delay the other collectives that share the links.
 _MOST_IN_FLIGHT = 4
 
 
@@ -25,7 +25,7 @@ class Publisher:
     def watch(
         self, roots: Mapping[nn.Module, list[Bucket]], blocks: Mapping[nn.Module, list[Bucket]]
     ) -> None:
-        """Makes each block wait for its own weights. One that is used elsewhere is awaited on touch."""
+        """Makes each block wait for its own weights. Reading a weight elsewhere waits for it too."""
         for module, buckets in (blocks or roots).items():
             module.register_forward_pre_hook(partial(self._hook, buckets), prepend=True)
         for root, buckets in roots.items():
@@ -33,7 +33,7 @@ class Publisher:
             root.register_forward_hook(partial(self._hook, buckets))
 
     def publish(self, bucket: Bucket) -> None:
-        """Call it as soon as the bucket is updated."""
+        """Queues the gather of a bucket. Call it as soon as the bucket is updated."""
         bucket.weights.upload()
         self._stale.add(bucket)
         self._queued.append(bucket)

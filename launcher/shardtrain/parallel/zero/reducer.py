@@ -17,7 +17,7 @@ class _Pass:
     by_arrival: bool
     scope: list[Gradients]
     due: list[Gradients]
-    """Not yet reduced in this pass. The last is next."""
+    """The buckets that are not yet reduced in this pass. The last one goes next."""
     awaited: dict[Gradients, set[int]] = field(default_factory=dict)
 
 
@@ -59,7 +59,7 @@ class Reducer:
         gradients.collect(index, gradient)
 
     def arrived(self, gradients: Gradients, index: int) -> None:
-        """All of a parameter's gradient has been collected."""
+        """Marks a parameter's gradient as complete, and reduces the buckets that are then ready."""
         assert self._pass is not None
         self._pass.awaited.get(gradients, set()).discard(index)
         due = self._pass.due
@@ -67,7 +67,7 @@ class Reducer:
             self._requests[due[-1]]()
 
     def seal(self, bucket: Bucket) -> None:
-        """Backward has left the bucket's last use."""
+        """Reduces a bucket once the backward pass is past its last use."""
         gradients = bucket.gradients
         if self._pass is None or gradients is None or gradients not in self._pass.awaited:
             return
@@ -76,7 +76,7 @@ class Reducer:
             self._requests[gradients]()
 
     def close(self) -> None:
-        """Unless the pass is final, its last reductions go on behind the next forward pass."""
+        """Ends a backward pass. Unless it is final, its last reductions overlap the next forward pass."""
         assert self._pass is not None
         while self._pass.due:
             self._requests[self._pass.due[-1]]()
@@ -111,14 +111,15 @@ class Reducer:
             self._pass.due.remove(gradients)
         if gradients in self._under_way:
             self.settle()
-        # Only an embedding's cheap backward pass comes before the last batch, which would hide nothing.
+        # Only an embedding's cheap backward runs before the last batch of buckets, which is too little to
+        # overlap a reduction with. So that batch does not wait for the one before it.
         if gradients.batch == self._pass.scope[0].batch and not self._pass.final:
             self._latest_batch = gradients.batch
         self._start(gradients, exchange=True, final=self._pass.final)
 
     def _start(self, gradients: Gradients, *, exchange: bool, final: bool) -> None:
-        # Older reductions move one step on, which bounds the buffers that are alive at once. They do so
-        # only when a new batch begins, so that a batch's worth of computation lies behind each step.
+        # Earlier reductions advance by one phase, which bounds the buffers that are alive at once. They do so
+        # only when a new batch of buckets begins, so that each phase overlaps a batch's worth of computation.
         if gradients.batch != self._latest_batch:
             self._advance()
         self._latest_batch = gradients.batch
@@ -132,6 +133,6 @@ class Reducer:
                     del self._under_way[gradients]
 
     def settle(self) -> None:
-        """Takes every reduction that is under way to its end."""
+        """Runs every reduction that is under way to completion."""
         while self._under_way:
             self._advance()

@@ -21,19 +21,19 @@ class Residency:
         self._requests = {bucket: lockstep.add(partial(self._gather, bucket)) for bucket in buckets}
         self._keep_edits = keep_edits
         self.editable: set[Bucket] = set()
-        """Those that a forward pass has used since they were gathered, and so may have edited."""
+        """The buckets that a forward pass has used since they were gathered, and so may have edited."""
         for bucket in self._requests:
             self._free(bucket)
 
     def hold(self, buckets: Iterable[Bucket]) -> None:
-        """Starts gathering."""
+        """Adds a holder to each bucket, and starts gathering those that had none."""
         for bucket in buckets:
             self._holders[bucket] += 1
             if self._holders[bucket] == 1:
                 self._requests[bucket]()
 
     def wait(self, buckets: Iterable[Bucket]) -> None:
-        """Makes held buckets usable."""
+        """Waits until the held buckets are gathered."""
         for bucket in buckets:
             bucket.weights.wait()
             bucket.unguard()
@@ -51,7 +51,7 @@ class Residency:
     def _gather(self, bucket: Bucket) -> None:
         self._save_edits(bucket)
         bucket.weights.fetch()
-        # Either case means that another rank asked, and this one only takes part.
+        # In both cases another rank asked for the gather, and this rank only contributes its shard.
         if not bucket.is_guarded:
             bucket.weights.wait()
         elif not self._holders[bucket]:

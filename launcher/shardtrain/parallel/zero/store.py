@@ -46,7 +46,7 @@ class Structure:
     roots: Sequence[nn.Module] = ()
     """What a forward pass calls: the model, or each of this rank's pipeline stages."""
     blocks: Sequence[nn.Module] = ()
-    """What buckets follow, and what ZeRO-3 gathers at a time."""
+    """The modules that buckets are aligned with, and that ZeRO-3 gathers one at a time."""
     same_path: bool = False
     """Every data rank calls the same blocks in the same order, so ZeRO-3 need not check."""
     has_plan: bool = False
@@ -68,7 +68,7 @@ class Store:
         self.buckets: list[Bucket] = []
         self.shards: dict[nn.Parameter, Shard] = {}
         self.used: set[Shard] = set()
-        """Those that got a gradient on this rank."""
+        """The parameters that got a gradient on this rank."""
         self.sync = True
         """Whether a backward pass completes the sums, as the last one before an update should."""
         self._divert: Callable[[nn.Parameter, Gradient], None] | None = None
@@ -103,7 +103,7 @@ class Store:
     ) -> None:
         """Moves parameters into new buckets. With no `source`, their values are data rank 0's."""
         if self.disk is not None:
-            # The masters. The optimizer's state is checked as it is moved.
+            # This checks the space for the masters. The optimizer's state is checked when it is moved.
             self.disk.check_room(
                 sum(4 * p.numel() for p in parameters if p in trainable) // self.mesh.shard.size
             )
@@ -127,7 +127,7 @@ class Store:
                 self.reducer.add(bucket.gradients)
                 for parameter in members:
                     self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._take_gradient)
-        # In the model's order, which the buckets do not keep.
+        # These are listed in the model's order, which differs from the buckets' order.
         for parameter in (parameter for parameter in parameters if parameter in trainable):
             bucket, index = self._places[parameter]
             self.shards[parameter] = bucket.shards[index]
@@ -163,7 +163,7 @@ class Store:
 
     @contextmanager
     def diverted(self, destination: Callable[[nn.Parameter, Gradient], None]) -> Iterator[None]:
-        """Wraps a backward pass whose gradients go to `destination`, to be handed in later."""
+        """Wraps a backward pass whose gradients go to `destination`, and reach the buckets only later."""
         self._divert = destination
         if self._gatherer is not None:
             self._gatherer.begin_backward()
@@ -193,7 +193,7 @@ class Store:
         """Adds to a gradient during the forward pass. The backward pass that follows reduces it."""
         bucket, index = self._places[parameter]
         assert bucket.gradients is not None
-        # The last pass may still be sending this bucket, and two buffers of its size would be alive.
+        # The previous pass may still be sending this bucket. Waiting avoids holding two buffers of its size.
         self.reducer.settle()
         self.used.add(bucket.shards[index])
         bucket.gradients.collect(index, gradient)
@@ -247,7 +247,7 @@ class Store:
             bucket.weights.prepare_update()
 
     def publish(self, bucket: Bucket) -> None:
-        """Starts carrying an updated bucket to wherever the forward pass reads it."""
+        """Starts copying and gathering an updated bucket to where the forward pass reads it."""
         if self.policy.stage == 3:
             bucket.weights.upload()
         else:
@@ -282,7 +282,8 @@ class Store:
 
     def _open(self, buckets: Sequence[Bucket], by_hand: bool) -> None:
         gatherer = None if by_hand else self._gatherer
-        # Arrival differs between ranks, so it must not decide how reductions interleave with gathers.
+        # Gradients may arrive in a different order on each rank, so their arrival must not decide how
+        # reductions interleave with gathers.
         self.reducer.open(buckets, final=self.sync, by_arrival=gatherer is None)
         if gatherer is not None:
             gatherer.begin_backward()
@@ -311,6 +312,6 @@ class Store:
 
     def _keep_edits(self, bucket: Bucket) -> None:
         self.edits.keep([p for p in bucket.parameters if self._places.get(p, (None,))[0] is bucket])
-        # A model with no Plan may be anything, such as one that updates an EMA through `.data`.
+        # A model with no Plan may do anything, such as update an EMA through `.data`.
         if not self._structure.has_plan:
             bucket.weights.write_back()

@@ -51,7 +51,7 @@ class Weights:
             self._upload = self._link.copy(self.owned, self.updated)
 
     def start_gather(self) -> None:
-        """`wait` completes it."""
+        """Starts gathering the other ranks' shards into the working copy. `wait` completes it."""
         if self._axis.size > 1:
             self._upload.wait()
             self._gather = self._axis.start_gather_in_place(self.full, self._partition.cuts)
@@ -73,7 +73,7 @@ class Weights:
         self._gather.wait()
 
     def write_back(self) -> None:
-        """Keeps this rank's part of the transient copy, in case it was edited where no counter shows it."""
+        """Saves this rank's part of the gathered copy, in case it was edited without a new version number."""
         if self._owned_on_host:
             self._upload = self._link.copy(self.owned, self.full[self._partition.owned])
             self._upload.wait()
@@ -81,7 +81,7 @@ class Weights:
             self.owned.copy_(self.full[self._partition.owned])
 
     def free(self) -> None:
-        """Keeps the storage object, so that the views that autograd saved come back with `fetch`."""
+        """Frees the memory but keeps the storage object, so that `fetch` revives autograd's saved views."""
         self.wait()
         scratch.vacate(self.full)
 
