@@ -93,9 +93,9 @@ def register(holder: Holder) -> None:
 
 
 def _gradients(parameters: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[_Held]]:
-    """Each once: a tied parameter may be listed twice, and two threads must not scale one tensor."""
+    """Lists each gradient once. A tied parameter may appear twice, and must not be scaled twice."""
     held = []
-    # In the order of the parameters, which is the same on every rank.
+    # This keeps the order of the parameters, which is the same on every rank.
     for holder in dict.fromkeys(filter(None, map(_holder_of, parameters))):
         used, unscale = holder.gradients_to_clip()
         wanted = set(parameters)
