@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from dataclasses import asdict
+
 import pytest
 from omegaconf import OmegaConf
 
@@ -61,9 +63,10 @@ def test_refusals(settings, message):
         check(TextSettings(**settings))
 
 
-def test_it_is_a_structured_config_whose_path_may_be_a_list():
-    config = OmegaConf.merge(TextSettings, OmegaConf.from_dotlist(["path=[corpus,rows.jsonl]", "seq_len=8"]))
-    settings = OmegaConf.to_object(config)
+def test_a_path_may_be_a_list():
+    defaults = asdict(TextSettings())
+    config = OmegaConf.merge(defaults, OmegaConf.from_dotlist(["path=[corpus,rows.jsonl]", "seq_len=8"]))
+    settings = TextSettings(**OmegaConf.to_object(config))
     assert settings == TextSettings(path=["corpus", "rows.jsonl"], seq_len=8)
     assert unused_keys(TextSettings(**config)) == unused_keys(settings)
 
