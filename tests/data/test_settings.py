@@ -1,9 +1,8 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
-
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf

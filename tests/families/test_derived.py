@@ -121,7 +121,7 @@ def test_the_planner_knows_each_ranks_share(tmp_path, kind):
     request = request_with(tmp_path, tokens, "parallel.tp=2 parallel.pp=2")
     forecast = planner_for(request.config, ".").forecast(request.config, request.arrangement)
     forecast.by_world_rank()
-    assert forecast.sketch.unknown is None
+    assert forecast.model.unknown is None
     assert 2 * sum(share.numel for share in forecast.shares) == pytest.approx(
         theirs.num_parameters(), rel=0.03
     )

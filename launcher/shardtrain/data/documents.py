@@ -45,7 +45,7 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Documents:
+class DocumentReader:
     """A text file is one document, and so is a record. The counts are those of the last reading."""
 
     files: list[Path]

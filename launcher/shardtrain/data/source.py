@@ -10,7 +10,7 @@ from shardtrain.core.progress import Advance, activity
 from shardtrain.data.cache import Facts, FileSet
 from shardtrain.data.contents import check_content
 from shardtrain.data.conversations import kind_of_records
-from shardtrain.data.documents import Documents
+from shardtrain.data.documents import DocumentReader
 from shardtrain.data.files import Place, named, standard_library
 from shardtrain.data.listing import describe
 from shardtrain.data.settings import TextSettings
@@ -25,7 +25,7 @@ class Source:
         self.key, self.validates = key, key.endswith(".val_path")
         self.files = files or standard_library()
         self.content = FileSet(self.files)
-        self.documents = Documents(self.files, settings, is_default_corpus=not files)
+        self.documents = DocumentReader(self.files, settings, is_default_corpus=not files)
         self.formats = list(map(self.documents.format_of, self.files))
         if files and settings.version > 1:
             self._check_contents(settings)

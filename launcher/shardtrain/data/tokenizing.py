@@ -13,7 +13,7 @@ from shardtrain.core.progress import Advance
 from shardtrain.data.arrays import TokenStats
 from shardtrain.data.assistant_turns import Span, TurnFinder
 from shardtrain.data.cache import Facts
-from shardtrain.data.documents import Documents, Piece
+from shardtrain.data.documents import DocumentReader, Piece
 from shardtrain.data.fields import as_text
 from shardtrain.data.files import Place
 from shardtrain.data.tokenizer import Ids, Tokenizer
@@ -130,7 +130,9 @@ def paired_records(pieces: Iterable[Piece], tokenizer: Tokenizer, version: int) 
         yield finish(parts)
 
 
-def conversation_records(documents: Documents, tokenizer: Tokenizer, advance: Advance) -> Iterator[Record]:
+def conversation_records(
+    documents: DocumentReader, tokenizer: Tokenizer, advance: Advance
+) -> Iterator[Record]:
     """The tokens of each rendered conversation. A token counts if any of it lies in an assistant's turn."""
     finder = TurnFinder(tokenizer)
 

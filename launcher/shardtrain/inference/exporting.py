@@ -128,7 +128,7 @@ def _write_weights(
             return before
         return tensor
 
-    def stored(key: str, tensor: torch.Tensor) -> torch.Tensor:
+    def as_stored(key: str, tensor: torch.Tensor) -> torch.Tensor:
         return _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
 
     def loses_its_update(key: str) -> bool:
@@ -147,7 +147,7 @@ def _write_weights(
         formats |= {key: formats[key]._replace(dtype="F32") for key in widened}
         dtype = "float32"
     write_tensors(
-        folder, "model", {key: formats[key] for key in by_origin}, lambda key: stored(key, exact(key))
+        folder, "model", {key: formats[key] for key in by_origin}, lambda key: as_stored(key, exact(key))
     )
     return dtype
 

@@ -17,7 +17,7 @@ from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks,
 from shardtrain.core.plan import Plan
 from shardtrain.objectives.base import Objective
 from shardtrain.parallel.fused_head import FusedHead
-from shardtrain.parallel.fused_wgrad import DirectGradients
+from shardtrain.parallel.fused_wgrad import FusedWeightGradients
 from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
 from shardtrain.parallel.pipeline.stages import StageBuilder
 from shardtrain.parallel.placement import Placement
@@ -32,7 +32,7 @@ class ParallelModel:
     """This rank's pipeline stages by number. With no pipeline, the model itself is stage 0."""
     num_stages: int
     vocabulary: Vocabulary
-    direct: DirectGradients
+    fused_wgrad: FusedWeightGradients
     placement: Placement
     buffers: Mapping[str, tuple[nn.Module, str]]
     """Where each buffer of this rank's stages is, by logical name. A module may replace the tensor."""
@@ -83,7 +83,7 @@ def parallelize(
         mesh.tensor.broadcast(tensor.data)
         mesh.pipeline.broadcast(tensor.data)
 
-    vocabulary, roots, direct = Vocabulary(), {0: model}, DirectGradients(())
+    vocabulary, roots, fused_wgrad = Vocabulary(), {0: model}, FusedWeightGradients(())
     head = None
     builder = None if plan is None else StageBuilder(model, plan)
     if plan is None:
@@ -91,13 +91,15 @@ def parallelize(
     else:
         blocks = [model.get_submodule(name) for name in plan.block_names(model)]
         middle = blocks if plan.own_forward else blocks[1:-1] or blocks
-        # A direct layer would cut a compiled graph in two.
-        fused = (
+        # A layer that hands over its own weight gradient would cut a compiled graph in two.
+        compiled_whole = (
             {m for block in middle for m in block.modules()}
             if compiled and not defers_weight_gradients
             else ()
         )
-        direct = DirectGradients(module for module in model.modules() if module not in fused)
+        fused_wgrad = FusedWeightGradients(
+            module for module in model.modules() if module not in compiled_whole
+        )
         with lora.split_like_weights(model, mesh.tensor):
             vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
         if fuses_head_on and (layer := _plain_head(model, plan)):
@@ -138,7 +140,7 @@ def parallelize(
         roots,
         len(roots) * mesh.pipeline.size,
         vocabulary,
-        direct,
+        fused_wgrad,
         placement,
         buffers,
         shapes,

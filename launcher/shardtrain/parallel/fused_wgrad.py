@@ -22,7 +22,7 @@ from shardtrain.ops.tiles import tiled_product
 _TILED_FROM_OUTPUTS = 2**14
 
 
-class DirectGradients:
+class FusedWeightGradients:
     sink: Callable[[nn.Parameter, Gradient], None]
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:

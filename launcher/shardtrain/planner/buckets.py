@@ -19,7 +19,7 @@ from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.parallel.zero.packing import Packed
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
-from shardtrain.planner.meta_model import Sketch, no_values
+from shardtrain.planner.meta_model import MetaModel, no_values
 from shardtrain.planner.stand_ins import LoneMesh, NoDisk, NoHost
 
 Usage = Counter[tuple[str, str]]
@@ -43,10 +43,10 @@ class BucketSize:
 class Sizer:
     """Measures buckets. Those of the same shapes are measured once, which makes a deep model quick."""
 
-    def __init__(self, sketch: Sketch, lookahead: bool, saves_frozen: bool) -> None:
+    def __init__(self, model: MetaModel, lookahead: bool, saves_frozen: bool) -> None:
         self._saves_frozen = saves_frozen
-        self._sketch, self._lookahead = sketch, lookahead
-        self._shapes = {p: (Layout.of(p).shape, p.shape, sketch.groups.get(p)) for p in sketch.parameters}
+        self._model, self._lookahead = model, lookahead
+        self._shapes = {p: (Layout.of(p).shape, p.shape, model.groups.get(p)) for p in model.parameters}
         self._owned: dict[Hashable, np.ndarray] = {}
         self._sizes: dict[Hashable, BucketSize] = {}
         self._moments: dict[int, int] = {}
@@ -73,7 +73,7 @@ class Sizer:
         return [sizes[key] for key in keys]
 
     def _measure(self, members: Sequence[nn.Parameter], mesh: LoneMesh, policy: Policy) -> BucketSize:
-        groups = [self._sketch.groups[p] for p in members if p in self._sketch.groups]
+        groups = [self._model.groups[p] for p in members if p in self._model.groups]
         doubles = [Layout.of(p).attach(nn.Parameter(p.detach())) for p in members]
         disk = NoDisk() if policy.offload_dir else None
         bucket = Bucket(
@@ -109,7 +109,7 @@ class Sizer:
         )
 
     def _state_numel(self, layout: Layout, index: int) -> int:
-        optimizer = self._sketch.optimizer
+        optimizer = self._model.optimizer
         group = optimizer.param_groups[index]
         if isinstance(optimizer, ShardOptimizer):
             return sum(state.local_numel for state in optimizer.state_layouts(layout, group).values())
@@ -120,12 +120,12 @@ class Sizer:
         return self._moments[index] * layout.local_numel
 
     def _scratch_numel(self, layouts: Sequence[Layout], members: Sequence[nn.Parameter]) -> int:
-        optimizer = self._sketch.optimizer
+        optimizer = self._model.optimizer
         if isinstance(optimizer, AdamW | SGD | torch.optim.AdamW):
             return 0
         if not isinstance(optimizer, Muon):
             return sum(layout.local_numel for layout in layouts)
-        matrices = [layout for layout, p in zip(layouts, members, strict=True) if p in self._sketch.joined]
+        matrices = [layout for layout, p in zip(layouts, members, strict=True) if p in self._model.joined]
         # Muon holds every matrix of the bucket whole, twice if ranks must sum it, and orthogonalizes one at a
         # time.
         copies = 1 + any(layout.local_numel < layout.numel for layout in matrices)

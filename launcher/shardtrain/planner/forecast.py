@@ -15,7 +15,7 @@ from shardtrain.objectives.base import Objective
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
-from shardtrain.planner.meta_model import Footprint, Pass, Sketch, no_values
+from shardtrain.planner.meta_model import Footprint, MetaModel, Pass, no_values
 from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.planner.stages import Share, bubble, deal
@@ -49,7 +49,7 @@ class RankMemory:
 
 @dataclass
 class _Split:
-    sketch: Sketch
+    model: MetaModel
     sizer: Sizer
     shares: dict[tuple[int, int], list[Share]] = field(default_factory=dict)
 
@@ -68,27 +68,27 @@ class Forecaster:
     def forecast(self, config: Config, sizes: Arrangement) -> "Forecast":
         key = sizes.tp, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
         if key not in self._splits:
-            sketch = Sketch(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
+            model = MetaModel(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
             self._splits[key] = _Split(
-                sketch, Sizer(sketch, config.lookahead.k > 0, saves_frozen=not config.lora.rank)
+                model, Sizer(model, config.lookahead.k > 0, saves_frozen=not config.lora.rank)
             )
         split, stages = self._splits[key], (sizes.pp, sizes.virtual_stages)
         if sizes.pp > 1 and (
-            split.sketch.runs_whole or sizes.pp * sizes.virtual_stages > len(split.sketch.blocks)
+            split.model.runs_whole or sizes.pp * sizes.virtual_stages > len(split.model.blocks)
         ):
             # This split is impossible. Trying it raises the same refusal that training would.
-            model, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
+            double, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
             parallelize(
-                model,
-                config.model.plan(model, 1, sizes.pp),
+                double,
+                config.model.plan(double, 1, sizes.pp),
                 no_values,
                 mesh,
                 META,
                 virtual_stages=sizes.virtual_stages,
             )
         if stages not in split.shares:
-            split.shares[stages] = deal(split.sketch, *stages)
-        return Forecast(config, sizes, split.sketch, split.sizer, split.shares[stages], self._whole_bytes)
+            split.shares[stages] = deal(split.model, *stages)
+        return Forecast(config, sizes, split.model, split.sizer, split.shares[stages], self._whole_bytes)
 
 
 @dataclass
@@ -97,7 +97,7 @@ class Forecast:
 
     config: Config
     sizes: Arrangement
-    sketch: Sketch
+    model: MetaModel
     sizer: Sizer
     shares: list[Share]
     built_bytes: int
@@ -117,9 +117,9 @@ class Forecast:
     @cached_property
     def footprints(self) -> list[Footprint]:
         # Only a CPU needs a temporary to write a 16-bit product into an fp32 bucket.
-        widens = self.sketch.dtype != torch.float32 and self._keeps_whole_gradients and not self.policy.on_gpu
+        widens = self.model.dtype != torch.float32 and self._keeps_whole_gradients and not self.policy.on_gpu
         defers = self.sizes.pp > 1 and self.config.parallel.schedule == "zero_bubble"
-        return self.sketch.footprints(Pass(self.sizes.micro_batch_size, widens and not defers, defers))
+        return self.model.footprints(Pass(self.sizes.micro_batch_size, widens and not defers, defers))
 
     @cached_property
     def memory(self) -> list[RankMemory]:
@@ -130,7 +130,7 @@ class Forecast:
         parallel, trainer = self.config.parallel, self.config.trainer
         return Policy(
             parallel.zero,
-            self.sketch.dtype,
+            self.model.dtype,
             META,
             trainer.offload != "none",
             trainer.offload_params,
@@ -147,7 +147,7 @@ class Forecast:
             step = Step(
                 self.config,
                 self.sizes,
-                self.sketch,
+                self.model,
                 rank,
                 share,
                 packing,
@@ -181,11 +181,11 @@ class Forecast:
     def sent(self) -> list[dict[str, int]]:
         """The bytes that a rank sends in a step, by axis."""
         zero, passes, shards = self.config.parallel.zero, self.num_micro_batches, self.num_shards
-        width, footprints, sent = self.sketch.dtype.itemsize, self.footprints, []
+        width, footprints, sent = self.model.dtype.itemsize, self.footprints, []
         per_gradient = 4 if self._keeps_whole_gradients else self.policy.wire_dtype.itemsize * passes
         for share in self.shares:
             gradients = share.trained_numel * per_gradient
-            once = sum(p.numel() for p in self.sketch.blocks[0].parameters) if share.first_stays else 0
+            once = sum(p.numel() for p in self.model.blocks[0].parameters) if share.first_stays else 0
             weights = width * (2 * passes * (share.numel - once) + once if zero == 3 else share.trained_numel)
             by_axis = {
                 "shard": (gradients + weights) * (shards - 1) / shards

@@ -62,7 +62,7 @@ def shortage(
     planner = Forecaster(plain, objective, built_whole=built_whole, may_run=may_run)
     forecast = planner.forecast(request.config, request.arrangement)
     ranks = forecast.by_world_rank()
-    needs = "This layout needs " + ("at least" if forecast.sketch.unknown else "about")
+    needs = "This layout needs " + ("at least" if forecast.model.unknown else "about")
     fix = f"`shardtrain plan` with the same overrides shows why, and with --ranks {len(ranks)} what fits."
     places = [(forecast.host_bytes(hosts), "a host that allows", host_bytes, swap_space())]
     if gpu_bytes is not None:

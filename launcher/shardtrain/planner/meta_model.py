@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockWeights:
     parameters: tuple[nn.Parameter, ...]
     cost: int = 0
     """Multiplications per token, over all tensor ranks."""
@@ -63,7 +63,7 @@ class Footprint:
     """Of the "small" tensors alone, and of the "large"."""
 
 
-class Sketch:
+class MetaModel:
     """A model with no Plan can be run only whole. Its blocks come between two entries for all the rest."""
 
     def __init__(
@@ -104,14 +104,15 @@ class Sketch:
         if builder := self._parallel.stage_builder:
             self._modules = builder.sections
         self.blocks = [
-            Block(tuple(p for p in m.parameters() if p in managed), block_cost(m)) for m in self._modules
+            BlockWeights(tuple(p for p in m.parameters() if p in managed), block_cost(m))
+            for m in self._modules
         ]
         inside = {parameter for block in self.blocks for parameter in block.parameters}
         self.loose = tuple(parameter for parameter in self.parameters if parameter not in inside)
         self.runs_whole = plan is None or bool(self.loose)
         if self.runs_whole:
             rest = self._parallel.num_multiplied - sum(block.cost for block in self.blocks)
-            self.blocks = [Block(self.loose), *self.blocks, Block(self.loose, max(rest, 0))]
+            self.blocks = [BlockWeights(self.loose), *self.blocks, BlockWeights(self.loose, max(rest, 0))]
 
         self._seq_len = config.data.seq_len or 0
         # Only the files could say whether a pretrained model is given conversations.
@@ -185,7 +186,7 @@ class Sketch:
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
         watching = partial(Watch, self.dtype, self._device, agrees=is_foreign(self._model))
         predicting: AbstractContextManager[None] = nullcontext()
-        self._parallel.direct.sink = receive
+        self._parallel.fused_wgrad.sink = receive
         if is_last and (head := self._parallel.head):
             with watching(), torch.no_grad():
                 head.rehearse(lambda: self._objective.score(forward(), batch, how.size))

@@ -10,7 +10,7 @@ from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
 from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.planner.buckets import BucketSize, Usage
-from shardtrain.planner.meta_model import Footprint, Sketch
+from shardtrain.planner.meta_model import Footprint, MetaModel
 from shardtrain.planner.stages import Packing, Share, backlogs
 
 # With disk offload: the bucket being updated, the last one on its way out, and those read ahead.
@@ -23,7 +23,7 @@ class Step:
 
     config: Config
     sizes: Arrangement
-    sketch: Sketch
+    model: MetaModel
     rank: int
     share: Share
     packing: Packing
@@ -32,7 +32,7 @@ class Step:
     num_micro_batches: int
 
     def lasting(self) -> Usage:
-        usage = Usage({("device", "weights"): self.sketch.buffer_bytes})
+        usage = Usage({("device", "weights"): self.model.buffer_bytes})
         for bucket in self.buckets:
             usage.update(bucket.lasting)
             usage["host", "buffers"] += bucket.gradients.host_staging * (self.num_micro_batches > 1)
@@ -120,7 +120,7 @@ class Step:
         for place, number in reversed(list(enumerate(stage))):
             during = kept[place] + footprints[place].peak + owed[-1] - owed[place + 1]
             after, weights, next_weights = kept[place], gathered(number), gathered(number - 1)
-            if self.sketch.runs_whole:
+            if self.model.runs_whole:
                 during = after = footprints[-1].peak * (place + 1) // len(stage)
             if self._defers:
                 yield during, weights

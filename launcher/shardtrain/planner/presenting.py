@@ -14,7 +14,7 @@ UNMEASURED = "GPU figures are unmeasured: the planner has been checked against r
 
 def notes(forecast: Forecast) -> list[str]:
     """Notes on what the figures leave out. Call it after reading the figures, which traces the model."""
-    unknown = forecast.sketch.unknown
+    unknown = forecast.model.unknown
     found = {
         UNMEASURED: forecast.sizes.device == "cuda",
         f"Activations are left out, so these are lower bounds: {unknown}.": unknown,
@@ -51,7 +51,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
         "seq_len": forecast.config.data.seq_len,
         "precision": forecast.config.trainer.precision,
         "estimated_step_seconds": step_seconds(forecast),
-        "parameters": forecast.sketch.num_parameters,
+        "parameters": forecast.model.num_parameters,
         "world_size": sizes.world_size,
         "peak_memory_bytes": [memory.reported for memory in forecast.by_world_rank()],
         "needed_bytes": max(memory.needed for memory in forecast.memory),
@@ -59,7 +59,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
         "host_bytes": host_bytes,
         "bytes_sent_per_step": max(sum(sent.values()) for sent in forecast.sent),
         "pipeline_bubble": forecast.bubble,
-        "activations_known": forecast.sketch.unknown is None,
+        "activations_known": forecast.model.unknown is None,
         "stages": stages,
         "notes": notes(forecast),
     }
@@ -68,7 +68,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
 def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[str]:
     sizes, per_stage = forecast.sizes, forecast.sizes.dp * forecast.sizes.tp
     yield (
-        f"{text.count(forecast.sketch.num_parameters)} parameters in {forecast.config.trainer.precision} on "
+        f"{text.count(forecast.model.num_parameters)} parameters in {forecast.config.trainer.precision} on "
         f"{sizes.device}: {describe(forecast.config, sizes)}"
     )
     yield ""

@@ -11,7 +11,7 @@ from shardtrain.core.layout import Layout
 from shardtrain.parallel.pipeline.split import balance
 from shardtrain.parallel.zero.packing import Packed, ends_are_tied, pack
 from shardtrain.parallel.zero.policy import Policy
-from shardtrain.planner.meta_model import Sketch
+from shardtrain.planner.meta_model import MetaModel
 from shardtrain.planner.stand_ins import all_reduced
 
 _balance = cache(balance)
@@ -25,11 +25,11 @@ class Packing:
 
 
 class Share:
-    """One pipeline rank's part of a Sketch."""
+    """One pipeline rank's part of a MetaModel."""
 
     def __init__(
         self,
-        sketch: Sketch,
+        model: MetaModel,
         all_stages: Sequence[range],
         rank: int,
         pp: int,
@@ -37,15 +37,15 @@ class Share:
     ) -> None:
         self._all_stages, self.stages = all_stages, all_stages[rank::pp]
         self.numbers = [number for stage in self.stages for number in stage]
-        self._sketch, self._holders = sketch, holders
-        self._held = {parameter for number in self.numbers for parameter in sketch.blocks[number].parameters}
-        self.cost = sum(sketch.blocks[number].cost for number in self.numbers)
+        self._model, self._holders = model, holders
+        self._held = {parameter for number in self.numbers for parameter in model.blocks[number].parameters}
+        self.cost = sum(model.blocks[number].cost for number in self.numbers)
         self.numel = sum(parameter.numel() for parameter in self._held)
-        self._trained = [parameter for parameter in self._held if parameter in sketch.groups]
+        self._trained = [parameter for parameter in self._held if parameter in model.groups]
         self.trained_numel = sum(parameter.numel() for parameter in self._trained)
-        self.joined_bytes = sum(4 * Layout.of(p).numel for p in self._trained if p in sketch.joined)
-        self.first_stays = sketch.runs_whole or ends_are_tied(
-            [sketch.blocks[n].parameters for n in self.numbers]
+        self.joined_bytes = sum(4 * Layout.of(p).numel for p in self._trained if p in model.joined)
+        self.first_stays = model.runs_whole or ends_are_tied(
+            [model.blocks[n].parameters for n in self.numbers]
         )
         """Whether ZeRO-3 keeps the first block's weights all through a pass."""
         self._packings: dict[Policy, Packing] = {}
@@ -63,25 +63,25 @@ class Share:
 
     def packing(self, policy: Policy) -> Packing:
         if policy not in self._packings:
-            sketch, blocks = self._sketch, [block.parameters for block in self._sketch.blocks]
+            model, blocks = self._model, [block.parameters for block in self._model.blocks]
             # The other ranks' stages are listed too, so that weights tied to them get buckets of their own.
             roots = [[p for number in stage for p in blocks[number]] for stage in self._all_stages]
-            held = [parameter for parameter in sketch.parameters if parameter in self._held]
-            own = blocks[1:-1] if sketch.runs_whole else [blocks[number] for number in self.numbers]
-            buckets = pack(held, sketch.groups, roots, own, policy)
+            held = [parameter for parameter in model.parameters if parameter in self._held]
+            own = blocks[1:-1] if model.runs_whole else [blocks[number] for number in self.numbers]
+            buckets = pack(held, model.groups, roots, own, policy)
             index = {parameter: i for i, packed in enumerate(buckets) for parameter in packed.parameters}
             of_block = {number: sorted({index[p] for p in blocks[number]}) for number in self.numbers}
             self._packings[policy] = Packing(buckets, of_block)
         return self._packings[policy]
 
 
-def deal(sketch: Sketch, pp: int, virtual_stages: int) -> list[Share]:
-    stages = _balance(tuple(block.cost for block in sketch.blocks), pp * virtual_stages)
+def deal(model: MetaModel, pp: int, virtual_stages: int) -> list[Share]:
+    stages = _balance(tuple(block.cost for block in model.blocks), pp * virtual_stages)
     holders: dict[nn.Parameter, set[int]] = defaultdict(set)
     for stage, numbers in enumerate(stages):
-        for parameter in (p for number in numbers for p in sketch.blocks[number].parameters):
+        for parameter in (p for number in numbers for p in model.blocks[number].parameters):
             holders[parameter].add(stage % pp)
-    return [Share(sketch, stages, rank, pp, holders) for rank in range(pp)]
+    return [Share(model, stages, rank, pp, holders) for rank in range(pp)]
 
 
 def backlogs(

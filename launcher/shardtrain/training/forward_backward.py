@@ -55,7 +55,7 @@ class ForwardBackward:
         self._schedule_name, self._seed, self._heartbeat = schedule, seed, heartbeat
         self._store, self._mesh = optimizer.store, model.placement.mesh
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
-        model.direct.sink = self._store.receive
+        model.fused_wgrad.sink = self._store.receive
         if model.head:
             model.head.sink = self._store.receive_early
         self._head_to_rehearse, self._loss_factor = model.head, 0.0
