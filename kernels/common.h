@@ -118,7 +118,7 @@ struct AdamStep {
   }
 };
 
-constexpr float LOWEST = -3.402823466e38f;
+[[maybe_unused]] constexpr float LOWEST = -3.402823466e38f;
 
 // What a model does to its logits before the softmax. `slope` is the derivative, given the result.
 struct Unchanged {

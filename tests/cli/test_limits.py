@@ -94,8 +94,12 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated(small, tmp_pa
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in shipped("recipes").glob("recipe/*")))
-def test_every_recipe_takes_the_users_model(small, recipe):
+RECIPES = {path.stem for path in shipped("recipes").glob("recipe/*")}
+
+
+# These two need a head and a tokenizer of transformers.
+@pytest.mark.parametrize("recipe", sorted(RECIPES - {"classify", "mlm"}))
+def test_a_recipe_takes_the_users_model(small, recipe):
     model = load(f"+recipe={recipe}", "model=custom", "model._target_=net.Net").as_dict()["model"]
     assert model == {"_target_": "net.Net"}
 

@@ -11,7 +11,7 @@ import shardtrain
 from shardtrain.core.errors import ShardtrainError
 from support.runs import SGD, request_for, small_model, train_plainly, write_tokens
 
-FIELDS = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens"}
+FIELDS = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "epoch"}
 
 
 @pytest.fixture

@@ -176,7 +176,7 @@ def test_the_table_has_a_row_for_each_stage_and_memory(capsys):
     [
         ("--ranks 0", "--ranks must be from 1"),
         ("--ranks 1000000", "--ranks must be from 1"),
-        ("parallel.dp=100000000", "a plan can have"),
+        ("parallel.dp=1000000", "a plan can have"),
         ("--ranks 8 trainer.device=cuda", "Add --memory"),
         ("--ranks 8 --memory 1GiB parallel.tp=3", "must be 8"),
         *((f"--memory={size}", "with its unit") for size in ("80", "0GiB", "-1GiB", "nanGiB", "lots")),

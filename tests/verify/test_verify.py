@@ -55,17 +55,14 @@ def skip_the_sum_over_replicas():
 
 
 def skip_the_sum_of_input_gradients():
-    original = region.communicate
-    region.communicate = lambda x, axis, forward, backward: original(
-        x, axis, forward=forward, backward=region.keep
-    )
+    region.CONJUGATES["keep"] = "keep"
 
 
 def count_the_tied_weight_twice():
     original = apply.split_pipeline
 
     def split(blocks, *rest):
-        stages, tied = original(blocks, *rest), blocks[0].tokens.weight
+        stages, tied = original(blocks, *rest), next(blocks[0].parameters())
         replace(Layout.of(tied), counts=True).attach(tied)
         return stages
 

@@ -45,7 +45,7 @@ def step_seconds(forecast: Forecast) -> float:
     config, sizes, passes = forecast.config, forecast.sizes, forecast.num_micro_batches
     machine, shards, zero = MACHINES[sizes.device], forecast.num_shards, config.parallel.zero
     flops = machine.flops_fp32 if forecast.model.dtype == torch.float32 else machine.flops_16_bit
-    tokens = sizes.micro_batch_size * getattr(config.data, "seq_len", 1)
+    tokens = sizes.micro_batch_size * (config.data.seq_len or 1)
     # Backward costs as much as two forward passes, or as one where LoRA freezes the weights.
     forwards = (2 if config.lora.rank else 3) + config.trainer.recompute
     # An axis stays within a host if it does so together with the axes inside it.
