@@ -1,7 +1,8 @@
-"""Is `shardtrain plan` within 10% of each rank's measured peak, and quick for a 70B Llama?
+"""Is `shardtrain plan` close to each rank's measured peak, and quick for a 70B Llama?
 
 python benchmarks/planner.py                 the ten layouts that no constant was fitted to
 python benchmarks/planner.py --calibration   those that the constants in planner/runtime.py were fitted to
+python benchmarks/planner.py --ranking       predicted and timed steps of one job on several layouts
 """
 
 import argparse
@@ -10,13 +11,16 @@ import subprocess
 import sys
 import time
 
-from real_runs import MIB, model, peak_memory, short_runs
+from real_runs import MIB, model, peak_memory, short_runs, timed_step
 
 from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.planner.cost import step_seconds
+from shardtrain.planner.forecast import Forecast
 from shardtrain.planner.subject import planner_for
 
-MAX_ERROR = 0.10
+# A forecast that is too low lets a run fail, so it has less room than one that is too high.
+LOWEST, HIGHEST = -0.03, 0.10
 MAX_SECONDS = 30
 
 GPT2, LLAMA = model("gpt2", 6, 768, 50257, 32), model("llama", 6, 1024, 8192, 16) + "model.num_kv_heads=4 "
@@ -62,23 +66,46 @@ CALIBRATION = {
     + "trainer.batch_size=32 trainer.micro_batch_size=32",
 }
 
+RANKED_JOB = model("llama", 4, 512, 8192, 128) + "trainer.batch_size=8 "
+RANKED = [
+    "parallel.dp=2 parallel.zero=1",
+    "parallel.dp=2 parallel.zero=3 trainer.micro_batch_size=1",
+    "parallel.dp=2 parallel.zero=2 trainer.recompute=true",
+    "parallel.tp=2",
+    "parallel.pp=2 trainer.micro_batch_size=1",
+    "parallel.pp=2 trainer.micro_batch_size=4",
+    "parallel.dp=1",
+]
+
 LLAMA_70B = model("llama", 80, 8192, 128256, 4096) + (
     "model.num_heads=64 model.num_kv_heads=8 model.mlp_width=28672 trainer.precision=bf16 "
     "trainer.batch_size=2048 --ranks 1024 --memory 80GiB"
 )
 
 
-def worst_error(name: str, overrides: list[str]) -> float:
+def forecast(overrides: list[str]) -> Forecast:
     with composing() as composer:
         config = composer.load(overrides)
-    predicted = planner_for(config, os.getcwd()).forecast(config, arrange(config, 0)).by_world_rank()
-    pairs = zip(predicted, peak_memory(overrides), strict=True)
-    rank, measured = max(pairs, key=lambda pair: abs(pair[0].reported / pair[1] - 1))
-    error = rank.reported / measured - 1
+    return planner_for(config, os.getcwd()).forecast(config, arrange(config, 0))
+
+
+def is_close(name: str, overrides: list[str]) -> bool:
+    pairs = zip(forecast(overrides).by_world_rank(), peak_memory(overrides), strict=True)
+    errors = [(rank.reported / measured - 1, rank, measured) for rank, measured in pairs]
+    error, rank, measured = max(errors, key=lambda each: max(each[0] / LOWEST, each[0] / HIGHEST))
     runtime = rank.usage["host", "runtime"]
     sizes = " | ".join(f"{size / MIB:,.0f}" for size in (rank.reported, runtime, measured))
     print(f"| {name} | {sizes} | {error:+.1%} |", flush=True)
-    return abs(error)
+    return LOWEST <= error <= HIGHEST
+
+
+def ranking() -> None:
+    print("| Layout | Predicted, s | Timed, s |\n|---|--:|--:|")
+    with short_runs() as common:
+        jobs = {layout: [*common, *(RANKED_JOB + layout).split()] for layout in RANKED}
+        predicted = {layout: step_seconds(forecast(job)) for layout, job in jobs.items()}
+        for layout in sorted(jobs, key=predicted.get):
+            print(f"| `{layout}` | {predicted[layout]:.2f} | {timed_step(jobs[layout]):.2f} |", flush=True)
 
 
 def seconds_for_70b() -> float:
@@ -97,15 +124,20 @@ def seconds_for_70b() -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--calibration", action="store_true")
-    calibrating = parser.parse_args().calibration
+    parser.add_argument("--ranking", action="store_true")
+    flags = parser.parse_args()
+    if flags.ranking:
+        ranking()
+        return 0
+    calibrating = flags.calibration
     print("| Layout (its worst rank) | Predicted, MiB | of which runtime | Measured, MiB | Error |")
     print("|---|--:|--:|--:|--:|")
     with short_runs() as common:
         layouts = CALIBRATION if calibrating else HELD_OUT
-        errors = [worst_error(name, [*common, *overrides.split()]) for name, overrides in layouts.items()]
-    print(f"\n{sum(error <= MAX_ERROR for error in errors)} of {len(errors)} are within {MAX_ERROR:.0%}.")
+        close = [is_close(name, [*common, *overrides.split()]) for name, overrides in layouts.items()]
+    print(f"\n{sum(close)} of {len(close)} are between {LOWEST:.0%} and {HIGHEST:+.0%}.")
     is_quick = calibrating or seconds_for_70b() <= MAX_SECONDS
-    return 0 if is_quick and max(errors) <= MAX_ERROR else 1
+    return 0 if is_quick and all(close) else 1
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Short training runs on CPU ranks, for the benchmarks of memory."""
 
 import contextlib
+import json
 import os
 import sys
 import tempfile
@@ -43,6 +44,14 @@ def peak_memory(overrides: list[str]) -> list[int]:
     """Each rank's peak resident memory, from the summary of a real run."""
     with tempfile.TemporaryDirectory() as folder, _quietly():
         return shardtrain.train([*overrides, f"hydra.run.dir={folder}/run"])["peak_memory_bytes"]
+
+
+def timed_step(overrides: list[str]) -> float:
+    """The seconds of a real run's quickest step, which is the one least disturbed by other programs."""
+    with tempfile.TemporaryDirectory() as folder, _quietly():
+        shardtrain.train([*overrides, f"hydra.run.dir={folder}/run"])
+        lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
+        return min(line["step_seconds"] for line in lines if "step_seconds" in line)
 
 
 @contextlib.contextmanager
