@@ -151,4 +151,27 @@ INLINE void with_transform(float scale, float cap, Body body) {
   else body(Transformed{scale, cap});
 }
 
+// Scrambles 32 bits, one to one. The constants are those that Chris Wellons found for lowbias32.
+template <class Word>
+INLINE Word scrambled(Word x) {
+  x = (x ^ (x >> 16)) * 0x7feb352du;
+  x = (x ^ (x >> 15)) * 0x846ca68bu;
+  return x ^ (x >> 16);
+}
+
+// The random bits of one row of a dropout mask. `key` has the row's identity in its low half, and the logical
+// number of its first column in its high half. ops/reference.py has the same arithmetic.
+struct MaskRow {
+  static constexpr u32 STRIDE = 0x9e3779b9u;
+  u32 start;
+
+  INLINE MaskRow(i64 key, i64 site, i64 first_column)
+      : start(scrambled(u32(key) ^ u32(site)) + (u32(key >> 32) + u32(first_column)) * STRIDE) {}
+
+  template <class Word>
+  INLINE Word bits(Word column) const {
+    return scrambled(start + column * STRIDE);
+  }
+};
+
 #endif

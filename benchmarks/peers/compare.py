@@ -16,6 +16,8 @@ from shardtrain.launch.gpus import num_visible_gpus
 SMALL = {"num_layers": 4, "num_heads": 4, "width": 256, "context_length": 256, "vocab_size": 4096}
 LLAMA = {"num_layers": 8, "num_heads": 12, "width": 768, "context_length": 256, "vocab_size": 16384}
 CHARACTERS = {"num_layers": 4, "num_heads": 4, "width": 128, "context_length": 64, "vocab_size": 65}
+MIXTRAL = {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 512}
+MIXTRAL |= {"intermediate_size": 1024, "num_local_experts": 8, "vocab_size": 8192}
 LARGE_CASES = {
     "shardtrain ZeRO-2, offload": Case("shardtrain", 2, offload=True),
     "shardtrain ZeRO-2": Case("shardtrain", 2),
@@ -55,11 +57,10 @@ def peak(results):
 def in_rounds(cases, flags):
     """The order reverses each round, so that a drift in the machine's speed cancels."""
     results = defaultdict(list)
+    pythons = {"deepspeed": flags.deepspeed_python, "trl": flags.trl_python, "release": flags.release_python}
     for number in range(flags.rounds):
         for name in list(cases)[:: -1 if number % 2 else 1]:
-            results[name].append(
-                run(cases[name], {"deepspeed": flags.deepspeed_python, "trl": flags.trl_python})
-            )
+            results[name].append(run(cases[name], pythons))
             times = " ".join(f"{seconds:.3g}" for seconds in steady_times(results[name][-1:])[-3:])
             print(f"round {number + 1}, {name}: {times}", file=sys.stderr)
     return results
@@ -179,6 +180,28 @@ def other_layouts(flags):
     side_by_side(cases, flags)
 
 
+def experts(flags):
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.set_seed(0)
+        transformers.MixtralForCausalLM(transformers.MixtralConfig(**MIXTRAL)).save_pretrained(folder)
+        ours = Case("shardtrain", 2, model=MIXTRAL, pretrained=folder, batch_size=8, steps=2 * flags.steps)
+        cases = {
+            "shardtrain, dp 2, ep 2": replace(ours, overrides=("parallel.ep=2",)),
+            "FSDP2 on transformers' Mixtral": replace(ours, trainer="fsdp2"),
+        }
+        side_by_side(cases, flags)
+
+
+def dropout(flags):
+    if not flags.release_python:
+        print("Dropout is compared with release 0.1.0, whose python is given with --release-python.\n")
+        return
+    ours = Case("shardtrain", model=SMALL | {"dropout": 0.1}, batch_size=8, ranks=1, steps=4 * flags.steps)
+    side_by_side({"shardtrain, dropout 0.1": ours, "Release 0.1.0": replace(ours, trainer="release")}, flags)
+
+
 def vocabulary(flags):
     """The peak of a model that is little but a head of 150,000 tokens, less its peak on 16 tokens."""
     model = CHARACTERS | {"num_layers": 1, "context_length": 256, "vocab_size": 150_000}
@@ -212,7 +235,8 @@ def growth(flags):
 
 if __name__ == "__main__":
     parts = {"gpu": one_gpu, "finetune": fine_tune, "compare": compare, "layouts": other_layouts}
-    parts |= {"vocabulary": vocabulary, "startup": startup, "growth": growth}
+    parts |= {"experts": experts, "dropout": dropout, "vocabulary": vocabulary}
+    parts |= {"startup": startup, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="run just this one")
     parser.add_argument("--only", default="", help="compare just the trainers with this in their names")
@@ -220,6 +244,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
     parser.add_argument("--trl-python", type=Path, help="the python of a venv that has TRL and peft")
+    parser.add_argument("--release-python", type=Path, help="the python of a venv that has shardtrain 0.1.0")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test split, as JSON Lines")
     flags = parser.parse_args()
     for name, part in parts.items():

@@ -40,6 +40,9 @@ class Case:
     family: str = "gpt2"
     axis: str = "dp"
     """What the ranks split."""
+    pretrained: str | None = None
+    """A folder of transformers', in place of `family`."""
+    overrides: tuple[str, ...] = ()
 
     @property
     def flops(self):
@@ -111,17 +114,17 @@ def _pretrain(case, python):
         folder.mkdir()
         size = case.batch_size * case.seq_len * case.steps + 1
         np.save(
-            tokens, np.random.default_rng(0).integers(case.model["vocab_size"], size=size, dtype=np.uint16)
+            tokens, np.random.default_rng(0).integers(case.model["vocab_size"], size=size, dtype=np.uint32)
         )
-        if case.trainer == "shardtrain":
-            return watch([(shardtrain_command(folder, _overrides(case, tokens, cuda)), {})], folder)
+        if case.trainer in ("shardtrain", "release"):
+            return watch([(shardtrain_command(folder, _overrides(case, tokens, cuda), python), {})], folder)
         job = json.dumps(asdict(case) | {"tokens": str(tokens), "folder": str(folder), "cuda": cuda})
         command = [python, HERE / "worker.py", job]
         return watch([(command, variables) for variables in _rank_variables(case.ranks, python)], folder)
 
 
-def shardtrain_command(folder, overrides):
-    return [sys.executable, "-m", "shardtrain", *overrides, f"hydra.run.dir={folder}"]
+def shardtrain_command(folder, overrides, python=sys.executable):
+    return [python, "-m", "shardtrain", *overrides, f"hydra.run.dir={folder}"]
 
 
 def watch(commands, folder):
@@ -156,9 +159,10 @@ def watch(commands, folder):
 
 def _overrides(case, tokens, cuda):
     dp = case.ranks if case.axis == "dp" else 1
+    model = [f"model={case.family}", *(f"model.{key}={value}" for key, value in case.model.items())]
     return [
-        *(f"model={case.family}", f"parallel.dp={dp}", f"parallel.{case.axis}={case.ranks}"),
-        *(f"model.{key}={value}" for key, value in case.model.items()),
+        *([f"model.pretrained={case.pretrained}"] if case.pretrained else model),
+        *(f"parallel.dp={dp}", f"parallel.{case.axis}={case.ranks}", *case.overrides),
         *(f"data.path={tokens}", f"data.seq_len={case.seq_len}", "data.shuffle=false", "data.val_fraction=0"),
         *(f"parallel.zero={case.stage}", f"trainer.precision={case.precision}"),
         *(f"trainer.steps={case.steps}", f"trainer.batch_size={case.batch_size}", "checkpoint.every=0"),

@@ -141,12 +141,36 @@ def matmul_rate(device):
     return 2 * size**3 / min(times)
 
 
-def train(job, device):
-    rank, world_size, folder = dist.get_rank(), dist.get_world_size(), Path(job["folder"])
+class Pretrained(torch.nn.Module):
+    """A model of transformers', as it comes, with the interface of the built-in ones."""
+
+    def __init__(self, folder):
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.inner = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+
+    @property
+    def blocks(self):
+        return self.inner.model.layers
+
+    def forward(self, input_ids):
+        return self.inner(input_ids, use_cache=False).logits
+
+
+def build_model(job):
+    if job["pretrained"]:
+        return Pretrained(job["pretrained"])
     model = {"gpt2": GPT2, "llama": Llama}[job["family"]](**job["model"])
     source = seeded_weights(model.initial_distribution, 0)
     for name, parameter in model.named_parameters():
         parameter.data = source(Layout.whole(name, parameter.shape))
+    return model
+
+
+def train(job, device):
+    rank, world_size, folder = dist.get_rank(), dist.get_world_size(), Path(job["folder"])
+    model = build_model(job)
     trainers = {"plain": plain, "ddp": ddp, "fsdp2": fsdp2, "deepspeed": deepspeed, "torch": torch_parallel}
     step = trainers[job["trainer"]](model, job, device)
     tokens, length = torch.from_numpy(np.load(job["tokens"]).astype(np.int64)), job["seq_len"]

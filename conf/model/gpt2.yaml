@@ -6,3 +6,4 @@ context_length: 256
 vocab_size: null  # the tokenizer's
 dropout: 0.0
 pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout
+router_loss: null  # the weight of the balance loss in a mixture of experts; null follows the checkpoint

@@ -11,4 +11,7 @@ rope_theta: 10000.0
 norm_eps: 1.0e-5
 tie_embeddings: false
 pad_token_id: null  # this token's embedding gets no gradient from the input
+num_experts: 0  # above 0, each MLP is a mixture of that many, each mlp_width wide
+experts_per_token: 2
 pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout
+router_loss: null  # the weight of the balance loss in a mixture of experts; null follows the checkpoint

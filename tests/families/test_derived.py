@@ -1,12 +1,14 @@
 """What comes with a derived Plan: refusals, first weights, resuming, planning and FLOPs."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.mixtral import modeling_mixtral
 
 from families.tiny_models import save_tiny
 from families.trial import one_step, overrides_for, request_with, try_family, write_tokens
@@ -97,11 +99,13 @@ def test_the_padding_row_gets_no_gradient_in_the_built_in_llama(tmp_path):
     assert train_here(request, 1)[0][0].grad_norm == pytest.approx(norm, rel=1e-4)
 
 
-def test_an_untrained_balance_loss_is_announced(tmp_path, capsys):
+def test_a_balance_loss_of_another_kind_is_announced_or_refused(tmp_path, monkeypatch, caplog):
     save_tiny(tmp_path, "mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
-    with logging_to(None, visible=True):
-        request_with(tmp_path, write_tokens(tmp_path), "").model.fetch()
-    assert "that loss is not trained" in capsys.readouterr().err
+    monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda *_, **__: torch.tensor(7.0))
+    spec = request_with(tmp_path, write_tokens(tmp_path), "").model
+    assert spec.balance(spec.build()) is None and "which is not trained" in caplog.text
+    with pytest.raises(Refusal, match="no balance loss of the usual kind"):
+        replace(spec, router_loss=0.1).balance(spec.build())
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "mixtral"])
@@ -122,7 +126,7 @@ def test_the_planner_knows_each_ranks_share(tmp_path, kind):
     forecast = planner_for(request.config, ".").forecast(request.config, request.arrangement)
     forecast.by_world_rank()
     assert forecast.model.unknown is None
-    assert 2 * sum(share.numel for share in forecast.shares) == pytest.approx(
+    assert 2 * sum(share.dense.numel + share.experts.numel for share in forecast.shares) == pytest.approx(
         theirs.num_parameters(), rel=0.03
     )
 

@@ -28,7 +28,7 @@ SEQ_LEN, BATCH, LR = 12, 4, 1.0
 @dataclass
 class Result:
     verdict: str
-    """"exact", "refused" or "wrong"."""
+    """"exact", "refused" or "wrong", or empty for expert parallelism on a model that has no experts."""
     detail: str = ""
     split: frozenset = frozenset()
     """The kinds of Style in the layers, with "heads" for attention that is split by head."""
@@ -102,7 +102,7 @@ def compare(folder, tokens, layout, expected):
                     faults.append(f"gradient of {part.name}")
         result = Result("wrong", faults[0]) if faults else Result("exact", split=split)
     except Refusal as refusal:
-        result = Result("refused", str(refusal))
+        result = Result("") if "this model is neither" in str(refusal) else Result("refused", str(refusal))
     except Exception:
         # At once, since the other rank may be waiting in a collective that this one will never join.
         traceback.print_exc()

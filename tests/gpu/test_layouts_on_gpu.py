@@ -26,6 +26,8 @@ LAYOUTS = {
         f"parallel.dp=2 parallel.zero=3 {WIDE} {OFFLOAD} trainer.offload_params=true",
         f"parallel.tp=2 {WIDE} {HALF}",
         "parallel.tp=2 parallel.sequence=true model=llama model.num_kv_heads=1 trainer.recompute=true",
+        "parallel.cp=2 model.width=192 parallel.zero=3 trainer.recompute=true",
+        f"parallel.cp=2 model=llama model.num_kv_heads=2 {WIDE} {HALF}",
         "parallel.pp=2",
         "parallel.pp=2 parallel.schedule=interleaved trainer.offload=cpu",
         f"parallel.pp=2 parallel.schedule=zero_bubble {WIDE} {HALF}",
@@ -59,3 +61,25 @@ def test_layouts_match_plain_pytorch(world_size, tmp_path):
 def test_compiled_blocks_under_tensor_parallelism_and_recomputation(tmp_path):
     options = "parallel.tp=2 parallel.sequence=true trainer.recompute=true trainer.compile=true"
     check(2, [f"model=llama model.num_kv_heads=2 {options}"], tmp_path)
+
+
+def test_experts_dropout_and_the_balance_loss_match_one_process_on_the_cpu(tmp_path):
+    mixture = "model=llama model.num_experts=4 model.router_loss=0.5 model.dropout=0.1 model.width=48"
+    common = [*small_model(write_tokens(tmp_path)), *SGD, *mixture.split()]
+    layouts = [
+        "parallel.dp=2 parallel.cp=2 parallel.ep=4 parallel.zero=3 trainer.recompute=true",
+        "parallel.dp=2 parallel.ep=2 parallel.pp=2 trainer.offload=cpu",
+        "parallel.dp=2 parallel.ep=2 parallel.tp=2",
+    ]
+    requests = [request_for([*common, "trainer.kernels=fused", *one.split()], tmp_path) for one in layouts]
+    expected = train_here(request_for(common, tmp_path), STEPS)[0]
+    results = on_ranks(
+        4,
+        lambda: [train_here(request, STEPS, "cuda")[0] for request in requests],
+        backend="cpu:gloo,cuda:nccl",
+    )[0]
+    for layout, found in zip(layouts, results, strict=True):
+        assert [r.loss for r in found] == pytest.approx([r.loss for r in expected], rel=1e-5), layout
+        assert [r.grad_norm for r in found] == pytest.approx([r.grad_norm for r in expected], rel=1e-4), (
+            layout
+        )

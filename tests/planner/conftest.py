@@ -19,7 +19,7 @@ def forecast_of():
         with composing() as composer:
             config = composer.load(overrides)
         parallel = config.parallel
-        ranks = parallel.tp * parallel.pp * (1 if parallel.dp == "auto" else parallel.dp)
+        ranks = parallel.cp * parallel.tp * parallel.pp * (1 if parallel.dp == "auto" else parallel.dp)
         sizes = arrange(config, ranks * (config.trainer.device == "cuda"))
         return planner_for(config, os.getcwd()).forecast(config, sizes)
 

@@ -25,6 +25,9 @@ LAYOUTS = [
     "parallel.dp=2 parallel.pp=2 parallel.zero=3 parallel.schedule=zero_bubble optimizer=muon",
     "parallel.tp=2 parallel.pp=2 parallel.schedule=interleaved trainer.offload=disk",
     "parallel.dp=2 parallel.tp=2 parallel.zero=2 trainer.precision=bf16 lora.rank=8",
+    "parallel.dp=4 parallel.ep=2 parallel.zero=2 model=llama model.num_experts=4",
+    "parallel.dp=2 parallel.cp=2 parallel.zero=1 model=llama",
+    "parallel.cp=2 parallel.ep=2 parallel.pp=2 model=llama model.num_experts=4 optimizer=muon",
 ]
 
 
@@ -43,10 +46,14 @@ def counting(sent):
     def broadcast(tensor, group, group_src, **_):
         return tensor.nbytes * (group.size() - 1) * (group.rank() == group_src)
 
+    def all_to_all(arrived, rows, receives, sends, group, **_):
+        return (sum(sends) - sends[group.rank()]) * rows.shape[1:].numel() * rows.itemsize
+
     return [
         wrap(dist, "all_reduce", lambda x, op, group, **_: 2 * x.nbytes * (1 - 1 / group.size())),
         wrap(dist, ALL_GATHER, lambda whole, x, group, **_: x.nbytes * (group.size() - 1)),
         wrap(dist, "broadcast", broadcast),
+        wrap(dist, "all_to_all_single", all_to_all),
         wrap(dist.ProcessGroup, "send", lambda group, tensors, *_: tensors[0].nbytes),
     ]
 
@@ -123,6 +130,7 @@ def allocated_in_a_step(request, trace):
         "model=gpt2 model.dropout=0.1 trainer.recompute=true",
         "model=llama model.num_kv_heads=2 trainer.precision=bf16",
         "model=llama lora.rank=8",
+        "model=llama model.num_experts=4",
         "model=llama parallel.zero=3 trainer.offload=cpu trainer.batch_size=1 data.seq_len=8",
     ],
 )

@@ -128,6 +128,19 @@ def test_listed_layouts_fit_are_in_order_and_plan_the_same_when_pasted(ask):
     assert not ask(f"{given} parallel.dp=2 parallel.zero=0 --memory 2.5GiB")["fits"]
 
 
+def test_the_search_finds_expert_ranks_for_a_mixture_and_context_ranks_for_a_long_sample(ask):
+    def overrides(arguments):
+        sizes = "model=llama model.vocab_size=32000 trainer.device=cuda trainer.precision=bf16 --ranks 8"
+        return [layout["overrides"] for layout in ask(f"{sizes} {arguments} --memory 80GiB")["layouts"]]
+
+    mixture = (
+        "model.num_layers=8 model.width=4096 model.num_heads=32 model.num_experts=16 trainer.batch_size=8"
+    )
+    assert "parallel.ep=8" in overrides(f"{mixture} parallel.tp=1 parallel.pp=1")[0]
+    long = "model.context_length=65536 data.seq_len=65536 trainer.batch_size=1 parallel.tp=1"
+    assert "parallel.cp=8" in overrides(long)[0]
+
+
 def test_a_batch_too_small_for_the_ranks_grows_only_if_the_user_did_not_choose_it(ask, own_model):
     answer = ask(f"{own_model} trainer.device=auto trainer.recompute=false --ranks 64 --memory 1TiB")
     assert answer["device"] == "cuda"

@@ -25,7 +25,7 @@ def shortage(overrides, *limits):
 def test_ranks_on_one_host_share_its_memory(small):
     assert shortage([*small, *LARGE], ["a", "b"], 8 * GIB, None) is None
     warning = shortage([*small, *LARGE], ["a", "a"], 8 * GIB, None)
-    assert "needs about 12." in warning and "allows 8 GiB" in warning and "\n" not in warning
+    assert "needs about 13." in warning and "allows 8 GiB" in warning and "\n" not in warning
 
 
 def test_a_gpu_that_is_too_small_is_named(small):

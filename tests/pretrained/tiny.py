@@ -27,6 +27,16 @@ _SIZES = {
     "llama": _LLAMA | {"rope_theta": 500.0, "rms_norm_eps": 1e-3},
     "qwen2": _LLAMA | {"tie_word_embeddings": True, "attention_dropout": 0.3},
     "mixtral": _LLAMA | {"num_local_experts": 3},
+    "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "olmoe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 16},
+    "deepseek_v3": _LLAMA
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_shared_experts": 1}
+    | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "num_key_value_heads": 4}
+    | {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 6},
+    "gemma2": _LLAMA | {"head_dim": 6, "sliding_window": 5, "attn_logit_softcapping": 2.0},
+    "opt": _LLAMA | {"ffn_dim": 40, "word_embed_proj_dim": 24},
+    "bloom": {"hidden_size": 24, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     "bert": _LLAMA,
 }
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from simulated_gpu.jobs import assert_same_training
+from simulated_gpu.jobs import STEPS, assert_same_training
+from support.runs import TOLERANCES, request_for, train_plainly, write_tokens
+from training.test_layouts import EVERYTHING, case_id, covering_all_pairs, overrides_for
 
 wide = pytest.mark.simulated_gpu
 DP = "parallel.dp=2 trainer.micro_batch_size=2"
@@ -20,6 +22,7 @@ LAYOUTS = {
     "recompute": f"{DP} parallel.zero=3 trainer.recompute=true",
     "three_ranks": "parallel.dp=3 parallel.zero=3",
     "replicas": "parallel.dp=4 parallel.replicas=2 trainer.offload=cpu",
+    "cp": "parallel.cp=2 parallel.zero=3 trainer.recompute=true",
     "tp": "parallel.tp=2",
     "tp-sequence": "parallel.tp=2 parallel.sequence=true",
     **{name: f"{PP} parallel.schedule={name}" for name in ("1f1b", "interleaved", "zero_bubble")},
@@ -33,6 +36,7 @@ IN_16_BITS = (
     "offload_params",
     "tp-sequence",
     "1f1b",
+    "cp",
 )
 
 
@@ -68,13 +72,28 @@ def test_precision(gpu, cpu, name, precision):
     "both",
     [
         "model=llama model.num_kv_heads=1",
-        "model.dropout=0.1 trainer.recompute=true trainer.micro_batch_size=4",
+        "model.dropout=0.1 trainer.recompute=true",
         "optimizer=lamb optimizer.lr=0.3 lookahead.k=3 lookahead.alpha=0.9 clip.value=0.05",
         "optimizer=adafactor optimizer.lr=0.3",
     ],
 )
 def test_other_models_and_optimizers(gpu, cpu, both):
-    check(gpu, cpu, "parallel.zero=3" if "dropout" in both else "parallel.dp=2 parallel.zero=3", "fp32", both)
+    check(gpu, cpu, "parallel.dp=2 parallel.zero=3", "fp32", both)
+
+
+@wide
+@pytest.mark.parametrize(
+    "layout",
+    [
+        f"{DP} parallel.zero=3 trainer.recompute=true",
+        "parallel.dp=2 parallel.cp=2 parallel.zero=2 trainer.offload=cpu",
+        f"{PP} parallel.cp=2 parallel.zero=1 parallel.schedule=zero_bubble",
+        f"{DP} parallel.tp=2 parallel.zero=0",
+    ],
+)
+def test_experts_with_dropout_and_the_balance_loss(gpu, cpu, layout):
+    mixture = "model=llama model.num_experts=4 model.router_loss=0.5 model.dropout=0.1"
+    check(gpu, cpu, f"parallel.ep=2 {layout}", "fp32", mixture)
 
 
 @wide
@@ -99,3 +118,16 @@ def test_lora(gpu, cpu):
         "bf16",
         "lora.rank=4 param_groups=[{match:embed.*,frozen:false}]",
     )
+
+
+@wide
+@pytest.mark.parametrize("case", covering_all_pairs(6, EVERYTHING | {"parallel.dp": 1}), ids=case_id)
+def test_pairs_of_options(gpu, tmp_path, case):
+    overrides = [*overrides_for(case, write_tokens(tmp_path)), f"trainer.steps={STEPS}"]
+    run, (losses, norms) = (
+        gpu.train_exactly(overrides),
+        zip(*train_plainly(request_for(overrides), STEPS)[0], strict=True),
+    )
+    for_loss, for_norm = TOLERANCES[case["trainer.precision"]]
+    assert run.curve("loss") == pytest.approx(losses, rel=for_loss)
+    assert run.curve("grad_norm") == pytest.approx(norms, rel=for_norm)

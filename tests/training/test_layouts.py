@@ -27,15 +27,17 @@ OPTIONS = {
     "offload": ["none", "cpu", "params"],
     "trainer.precision": ["fp32", "fp16", "bf16"],
     "trainer.recompute": [False, True],
-    "model": ["gpt2", "llama"],
+    "model": ["gpt2", "llama", "mixture"],
+    "parallel.cp": [1, 2],
+    "parallel.ep": [1, 2],
 }
 EVERYTHING = dict(
-    zip(OPTIONS, [2, 2, 2, True, 3, 1, "zero_bubble", "cpu", "fp16", False, "gpt2"], strict=True)
+    zip(OPTIONS, [2, 2, 2, True, 3, 1, "zero_bubble", "cpu", "fp16", False, "gpt2", 1, 1], strict=True)
 )
 
 
 def world_size(case):
-    return case["parallel.dp"] * case["parallel.tp"] * case["parallel.pp"]
+    return case["parallel.dp"] * case["parallel.cp"] * case["parallel.tp"] * case["parallel.pp"]
 
 
 def all_cases(max_ranks):
@@ -43,23 +45,25 @@ def all_cases(max_ranks):
     for values in product(*OPTIONS.values()):
         case = dict(zip(OPTIONS, values, strict=True))
         dp, tp, pp, sequence, zero, replicas, schedule, offload = values[:8]
+        model, cp, ep = values[-3:]
         if (
             world_size(case) <= max_ranks
             and (tp > 1 or not sequence)
-            and (replicas == 1 or (zero and dp % replicas == 0))
+            and (replicas == 1 or (zero and dp * cp % replicas == 0))
+            and (ep == 1 or (model == "mixture" and dp * cp % ep == 0))
             and (pp > 1 or schedule == "1f1b")
             and (offload != "params" or zero == 3)
         ):
             yield case
 
 
-def covering_all_pairs():
+def covering_all_pairs(max_ranks, first):
     def pairs(case):
         return set(combinations(case.items(), 2))
 
-    rng, chosen = random.Random(0), [EVERYTHING]
-    pool = [(case, pairs(case)) for case in rng.sample(list(all_cases(12)), 2500)]
-    missing = set().union(*(covered for _, covered in pool)) - pairs(EVERYTHING)
+    rng, chosen = random.Random(0), [first]
+    pool = [(case, pairs(case)) for case in rng.sample(list(all_cases(max_ranks)), 2500)]
+    missing = set().union(*(covered for _, covered in pool)) - pairs(first)
     while missing:
         case, covered = max(pool, key=lambda entry: len(entry[1] & missing) / (6 + world_size(entry[0])))
         chosen.append(case)
@@ -69,7 +73,8 @@ def covering_all_pairs():
 
 def overrides_for(case, tokens):
     case = dict(case)
-    offload = case.pop("offload")
+    offload, is_mixture = case.pop("offload"), case["model"] == "mixture"
+    case["model"] = "llama" if is_mixture else case["model"]
     return [
         *small_model(tokens),
         *SGD,
@@ -80,6 +85,8 @@ def overrides_for(case, tokens):
         f"trainer.micro_batch_size={3 - case['parallel.pp']}",
         # One key-value head, so that every tensor split replicates it.
         *["model.num_kv_heads=1", "model.mlp_width=37"] * (case["model"] == "llama"),
+        # Every token visits every expert, because 16-bit rounding could otherwise send it to other ones.
+        *["model.num_experts=2", "model.router_loss=0"] * is_mixture,
     ]
 
 
@@ -99,7 +106,7 @@ def tokens(tmp_path_factory):
     return write_tokens(tmp_path_factory.mktemp("data"))
 
 
-PAIRWISE = covering_all_pairs()
+PAIRWISE = covering_all_pairs(12, EVERYTHING)
 
 
 def test_the_cases_cover_every_pair_of_options():

@@ -49,9 +49,9 @@ def main(arguments: list[str]) -> int:
 
 def _one_layout(config: Config, flags: argparse.Namespace, memory: int | None) -> Answer:
     parallel, num_gpus = config.parallel, num_visible_gpus() if config.trainer.device != "cpu" else 0
-    ranks = parallel.tp * parallel.pp * (1 if parallel.dp == AUTO else int(parallel.dp))
+    ranks = parallel.ranks_per_sample * (1 if parallel.dp == AUTO else int(parallel.dp))
     if ranks > _MAX_RANKS:
-        raise Refusal(f"parallel.dp × tp × pp is {ranks:,} ranks, and a plan can have {_MAX_RANKS:,}.")
+        raise Refusal(f"parallel.dp × cp × tp × pp is {ranks:,} ranks, and a plan can have {_MAX_RANKS:,}.")
     # The GPUs need not be here.
     sizes = arrange(config, max(num_gpus, ranks) if num_gpus or config.trainer.device == "cuda" else 0)
 

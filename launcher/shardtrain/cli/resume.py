@@ -31,6 +31,7 @@ _ADAPTIVE = {
     "trainer.device": AUTO,
     "parallel.virtual_stages": AUTO,
     "parallel.replicas": 1,
+    "parallel.ep": 1,
     "trainer.offload_params": False,
 }
 

@@ -13,6 +13,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.models.hf import hub, peft_format
 from shardtrain.models.hf.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS, WITH_HEAD
+from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.objectives.settings import head_for, settle_objective
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,8 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(name := str(name))))
     name = path if os.path.exists(path) else name
     config = hub.read_config(name)
-    model = _section_for(values, name, config) | {"dropout": before.get("dropout", 0.0), "pretrained": name}
+    chosen = {key: before[key] for key in TRAINING_KEYS if key in before}
+    model = _section_for(values, name, config) | {"dropout": 0.0, **chosen, "pretrained": name}
     if given.get("model", config["model_type"]) != config["model_type"]:
         raise Refusal(
             f"model={given['model']} contradicts model.pretrained={name}, which is a {config['model_type']}. "

@@ -33,7 +33,7 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
     cases = [
         (config.trainer.precision != "fp16", "only trainer.precision=fp16 scales the loss", ["scaler"]),
         (
-            arrangement.dp == 1 and not config.trainer.offload_params,
+            arrangement.data_ranks == 1 and not config.trainer.offload_params,
             "with parallel.dp=1 there is no other rank to share the state with",
             ["parallel.zero"] if parallel.zero else [],
         ),
@@ -41,6 +41,8 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
         (config.trainer.offload != "disk", "trainer.offload is not disk", ["trainer.offload_dir"]),
         (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] if parallel.sequence else []),
         (parallel.pp == 1, "parallel.pp is 1", ["parallel.schedule", "parallel.virtual_stages"]),
+        (not config.model.dropout, "model.dropout is 0", ["trainer.attention_dropout"]),
+        (not config.model.experts_visited(), "the model has no experts", ["model.experts_per_token"]),
         (config.lookahead.k == 0, "lookahead.k=0 turns Lookahead off", ["lookahead.alpha"]),
         (config.checkpoint.every == 0, "checkpoint.every=0 saves nothing", ["checkpoint.keep"]),
         (config.trainer.eval_every == 0, "trainer.eval_every=0 validates only once", ["trainer.patience"]),

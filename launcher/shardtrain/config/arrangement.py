@@ -25,10 +25,17 @@ class Arrangement:
     micro_batch_size: int
     idle_gpus: int = 0
     """Those that `parallel.dp=auto` could not put to work."""
+    cp: int = 1
+    ep: int = 1
+
+    @property
+    def data_ranks(self) -> int:
+        """Those that hold the same weights, and that ZeRO shards them over."""
+        return self.dp * self.cp
 
     @property
     def world_size(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.data_ranks * self.tp * self.pp
 
 
 def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Arrangement:
@@ -44,15 +51,11 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Ar
             "trainer.device=cpu trains without one."
         )
     dp = _data_ranks(config, num_gpus if device == "cuda" else None, given_ranks)
-    if parallel.zero and dp % parallel.replicas:
-        raise Refusal(
-            f"parallel.replicas={parallel.replicas} does not divide parallel.dp={dp}. "
-            f"Try parallel.replicas={nearest(parallel.replicas, lambda n: dp % n == 0)}."
-        )
+    _check_data_ranks(config, dp)
     fills_gpus = device == "cuda" and parallel.dp == AUTO and given_ranks is None
-    idle_gpus = num_gpus - dp * parallel.tp * parallel.pp if fills_gpus else 0
-    micro_batch_size = _micro_batch_size(config, dp, device)
-    return Arrangement(device, dp, parallel.tp, parallel.pp, virtual_stages, micro_batch_size, idle_gpus)
+    idle_gpus = num_gpus - dp * parallel.ranks_per_sample if fills_gpus else 0
+    sizes = dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device)
+    return Arrangement(device, *sizes, idle_gpus, parallel.cp, parallel.ep)
 
 
 def describe(config: Config, arrangement: Arrangement, *, by_tokens: bool = False) -> str:
@@ -60,8 +63,10 @@ def describe(config: Config, arrangement: Arrangement, *, by_tokens: bool = Fals
     parallel, trainer = config.parallel, config.trainer
     num_micro_batches = trainer.batch_size // arrangement.dp // arrangement.micro_batch_size
     with_weights = " with weights" if trainer.offload_params else ""
+    context = f" × cp {arrangement.cp}" if arrangement.cp > 1 else ""
     parts = {
-        f"dp {arrangement.dp} × tp {arrangement.tp} × pp {arrangement.pp}": True,
+        f"dp {arrangement.dp}{context} × tp {arrangement.tp} × pp {arrangement.pp}": True,
+        f"ep {arrangement.ep}": arrangement.ep > 1,
         f"ZeRO-{parallel.zero}": True,
         f"{parallel.replicas} replicas": parallel.zero and parallel.replicas > 1,
         "sequence parallel": parallel.sequence and parallel.tp > 1,
@@ -114,29 +119,54 @@ def _check_model(config: Config, virtual_stages: int) -> None:
             f"Try data.seq_len={nearest(data.seq_len, lambda n: n % tp == 0)}."
         )
     model.check_layout(tp, pp, virtual_stages, data.seq_len)
+    if config.parallel.ep > 1:
+        model.check_experts(config.parallel.ep)
+    if config.parallel.cp > 1 and (model.head != "causal_lm" or not data.seq_len):
+        raise Refusal(
+            "parallel.cp splits the positions of text, for a built-in or transformers' causal language "
+            "model. This run has another kind of model or data. Use parallel.dp in its place."
+        )
+
+
+def _check_data_ranks(config: Config, dp: int) -> None:
+    parallel, ranks = config.parallel, dp * config.parallel.cp
+    named = f"parallel.dp={dp}" + (f" × parallel.cp={parallel.cp}" if parallel.cp > 1 else "")
+    if parallel.zero and ranks % parallel.replicas:
+        raise Refusal(
+            f"parallel.replicas={parallel.replicas} does not divide {named}. "
+            f"Try parallel.replicas={nearest(parallel.replicas, lambda n: ranks % n == 0)}."
+        )
+    if ranks % parallel.ep:
+        raise Refusal(
+            f"parallel.ep={parallel.ep} takes its ranks from {named}, and must divide that. "
+            f"Try parallel.dp={math.lcm(parallel.ep, parallel.cp) // parallel.cp}, or a smaller parallel.ep."
+        )
 
 
 def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -> int:
-    dp, tp, pp = config.parallel.dp, config.parallel.tp, config.parallel.pp
-    available = given_ranks or num_gpus
+    parallel, available = config.parallel, given_ranks or num_gpus
+    dp, cp, tp, pp, others = parallel.dp, parallel.cp, parallel.tp, parallel.pp, parallel.ranks_per_sample
+    fewest = math.lcm(parallel.ep, cp) // cp
     if available is None:
-        return dp if isinstance(dp, int) else 1
-    ranks = dp if isinstance(dp, int) else max(available // (tp * pp), 1)
+        return dp if isinstance(dp, int) else fewest
+    ranks = dp if isinstance(dp, int) else max(available // others, 1)
     if dp == AUTO and given_ranks is None:
         # The batch is the experiment and the layout is not, so auto uses fewer ranks if it must.
         size = config.trainer.micro_batch_size
         count = config.trainer.batch_size // (size if isinstance(size, int) else 1)
-        ranks = max((n for n in range(1, ranks + 1) if count % n == 0 and count // n >= pp), default=1)
-    needed = ranks * tp * pp
+        options = range(fewest, ranks + 1, fewest)
+        ranks = max((n for n in options if count % n == 0 and count // n >= pp), default=fewest)
+    needed = ranks * others
     if needed == available or (needed < available and given_ranks is None):
         return ranks
     there = f"the launcher started {available}" if given_ranks else f"{available} GPUs are visible"
-    if available % (tp * pp) == 0 or (given_ranks is None and available > tp * pp):
-        fix = f"Try parallel.dp={available // (tp * pp)}"
+    if available % others == 0 or (given_ranks is None and available > others):
+        fix = f"Try parallel.dp={available // others}"
     else:
-        fix = f"Make parallel.tp × parallel.pp divide {available}"
+        fix = f"Make {'parallel.cp × ' * (cp > 1)}parallel.tp × parallel.pp divide {available}"
     rehearse = "" if given_ranks else ", or rehearse with trainer.device=cpu"
-    raise Refusal(f"parallel.dp={ranks} × tp={tp} × pp={pp} is {needed} ranks, but {there}. {fix}{rehearse}.")
+    sizes = f"parallel.dp={ranks}{f' × cp={cp}' * (cp > 1)} × tp={tp} × pp={pp}"
+    raise Refusal(f"{sizes} is {needed} ranks, but {there}. {fix}{rehearse}.")
 
 
 def _micro_batch_size(config: Config, dp: int, device: str) -> int:
@@ -156,7 +186,7 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
         if config.data.seq_len:
             is_wide = device == "cpu" and config.model.pretrained
             tokens = _TOKENS_FOR_PRETRAINED_ON_CPU if is_wide else _TOKENS_PER_MICRO_BATCH[device]
-            limit = tokens // config.data.seq_len
+            limit = tokens * config.parallel.cp // config.data.seq_len
         if pp > 1:
             limit = min(limit, batch // (dp * pp * MICRO_BATCHES_PER_STAGE))
         return max((size for size in sizes if size <= limit), default=sizes[0])

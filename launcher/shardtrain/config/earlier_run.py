@@ -17,6 +17,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.hf.positions import POSITION_KEYS, has_rotary_settings, set_positions
 from shardtrain.models.specs import MODELS
+from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.models.specs.built_in import LlamaSpec
 
 log = logging.getLogger(__name__)
@@ -102,12 +103,12 @@ def _model(
 ) -> dict[str, Any]:
     """A recipe's sizes give way, and those of the command line must agree. Positions may change."""
     typed = {key.split(".")[1] for key in given if key.startswith("model.")}
-    for key in typed - {*POSITION_KEYS, "dropout"}:
+    for key in typed - {*POSITION_KEYS, *TRAINING_KEYS}:
         if before.get(key) is not None and before[key] != saved.get(key):
             has = f"has {saved[key]}" if key in saved else "has no such setting"
             raise Refusal(
                 f"model.{key}={before[key]} contradicts checkpoint.init_from, whose model {has}. Leave it "
-                f"out: only dropout, {', '.join(POSITION_KEYS)} may change."
+                f"out: only {', '.join([*TRAINING_KEYS, *POSITION_KEYS])} may change."
             )
     changes = {key: before[key] for key in POSITION_KEYS if key in typed and key in before}
     # A recipe may ask for these too.
@@ -127,7 +128,7 @@ def _model(
     elif "rope_theta" not in saved and model.get("context_length") != context:
         # With a table of positions of another size, the original's files no longer describe the model.
         model["pretrained"] = None
-    return model | {"dropout": before.get("dropout", 0.0)}
+    return model | {"dropout": 0.0} | {key: before[key] for key in TRAINING_KEYS if key in before}
 
 
 def _check_changes(changes: dict[str, Any], saved: dict[str, Any], seq_len: Any) -> None:

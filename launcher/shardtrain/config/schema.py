@@ -36,15 +36,22 @@ class Parallel:
     schedule: str = "1f1b"
     virtual_stages: int | str = AUTO
     bucket_size: int | str = AUTO
+    cp: int = 1
+    ep: int = 1
+
+    @property
+    def ranks_per_sample(self) -> int:
+        return self.cp * self.tp * self.pp
 
     @property
     def bucket_limit(self) -> int | None:
         return self.bucket_size if isinstance(self.bucket_size, int) else None
 
     def check(self) -> None:
-        _at_least(1, "parallel", dp=self.dp, tp=self.tp, pp=self.pp, replicas=self.replicas)
+        sizes = {key: getattr(self, key) for key in ("dp", "cp", "ep", "tp", "pp", "replicas")}
+        _at_least(1, "parallel", **sizes)
         _at_least(1, "parallel", virtual_stages=self.virtual_stages, bucket_size=self.bucket_size)
-        check_at_most(2**20, "parallel", dp=self.dp, tp=self.tp, pp=self.pp, replicas=self.replicas)
+        check_at_most(2**20, "parallel", **sizes)
         check_choice("parallel.zero", str(self.zero), tuple("0123"))
         check_choice("parallel.schedule", self.schedule, ("1f1b", "interleaved", "zero_bubble"))
 
@@ -65,6 +72,7 @@ class TrainerSettings:
     recompute: bool = False
     compile: bool = False
     deterministic: bool = False
+    attention_dropout: str = "exact"
     profile: bool = False
     eval_every: int = 500
     eval_samples: int | None = 256
@@ -86,6 +94,7 @@ class TrainerSettings:
         check_choice("trainer.precision", self.precision, (*PRECISIONS, AUTO))
         check_choice("trainer.offload", self.offload, OFFLOADS)
         check_choice("trainer.device", self.device, (AUTO, "cpu", "cuda"))
+        check_choice("trainer.attention_dropout", self.attention_dropout, ("exact", "fused"))
         check_choice("trainer.kernels", self.kernels, (AUTO, "fused", "torch"))
         if not 0 < self.timeout < math.inf:
             raise Refusal(f"trainer.timeout must be a number of seconds above 0, not {self.timeout}.")
@@ -231,6 +240,17 @@ class Config(Settings):
     @property
     def has_user_code(self) -> bool:
         return any(isinstance(section, UserTarget) for section in vars(self).values())
+
+    @property
+    def continues_first_release(self) -> bool:
+        """Such a run goes on by the rules that it began with."""
+        return isinstance(self.data, TextSettings) and self.data.version == 1
+
+    @property
+    def keys_dropout(self) -> bool:
+        """Whether there is dropout, with masks that are a function of the logical element."""
+        follows_keys = not (self.model.runs_user_code or self.continues_first_release)
+        return follows_keys and bool(self.model.dropout or self.lora.dropout)
 
     @property
     def pads_records(self) -> bool:

@@ -71,6 +71,15 @@ class Axis:
             dist.all_gather_object(values, value, self.group)
         return values
 
+    def all_to_all(self, rows: torch.Tensor, sends: list[int], receives: list[int]) -> torch.Tensor:
+        """Sends the next `sends[r]` rows to each rank r, and returns those that arrive, in rank order."""
+        if self.size == 1:
+            return rows
+        arrived = rows.new_empty((sum(receives), *rows.shape[1:]))
+        work = dist.all_to_all_single(arrived, rows.contiguous(), receives, sends, self.group, async_op=True)
+        Pending(work).wait()
+        return arrived
+
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Overwrites `tensor` with rank 0's."""
         if self.size > 1:
@@ -125,6 +134,17 @@ class Axis:
             dist.isend(parts[peer], group=self.group, group_dst=peer) for peer in peers if parts[peer].numel()
         ]
         return own, rows, Pending(*works)
+
+    def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
+        """The sum over all ranks of `parts[r]`, for rank r. It may overwrite `parts`."""
+        parts = parts.contiguous()
+        own, rows, pending = self.start_reduce_scatter(
+            parts.view(-1), range(0, parts.numel() + 1, parts[0].numel())
+        )
+        pending.wait()
+        # Not a view, since the caller may edit the result in place.
+        own = own.view_as(parts[0])
+        return own + rows.sum(0).view_as(own) if len(rows) else own.clone()
 
     def _needs_gpu(self, tensor: torch.Tensor) -> bool:
         """A user's own process group may have no back end for host tensors."""

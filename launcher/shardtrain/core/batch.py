@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,6 +25,17 @@ MODEL_INPUTS = "model_inputs"
 """The key under which a pipeline stage's batch entries hold the whole model's positional arguments."""
 
 
+class Places(NamedTuple):
+    """Where each token of a micro-batch belongs, whatever the layout. All three are int64 of shape [B, T]."""
+
+    samples: torch.Tensor
+    """Its sample's place in the run's stream."""
+    offsets: torch.Tensor
+    """Its position in that sample."""
+    records: torch.Tensor
+    """Its record's number within the micro-batch, or -1 if it is padding. A stream's sample is one record."""
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """What one forward pass needs, on the host."""
@@ -33,7 +44,21 @@ class MicroBatch:
     num_targets: int
     """This micro-batch's weight in the global mean. It is 0 for one that only keeps ranks in step."""
     first_sample: int
-    """The position of its first sample in the run's stream. It seeds dropout."""
+    """The position of its first sample in the run's stream. It seeds torch's generators."""
+    places: Places | None = None
+    """None unless the samples are rows of `input_ids`."""
+    num_records: int = 0
+
+
+class GlobalBatch(NamedTuple):
+    """The samples of one step, as one data rank sees them."""
+
+    micro_batches: list[MicroBatch]
+    num_targets: int
+    """On all ranks together, as is the number of records."""
+    num_records: int
+    position: int
+    """Of its first sample in the run's stream."""
 
 
 def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -48,7 +73,7 @@ def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
         return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     def moved(leaf: Any) -> Any:
-        return Documents(leaf.lengths, copied(leaf.bounds)) if isinstance(leaf, Documents) else copied(leaf)
+        return leaf.moved(copied) if isinstance(leaf, Documents) else copied(leaf)
 
     return tree_map_only((torch.Tensor, Documents), moved, tree)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, product
+from itertools import accumulate, chain, product
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ class Rectangle(NamedTuple):
     """One block of elements, as an index into the logical tensor and into the local one."""
 
     logical: tuple[slice, ...]
-    local: tuple[slice, ...]
+    local: tuple[slice | None, ...]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,14 @@ class Layout:
     """The ranks that together hold one whole tensor."""
     partial_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
     """The ranks, apart from the data axis, over which the gradients of these elements must be summed."""
+    by_expert: bool = False
+    """Whether dim 0 numbers a mixture's experts. The last of `axes` is then the expert axis."""
+    window: range | None = None
+    """For a stack that ZeRO has cut: the rows held, counting through the matrices of `spans` end to end.
+
+    The local tensor then has the first two dims merged. Cutting only between experts would leave most
+    ranks with nothing.
+    """
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int]) -> "Layout":
@@ -56,7 +64,41 @@ class Layout:
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        return tuple(sum(map(len, spans)) for spans in self.spans)
+        shape = tuple(sum(map(len, spans)) for spans in self.spans)
+        return shape if self.window is None else (len(self.window), *shape[2:])
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the tensor holds one matrix for each expert."""
+        return self.by_expert and len(self.shape) == 3
+
+    def unsplit(self) -> "Layout":
+        """The layout of a rank that holds the whole tensor."""
+        return replace(Layout.whole(self.name, self.shape), by_expert=self.by_expert)
+
+    def in_rows(self) -> "Layout":
+        """The same elements, with the rows of a stack's matrices as the first local dim."""
+        if not self.is_stack or self.window is not None:
+            return self
+        return replace(self, window=range(math.prod(self.local_shape[:2])))
+
+    def experts(self) -> Iterator[tuple[int, "Layout", slice]]:
+        """Each expert of `spans`: its number, the layout of its matrix, and its rows in `in_rows()`."""
+        window, height = self.in_rows().window, sum(map(len, self.spans[1]))
+        assert window is not None
+        matrix = replace(
+            self,
+            shape=self.shape[1:],
+            spans=self.spans[1:],
+            axes=self.axes[:-1],
+            by_expert=False,
+            window=None,
+        )
+        for place, expert in enumerate(chain(*self.spans[0])):
+            top = place * height
+            start, stop = (min(max(row - top, 0), height) for row in (window.start, window.stop))
+            first = max(top - window.start, 0)
+            yield expert, matrix.rows(start, stop), slice(first, first + stop - start)
 
     @property
     def local_numel(self) -> int:
@@ -68,9 +110,15 @@ class Layout:
 
     def rectangles(self) -> Iterator[Rectangle]:
         """The blocks held here, leaving out empty ones."""
-        for sides in product(*map(_placed, self.spans)):
-            logical, local = zip(*sides, strict=True)
-            yield Rectangle(logical, local)
+        if self.window is None:
+            for sides in product(*map(_placed, self.spans)):
+                yield Rectangle(*zip(*sides, strict=True))
+            return
+        for expert, matrix, held in self.experts():
+            for logical, (rows, *columns) in matrix.rectangles():
+                assert rows is not None
+                rows = slice(held.start + rows.start, held.start + rows.stop)
+                yield Rectangle((slice(expert, expert + 1), *logical), (None, rows, *columns))
 
     def select(self, dim: int, spans: Iterable[range]) -> "Layout":
         """A layout that holds the logical indices `spans` along `dim`, in place of those held now."""
@@ -80,6 +128,8 @@ class Layout:
 
     def rows(self, start: int, stop: int) -> "Layout":
         """The layout of `local[start:stop]`."""
+        if self.window is not None:
+            return replace(self, window=self.window[start:stop])
         return self.select(
             0,
             (
@@ -92,13 +142,17 @@ class Layout:
     def without(self, dim: int) -> "Layout":
         """The layout of a sum or mean along `dim`. The rank that holds index 0 has the copy that counts."""
         dim %= len(self.spans)
-        leads = any(0 in span for span in self.spans[dim])
+        leads, window = any(0 in span for span in self.spans[dim]), self.window
+        if window is not None and dim < 2:
+            # Every rank then keeps the sums of all the experts in `spans`, also where it has no rows.
+            leads, window = leads and 0 in window, None
         reduced = replace(
             self,
             shape=self.shape[:dim] + self.shape[dim + 1 :],
             spans=self.spans[:dim] + self.spans[dim + 1 :] or ((range(1),),),
             counts=self.counts and leads,
             repeats=self.repeats or not leads,
+            window=window,
         )
         return reduced if self.local_numel else reduced.rows(0, 0)
 
@@ -125,14 +179,20 @@ class Layout:
         `Layout.sum([(layout, layout.place(local))])` gathers it. One call is one collective per axis,
         so pass many at once. Every rank of a pipeline stage must pass the same shapes in the same order.
         """
-        axes = dict.fromkeys(axis for layout, _ in partials for axis in layout.axes if axis.size > 1)
-        if not axes:
-            return [partial for _, partial in partials]
-        flat = torch.cat([(torch.zeros_like(p) if layout.repeats else p).flatten() for layout, p in partials])
-        for axis in axes:
-            axis.all_reduce(flat)
-        totals = flat.split([partial.numel() for _, partial in partials])
-        return [total.view(p.shape).to(p.dtype) for total, (_, p) in zip(totals, partials, strict=True)]
+        totals = [partial for _, partial in partials]
+        by_axes: dict[tuple[Axis, ...], list[int]] = {}
+        for index, (layout, _) in enumerate(partials):
+            if axes := tuple(axis for axis in layout.axes if axis.size > 1):
+                by_axes.setdefault(axes, []).append(index)
+        for axes, indices in by_axes.items():
+            parts = [torch.zeros_like(totals[i]) if partials[i][0].repeats else totals[i] for i in indices]
+            flat = torch.cat([part.flatten() for part in parts])
+            for axis in axes:
+                axis.all_reduce(flat)
+            sums = flat.split([part.numel() for part in parts])
+            for index, part, total in zip(indices, parts, sums, strict=True):
+                totals[index] = total.view(part.shape).to(part.dtype)
+        return totals
 
 
 WeightSource = Callable[[Layout], torch.Tensor]

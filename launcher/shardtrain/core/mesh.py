@@ -1,23 +1,28 @@
-"""The arrangement of ranks into data, tensor and pipeline axes."""
+"""The arrangement of ranks into data, context, expert, tensor and pipeline axes."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Literal
+from functools import cache
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 from shardtrain.core.axis import Axis
+from shardtrain.core.layout import Layout
 
-# Tensor-parallel ranks communicate most, so they get adjacent numbers and share a host. Pipeline ranks
-# communicate least.
-_DIMS = {"pipeline": (0,), "replica": (1,), "shard": (2,), "data": (1, 2), "tensor": (3,)}
+_ALONE = Axis()
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """`data` is `replica` × `shard`: ZeRO splits state along `shard` and repeats it along `replica`."""
+    """`data` is `replica` × `shard`: ZeRO splits state along `shard` and repeats it along `replica`.
+
+    It has the dp × cp ranks that hold the same weights and see different tokens. `context` and `expert` are
+    each a run of neighbours within it.
+    """
 
     world: Axis
     data: Axis
@@ -26,6 +31,10 @@ class Mesh:
     tensor: Axis
     pipeline: Axis
     timeout: timedelta | None = None
+    context: Axis = _ALONE
+    expert: Axis = _ALONE
+    for_experts: "Mesh | None" = None
+    """The same mesh, with only those data ranks that hold the same experts as this one."""
 
     @classmethod
     def build(
@@ -34,19 +43,41 @@ class Mesh:
         tp: int = 1,
         pp: int = 1,
         *,
+        cp: int = 1,
+        ep: int = 1,
         zero: int = 0,
         replicas: int = 1,
         timeout: timedelta | None = None,
     ) -> "Mesh":
         """Arranges the ranks of the default process group. Every rank must call it."""
-        world = Axis.of(dist.group.WORLD if dist.is_initialized() else None)
-        if world.size != dp * tp * pp:
-            raise ValueError(f"dp={dp} × tp={tp} × pp={pp} does not make the {world.size} ranks that run")
-        replicas = replicas if zero else dp
-        shape = (pp, replicas, dp // replicas, tp)
-        lines = {name: _lines(shape, name) for name in _DIMS}
-        connected = {line: _connect(line, timeout) for line in dict.fromkeys(lines.values())}
-        return cls(world, timeout=timeout, **{name: connected[line] for name, line in lines.items()})
+        world, size = Axis.of(dist.group.WORLD if dist.is_initialized() else None), dp * cp
+        if world.size != size * tp * pp:
+            raise ValueError(
+                f"dp={dp} × cp={cp} × tp={tp} × pp={pp} does not make the {world.size} ranks that run"
+            )
+        connect = cache(lambda lines: _connect(lines, timeout))
+
+        def along(length: int, stride: int) -> Axis:
+            return connect(_lines(world.size, length, stride))
+
+        def data_axes(ranks: int, shards: int, stride: int) -> dict[str, Any]:
+            shard, replica = along(shards, stride), along(ranks // shards, shards * stride)
+            return {"data": along(ranks, stride), "shard": shard, "replica": replica}
+
+        # Tensor-parallel ranks communicate most, so they get adjacent numbers and share a host. Pipeline
+        # ranks communicate least.
+        shards = size // replicas if zero else 1
+        mesh = cls(
+            world,
+            **data_axes(size, shards, tp),
+            tensor=along(tp, 1),
+            pipeline=along(pp, size * tp),
+            timeout=timeout,
+            context=along(cp, tp),
+            expert=along(ep, tp),
+        )
+        for_experts = replace(mesh, **data_axes(size // ep, expert_shards(shards, ep), ep * tp))
+        return replace(mesh, for_experts=for_experts)
 
     @classmethod
     def data_parallel(cls, data: Axis, *, zero: int) -> "Mesh":
@@ -54,19 +85,33 @@ class Mesh:
         shard, replica = (data, Axis()) if zero else (Axis(), data)
         return cls(data, data, shard, replica, Axis(), Axis())
 
+    @property
+    def samples(self) -> Axis:
+        """This rank's place among the dp ranks, which take different samples. It has no collectives."""
+        return Axis(self.data.size // self.context.size, self.data.rank // self.context.size)
+
+    def holding(self, layout: Layout) -> "Mesh":
+        """The mesh over which a parameter is sharded, and its gradient summed."""
+        return self.for_experts if layout.by_expert and self.for_experts else self
+
     def subdivide(self, name: Literal["tensor", "pipeline"], parts: Sequence[Sequence[int]]) -> Axis:
         """Connects the given ranks of an axis, and returns this rank's part. Every rank must call it."""
-        shape = (self.pipeline.size, self.replica.size, self.shard.size, self.tensor.size)
-        groups = [tuple(line[rank] for rank in part) for line in _lines(shape, name) for part in parts]
-        return _connect(groups, self.timeout)
+        length = getattr(self, name).size
+        lines = _lines(self.world.size, length, 1 if name == "tensor" else self.world.size // length)
+        return _connect(
+            [tuple(line[rank] for rank in part) for line in lines for part in parts], self.timeout
+        )
 
 
-def _lines(shape: tuple[int, ...], name: str) -> tuple[tuple[int, ...], ...]:
-    """The global ranks of each group along an axis."""
-    dims = _DIMS[name]
-    grid = torch.arange(torch.Size(shape).numel(), device="cpu").view(shape)
-    grid = grid.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims))
-    return tuple(map(tuple, grid.flatten(0, -2).tolist()))
+def expert_shards(shards: int, ep: int) -> int:
+    """Over how many ranks ZeRO splits an expert, if it splits every other weight over `shards`."""
+    return shards // math.gcd(shards, ep)
+
+
+def _lines(num_ranks: int, length: int, stride: int) -> tuple[tuple[int, ...], ...]:
+    """The global ranks of each group of `length` ranks that lie `stride` apart."""
+    grid = torch.arange(num_ranks, device="cpu").view(-1, length, stride)
+    return tuple(map(tuple, grid.mT.flatten(0, 1).tolist()))
 
 
 def _connect(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> Axis:

@@ -11,6 +11,8 @@ from hydra.utils import get_object
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 
+_NOT_ARGUMENTS = "_target_", "pretrained", "router_loss"
+
 
 @dataclass
 class UserTarget:
@@ -51,7 +53,7 @@ def _built(value: Any) -> Any:
 
 def instantiate(group: str, settings: Any, *args: Any, **kwargs: Any) -> Any:
     values = asdict(settings)
-    given = values.get("arguments", {k: v for k, v in values.items() if k not in ("_target_", "pretrained")})
+    given = values.get("arguments", {k: v for k, v in values.items() if k not in _NOT_ARGUMENTS})
     target = locate(group, settings)
     try:
         arguments = _built(given)

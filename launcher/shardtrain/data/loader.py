@@ -1,18 +1,21 @@
 """Batches as a function of the position in the run's stream of samples, and of nothing else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from itertools import count
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batch import Batch, MicroBatch, Places
 from shardtrain.core.documents import Documents
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.batching import Batching
 from shardtrain.data.mixed_samples import MixedOrder, MixedSamples
 from shardtrain.data.order import EpochOrder
+from shardtrain.data.places import token_places
 from shardtrain.data.samples import TextSamples
 from shardtrain.data.user_samples import Draw, UserSamples, UserStream
 from shardtrain.objectives.base import Objective
@@ -80,7 +83,7 @@ class Loader:
             return None
         longest = self.dataset.seq_len * (self._micro_batch_size if self.batching.form == "joined" else 1)
         lengths = longest, min(longest, 2 * self.batching.multiple)
-        long, short = (self._micro_batch([], 0, "evaluation", length) for length in lengths)
+        long, short = (self._micro_batch([], (), 0, "evaluation", length) for length in lengths)
         return long, short
 
     def samples_holding(self, num_targets: int) -> int:
@@ -138,7 +141,8 @@ class Loader:
         size, ranks = self._micro_batch_size, self._data
         if self.batching.form == "padded":
             return [
-                self._micro_batch(list(map(index_of, own)), at, stream) for at, own in self._turns(numbers)
+                self._micro_batch(list(map(index_of, own)), own, at, stream)
+                for at, own in self._turns(numbers)
             ]
         indices = list(map(index_of, numbers))
         lengths = list(map(self.dataset.length, indices))
@@ -149,11 +153,17 @@ class Loader:
         ]:
             own = [lengths[place] for place in group] or [1]
             length = -(-(sum(own) if self.batching.form == "joined" else max(own)) // multiple) * multiple
-            start = numbers[group[0]] if group else numbers.stop
-            batch.append(self._micro_batch([indices[place] for place in group], start, stream, length))
+            places = [numbers[place] for place in group]
+            start = places[0] if group else numbers.stop
+            batch.append(
+                self._micro_batch([indices[place] for place in group], places, start, stream, length)
+            )
         return batch
 
-    def _micro_batch(self, indices: list[int], start: int, stream: str, length: int = 0) -> MicroBatch:
+    def _micro_batch(
+        self, indices: list[int], numbers: Sequence[int], start: int, stream: str, length: int = 0
+    ) -> MicroBatch:
+        """`indices` are the samples' places in the dataset, and `numbers` those in the stream."""
         if isinstance(self.dataset, TextSamples):
             if self.batching.form == "joined":
                 size, batch = 1, self.dataset.joined(indices, length)
@@ -167,10 +177,24 @@ class Loader:
                 len(indices) or 1,
                 self.dataset.take(Draw(tuple(indices), self._seed, stream, start)),
             )
+        places = self._places(batch, indices, numbers)
         seeds = [derive_seed(self._seed, stream, "objective", start + row) for row in range(size)]
         batch = self._objective.prepare(batch, seeds)
         counted = self._objective.count(batch) if indices else 0
-        return MicroBatch(batch, len(indices) if counted is None else int(counted), start)
+        num_records = int(places.records.max()) + 1 if places else 0
+        return MicroBatch(
+            batch, len(indices) if counted is None else int(counted), start, places, num_records
+        )
+
+    def _places(self, batch: Batch, indices: list[int], numbers: Sequence[int]) -> Places | None:
+        ids = batch.get("input_ids")
+        if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
+            return None
+        if not isinstance(self.dataset, TextSamples):
+            return token_places(ids.shape, numbers) if len(numbers) <= len(ids) else None
+        lengths = list(map(self.dataset.length, indices)) if self.batching.form == "joined" else None
+        are_records = list(map(self.dataset.holds_records, indices))
+        return token_places(ids.shape, numbers, lengths, batch["document_ids"], are_records)
 
 
 def _order_of(dataset: TextSamples | UserSamples, seed: int, shuffle: bool) -> Callable[[int], int]:

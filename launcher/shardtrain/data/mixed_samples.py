@@ -35,6 +35,9 @@ class MixedSamples(TextSamples):
         part, index = self._locate(index)
         return part.length(index)
 
+    def holds_records(self, index: int) -> bool:
+        return self._locate(index)[0].has_records
+
     def sample(self, index: int) -> NDArray[np.int64]:
         part, index = self._locate(index)
         sample = part.sample(index)

@@ -33,6 +33,10 @@ class TextSamples:
         start, stop = self._bounds(index)
         return stop - start - 1
 
+    def holds_records(self, index: int) -> bool:
+        """Whether a sample is made of records, and is not a window of a stream."""
+        return self.has_records
+
     def rows(self, indices: Sequence[int], size: int, length: int | None = None) -> Batch:
         """Has `size` rows, padded to `length` or to `seq_len`. Those beyond `indices` are all padding."""
         arrays = _padding(size, length or self.seq_len)

@@ -49,8 +49,10 @@ def export(
     elif translation := spec.translation():
         formats = {}
         for name, place in translation.parameters(spec.saved_settings()).items():
-            shape = tuple(weights.model.get_parameter(name).shape)
-            formats[place.name] = Format(shape[::-1] if place.transposed else shape, "F32")
+            parameter = weights.model.get_parameter(name)
+            for key, index in place.tensors(parameter.shape).items():
+                shape = tuple(parameter[index].shape)
+                formats[key] = Format(shape[::-1] if place.transposed else shape, "F32")
         _write_weights(run, weights, Original([], formats, {}), dtype := dtype or "float32", folder)
     else:
         _write_module(weights.whole_model(), dtype := dtype or "float32", folder)

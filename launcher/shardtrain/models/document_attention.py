@@ -3,7 +3,8 @@
 Shapes: B rows of T positions, which hold N = B × T tokens; H heads of D channels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -12,8 +13,9 @@ from torch.backends.cuda import SDPAParams
 
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.documents import Documents
+from shardtrain.dropout import keys_attention
 
-_CAUSAL_FROM_TOP_LEFT = 1
+_CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = 1, 2
 
 
 @uncompiled
@@ -30,36 +32,67 @@ def attend_within(
 
     It stays out of compiled graphs, which would otherwise depend on the documents' lengths.
     """
-    if window is not None and window >= max(documents.lengths):
+    return documents.attend(partial(_attend_here, dropout=dropout, scale=scale, window=window), q, k, v)
+
+
+def _attend_here(
+    documents: Documents,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> torch.Tensor:
+    if window is not None and window >= max(documents.key_lengths):
         window = None
-    if q.is_cuda and (y := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
+    may_fuse = q.is_cuda and not (dropout and keys_attention())
+    if may_fuse and (y := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
         return y.view(q.size(0), -1, *y.shape[1:])
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        mask = visible(q.size(2), window, q.device) if window and window < q.size(2) else None
-        y = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=k.size(1) < q.size(1)
+        num_queries, num_keys = q.size(2), k.size(2)
+        attention = partial(
+            F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=k.size(1) < q.size(1)
         )
+        if num_queries == num_keys <= (window or num_keys):
+            y = attention(q, k, v, is_causal=True)
+        elif dropout or q.is_cuda:
+            y = attention(q, k, v, visible(num_queries, num_keys, window, q.device))
+        else:
+            y = attention(q.flip(2), k, v, _reversed_mask(q, num_keys, window)).flip(2)
         return y.transpose(1, 2)
 
     # With a mask or in fp32, a GPU's fused kernels take no grouped heads.
-    return one_by_one(attend, documents.lengths, q, *(_ungrouped(x, q) if q.is_cuda else x for x in (k, v)))
+    return one_by_one(attend, documents, q, *(_ungrouped(x, q) if q.is_cuda else x for x in (k, v)))
 
 
-def one_by_one(
-    attend: Callable[..., torch.Tensor], lengths: Sequence[int], *qkv: torch.Tensor
-) -> torch.Tensor:
+def one_by_one(attend: Callable[..., torch.Tensor], documents: Documents, *qkv: torch.Tensor) -> torch.Tensor:
     """Calls `attend`, which goes from [1, H, T, D] to [1, T, H, D], on each document alone."""
-    parts = [_end_to_end(x)[None].split(list(lengths), 1) for x in qkv]
+    lengths = documents.lengths, documents.key_lengths, documents.key_lengths
+    parts = [_end_to_end(x)[None].split(list(sizes), 1) for x, sizes in zip(qkv, lengths, strict=True)]
     outputs = [attend(*(x.transpose(1, 2) for x in document)) for document in zip(*parts, strict=True)]
     joined = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
     return joined.reshape(qkv[0].size(0), -1, *joined.shape[2:])
 
 
-def visible(length: int, window: int | None, device: torch.device) -> torch.Tensor:
-    """Whether each query may see each key."""
-    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return causal if window is None else causal.triu(1 - window)
+def visible(num_queries: int, num_keys: int, window: int | None, device: torch.device) -> torch.Tensor:
+    """Whether each query may see each key. The last query lines up with the last key."""
+    earlier = num_keys - num_queries
+    causal = torch.ones(num_queries, num_keys, dtype=torch.bool, device=device).tril(earlier)
+    return causal if window is None else causal.triu(earlier + 1 - window)
+
+
+def _reversed_mask(q: torch.Tensor, num_keys: int, window: int | None) -> torch.Tensor:
+    """`visible` as an additive mask, for the queries in reverse order.
+
+    Each row is then the one above it, moved left by one. So all rows are views of one vector, and a long
+    context keeps no table of queries × keys for the backward pass.
+    """
+    diagonals = q.new_full((q.size(2) + num_keys - 1,), -torch.inf)
+    diagonals[max(num_keys - (window or num_keys), 0) : num_keys] = 0
+    return diagonals.as_strided((q.size(2), num_keys), (1, 1))
 
 
 def _in_one_kernel(
@@ -72,11 +105,13 @@ def _in_one_kernel(
     window: int | None,
 ) -> torch.Tensor | None:
     """[N, H, D] from one of torch's variable-length GPU kernels, or None if neither takes these inputs."""
-    extent = documents.bounds, documents.bounds, max(documents.lengths), max(documents.lengths)
+    extent = documents.bounds, documents.key_bounds, max(documents.lengths), max(documents.key_lengths)
     grouped = k.size(1) < q.size(1)
+    # With more keys than queries, the last of each must line up. torch's `is_causal` lines up the first.
+    is_square = not documents.earlier
     # torch would pad other head widths before this kernel, but only on its own way there.
     if q.size(3) % 8 == 0 and torch.backends.cuda.can_use_flash_attention(
-        SDPAParams(q, k, v, None, dropout, True, grouped)
+        SDPAParams(q, k, v, None, dropout, is_square, grouped)
     ):
         sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         flat = (_end_to_end(x) for x in (q, k, v))
@@ -88,10 +123,11 @@ def _in_one_kernel(
     # documents it does not move the generator on, so every layer would drop the same elements.
     if window is None and not dropout:
         k, v = _ungrouped(k, q), _ungrouped(v, q)
-        if torch.backends.cuda.can_use_efficient_attention(SDPAParams(q, k, v, None, 0.0, True, False)):
+        if torch.backends.cuda.can_use_efficient_attention(SDPAParams(q, k, v, None, 0.0, is_square, False)):
+            causal = _CAUSAL_FROM_TOP_LEFT if is_square else _CAUSAL_FROM_BOTTOM_RIGHT
             flat = (_end_to_end(x)[None] for x in (q, k, v))
             results = torch.ops.aten._efficient_attention_forward(
-                *flat, None, *extent, 0.0, _CAUSAL_FROM_TOP_LEFT, torch.is_grad_enabled(), scale=scale
+                *flat, None, *extent, 0.0, causal, torch.is_grad_enabled(), scale=scale
             )
             return cast(torch.Tensor, results[0]).squeeze(0)
     return None

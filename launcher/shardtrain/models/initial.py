@@ -40,5 +40,5 @@ def transformer_distribution(name: str, num_layers: int) -> tuple[float, float]:
         return 0.0, 0.0
     if name.endswith("norm.weight"):
         return 1.0, 0.0
-    writes_residual = name.endswith(("attention.output.weight", "mlp.down.weight"))
+    writes_residual = name.endswith(("attention.output.weight", "mlp.down.weight", "experts.down"))
     return 0.0, _STD / math.sqrt(2 * num_layers) if writes_residual else _STD

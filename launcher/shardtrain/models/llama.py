@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.documents import Documents
-from shardtrain.core.plan import Plan
+from shardtrain.core.plan import Plan, Style
 from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.layers import RMSNorm, swiglu
+from shardtrain.models.mixture import Mixture
 from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.transformer import Head, Transformer
 
@@ -64,7 +65,9 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, attention: Attention, mlp: MLP, width: int, norm_eps: float, dropout: float) -> None:
+    def __init__(
+        self, attention: Attention, mlp: nn.Module, width: int, norm_eps: float, dropout: float
+    ) -> None:
         super().__init__()
         self.attention_norm = RMSNorm(width, norm_eps)
         self.attention = attention
@@ -99,16 +102,23 @@ class Llama(Transformer):
         norm_eps: float = 1e-5,
         tie_embeddings: bool = False,
         pad_token_id: int | None = None,
+        num_experts: int = 0,
+        experts_per_token: int = 2,
     ) -> None:
         super().__init__()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
-        self.context_length = context_length
+        self.context_length, self.num_experts = context_length, num_experts
         mlp_width = mlp_width or default_mlp_width(width)
         self.embed = nn.Embedding(vocab_size, width, padding_idx=pad_token_id)
         self.blocks = nn.ModuleList()
         for _ in range(num_layers):
             attention = Attention(width, num_heads, self.num_kv_heads, rope_theta, dropout)
-            self.blocks.append(Block(attention, MLP(width, mlp_width), width, norm_eps, dropout))
+            mlp = (
+                Mixture(width, mlp_width, num_experts, experts_per_token)
+                if num_experts
+                else MLP(width, mlp_width)
+            )
+            self.blocks.append(Block(attention, mlp, width, norm_eps, dropout))
         self.head = Head(RMSNorm(width, norm_eps), width, vocab_size)
         if tie_embeddings:
             self.head.output.weight = self.embed.weight
@@ -124,6 +134,10 @@ class Llama(Transformer):
         return self.logits_from(x, caches, token_positions=token_positions, documents=documents)
 
     def plan(self) -> Plan:
+        mlp = {"mlp.gate": Plan.column(), "mlp.up": Plan.column(), "mlp.down": Plan.row()}
+        if self.num_experts:
+            stacks = {"gate_up": (1, Plan.column(fused=2)), "down": (2, Plan.row())}
+            mlp = {"mlp": Style("whole"), "mlp.experts": Style("experts", weights=stacks)}
         return Plan(
             blocks=["embed", "blocks.*", "head"],
             tensor={
@@ -132,9 +146,7 @@ class Llama(Transformer):
                 "blocks.*.attention.key": Plan.column(heads=self.num_kv_heads),
                 "blocks.*.attention.value": Plan.column(heads=self.num_kv_heads),
                 "blocks.*.attention.output": Plan.row(heads=self.num_heads),
-                "blocks.*.mlp.gate": Plan.column(),
-                "blocks.*.mlp.up": Plan.column(),
-                "blocks.*.mlp.down": Plan.row(),
+                **{f"blocks.*.{name}": style for name, style in mlp.items()},
                 "head.output": Plan.vocabulary(),
             },
         )

@@ -1,9 +1,10 @@
-"""The two passes over gradients and the cross-entropy, on CuPy RawKernels, host C++ or plain torch."""
+"""The two passes over gradients, the cross-entropy and dropout, on RawKernels, host C++ or plain torch."""
 
-from shardtrain.ops.backend import GradScaling, LogitTransform
+from shardtrain.ops.backend import GradScaling, LogitTransform, Mask
 from shardtrain.ops.cross_entropy import softmax_gradient_, softmax_statistics
+from shardtrain.ops.masking import dropout
 from shardtrain.ops.passes import adamw_, clip_factor, measure, scale_
-from shardtrain.ops.reference import combine
+from shardtrain.ops.reference import combine, scrambled
 from shardtrain.ops.selection import select
 from shardtrain.ops.statistics import GradStats, count_zeros, grad_stats
 
@@ -11,13 +12,16 @@ __all__ = [
     "GradScaling",
     "GradStats",
     "LogitTransform",
+    "Mask",
     "adamw_",
     "clip_factor",
     "combine",
     "count_zeros",
+    "dropout",
     "grad_stats",
     "measure",
     "scale_",
+    "scrambled",
     "select",
     "softmax_gradient_",
     "softmax_statistics",

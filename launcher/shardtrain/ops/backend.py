@@ -80,6 +80,26 @@ class SoftmaxRows(NamedTuple):
     transform: LogitTransform
 
 
+class Mask(NamedTuple):
+    """Which elements dropout keeps. kernels/common.h has the arithmetic."""
+
+    keys: torch.Tensor
+    """One int64 a row: its identity in the low half, and the number of its first column in the high half."""
+    site: int
+    """32 bits that stand for the seed and the place in the model."""
+    first_column: int
+    rate: float
+
+    @property
+    def threshold(self) -> int:
+        """An element is kept if its 32 random bits come to this or more."""
+        return min(round(self.rate * 2**32), 2**32 - 1)
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.rate) if self.rate < 1 else 0.0
+
+
 class Backend(Protocol):
     """Runs the passes on one device. Lists are not empty."""
 
@@ -92,6 +112,8 @@ class Backend(Protocol):
     def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None: ...
 
     def cross_entropy(self, rows: SoftmaxRows) -> None: ...
+
+    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor: ...
 
 
 class Unavailable(Exception):

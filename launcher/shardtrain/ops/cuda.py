@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shardtrain.core.paths import shipped
-from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, SoftmaxRows, Tensors
+from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Mask, SoftmaxRows, Tensors
 from shardtrain.ops.table import DTYPE_CODES, build_table
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add: see kernels/common.h
@@ -23,6 +23,7 @@ KERNELS = {
     "scale.cu": ["scale"],
     "adamw.cu": ["adamw"],
     "cross_entropy.cu": ["cross_entropy"],
+    "dropout.cu": ["dropout"],
 }
 
 
@@ -86,6 +87,13 @@ class CudaKernels:
         arguments = logits, *map(np.int64, sizes), *vectors, *map(np.float32, rows.transform)
         # With wide blocks only a few rows are in progress at once, so they all fit in the L2 cache.
         self._launch("cross_entropy", height, *arguments, threads=32 * min(1 + width // 1024, 16))
+
+    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor:
+        result, (height, width) = torch.empty_like(rows), rows.shape
+        sizes = map(np.int64, (width, DTYPE_CODES[rows.dtype]))
+        numbers = map(np.int64, (mask.site, mask.first_column, mask.threshold))
+        self._launch("dropout", height, *sizes, rows, result, mask.keys, *numbers, np.float32(mask.scale))
+        return result
 
     def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
         rows, num_chunks = build_table(columns, self._device)

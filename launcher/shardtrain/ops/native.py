@@ -12,6 +12,7 @@ from shardtrain.ops.backend import (
     Columns,
     GradScaling,
     Irregular,
+    Mask,
     SoftmaxRows,
     Tensors,
     Unavailable,
@@ -46,6 +47,9 @@ class NativeKernels:
             None, c_void_p, c_int64, c_void_p, *[c_int64] * 3, *[c_void_p] * 4, c_float, c_float
         )(("cross_entropy", library))
         self._gelu = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64, *[c_void_p] * 3)(("gelu", library))
+        self._dropout = ctypes.CFUNCTYPE(
+            None, c_void_p, *[c_int64] * 3, *[c_void_p] * 3, *[c_int64] * 3, c_float
+        )(("dropout", library))
         # The kernels release the GIL, but this function reads Python objects and keeps it.
         self._fill_column = ctypes.PYFUNCTYPE(
             c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
@@ -72,6 +76,13 @@ class NativeKernels:
         sizes = DTYPE_CODES[logits.dtype], logits.stride(0) * logits.itemsize, width
         vectors = (None if vector is None else vector.data_ptr() for vector in rows[1:5])
         self._cross_entropy(self._parallel_for, height, logits.data_ptr(), *sizes, *vectors, *rows.transform)
+
+    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor:
+        result = torch.empty_like(rows)
+        addresses = rows.data_ptr(), result.data_ptr(), mask.keys.data_ptr()
+        numbers = mask.site, mask.first_column, mask.threshold, mask.scale
+        self._dropout(self._parallel_for, *rows.shape, DTYPE_CODES[rows.dtype], *addresses, *numbers)
+        return result
 
     def gelu(self, x: torch.Tensor, output_grads: torch.Tensor | None = None) -> torch.Tensor:
         """GELU's tanh form, or with `output_grads` its gradient. Both are contiguous, and of one dtype."""

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pad
 
-from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, SoftmaxRows, Tensors
+from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Mask, SoftmaxRows, Tensors
 
 _ROW = 1024
 """Sums are taken over rows of this length, because torch splits one long sum by the number of threads."""
+_LOW_HALF, _STRIDE = 2**32 - 1, 0x9E3779B9
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -26,6 +27,14 @@ def combine(records: torch.Tensor, norm_type: float) -> torch.Tensor:
     return joined
 
 
+def scrambled(numbers: torch.Tensor) -> torch.Tensor:
+    """Maps the low 32 bits of each int64 to 32 bits that look random, one to one."""
+    x = numbers & _LOW_HALF
+    x = (x ^ (x >> 16)) * 0x7FEB352D & _LOW_HALF
+    x = (x ^ (x >> 15)) * 0x846CA68B & _LOW_HALF
+    return x ^ (x >> 16)
+
+
 class Reference:
     name = "torch"
 
@@ -36,6 +45,12 @@ class Reference:
         if not records:
             return torch.zeros(3, dtype=torch.float64, device=tensors[0].device)
         return combine(torch.stack(records), norm_type)
+
+    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor:
+        columns = torch.arange(rows.size(1), device=rows.device) + mask.first_column
+        starts = scrambled(mask.keys ^ mask.site) + (mask.keys >> 32) * _STRIDE
+        kept = scrambled(starts[:, None] + columns * _STRIDE) >= mask.threshold
+        return (rows * (kept.to(torch.promote_types(rows.dtype, torch.float32)) * mask.scale)).to(rows.dtype)
 
     def scale_(self, tensors: Tensors, scaling: GradScaling) -> None:
         for tensor in tensors:

@@ -4,7 +4,15 @@ import math
 
 import torch
 
-from shardtrain.ops.backend import AdamStep, AdamTensors, Backend, GradScaling, LogitTransform, SoftmaxRows
+from shardtrain.ops.backend import (
+    AdamStep,
+    AdamTensors,
+    Backend,
+    GradScaling,
+    LogitTransform,
+    Mask,
+    SoftmaxRows,
+)
 from shardtrain.ops.reference import REFERENCE
 from shardtrain.ops.table import CHUNK
 
@@ -50,9 +58,11 @@ def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Ten
     vectors = torch.tensor([[0.0] * 3, [0.0] * 3, [0.5, 1, 2]], dtype=torch.float32, device=device)
     targets = torch.tensor([96, -1, 0], device=device)
     backend.cross_entropy(SoftmaxRows(logits, targets, vectors[0], vectors[1], vectors[2], LogitTransform()))
+    mask = Mask(torch.tensor([1, 2**40, -7], device=device), 12345, 3, 0.25)
     return {
         "statistics": records,
         "scaling": faulty,
         "AdamW": [tensor for tensors in adam for tensor in tensors or ()],
         "cross-entropy": [logits, vectors],
+        "dropout": [backend.dropout(column(_DTYPES)[1].view(3, 100), mask)],
     }

@@ -20,7 +20,11 @@ from shardtrain.optim.settings import GroupRule
 
 
 def parameter_groups(
-    model: nn.Module, rules: Iterable[GroupRule | Mapping[str, Any]], optimizer: Callable[..., Any]
+    model: nn.Module,
+    rules: Iterable[GroupRule | Mapping[str, Any]],
+    optimizer: Callable[..., Any],
+    *,
+    orthogonalizes_experts: bool = True,
 ) -> list[Group]:
     """Groups the trainable parameters of the whole model, and freezes those that `rules` say to.
 
@@ -35,7 +39,8 @@ def parameter_groups(
     if isinstance(optimizer, type) and issubclass(optimizer, Muon):
         outer = embeddings_and_head(model)
         for param, option in options.items():
-            option["orthogonalize"] = len(Layout.of(param).shape) == 2 and param not in outer
+            is_matrix = len(Layout.of(param).shape) == 2 and param not in outer
+            option["orthogonalize"] = is_matrix or (Layout.of(param).is_stack and orthogonalizes_experts)
 
     frozen = {}
     for rule in map(_as_rule, rules):

@@ -29,7 +29,7 @@ class Muon(ShardOptimizer):
 
 
 def _is_hidden(layout: Layout, group: Group) -> bool:
-    return len(layout.shape) == 2 and bool(group.get("orthogonalize", True))
+    return (len(layout.shape) == 2 or layout.is_stack) and bool(group.get("orthogonalize", True))
 
 
 def _update(slot: Slot) -> Summing[None]:

@@ -3,7 +3,7 @@
 The update is a generator. It yields this rank's partial results, and is sent their totals.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
@@ -13,13 +13,17 @@ import torch
 from shardtrain.core.layout import Layout
 from shardtrain.optim.base import Slot
 
+_COLUMNS = "col_"
 T = TypeVar("T")
 Summing = Generator[list[torch.Tensor], list[torch.Tensor], T]
 
 
 def in_lockstep(start: Callable[[Slot], Summing[None]], slots: Iterable[Slot]) -> None:
-    """Runs an update for each slot, side by side, with one `Layout.sum` for each round of yields."""
-    started = [(slot.layout, start(slot)) for slot in slots]
+    """Runs an update for each slot, side by side, with one `Layout.sum` for each round of yields.
+
+    Each expert of a stack gets an update of its own.
+    """
+    started = [(part.layout, start(part)) for slot in slots for part in _by_expert(slot)]
     waiting = [(layout, update, next(update)) for layout, update in started]
     while waiting:
         totals = iter(Layout.sum([(layout, p) for layout, _, partials in waiting for p in partials]))
@@ -27,6 +31,25 @@ def in_lockstep(start: Callable[[Slot], Summing[None]], slots: Iterable[Slot]) -
         for layout, update, partials in answered:
             with suppress(StopIteration):
                 waiting.append((layout, update, update.send(list(islice(totals, len(partials))))))
+
+
+def _by_expert(slot: Slot) -> Iterator[Slot]:
+    if not slot.layout.is_stack:
+        yield slot
+        return
+
+    def in_rows(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flatten(0, 1) if slot.layout.window is None else tensor
+
+    for place, (_, layout, rows) in enumerate(slot.layout.experts()):
+        state = {
+            key: value[place : place + 1].flatten() if key.startswith(_COLUMNS) else in_rows(value)[rows]
+            for key, value in slot.state.items()
+            if value.ndim
+        }
+        yield slot._replace(
+            layout=layout, param=in_rows(slot.param)[rows], grad=in_rows(slot.grad)[rows], state=state
+        )
 
 
 def sum_of_squares(local: torch.Tensor) -> torch.Tensor:
@@ -41,7 +64,7 @@ def root_mean_squares(slot: Slot, *parts: torch.Tensor) -> Summing[list[torch.Te
 
 
 def factor_layouts(layout: Layout, name: str) -> dict[str, Layout]:
-    return {f"row_{name}": layout.without(-1), f"col_{name}": layout.without(-2)}
+    return {f"row_{name}": layout.without(-1), f"{_COLUMNS}{name}": layout.without(-2)}
 
 
 def factored_average(
@@ -60,10 +83,13 @@ def factored_average(
             partial.add_(slot.state[key], alpha=1 - weight)
         partials.append(layout.place(partial))
     means = yield partials
+    rows, columns = layouts
     if not values.numel():
+        # A rank that has rows of some expert keeps the column means of the others too.
+        if slot.state[columns].numel():
+            slot.state[columns].copy_(slot.layout.select(0, [range(1)]).without(-2).take(means[1]))
         return values.clone(), values.clone()
     for (key, layout), mean in zip(layouts.items(), means, strict=True):
         slot.state[key].copy_(layout.take(mean))
-    rows, columns = layouts
     shares = layouts[rows].take(means[0] / means[0].mean(-1, keepdim=True).clamp_(min=floor))
     return shares.unsqueeze(-1), slot.state[columns].unsqueeze(-2)

@@ -9,13 +9,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from shardtrain import lora
+from shardtrain import dropout, lora
+from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import Refusal
+from shardtrain.core.experts import Balance, expert_layers
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks, shardable
 from shardtrain.core.plan import Plan
 from shardtrain.objectives.base import Objective
+from shardtrain.parallel.context.positions import own_part
+from shardtrain.parallel.expert.balance import BalanceLoss, ExpertUse
+from shardtrain.parallel.expert.dispatch import split_experts
 from shardtrain.parallel.fused_head import FusedHead
 from shardtrain.parallel.fused_wgrad import FusedWeightGradients
 from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
@@ -43,6 +48,16 @@ class ParallelModel:
     stage_builder: StageBuilder | None
     """None for a model with no Plan."""
     head: FusedHead | None
+    masks: dropout.Masks | None
+    """None if there is no dropout, or if torch's generators draw it."""
+    balance_loss: BalanceLoss | None
+    expert_use: ExpertUse | None
+    splits_sequence: bool
+
+    def own_part(self, micro: MicroBatch) -> MicroBatch:
+        """The positions that this context rank computes."""
+        mesh = self.placement.mesh
+        return own_part(micro, mesh.context, mesh.tensor.size if self.splits_sequence else 1)
 
     def serve(self, objective: Objective) -> None:
         """Gives the objective the cross-entropy that suits this layout."""
@@ -67,6 +82,8 @@ def parallelize(
     compiled: bool = False,
     defers_weight_gradients: bool = False,
     fuses_head_on: str | None = None,
+    masks: dropout.Masks | None = None,
+    balance: Balance | None = None,
 ) -> ParallelModel:
     """`model` is on the meta device if there is a `source` of weights, and on the host if not.
 
@@ -84,7 +101,10 @@ def parallelize(
         mesh.pipeline.broadcast(tensor.data)
 
     vocabulary, roots, fused_wgrad = Vocabulary(), {0: model}, FusedWeightGradients(())
-    head = None
+    head, num_multiplied = None, block_cost(model)
+    # Their hooks come first, so that they see a router's logits before tensor parallelism cuts them.
+    balance_loss = BalanceLoss(model, balance, mesh) if balance else None
+    expert_use = ExpertUse(model, mesh) if expert_layers(model) else None
     builder = None if plan is None else StageBuilder(model, plan)
     if plan is None:
         blocks = middle = list(repeated_blocks(model))
@@ -102,8 +122,11 @@ def parallelize(
         )
         with lora.split_like_weights(model, mesh.tensor):
             vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
+        if masks:
+            masks.follow_split(model, plan, mesh.tensor)
         if fuses_head_on and (layer := _plain_head(model, plan)):
             head = FusedHead(layer, vocabulary, fuses_head_on)
+    split_experts(model, mesh.expert)
     if builder and mesh.pipeline.size > 1:
         stages = split_pipeline(builder.sections, mesh, virtual_stages)
         roots = {stage: builder.build(numbers) for stage, numbers in stages.items()}
@@ -113,17 +136,21 @@ def parallelize(
         # Under tensor parallelism each random draw must stay between the reseedings that surround it.
         options: Any = {"fallback_random": True} if mesh.tensor.size > 1 else None
         _wrap(middle or [model], model, "compile", lambda forward: torch.compile(forward, options=options))
+    if masks:
+        masks.name_blocks(model, plan)
     if recompute:
         # Around the compiled code, since one graph break inside a checkpoint would stop all compiling.
-        _wrap(middle, model, "recompute", lambda forward: partial(checkpoint, forward, use_reentrant=False))
+        recomputed = partial(partial, checkpoint, use_reentrant=False, context_fn=dropout.replaying)
+        _wrap(middle, model, "recompute", recomputed)
 
     modules = {module for root in roots.values() for module in root.modules()}
     local = {parameter for root in roots.values() for parameter in root.parameters()}
     for parameter in set(parameters) - local:
         rebind(parameter, torch.empty_like(parameter, device="meta"))
     own_blocks = [block for block in dict.fromkeys(blocks) if block in modules]
-    # A model's own forward pass may skip blocks, unless it has been checked for a pipeline.
-    same_path = plan is not None and (plan.own_forward is None or mesh.pipeline.size > 1)
+    # A model's own forward pass may skip blocks, but not where the ranks meet inside or between them.
+    ranks_meet = max(mesh.pipeline.size, mesh.context.size, mesh.expert.size) > 1
+    same_path = plan is not None and (plan.own_forward is None or ranks_meet)
     structure = Structure(list(roots.values()), own_blocks, same_path=same_path, has_plan=plan is not None)
     placement = Placement(
         [p for p in parameters if p in local], list(shapes), structure, mesh, device, source
@@ -144,9 +171,13 @@ def parallelize(
         placement,
         buffers,
         shapes,
-        block_cost(model),
+        num_multiplied,
         builder,
         head,
+        masks,
+        balance_loss,
+        expert_use,
+        sequence,
     )
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.parallel.zero.packing import Packed
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
-from shardtrain.planner.meta_model import MetaModel, no_values
+from shardtrain.planner.meta_model import MetaModel, matrices_of, no_values
 from shardtrain.planner.stand_ins import LoneMesh, NoDisk, NoHost
 
 Usage = Counter[tuple[str, str]]
@@ -55,20 +56,21 @@ class Sizer:
         """The sizes on the rank that owns the most. Flat buffers are padded, and optimizer state is not."""
         keys = [tuple(map(self._shapes.__getitem__, packed.parameters)) for packed in buckets]
         examples = {key: packed.parameters for key, packed in zip(keys, buckets, strict=True)}
-        owned = np.zeros(shards, np.int64)
+        owned, mesh = (
+            np.zeros(shards, np.int64),
+            partial(LoneMesh.of, dp=dp, ep=self._model.ep, shards=shards),
+        )
         for key, count in Counter(keys).items():
             if (key, shards) not in self._owned:
-                partition = Partition(list(map(Layout.of, examples[key])), LoneMesh.of(dp=dp, shards=shards))
-                self._owned[key, shards] = np.diff(
-                    [cut + partition.filled_before(cut) for cut in partition.cuts]
-                )
+                partition = Partition(list(map(Layout.of, examples[key])), mesh())
+                each = np.diff([cut + partition.filled_before(cut) for cut in partition.cuts])
+                # Experts have fewer shards, and neighbouring ranks hold the same shard of different experts.
+                self._owned[key, shards] = each.repeat(shards // len(each))
             owned += count * self._owned[key, shards]
         rank, sizes = int(owned.argmax()), {}
         for key, members in examples.items():
             if (case := (key, dp, shards, rank, policy)) not in self._sizes:
-                self._sizes[case] = self._measure(
-                    members, LoneMesh.of(dp=dp, shards=shards, shard_rank=rank), policy
-                )
+                self._sizes[case] = self._measure(members, mesh(shard_rank=rank), policy)
             sizes[key] = self._sizes[case]
         return [sizes[key] for key in keys]
 
@@ -125,7 +127,8 @@ class Sizer:
             return 0
         if not isinstance(optimizer, Muon):
             return sum(layout.local_numel for layout in layouts)
-        matrices = [layout for layout, p in zip(layouts, members, strict=True) if p in self._model.joined]
+        joined = (layout for layout, p in zip(layouts, members, strict=True) if p in self._model.joined)
+        matrices = [matrix for layout in joined for matrix in matrices_of(layout)]
         # Muon holds every matrix of the bucket whole, twice if ranks must sum it, and orthogonalizes one at a
         # time.
         copies = 1 + any(layout.local_numel < layout.numel for layout in matrices)

@@ -11,14 +11,15 @@ from torch import nn
 
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
+from shardtrain.core.mesh import expert_shards
 from shardtrain.objectives.base import Objective
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
-from shardtrain.planner.meta_model import Footprint, MetaModel, Pass, no_values
+from shardtrain.planner.meta_model import INNER_AXES, Footprint, MetaModel, Pass, no_values
 from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
-from shardtrain.planner.stages import Share, bubble, deal
+from shardtrain.planner.stages import Share, Totals, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
 
 PLACES = ("device", "host", "disk")
@@ -66,7 +67,7 @@ class Forecaster:
         self._splits: dict[Hashable, _Split] = {}
 
     def forecast(self, config: Config, sizes: Arrangement) -> "Forecast":
-        key = sizes.tp, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
+        key = sizes.tp, sizes.cp, sizes.ep, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
         if key not in self._splits:
             model = MetaModel(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
             self._splits[key] = _Split(
@@ -108,11 +109,11 @@ class Forecast:
 
     @property
     def num_shards(self) -> int:
-        return self.sizes.dp // self.config.parallel.replicas if self.config.parallel.zero else 1
+        return self.sizes.data_ranks // self.config.parallel.replicas if self.config.parallel.zero else 1
 
     @property
     def _keeps_whole_gradients(self) -> bool:
-        return self.policy.keeps_whole_gradients(self.sizes.dp, self.num_shards)
+        return self.policy.keeps_whole_gradients(self.sizes.data_ranks, self.num_shards)
 
     @cached_property
     def footprints(self) -> list[Footprint]:
@@ -143,7 +144,7 @@ class Forecast:
         on_cpu = self.sizes.device == "cpu"
         for rank, share in enumerate(self.shares):
             packing = share.packing(self.policy)
-            buckets = self.sizer.sizes(packing.buckets, self.sizes.dp, self.num_shards, self.policy)
+            buckets = self.sizer.sizes(packing.buckets, self.sizes.data_ranks, self.num_shards, self.policy)
             step = Step(
                 self.config,
                 self.sizes,
@@ -162,13 +163,14 @@ class Forecast:
                 moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
             heap_bytes, in_use = step.heap_bytes() if on_cpu else (0, 0)
             for _, usage in moments:
-                device_bytes = sum(usage["device", kind] for kind in KINDS)
+                in_memory = PLACES[:2] if on_cpu else PLACES[:1]
+                tensor_bytes = sum(usage[place, kind] for place in in_memory for kind in KINDS)
                 idle_bytes = max(heap_bytes - min(in_use, usage["device", "activations"]), 0)
-                usage.update(runtime_usage(self.sizes.device, device_bytes, heap_bytes, idle_bytes))
+                usage.update(runtime_usage(self.sizes.device, tensor_bytes, heap_bytes, idle_bytes))
             yield _peak([RankMemory(usage, name, on_cpu) for name, usage in moments])
 
     def by_world_rank(self) -> list[RankMemory]:
-        return [memory for memory in self.memory for _ in range(self.sizes.dp * self.sizes.tp)]
+        return [memory for memory in self.memory for _ in range(self.sizes.data_ranks * self.sizes.tp)]
 
     def host_bytes(self, hosts: Sequence[Hashable]) -> int:
         """The memory of the host that needs the most. The ranks on a host share the pages of torch itself."""
@@ -180,24 +182,39 @@ class Forecast:
     @cached_property
     def sent(self) -> list[dict[str, int]]:
         """The bytes that a rank sends in a step, by axis."""
-        zero, passes, shards = self.config.parallel.zero, self.num_micro_batches, self.num_shards
-        width, footprints, sent = self.model.dtype.itemsize, self.footprints, []
-        per_gradient = 4 if self._keeps_whole_gradients else self.policy.wire_dtype.itemsize * passes
+        passes, footprints, sent = self.num_micro_batches, self.footprints, []
         for share in self.shares:
-            gradients = share.trained_numel * per_gradient
-            once = sum(p.numel() for p in self.model.blocks[0].parameters) if share.first_stays else 0
-            weights = width * (2 * passes * (share.numel - once) + once if zero == 3 else share.trained_numel)
-            by_axis = {
-                "shard": (gradients + weights) * (shards - 1) / shards
-                + all_reduced(share.joined_bytes, shards),
-                "replica": all_reduced(4 * share.trained_numel / shards, self.sizes.dp // shards),
-                "tensor": passes * sum(footprints[n].sent for n in share.numbers)
-                + share.repeated_bytes / shards
-                + all_reduced(share.joined_bytes, self.sizes.tp),
-                "pipeline": passes * sum(boundaries(share, footprints)) + share.tied_bytes / shards,
-            }
-            sent.append({axis: round(size) for axis, size in by_axis.items()})
+            by_axis: Counter[str] = Counter()
+            for totals, ranks, shards in self.groups(share):
+                stays = share.first_stays and totals is share.dense
+                once = sum(p.numel() for p in self.model.blocks[0].parameters) if stays else 0
+                by_axis.update(self._sent_for(totals, ranks, shards, once))
+            for axis in INNER_AXES:
+                by_axis[axis] += passes * sum(footprints[number].sent[axis] for number in share.numbers)
+            by_axis["tensor"] += round(share.repeated_bytes / self.num_shards)
+            tied = round(share.tied_bytes / self.num_shards)
+            by_axis["pipeline"] = passes * sum(boundaries(share, footprints)) + tied
+            sent.append(dict(by_axis))
         return sent
+
+    def groups(self, share: Share) -> Iterator[tuple[Totals, int, int]]:
+        """The dense weights and the experts, each with the number of their holders and of their shards."""
+        sizes = self.sizes
+        yield share.dense, sizes.data_ranks, self.num_shards
+        yield share.experts, sizes.data_ranks // sizes.ep, expert_shards(self.num_shards, sizes.ep)
+
+    def _sent_for(self, totals: Totals, ranks: int, shards: int, gathered_once: int) -> dict[str, int]:
+        passes, is_whole = self.num_micro_batches, self.policy.keeps_whole_gradients(ranks, shards)
+        gradients = totals.trained_numel * (4 if is_whole else self.policy.wire_dtype.itemsize * passes)
+        gathered = totals.trained_numel
+        if self.policy.stage == 3:
+            gathered = 2 * passes * (totals.numel - gathered_once) + gathered_once
+        to_shards = (gradients + gathered * self.model.dtype.itemsize) * (shards - 1) / shards
+        return {
+            "shard": round(to_shards + all_reduced(totals.joined_bytes, shards)),
+            "replica": round(all_reduced(4 * totals.trained_numel / shards, ranks // shards)),
+            "tensor": round(all_reduced(totals.joined_bytes, self.sizes.tp)),
+        }
 
     @cached_property
     def bubble(self) -> float:

@@ -1,6 +1,7 @@
 """A model as one tensor rank holds it, with no values: its blocks, and what a micro-batch costs in each."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,9 +12,10 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema import Config
-from shardtrain.core.batch import MODEL_INPUTS, Batch, as_tuple, call_model, to_device
+from shardtrain.core.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, to_device
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
+from shardtrain.data.places import token_places
 from shardtrain.models.hf.model import is_foreign
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon
@@ -21,12 +23,15 @@ from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.fused_head import Targets
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.parallel.pipeline.split import block_cost
-from shardtrain.planner.stand_ins import META, CountingAxis, LoneMesh, meta_copy
+from shardtrain.planner.stand_ins import META, LoneMesh, meta_copy
 from shardtrain.planner.tracing import Watch, kernels_of
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run import builders
 
 log = logging.getLogger(__name__)
+
+INNER_AXES = "tensor", "context", "expert"
+"""Those whose collectives lie inside a block."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +61,9 @@ class Footprint:
     owed: int = 0
     """From backward until zero-bubble's weight pass."""
     output: int = 0
-    sent: int = 0
-    """To other tensor ranks."""
-    collectives: int = 0
+    sent: Counter[str] = field(default_factory=Counter)
+    """To other ranks, by axis."""
+    collectives: Counter[str] = field(default_factory=Counter)
     by_size: Mapping[str, "Footprint"] = field(default_factory=dict)
     """Of the "small" tensors alone, and of the "large"."""
 
@@ -76,9 +81,12 @@ class MetaModel:
         self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers())
         self._objective = objective
         plan = config.model.plan(self._model, config.parallel.tp, config.parallel.pp)
-        mesh = LoneMesh.of(tp=config.parallel.tp)
-        assert isinstance(mesh.tensor, CountingAxis)
-        self._tally = mesh.tensor.tally
+        self.ep, cp = config.parallel.ep, config.parallel.cp
+        mesh = LoneMesh.of(tp=config.parallel.tp, cp=cp, ep=self.ep)
+        self._tallies: dict[str, Counter[str]] = {axis: getattr(mesh, axis).tally for axis in INNER_AXES}
+        if cp > 1:
+            config.model.check_context(config.data.seq_len or 0)
+            config.model.isolate(self._model)
         self._parallel = parallelize(
             self._model,
             plan,
@@ -88,6 +96,7 @@ class MetaModel:
             sequence=config.parallel.sequence,
             recompute=config.trainer.recompute,
             fuses_head_on=device if builders.fuses_head(config, objective) else None,
+            masks=builders.build_masks(config),
         )
         for module, name in self._parallel.buffers.values():
             setattr(module, name, getattr(module, name).to(META))
@@ -117,7 +126,7 @@ class MetaModel:
         self._seq_len = config.data.seq_len or 0
         # Only the files could say whether a pretrained model is given conversations.
         hints = (getattr(config.data, key, None) for key in ("prompt_field", "chat_template", "isolate"))
-        self._by_document = device == "cpu" and bool(any(hints) or config.model.pretrained)
+        self._by_document = device == "cpu" and cp == 1 and bool(any(hints) or config.model.pretrained)
         self._footprints: dict[Pass, list[Footprint]] = {}
         self.unknown: str | None = None
         """Why activations are left out."""
@@ -144,7 +153,11 @@ class MetaModel:
 
     def _trace_all(self, how: Pass) -> list[Footprint]:
         example = self._objective.prepare(self._objective.example(how.size, self._seq_len), range(how.size))
-        batch = to_device(example, META, self.dtype)
+        places = token_places((how.size, self._seq_len), range(how.size))
+        micro = self._parallel.own_part(
+            MicroBatch(example | {"token_positions": places.offsets}, 0, 0, places)
+        )
+        batch, self._places = to_device(micro.entries, META, self.dtype), micro.places or places
         self._parallel.serve(self._objective)
         args = self._objective.inputs(batch)[0]
         if self.runs_whole:
@@ -179,9 +192,10 @@ class MetaModel:
 
         def forward() -> Any:
             inputs, named = self._objective.inputs(batch)
-            if module is self._model:
-                return call_model(module, args, named)
-            return module(args, named | {MODEL_INPUTS: inputs})
+            with masks.drawing(self._places, 0, META) if (masks := self._parallel.masks) else nullcontext():
+                if module is self._model:
+                    return call_model(module, args, named)
+                return module(args, named | {MODEL_INPUTS: inputs})
 
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
         watching = partial(Watch, self.dtype, self._device, agrees=is_foreign(self._model))
@@ -193,7 +207,8 @@ class MetaModel:
             head.sink = lambda parameter, gradient: gradient.write(buckets[parameter], add=True)
             predicting = head.predicting(Targets(batch["targets"], None, 1.0))
         hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
-        self._tally.clear()
+        for tally in self._tallies.values():
+            tally.clear()
         with watching() as watch, predicting:
             output = forward()
             kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
@@ -211,12 +226,20 @@ class MetaModel:
             size: Footprint(kept[size], gauge.peak, gauge.alive * bool(owed))
             for size, gauge in watch.gauges.items()
         }
-        sent, collectives = self._tally["bytes"], self._tally["collectives"]
+        sent, collectives = (
+            Counter({axis: tally[kind] for axis, tally in self._tallies.items()})
+            for kind in ("bytes", "collectives")
+        )
         whole = by_size.pop("all")
         footprint = replace(
             whole, output=sum(x.nbytes for x in results), sent=sent, collectives=collectives, by_size=by_size
         )
         return footprint, results
+
+
+def matrices_of(layout: Layout) -> list[Layout]:
+    """Of a stack, those of the experts that this rank's group holds."""
+    return [matrix for _, matrix, _ in layout.experts()] if layout.is_stack else [layout]
 
 
 def no_values(layout: Layout) -> torch.Tensor:

@@ -39,7 +39,11 @@ def assumptions(forecast: Forecast) -> str:
 def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
     sizes, stages = forecast.sizes, []
     for number, (memory, sent) in enumerate(zip(forecast.memory, forecast.sent, strict=True)):
-        stage = {"first_rank": number * sizes.dp * sizes.tp, "peak_at": memory.moment, "bytes_sent": sent}
+        stage = {
+            "first_rank": number * sizes.data_ranks * sizes.tp,
+            "peak_at": memory.moment,
+            "bytes_sent": sent,
+        }
         stages.append(stage | {place: {k: memory.usage[place, k] for k in KINDS} for place in PLACES})
     ranks_on_host, host_bytes = _host_memory(forecast, ranks_per_host)
     return {
@@ -66,7 +70,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
 
 
 def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[str]:
-    sizes, per_stage = forecast.sizes, forecast.sizes.dp * forecast.sizes.tp
+    sizes, per_stage = forecast.sizes, forecast.sizes.data_ranks * forecast.sizes.tp
     yield (
         f"{text.count(forecast.model.num_parameters)} parameters in {forecast.config.trainer.precision} on "
         f"{sizes.device}: {describe(forecast.config, sizes)}"

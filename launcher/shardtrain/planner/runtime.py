@@ -15,10 +15,10 @@ _CPU_MARGIN = 0.06
 _GPU_CONTEXT, _GPU_GAPS, _GPU_PROCESS = 2048 * _MIB, 0.05, 2048 * _MIB
 
 
-def runtime_usage(device: str, device_bytes: int, heap_bytes: int, idle_bytes: int = 0) -> Usage:
+def runtime_usage(device: str, tensor_bytes: int, heap_bytes: int, idle_bytes: int = 0) -> Usage:
     """`heap_bytes` is the peak of a CPU rank's activations. The heap keeps that size after they are freed."""
     if device == "cpu":
-        spare = round(_CPU_GAPS * heap_bytes + _CPU_MARGIN * device_bytes)
+        spare = round(_CPU_GAPS * heap_bytes + _CPU_MARGIN * tensor_bytes)
         return Usage({("host", "runtime"): _CPU_PROCESS + spare + idle_bytes})
-    on_device = _GPU_CONTEXT + round(_GPU_GAPS * device_bytes)
+    on_device = _GPU_CONTEXT + round(_GPU_GAPS * tensor_bytes)
     return Usage({("device", "runtime"): on_device, ("host", "runtime"): _GPU_PROCESS})

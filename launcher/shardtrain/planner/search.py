@@ -16,6 +16,8 @@ from shardtrain.planner.forecast import Forecast, Forecaster
 Choices = Mapping[str, Any]
 """Values by config key."""
 
+# With fewer for each context rank, gathering the keys takes longer than attending to them.
+_FEWEST_POSITIONS = 2048
 _ALWAYS_SHOWN = ("parallel.dp", "parallel.tp", "parallel.pp", "trainer.micro_batch_size")
 
 
@@ -39,7 +41,7 @@ class Search:
         """Every layout that training would accept, fastest first. The batch grows only if none would."""
         batch_size = self.config.trainer.batch_size
         found: list[Candidate] = []
-        faults = [f"parallel.dp × tp × pp must be {self.ranks}."]
+        faults = [f"parallel.dp × cp × tp × pp must be {self.ranks}."]
         for size in self._options(
             "trainer.batch_size", batch_size, -(-batch_size // self.ranks) * self.ranks
         ):
@@ -56,18 +58,24 @@ class Search:
         per_host = MACHINES[self.device].ranks_per_host
         divisors = [number for number in range(1, self.ranks + 1) if self.ranks % number == 0]
         tps = self._options("parallel.tp", *(tp for tp in divisors if tp <= per_host))
-        for tp, pp in product(tps, self._options("parallel.pp", *divisors)):
-            dp, left = divmod(self.ranks, tp * pp)
+        seq_len = self.config.data.seq_len
+        cps = (cp for cp in divisors if cp == 1 or (seq_len or 0) >= cp * _FEWEST_POSITIONS)
+        for cp, tp, pp in product(
+            self._options("parallel.cp", *cps), tps, self._options("parallel.pp", *divisors)
+        ):
+            dp, left = divmod(self.ranks, cp * tp * pp)
             if left or not dp or not {dp, AUTO} & set(self._options("parallel.dp", dp)):
                 continue
-            seq_len = self.config.data.seq_len
             splits = tp > 1 and seq_len is not None and seq_len % tp == 0
             schedules = ("1f1b", "interleaved", "zero_bubble") if pp > 1 else (self.config.parallel.schedule,)
             # Hybrid sharding keeps each set of shards within a host.
-            hosts = dp * tp // per_host if dp * tp % per_host == 0 and per_host % tp == 0 else 1
+            stage = dp * cp * tp
+            hosts = stage // per_host if stage % per_host == 0 and per_host % tp == 0 else 1
             options = {
+                "parallel.cp": (cp,),
+                "parallel.ep": self._expert_ranks(dp * cp, per_host // tp),
                 "parallel.zero": (0, 1, 2, 3),
-                "parallel.replicas": (1, hosts) if 1 < hosts < dp else (1,),
+                "parallel.replicas": (1, hosts) if 1 < hosts < dp * cp else (1,),
                 "parallel.sequence": (splits,),
                 "parallel.schedule": schedules,
                 "parallel.virtual_stages": (AUTO if pp > 1 else self.config.parallel.virtual_stages,),
@@ -77,8 +85,19 @@ class Search:
             }
             for values in product(*(self._options(key, *offered) for key, offered in options.items())):
                 choices = dict(zip(options, values, strict=True))
-                if self._is_distinct(choices, dp):
+                if self._is_distinct(choices, dp * cp):
                     yield {"parallel.dp": dp, "parallel.tp": tp, "parallel.pp": pp, **choices}
+
+    def _expert_ranks(self, data_ranks: int, within_host: int) -> tuple[int, ...]:
+        """None, the most that fit in a host, and the most there can be."""
+        possible = [1]
+        for ep in (ep for ep in range(2, data_ranks + 1) if data_ranks % ep == 0):
+            with suppress(Refusal):
+                self.config.model.check_experts(ep)
+                possible.append(ep)
+        return tuple(
+            dict.fromkeys([1, max(ep for ep in possible if ep <= max(within_host, 1)), possible[-1]])
+        )
 
     def _is_distinct(self, choices: Choices, dp: int) -> bool:
         """False for a layout that differs from another only in a setting that has no effect."""
@@ -130,7 +149,8 @@ def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candid
     best: dict[tuple[int, ...], Candidate] = {}
     for candidate in candidates:
         forecast = candidate.forecast
-        key = forecast.sizes.tp, forecast.sizes.pp, forecast.config.parallel.zero * (forecast.sizes.dp > 1)
+        sizes = forecast.sizes
+        key = sizes.cp, sizes.ep, sizes.tp, sizes.pp, forecast.config.parallel.zero * (sizes.data_ranks > 1)
         if len(best) < limit and key not in best and fits(candidate):
             best[key] = candidate
     shown = list(best.values())

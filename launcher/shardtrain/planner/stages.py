@@ -11,7 +11,7 @@ from shardtrain.core.layout import Layout
 from shardtrain.parallel.pipeline.split import balance
 from shardtrain.parallel.zero.packing import Packed, ends_are_tied, pack
 from shardtrain.parallel.zero.policy import Policy
-from shardtrain.planner.meta_model import MetaModel
+from shardtrain.planner.meta_model import MetaModel, matrices_of
 from shardtrain.planner.stand_ins import all_reduced
 
 _balance = cache(balance)
@@ -22,6 +22,16 @@ class Packing:
     buckets: list[Packed]
     of_block: dict[int, list[int]]
     """The buckets that each block uses, in order."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Of the parameters that one mesh shards: the experts, or all the others."""
+
+    numel: int
+    trained_numel: int
+    joined_bytes: int
+    """Of the matrices that Muon puts together."""
 
 
 class Share:
@@ -40,15 +50,20 @@ class Share:
         self._model, self._holders = model, holders
         self._held = {parameter for number in self.numbers for parameter in model.blocks[number].parameters}
         self.cost = sum(model.blocks[number].cost for number in self.numbers)
-        self.numel = sum(parameter.numel() for parameter in self._held)
         self._trained = [parameter for parameter in self._held if parameter in model.groups]
-        self.trained_numel = sum(parameter.numel() for parameter in self._trained)
-        self.joined_bytes = sum(4 * Layout.of(p).numel for p in self._trained if p in model.joined)
+        self.dense, self.experts = (self._totals(by_expert) for by_expert in (False, True))
         self.first_stays = model.runs_whole or ends_are_tied(
             [model.blocks[n].parameters for n in self.numbers]
         )
         """Whether ZeRO-3 keeps the first block's weights all through a pass."""
         self._packings: dict[Policy, Packing] = {}
+
+    def _totals(self, by_expert: bool) -> Totals:
+        held = [p for p in self._held if Layout.of(p).by_expert == by_expert]
+        trained = [p for p in held if p in self._model.groups]
+        joined = (matrix for p in trained if p in self._model.joined for matrix in matrices_of(Layout.of(p)))
+        numel, trained_numel = (sum(p.numel() for p in some) for some in (held, trained))
+        return Totals(numel, trained_numel, sum(4 * matrix.numel for matrix in joined))
 
     @cached_property
     def tied_bytes(self) -> float:

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from shardtrain.core.axis import Axis, Pending
-from shardtrain.core.mesh import Mesh
+from shardtrain.core.layout import Layout
+from shardtrain.core.mesh import Mesh, expert_shards
 from shardtrain.core.streams import HostLink, pinned_bytes
 from shardtrain.parallel.zero.disk_offload import DiskOffload
 
@@ -35,6 +36,10 @@ class CountingAxis(Axis):
         self._count(tensor.nbytes * (self.size - 1))
         return tensor.new_empty((self.size, *tensor.shape))
 
+    def all_to_all(self, rows: torch.Tensor, sends: list[int], receives: list[int]) -> torch.Tensor:
+        self._count(rows[sends[self.rank] :].nbytes)
+        return rows.new_empty((sum(receives), *rows.shape[1:]))
+
     def start_gather_in_place(self, flat: torch.Tensor, cuts: Sequence[int]) -> Pending:
         return self._count((cuts[self.rank + 1] - cuts[self.rank]) * flat.itemsize * (self.size - 1))
 
@@ -53,9 +58,25 @@ class LoneMesh(Mesh):
     """One rank's view of a mesh whose other ranks do not exist."""
 
     @classmethod
-    def of(cls, *, dp: int = 1, tp: int = 1, pp: int = 1, shards: int = 1, shard_rank: int = 0) -> "LoneMesh":
-        shard, replica = CountingAxis(shards, shard_rank), CountingAxis(dp // shards)
-        return cls(Axis(), CountingAxis(dp), shard, replica, CountingAxis(tp), CountingAxis(pp))
+    def of(
+        cls,
+        *,
+        dp: int = 1,
+        tp: int = 1,
+        pp: int = 1,
+        cp: int = 1,
+        ep: int = 1,
+        shards: int = 1,
+        shard_rank: int = 0,
+    ) -> "LoneMesh":
+        """`dp` counts all the ranks of the data axis, the context ranks among them."""
+
+        def over(size: int, parts: int) -> "LoneMesh":
+            shard, replica = CountingAxis(parts, shard_rank * parts // shards), CountingAxis(size // parts)
+            return cls(Axis(), CountingAxis(size), shard, replica, tensor, pipeline, None, context, expert)
+
+        tensor, pipeline, context, expert = map(CountingAxis, (tp, pp, cp, ep))
+        return replace(over(dp, shards), for_experts=over(max(dp // ep, 1), expert_shards(shards, ep)))
 
     def subdivide(self, name: Literal["tensor", "pipeline"], parts: Sequence[Sequence[int]]) -> Axis:
         return CountingAxis(len(parts[0]))
@@ -94,5 +115,8 @@ def meta_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
         id(p): nn.Parameter(torch.empty(p.shape, dtype=cast(p), device=META), p.requires_grad)
         for p in model.parameters()
     }
+    for parameter in model.parameters():
+        if Layout.of(parameter).by_expert:
+            Layout.of(parameter).attach(doubles[id(parameter)])
     doubles |= {id(b): torch.zeros((), dtype=cast(b)).expand(b.shape) for b in model.buffers()}
     return deepcopy(model, doubles)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,11 +37,18 @@ class Watch(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.gauges = {"all": Gauge(), "small": Gauge(), "large": Gauge()}
         self._agrees = agrees
+        self._resizable: WeakKeyDictionary[torch.UntypedStorage, list[int]] = WeakKeyDictionary()
+        """The counted size of each storage that may be emptied and refilled, which no operator announces."""
         self._dtype, self._widened = dtype, replacements(dtype, torch.device(device))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._agrees and func is aten._local_scalar_dense.default and args[0].dtype == torch.bool:
             return True
+        for storage, counted in list(self._resizable.items()):
+            if storage.nbytes() != counted[0]:
+                self._add(-counted.pop())
+                counted.append(storage.nbytes())
+                self._add(counted[0])
         widened = self._widened.get(func.name().removeprefix("aten::"))
         if widened is not None and args[0].dtype == args[1].dtype == self._dtype:
             with self, torch.device("meta"):
@@ -53,8 +61,11 @@ class Watch(TorchDispatchMode):
             result = func(*args, **kwargs or {})
         given = _storages((args, kwargs))
         for storage in _storages(result) - given:
-            self._add(storage.nbytes())
-            weakref.finalize(storage, self._add, -storage.nbytes())
+            counted = [storage.nbytes()]
+            self._add(counted[0])
+            weakref.finalize(storage, lambda size: self._add(-size[0]), counted)
+            if func is aten.new_empty.default:
+                self._resizable[storage] = counted
         return result
 
     def _add(self, num_bytes: int) -> None:

@@ -11,6 +11,7 @@ from shardtrain import lora
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import Config, LoRA, UserData
 from shardtrain.core.errors import Refusal
+from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
@@ -20,6 +21,7 @@ from shardtrain.data.mixture import Mixture
 from shardtrain.data.samples import text_datasets
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.tokenizer_files import load_tokenizer
+from shardtrain.dropout import Masks
 from shardtrain.models.hf import peft_format
 from shardtrain.models.hf.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
@@ -70,7 +72,10 @@ def bare_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:
     if spec.runs_user_code:
         import_from(working_folder)
     seed_everything(seed, _HOST)
-    return spec.build()
+    model = spec.build()
+    if not spec.runs_user_code:
+        mark_experts(model, spec.experts_visited())
+    return model
 
 
 def build_objective(config: Config, working_folder: str) -> Objective:
@@ -94,8 +99,15 @@ def fuses_head(config: Config, objective: Objective) -> bool:
     return objective.loss_is_cross_entropy and not config.model.runs_user_code
 
 
+def build_masks(config: Config) -> Masks | None:
+    is_exact = config.trainer.attention_dropout == "exact"
+    return Masks(config.seed, in_attention=is_exact) if config.keys_dropout else None
+
+
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
-    return parameter_groups(model, config.param_groups, locate("optimizer", config.optimizer))
+    optimizer, is_new = locate("optimizer", config.optimizer), not config.continues_first_release
+    # Release 0.1's Muon left experts to AdamW, and its checkpoints hold that state.
+    return parameter_groups(model, config.param_groups, optimizer, orthogonalizes_experts=is_new)
 
 
 def build_optimizer(config: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

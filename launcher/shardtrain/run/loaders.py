@@ -74,6 +74,8 @@ def build_loaders(
 def _batching(request: Request, data: TextSettings, samples: TextSamples, objective: Objective) -> Batching:
     sizes = request.arrangement
     multiple = sizes.tp if request.config.parallel.sequence else 1
+    if sizes.cp > 1:
+        _check_context(request, objective)
     if samples.is_labelled and not data.pad:
         return Batching("trimmed", False, multiple, sizes.pp)
     if samples.has_records and objective.scores_each_token and not request.config.pads_records:
@@ -83,4 +85,13 @@ def _batching(request: Request, data: TextSettings, samples: TextSamples, object
         if data.version > 1:
             log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
             return Batching("trimmed", False, multiple, sizes.pp)
-    return Batching(marks_documents=samples.isolated and request.model.can_isolate())
+    return Batching(marks_documents=(samples.isolated or sizes.cp > 1) and request.model.can_isolate())
+
+
+def _check_context(request: Request, objective: Objective) -> None:
+    request.model.check_context(request.config.data.seq_len or 0)
+    if not objective.scores_each_token:
+        raise Refusal(
+            f"The objective {type(objective).__name__} may need whole rows, and parallel.cp splits them. "
+            "If it treats each token alone, set scores_each_token = True in it. Otherwise use parallel.dp."
+        )

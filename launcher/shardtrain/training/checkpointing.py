@@ -13,6 +13,7 @@ from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import AUTO
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
+from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import folder as run_folder
 from shardtrain.run.earlier_weights import BUFFERS
@@ -56,7 +57,9 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
         "data.seq_len": config.data.seq_len,
         "data.isolate": trainer.batches.loader.isolated,
         "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
-        **{f"model.{key}": value for key, value in model.items() if key not in ("dropout", "pretrained")},
+        **{
+            f"model.{key}": value for key, value in model.items() if key not in (*TRAINING_KEYS, "pretrained")
+        },
         **config.lora.fixed(),
         **({_BASE: trainer.base.hash} if trainer.base else {}),
     }

@@ -1,8 +1,8 @@
 """The forward and backward passes over this rank's micro-batches, with or without a pipeline."""
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,6 +12,7 @@ from shardtrain.core.batch import (
     IGNORED,
     MODEL_INPUTS,
     Batch,
+    GlobalBatch,
     MicroBatch,
     as_tuple,
     call_model,
@@ -66,42 +67,52 @@ class ForwardBackward:
         self._links: dict[int, tuple[Link, Link]] = {}
         """Into and out of each stage, where micro-batches differ in length."""
 
-    def train(self, batch: Sequence[MicroBatch], num_targets: int, sums: MetricSums) -> None:
-        """Leaves the gradients of the mean loss over the global batch's `num_targets` with the optimizer."""
+    def train(self, step: GlobalBatch, sums: MetricSums) -> None:
+        """Leaves the gradients of the global batch's mean loss with the optimizer."""
+        batch = list(map(self._model.own_part, step.micro_batches))
 
         def forward(stage: int, number: int, inputs: Activations) -> Activations:
             micro, links = batch[number], self._links.get(stage)
             with phase("forward"):
                 inputs = links[0].trimmed(inputs, _length(micro)) if links else inputs
-                outputs = self._forward(stage, micro, inputs, sums)
+                with self._training(micro, step.position):
+                    outputs = self._forward(stage, micro, inputs, sums)
                 outputs = links[1].padded(outputs, _length(micro)) if links else outputs
-            is_loss = stage == self._model.num_stages - 1
-            return (self._optimizer.scale_loss(outputs[0] / num_targets),) if is_loss else outputs
+            if stage < self._model.num_stages - 1:
+                return outputs
+            loss = outputs[0] / step.num_targets
+            if balance := self._model.balance_loss:
+                # This adds the balance loss to the gradient, and nothing to the loss that is reported.
+                loss = loss + balance.weight * (outputs[1] - outputs[1].detach()) / step.num_records
+            return (self._optimizer.scale_loss(loss),)
 
         # A mean over no targets is NaN, and so may its gradients be. The pass only keeps the ranks in step.
-        empty = {number for number, micro in enumerate(batch) if not micro.num_targets}
-        self._rehearse(batch[0])
-        self._loss_factor = self._optimizer.loss_scale / num_targets
-        schedule = self._pipeline(batch) if self._mesh.pipeline.size > 1 else None
+        idle = (number for number, micro in enumerate(step.micro_batches) if not micro.num_targets)
+        # But such a pass still has a balance loss, and its experts still serve the other ranks.
+        empty = set() if self._model.expert_use or self._model.balance_loss else set(idle)
+        self._rehearse(step.micro_batches[0])
+        self._loss_factor = self._optimizer.loss_scale / step.num_targets
+        schedule = self._pipeline(step.micro_batches) if self._mesh.pipeline.size > 1 else None
         self._set_training(True)
         if schedule:
             # Final sums would make the first stage wait for the last, so the optimizer's step does them.
             with self._optimizer.no_sync():
                 schedule.run(forward, empty)
-            return
-        for number in range(len(batch)):
+        for number in () if schedule else range(len(batch)):
             (loss,) = forward(0, number, ())
             syncing = nullcontext() if number == len(batch) - 1 else self._optimizer.no_sync()
             with syncing, self._store.backward(discard=number in empty):
                 if loss.requires_grad:
                     loss.backward()
+        if self._model.expert_use and (imbalance := self._model.expert_use.imbalance()):
+            sums.add({"expert_imbalance": imbalance}, 1)
 
     def evaluate(
         self, micro: MicroBatch, sums: MetricSums | None
     ) -> dict[int, tuple[Activations, Activations]]:
         """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
         self._rehearse(micro)
-        boundaries = {}
+        micro, boundaries = self._model.own_part(micro), {}
 
         def forward(stage: int, inputs: Activations) -> Activations:
             outputs = self._forward(stage, micro, inputs, sums)
@@ -115,9 +126,31 @@ class ForwardBackward:
     def _forward(
         self, stage: int, micro: MicroBatch, inputs: Activations, sums: MetricSums | None
     ) -> Activations:
-        """A stage's outputs. The last stage's is the loss, summed over the micro-batch's targets."""
+        """A stage's outputs. The last stage's is the loss, summed over the micro-batch's targets.
+
+        With a balance loss, one more tensor follows: its totals so far, and from the last stage its sum.
+        """
         self._heartbeat()
-        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, stage), self._device)
+        balance, is_last = self._model.balance_loss, stage == self._model.num_stages - 1
+        if balance is None:
+            return self._run_stage(stage, micro, inputs, sums)
+        if micro.places is None:
+            raise Refusal("The balance loss needs samples with input_ids. Set model.router_loss=0.")
+        records = to_device(micro.places.records, self._device, self._dtype)
+        with balance.adding_to(inputs[-1] if inputs else balance.empty(records)) as totals:
+            outputs = self._run_stage(stage, micro, inputs[:-1], sums)
+        if not is_last:
+            return *outputs, totals[0]
+        loss = balance.summed(totals[0], records, micro.num_records)
+        if sums and self._mesh.tensor.rank == 0:
+            sums.add({"aux_loss": (loss, 0 if self._mesh.context.rank else micro.num_records)}, 1)
+        return *outputs, loss
+
+    def _run_stage(
+        self, stage: int, micro: MicroBatch, inputs: Activations, sums: MetricSums | None
+    ) -> Activations:
+        place = stage + self._model.num_stages * self._mesh.context.rank
+        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self._device)
         root, batch = self._model.roots[stage], to_device(micro.entries, self._device, self._dtype)
         args, named = self._objective.inputs(batch)
         with self._predicting(stage, micro, batch):
@@ -133,6 +166,8 @@ class ForwardBackward:
                         f"not {describe(value)}."
                     )
             return as_tuple(output)
+        if not micro.num_targets:
+            _block_gradients(output)
         loss, metrics = self._objective.score(output, batch, micro.num_targets)
         # A micro-batch with no targets may give NaN, which must not reach the reported loss.
         loss = loss if micro.num_targets else loss.nan_to_num(0, 0, 0) * 0
@@ -140,6 +175,17 @@ class ForwardBackward:
         if sums and self._mesh.tensor.rank == 0:
             sums.add(metrics, micro.num_targets, None if torch.is_grad_enabled() else loss)
         return (loss.float(),)
+
+    @contextmanager
+    def _training(self, micro: MicroBatch, position: int) -> Iterator[None]:
+        """What only a training pass does: it draws dropout masks, and counts the tokens of each expert."""
+        with ExitStack() as stack:
+            if micro.places and self._model.masks:
+                stack.enter_context(self._model.masks.drawing(micro.places, position, self._device))
+            if micro.places and self._model.expert_use:
+                records = to_device(micro.places.records, self._device, self._dtype)
+                stack.enter_context(self._model.expert_use.counting(records))
+            yield
 
     def _rehearse(self, micro: MicroBatch) -> None:
         """Before its first real pass, a fused head must see what the model does to its logits."""
@@ -186,7 +232,7 @@ class ForwardBackward:
         if (extremes := self._extremes()) is None:
             self._boundaries, self._input_shapes = self.evaluate(first, None), _shapes(first)
             return
-        longest, shortest = map(_length, extremes)
+        longest, shortest = (_length(self._model.own_part(micro)) for micro in extremes)
         self._boundaries, at_shortest = (self.evaluate(micro, None) for micro in extremes)
         for stage, (takes, gives) in self._boundaries.items():
             self._links[stage] = (
@@ -198,6 +244,13 @@ class ForwardBackward:
         for root in self._model.roots.values():
             if root.training != training:
                 root.train(training)
+
+
+def _block_gradients(output: object) -> None:
+    """An objective may give NaN gradients for no targets, and other ranks would add them to theirs."""
+    for leaf in tree_leaves(output):
+        if type(leaf) is torch.Tensor and leaf.grad_fn is not None:
+            leaf.register_hook(torch.zeros_like)
 
 
 def _examples(tensors: Activations) -> Activations:

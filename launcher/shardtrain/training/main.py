@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardtrain import lora, ops
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
+from shardtrain.core.experts import describe_balance
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank, bounded_wait
@@ -81,9 +82,8 @@ def build_trainer(
     config, sizes, parallel = request.config, request.arrangement, request.config.parallel
     # Longer than the launcher's own limit, which can say where each rank is stuck.
     timeout = bounded_wait(2 * config.trainer.timeout + 60)
-    mesh = Mesh.build(
-        sizes.dp, sizes.tp, sizes.pp, zero=parallel.zero, replicas=parallel.replicas, timeout=timeout
-    )
+    axes = {"cp": sizes.cp, "ep": sizes.ep, "zero": parallel.zero, "replicas": parallel.replicas}
+    mesh = Mesh.build(sizes.dp, sizes.tp, sizes.pp, **axes, timeout=timeout)
     kernels = _select_kernels(request, device)
 
     with ExitStack() as stack:
@@ -91,13 +91,16 @@ def build_trainer(
             plain, weights = builders.build_model(request)
             objective = builders.build_objective(config, request.working_folder)
             warn_if_short(request, plain, mesh.world, device)
-            training_data, validation_data = build_loaders(request, plain, objective, mesh.data)
+            training_data, validation_data = build_loaders(request, plain, objective, mesh.samples)
             # Before the shards exist, since a forked process keeps a copy of each page that the rank changes.
             stack.enter_context(workers_for(config, training_data, validation_data))
             groups = builders.build_groups(config, plain)
             plan = request.model.plan(plain, sizes.tp, sizes.pp)
             if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
                 check_split(*tiny, mesh, sequence=parallel.sequence)
+            balance = request.model.balance(plain)
+            if request.model.experts_visited():
+                log.info(describe_balance(balance))
             base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
             model = parallelize(
                 plain,
@@ -111,6 +114,8 @@ def build_trainer(
                 compiled=config.trainer.compile,
                 defers_weight_gradients=sizes.pp > 1 and parallel.schedule == "zero_bubble",
                 fuses_head_on=device.type if builders.fuses_head(config, objective) else None,
+                masks=builders.build_masks(config),
+                balance=balance,
             )
             # This allocates the shards, and fills them with the first weights.
             optimizer = _sharded_optimizer(request, model, groups)
@@ -150,6 +155,12 @@ def _select_kernels(request: Request, device: torch.device) -> list[str]:
         torch.use_deterministic_algorithms(True)
         # We never read memory before writing it, so torch need not fill every new tensor.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    has_exact_masks = request.config.keys_dropout and trainer.attention_dropout == "exact"
+    if has_exact_masks and request.config.model.dropout and device.type == "cuda":
+        log.info(
+            "With dropout, attention keeps a weight for every pair of positions, so that no layout changes "
+            "its mask. trainer.attention_dropout=fused is faster and smaller, and gives that up."
+        )
     if trainer.offload == "cpu" and device.type == "cpu":
         log.info("There is no GPU here, so all state is on the host already, and offload frees no memory.")
     return ops.select(

@@ -57,13 +57,14 @@ class Trainer:
         step, lr = self.step + 1, self.learning_rate(self.step + 1)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
-        batch, num_targets = self.batches.take(self.position)
+        batch = self.batches.take(self.position)
+        num_targets = batch.num_targets
         buffers = {name: tensor.clone() for name, tensor in self.buffers().items()}
 
         # Forward and backward over every micro-batch. Gradients are reduced as their buckets fill.
         if num_targets:
             with phase("backward"):
-                self.passes.train(batch, num_targets, self._metrics)
+                self.passes.train(batch, self._metrics)
 
         # The device is still busy with that, so the host has time to fetch the next batch.
         next_position = self.position + self.batches.loader.batch_size

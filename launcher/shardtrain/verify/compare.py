@@ -34,7 +34,7 @@ def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
     request, num_steps = payload
     with build_trainer(request, rank.device, rank.heartbeat) as trainer:
         mesh, findings = trainer.mesh, []
-        for root in trainer.model.roots.values():
+        for root in () if trainer.model.masks else trainer.model.roots.values():
             silence_dropout(root)
         reference = PlainProcess(request) if mesh.world.rank == 0 else None
         if reference and any(

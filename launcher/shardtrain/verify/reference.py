@@ -1,19 +1,26 @@
 """The whole batch through the whole model in fp32, with no mesh, store or fused kernel in its passes."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Batch, call_model, to_device
+from shardtrain.core.batch import Batch, MicroBatch, Places, as_tuple, call_model, to_device
 from shardtrain.core.errors import Refusal
+from shardtrain.core.experts import plain_balance_loss
 from shardtrain.core.layout import Layout
+from shardtrain.core.parameters import rebind
 from shardtrain.data.loader import Loader
 from shardtrain.run import builders
 from shardtrain.run.loaders import datasets_for
 from shardtrain.run.request import Request
+
+_HOST = torch.device("cpu")
 
 
 class PlainProcess:
@@ -23,9 +30,16 @@ class PlainProcess:
         if source is not None:
             for name, parameter in model.named_parameters():
                 values = source(Layout.whole(name, parameter.shape)).view(parameter.shape)
-                torch.utils.swap_tensors(parameter, nn.Parameter(values.float(), parameter.requires_grad))
+                rebind(parameter, values.float())
         self.model = model.float()
-        silence_dropout(self.model)
+        self._masks = builders.build_masks(config)
+        if self._masks:
+            self._masks.name_blocks(model, request.model.plan(model))
+        else:
+            silence_dropout(model)
+        self._balance, self._router_logits = request.model.balance(model), list[torch.Tensor]()
+        for name, place in self._balance.routers.items() if self._balance else ():
+            model.get_submodule(name).register_forward_hook(partial(self._keep_router_logits, place))
         self.parameters = dict(self.model.named_parameters())
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
@@ -44,15 +58,16 @@ class PlainProcess:
     def loss_and_gradients(self, position: int) -> tuple[float, dict[str, torch.Tensor]]:
         (whole,) = self._loader.batch(position)
         batch, random_state = (
-            to_device(whole.entries, torch.device("cpu"), torch.float32),
+            to_device(whole.entries, _HOST, torch.float32),
             torch.get_rng_state(),
         )
         # An objective of the user's own may need whole rows, and then gets them from the layout too.
         is_trimmed = self._objective.scores_each_token and not self._config.pads_records
         if self._loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
-            output = self._each_alone(batch)
+            assert whole.places is not None
+            output, routed = self._each_alone(batch, whole.places, position)
         else:
-            output = call_model(self.model, *self._objective.inputs(batch))
+            output, routed = self._run(batch, whole.places, position)
         loss = self._objective.score(output, batch, whole.num_targets)[0] / whole.num_targets
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
@@ -60,12 +75,21 @@ class PlainProcess:
                 "draw the same. Turn its dropout or noise off to verify it."
             )
         self.model.zero_grad()
-        loss.backward()
+        (loss + self._balance_loss(routed, whole)).backward()
         return loss.item(), {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
-    def _each_alone(self, batch: Batch) -> torch.Tensor:
-        """The batch's logits, from a pass of its own for each document. Padding gets zeros."""
-        rows = []
+    def _run(self, batch: Batch, places: Places | None, position: int) -> tuple[Any, list[torch.Tensor]]:
+        """The model's output, and each router's logits for the tokens that are not padding."""
+        self._router_logits.clear()
+        with self._masks.drawing(places, position, _HOST) if self._masks and places else nullcontext():
+            output = call_model(self.model, *self._objective.inputs(batch))
+        if places is None:
+            return output, []
+        return output, [logits[places.records.flatten() >= 0] for logits in self._router_logits]
+
+    def _each_alone(self, batch: Batch, places: Places, position: int) -> tuple[Any, list[torch.Tensor]]:
+        """As `_run`, from a pass of its own for each document. Padding gets logits of zero."""
+        rows, routed = [], []
         for row, ids in enumerate(batch["document_ids"]):
             parts = []
             ids = ids if self._loader.isolated else ids.clamp(max=0)
@@ -76,10 +100,23 @@ class PlainProcess:
                     if not torch.is_tensor(value) or value.shape[:2] == batch["document_ids"].shape
                 }
                 alone["token_positions"] = torch.arange(int((ids == document).sum()))[None]
-                output = call_model(self.model, *self._objective.inputs(alone))
+                own_places = Places(*(each[row, ids == document][None] for each in places))
+                output, by_layer = self._run(alone, own_places, position)
                 parts.append(getattr(output, "logits", output)[0])
+                routed.append(by_layer)
             rows.append(F.pad(torch.cat(parts), (0, 0, 0, int((ids < 0).sum()))))
-        return torch.stack(rows)
+        return torch.stack(rows), [torch.cat(layer) for layer in zip(*routed, strict=True)]
+
+    def _keep_router_logits(self, place: int, router: nn.Module, args: Any, output: Any) -> None:
+        self._router_logits.append(as_tuple(output)[place].flatten(0, -2))
+
+    def _balance_loss(self, routed: list[torch.Tensor], whole: MicroBatch) -> torch.Tensor | float:
+        if not self._balance or not whole.places:
+            return 0.0
+        logits, records = torch.stack(routed), whole.places.records[whole.places.records >= 0]
+        chosen = self._balance.experts_per_token
+        losses = [plain_balance_loss(logits[:, records == record], chosen) for record in records.unique()]
+        return self._balance.weight * torch.stack(losses).mean()
 
     def norm(self, gradients: Mapping[str, torch.Tensor]) -> float:
         clip = self._config.clip

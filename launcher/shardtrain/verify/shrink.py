@@ -1,6 +1,7 @@
 """Cuts a run down until this machine can rehearse it, keeping the way it is split."""
 
 import logging
+import math
 from collections.abc import Iterator
 from copy import deepcopy
 
@@ -22,7 +23,7 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
     """Says what it changes."""
     config = deepcopy(config)
     parallel, trainer = config.parallel, config.trainer
-    if num_gpus < parallel.tp * parallel.pp * (1 if parallel.dp == AUTO else int(parallel.dp)):
+    if num_gpus < parallel.ranks_per_sample * (1 if parallel.dp == AUTO else int(parallel.dp)):
         if num_gpus or trainer.device == "cuda":
             log.info(f"Running on CPU ranks, because this machine has {num_gpus} GPUs.")
         trainer.device = "cpu"
@@ -34,9 +35,14 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
     if config.checkpoint.init_optimizer:
         log.info("Starting with a fresh optimizer, not with that of checkpoint.init_from.")
     config.model.fetch()
-    if config.model.dropout or config.lora.dropout:
-        log.info("Dropout is off, because its masks depend on the layout.")
+    if (config.model.dropout or config.lora.dropout) and not config.keys_dropout:
+        log.info("Dropout is off, because in this run torch's generators draw its masks.")
         config.model.dropout = config.lora.dropout = 0.0
+    if trainer.attention_dropout != "exact":
+        log.info(
+            "Using trainer.attention_dropout=exact, because a fused kernel's masks depend on the layout."
+        )
+        trainer.attention_dropout = "exact"
     if isinstance(config.data, TextSettings) and config.model.estimated_parameters():
         changes += _less_work(config, config.data, sizes)
     if changes:
@@ -49,14 +55,17 @@ def _fewer_ranks(config: Config, sizes: Arrangement) -> Iterator[str]:
     parallel.dp, config.trainer.micro_batch_size = sizes.dp, sizes.micro_batch_size
     if sizes.device == "cpu" and sizes.world_size > _MAX_RANKS and sizes.dp > 2:
         replicas = min(parallel.replicas, 2) if parallel.zero else 1
-        dp = replicas * min(sizes.dp // (parallel.replicas if parallel.zero else 1), 2)
+        dp = replicas * min(max(sizes.dp // (parallel.replicas if parallel.zero else 1), 1), 2)
         config.trainer.batch_size = config.trainer.batch_size // sizes.dp * dp
         parallel.dp, parallel.replicas = dp, replicas
         yield f"parallel.dp={dp} parallel.replicas={replicas}" if replicas > 1 else f"parallel.dp={dp}"
-    ranks = int(parallel.dp) * sizes.tp * sizes.pp
+        if (ep := math.gcd(sizes.ep, dp * sizes.cp)) < sizes.ep:
+            parallel.ep = ep
+            yield f"parallel.ep={ep}"
+    ranks = int(parallel.dp) * parallel.ranks_per_sample
     if sizes.device == "cpu" and ranks * _BYTES_PER_RANK > host_memory():
         raise Refusal(
-            f"{ranks} ranks do not fit in this machine's memory. Verify a smaller parallel.tp or parallel.pp."
+            f"{ranks} ranks do not fit in this machine's memory. Verify a smaller parallel.cp, .tp or .pp."
         )
 
 
@@ -66,7 +75,7 @@ def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterat
     def fits() -> bool:
         parameters = config.model.estimated_parameters() or 0
         # Each data rank's state and its copy of the gradients, and the plain process's own.
-        held = parameters * (32 * dp + 40)
+        held = parameters * (32 * dp * sizes.cp + 40)
         return held < host_memory() / 2 and 6 * parameters * trainer.batch_size * data.seq_len < _MAX_FLOPS
 
     if not fits() and (batch_size := dp * sizes.pp * 2) < trainer.batch_size:

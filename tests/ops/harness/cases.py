@@ -264,3 +264,27 @@ def cross_entropy_of_extreme_logits(device):
     assert log_totals[:3].tolist() == pytest.approx([1e4 + math.log(2), math.log(2), -3e38])
     assert logits[:2].flatten().tolist() == pytest.approx([0.5, -0.5, 0, 0, -0.5, 0.5], abs=1e-3)
     assert not (log_totals - picked)[3:].isfinite().any()
+
+
+def scrambled(x):
+    for shift, factor in (16, 0x7FEB352D), (15, 0x846CA68B), (16, 1):
+        x = (x ^ x >> shift) * factor % 2**32
+    return x
+
+
+@case
+def dropout_matches_whole_numbers_in_python(device):
+    rng = random.Random(0)
+    for seed, width in enumerate([1, 7, 64, 301, 1031, 20]):
+        dtype, site, first = DTYPES[seed % 3], rng.getrandbits(32), rng.randrange(5000)
+        rows = [(rng.getrandbits(32), rng.randint(-50, 50)) for _ in range(3)]
+        starts = [scrambled(key ^ site) + (offset + first) * 0x9E3779B9 for key, offset in rows]
+        bits = [[scrambled((start + n * 0x9E3779B9) % 2**32) for n in range(width)] for start in starts]
+        factors = (torch.tensor(bits) >= 2**30) * (4 / 3)
+        values = torch.randn(3 * width, generator=torch.Generator().manual_seed(seed))
+        x = placed(values, device, dtype, seed).view(3, width).requires_grad_()
+        keys = torch.tensor([key + offset * 2**32 for key, offset in rows], device=device)
+        result = ops.dropout(x, ops.Mask(keys, site, first, 0.25))
+        result.backward(x.detach())
+        for found in result.detach(), x.grad:
+            assert_same(found, (x.detach().cpu().float() * factors).to(dtype))

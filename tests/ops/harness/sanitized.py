@@ -42,6 +42,7 @@ def every_kernel():
     for dtype, width, offset in zip(mixed, (1029, 2051, 7, 1040), (0, 0, 1, 0), strict=True):
         logits = cases.placed(torch.rand(3 * width), HOST, dtype, offset).view(3, width)
         cases.assert_cross_entropy(logits, ops.LogitTransform(), one_pass=True)
+        ops.dropout(logits, ops.Mask(torch.arange(3), 1, 2, 0.5))
 
 
 def main(sanitizer):

@@ -6,15 +6,21 @@ from simulated_gpu.simulator import record
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
 _HALVES = torch.float16, torch.bfloat16
+_FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 1, 2
 
 
-def _weights(q, k, bounds, longest, scale, window):
-    """[H, N, N] in fp32, and the scale that was used."""
-    assert bounds.dtype == torch.int32 and bounds[0] == 0 and bounds[-1] == len(q) and q.stride(-1) == 1
-    assert bounds.diff().max() <= longest <= len(q)
-    places, scale = torch.arange(len(q)), scale or q.size(-1) ** -0.5
-    document, age = torch.bucketize(places, bounds, right=True), places[:, None] - places
-    seen = (document[:, None] == document) & (age >= 0) & (age <= (len(q) if window is None else window))
+def _weights(q, k, bounds, key_bounds, longest, most_keys, scale, window):
+    """[H, Q, K] in fp32, and the scale that was used. A document's last query lines up with its last key."""
+    places, documents = [], []
+    for x, ends, most in (q, bounds, longest), (k, key_bounds, most_keys):
+        assert ends.dtype == torch.int32 and ends[0] == 0 and ends[-1] == len(x) and x.stride(-1) == 1
+        assert len(ends) == len(bounds) and ends.diff().max() <= most <= len(x)
+        documents.append(torch.bucketize(torch.arange(len(x)), ends, right=True))
+        places.append(torch.arange(len(x)) - ends[documents[-1]])
+    age, scale = places[0][:, None] - places[1], scale or q.size(-1) ** -0.5
+    seen = (
+        (documents[0][:, None] == documents[1]) & (age >= 0) & (age <= (len(k) if window is None else window))
+    )
     return (scale * _by_head(q, q) @ _by_head(k, q).mT).masked_fill(~seen, -torch.inf).softmax(-1), scale
 
 
@@ -38,25 +44,29 @@ def _backward(grad, q, k, v, *extent):
     )
 
 
-def _flash(q, k, v, bounds, _, longest, __, dropout, causal, ___, scale=None, window_size_left=None, **rest):
+def _flash(q, k, v, *rest, scale=None, window_size_left=None, **others):
+    *extent, dropout, causal, _ = rest
     assert q.dtype in _HALVES and q.ndim == 3 and q.size(2) % 8 == 0 and causal and not dropout
-    y = _forward("flash", q, k, v, bounds, longest, scale, window_size_left)
+    y = _forward("flash", q, k, v, *extent, scale, window_size_left)
     return y, *(torch.zeros(1) for _ in range(4))
 
 
-def _flash_backward(grad, q, k, v, y, sums, bounds, _, longest, *rest, scale=None, **window):
-    return _backward(grad, q, k, v, bounds, longest, scale, window.get("window_size_left"))
+def _flash_backward(grad, q, k, v, y, sums, *rest, scale=None, **window):
+    return _backward(grad, q, k, v, *rest[:4], scale, window.get("window_size_left"))
 
 
-def _efficient(q, k, v, bias, bounds, _, longest, __, dropout, mask, keeps_sums=False, scale=None):
-    assert q.size(0) == 1 and q.size(2) == k.size(2) and bias is None and mask == 1 and not dropout
-    y = _forward("efficient", q[0], k[0], v[0], bounds, longest, scale, None)[None]
-    return y, torch.zeros(int(keeps_sums)), torch.zeros(1), torch.zeros(1), longest, longest
+def _efficient(
+    q, k, v, bias, bounds, key_bounds, longest, most_keys, dropout, mask, keeps_sums=False, scale=None
+):
+    assert q.size(0) == 1 and q.size(2) == k.size(2) and bias is None and not dropout
+    assert mask == _FROM_BOTTOM_RIGHT or (mask == _FROM_TOP_LEFT and q.shape == k.shape)
+    y = _forward("efficient", q[0], k[0], v[0], bounds, key_bounds, longest, most_keys, scale, None)[None]
+    return y, torch.zeros(int(keeps_sums)), torch.zeros(1), torch.zeros(1), longest, most_keys
 
 
-def _efficient_backward(grad, q, k, v, bias, y, bounds, _, longest, __, sums, *rest, scale=None):
-    assert sums.numel(), "the forward pass must be asked for the log-sum-exp"
-    return *(x[None] for x in _backward(grad[0], q[0], k[0], v[0], bounds, longest, scale, None)), None
+def _efficient_backward(grad, q, k, v, bias, y, *rest, scale=None):
+    assert rest[4].numel(), "the forward pass must be asked for the log-sum-exp"
+    return *(x[None] for x in _backward(grad[0], q[0], k[0], v[0], *rest[:4], scale, None)), None
 
 
 def install():

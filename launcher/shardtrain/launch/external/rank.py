@@ -34,8 +34,8 @@ def run(job: Job, given: GivenRanks) -> Any:
     check_same(channel.share({"the number of ranks": str(job.world_size), **job.fingerprint}))
     if job.world_size != given.world_size:
         raise Refusal(
-            f"parallel.dp × tp × pp is {job.world_size}, but the launcher started {given.world_size} ranks. "
-            "Set parallel.dp=auto, or start as many ranks as the layout has."
+            f"parallel.dp × cp × tp × pp is {job.world_size}, but the launcher started {given.world_size} "
+            "ranks. Set parallel.dp=auto, or start as many ranks as the layout has."
         )
     if job.max_restarts and os.environ.get("TORCHELASTIC_MAX_RESTARTS") != str(job.max_restarts):
         logger.warning(

@@ -156,9 +156,12 @@ def _read_converted(
 
     if not group.goes_by_expert:
         return layout.take(group.convert(model, read, slice(None))[target]).float()
-    local, of_one_expert = torch.empty(layout.local_shape), layout.select(0, [range(1)])
-    for row, expert in enumerate(expert for span in layout.spans[0] for expert in span):
-        local[row] = of_one_expert.take(group.convert(model, read, slice(expert, expert + 1))[target])[0]
+    local, rectangles = torch.empty(layout.local_shape), list(layout.rectangles())
+    for expert in range(layout.shape[0]):
+        if wanted := [r for r in rectangles if r.logical[0].start <= expert < r.logical[0].stop]:
+            (matrix,) = group.convert(model, read, slice(expert, expert + 1))[target]
+            for (experts, *sides), place in wanted:
+                local[place][expert - experts.start] = matrix[*sides]
     return local
 
 

@@ -8,7 +8,6 @@ from torch import nn
 from shardtrain.core.parameters import repeated_blocks
 from shardtrain.models.hf.model import build, setting
 
-_CHOSEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _WITHOUT_SCORES = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 
 
@@ -17,13 +16,12 @@ def num_parameters(config: str) -> int:
     return sum(parameter.numel() for parameter in build(config, 0.0).parameters())
 
 
-def flops_per_token(model: Any, seq_len: int) -> float:
+def flops_per_token(model: Any, seq_len: int, chosen: int | None) -> float:
     """Of forward and backward, as in PaLM's appendix B: the products with weights, and those of attention.
 
-    Only the experts that a token visits count, and only the positions within a layer's sliding window.
+    Only the `chosen` experts of each token count, and only the positions within a layer's sliding window.
     """
     text, decoder = model.config.get_text_config(), model.get_decoder()
-    chosen = next((count for key in _CHOSEN if type(count := setting(text, key)) is int), None)
     head = model.get_output_embeddings()
     weights = sum(
         _multiplied(module, chosen) for module in dict.fromkeys([*decoder.modules(), *filter(None, [head])])

@@ -8,7 +8,7 @@ import logging
 import sys
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from shardtrain.core.compiling import uncompiled
-from shardtrain.core.documents import Documents
+from shardtrain.core.documents import Attention, Documents
 from shardtrain.core.errors import Refusal
 from shardtrain.models.document_attention import attend_within, one_by_one, visible
 from shardtrain.models.hf.tiny_copy import tiny_copy
@@ -68,6 +68,36 @@ def keeps_apart(tiny: nn.Module, tokens: torch.Tensor) -> bool:
     return bool((joined.logits - alone).norm() <= 2e-5 * alone.norm())
 
 
+@cache
+@torch.no_grad()
+def can_split_positions(config: str) -> bool:
+    """Whether the end of a row gets its logits from its own tokens and the keys and values before them."""
+    if not can_isolate(config):
+        return False
+    tiny = tiny_copy(config, 1)
+    model, tokens, start = deepcopy(tiny.model).eval(), tiny.tokens.view(1, -1), 7
+    positions, seen = torch.arange(tokens.numel())[None], list[tuple[torch.Tensor, torch.Tensor]]()
+
+    class Recorded(Documents):
+        def attend(self, attention: Attention, q: Any, k: Any, v: Any) -> torch.Tensor:
+            if not self.earlier:
+                seen.append((k[:, :, :start], v[:, :, :start]))
+                return attention(self, q, k, v)
+            return attention(self, q, *(torch.cat(both, 2) for both in zip(seen.pop(0), (k, v), strict=True)))
+
+    def logits_from(first: int) -> Any:
+        part = positions[:, first:]
+        return model(tokens[:, first:], token_positions=part, documents=Recorded.of(part)).logits
+
+    isolate(model)
+    try:
+        expected, found = logits_from(0)[:, start:], logits_from(start)
+    except Exception:  # A model that counts on having the whole row may fail in any way.
+        log.debug("The model does not run on a part of a row.", exc_info=True)
+        return False
+    return bool((found - expected).norm() <= 2e-5 * expected.norm())
+
+
 def _with_transformers_names(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     positions = kwargs.pop("token_positions")
     # Given a mask, transformers does not search the positions for documents. Ours never reads it.
@@ -115,14 +145,18 @@ def _own(
 ) -> tuple[torch.Tensor, None]:
     """The model's own plain attention, for what no fused kernel does, such as soft caps and sinks."""
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    hidden = ~visible(max(documents.lengths), attention_mask.window, q.device)
-    mask = q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)
+
+    @cache
+    def mask(num_queries: int, num_keys: int) -> torch.Tensor:
+        hidden = ~visible(num_queries, num_keys, attention_mask.window, q.device)
+        masked: torch.Tensor = q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)
+        return masked[None, None]
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = eager(module, q, k, v, mask[None, None, : q.size(2), : q.size(2)], **options)[0]
+        y: torch.Tensor = eager(module, q, k, v, mask(q.size(2), k.size(2)), **options)[0]
         return y
 
-    return one_by_one(attend, documents.lengths, q, k, v).contiguous(), None
+    return documents.attend(partial(one_by_one, attend), q, k, v).contiguous(), None
 
 
 for _name, _attention in ("documents_fused", _fused), ("documents_own", _own):

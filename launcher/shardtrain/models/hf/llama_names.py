@@ -1,6 +1,7 @@
 """Llama in a Hugging Face checkpoint."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from shardtrain.models.hf.translation import HEAD, Stored, Translation
@@ -61,3 +62,27 @@ LLAMA = Translation(
     parameters=_parameters,
     leftovers=r".*\.rotary_emb\.inv_freq",
 )
+
+
+def _mixture_parameters(settings: Mapping[str, Any]) -> dict[str, Stored]:
+    names = {ours: place for ours, place in _parameters(settings).items() if ".mlp." not in ours}
+    for number in range(settings["num_layers"]):
+        ours, theirs = f"blocks.{number}.mlp", f"model.layers.{number}.block_sparse_moe"
+        names[f"{ours}.router.weight"] = Stored(f"{theirs}.gate.weight")
+        names[f"{ours}.experts.gate_up"] = Stored(f"{theirs}.experts", parts=("w1", "w3"))
+        names[f"{ours}.experts.down"] = Stored(f"{theirs}.experts", parts=("w2",))
+    return names
+
+
+MIXTRAL = replace(
+    LLAMA,
+    model_type="mixtral",
+    architecture="MixtralForCausalLM",
+    sizes={
+        **LLAMA.sizes,
+        "num_experts": ("num_local_experts", 8),
+        "experts_per_token": ("num_experts_per_tok", 2),
+    },
+    parameters=_mixture_parameters,
+)
+"""For exports alone. A pretrained Mixtral runs through transformers."""

@@ -36,7 +36,7 @@ def build(config: str, dropout: float) -> nn.Module:
         text = settings.get_text_config()
         text.use_cache = False
         if getattr(text, "output_router_logits", False):
-            # The balance loss is not trained, and a pipeline stage lacks the other stages' routers.
+            # Its own balance loss would be that of the micro-batch, and of one pipeline stage.
             text.output_router_logits = False
         for key, value in text.to_dict().items():
             if _DROPOUT.fullmatch(key) and type(value) in (int, float):

@@ -35,6 +35,18 @@ def has_rotary_settings(config: dict[str, Any]) -> bool:
     return any(key.startswith("rope_") for key in _text(config))
 
 
+def switches_rotary_tables(text: Mapping[str, Any], seq_len: int) -> bool:
+    """Whether samples of this length make the frequencies depend on the longest position in a pass."""
+    given = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    for rotary in [value for value in given.values() if isinstance(value, dict)] or [given]:
+        kind, longest = rotary.get("rope_type", rotary.get("type")), text.get("max_position_embeddings")
+        if kind in ("longrope", "su"):
+            longest = {**text, **rotary}.get("original_max_position_embeddings", longest)
+        if kind in ("dynamic", "longrope", "su") and seq_len > (longest or 0):
+            return True
+    return False
+
+
 def copy_positions(config: dict[str, Any], source: dict[str, Any]) -> None:
     _text(config).update({key: value for key, value in _text(source).items() if key in _IN_CONFIG})
 

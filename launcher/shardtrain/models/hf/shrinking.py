@@ -12,8 +12,10 @@ _WIDTH = re.compile(
     r"|.*lora_rank|.*_width|embedding_size|.*d_ssm|.*d_inner|mrope_section|moe_latent_size"
 )
 _MLP_WIDTH = re.compile(r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|d_?ff")
-_EXPERTS = re.compile(r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num")
-_CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|n_group|topk_group")
+EXPERTS = r"(moe_)?num_(local_)?experts|n_routed_experts"
+EXPERTS_PER_TOKEN = r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts"
+_EXPERTS = re.compile(f"{EXPERTS}|zero_expert_num")
+_CHOSEN_EXPERTS = re.compile(f"{EXPERTS_PER_TOKEN}|n_group|topk_group")
 _VOCABULARY = re.compile(r".*vocab_size.*")
 _TOKEN = re.compile(r".*_token_(ids?|index)|(pad|bos|eos|unk|mask)_index")
 _PER_FREQUENCY = ("short_factor", "long_factor")

@@ -24,13 +24,21 @@ def _copied(key: str, name: str, transposed: bool = False) -> Origin:
     return Origin((name,), lambda tensors: {key: tensors[name].T if transposed else tensors[name]})
 
 
+def _cut(name: str, indices: Mapping[str, Any]) -> Origin:
+    return Origin((name,), lambda tensors: {key: tensors[name][index] for key, index in indices.items()})
+
+
 def built_in_origins(
-    translation: Translation, settings: Mapping[str, Any], keys: Collection[str]
+    model: Any, translation: Translation, settings: Mapping[str, Any], keys: Collection[str]
 ) -> dict[str, Origin]:
-    places, found = translation.parameters(settings), {}
+    places = translation.parameters(settings)
+    found: dict[str, Origin] = {}
     for name, place in places.items():
         key = place.name if place.name in keys else place.name.removeprefix(translation.prefix)
-        if key in keys:
+        if place.parts:
+            indices = place.tensors(model.get_parameter(name).shape)
+            found |= dict.fromkeys(indices, _cut(name, indices))
+        elif key in keys:
             found[key] = _copied(key, name, place.transposed)
     if HEAD in keys and HEAD not in found:
         # A tied head that is stored all the same. The token embedding is the first parameter.

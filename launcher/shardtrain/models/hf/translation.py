@@ -1,7 +1,7 @@
 """How a built-in model is written in a Hugging Face checkpoint. It does not import torch."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,19 @@ _INERT = re.compile(
 class Stored(NamedTuple):
     name: str
     transposed: bool = False
+    parts: tuple[str, ...] = ()
+    """For a stack of experts that are stored one by one: the names of the equal parts of their rows."""
+
+    def tensors(self, shape: Sequence[int]) -> dict[str, tuple[Any, ...]]:
+        """Each stored name, with its index into a parameter of this shape."""
+        if not self.parts:
+            return {self.name: (...,)}
+        height = shape[1] // len(self.parts)
+        return {
+            f"{self.name}.{expert}.{part}.weight": (expert, slice(number * height, (number + 1) * height))
+            for expert in range(shape[0])
+            for number, part in enumerate(self.parts)
+        }
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """All that the launcher knows about one kind of model."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -12,10 +13,14 @@ from shardtrain.models.hf.translation import Translation
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from shardtrain.core.experts import Balance
     from shardtrain.core.layout import WeightSource
     from shardtrain.data.labels import Classes, Classifier
     from shardtrain.models.hf.model import Decoder
     from shardtrain.models.hf.stored_names import Origin
+
+TRAINING_KEYS = "dropout", "router_loss"
+"""The keys under `model` that are the run's own: no checkpoint sets them, and a resume may change them."""
 
 
 class ModelSpec:
@@ -26,6 +31,7 @@ class ModelSpec:
     vocab_size: int | None
     context_length: int | None
     dropout: float
+    router_loss: float | None = None
 
     head: ClassVar[str | None] = "causal_lm"
     """The objective that its last layers are for, or None if only its author knows."""
@@ -37,6 +43,27 @@ class ModelSpec:
         """Refuses settings that no layout could use."""
         if not 0 <= self.dropout < 1:
             raise Refusal(f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
+        if not 0 <= (self.router_loss or 0) < math.inf:
+            raise Refusal(f"model.router_loss must be null or a number from 0 up, not {self.router_loss}.")
+
+    def check_experts(self, ep: int) -> None:
+        """Refuses a number of expert ranks that the settings alone show to be impossible."""
+        raise Refusal(
+            f"parallel.ep={ep} deals out the experts of a mixture, built-in or from transformers, and this "
+            "model is neither. Leave it out, or try +recipe=moe."
+        )
+
+    def check_context(self, seq_len: int) -> None:
+        """Refuses context parallelism, unless the model's tokens meet only in attention that we can serve."""
+        raise Refusal("parallel.cp cannot split the positions of this model. Use parallel.dp in its place.")
+
+    def experts_visited(self) -> int:
+        """By each token in each layer of a mixture, or 0."""
+        return 0
+
+    def balance(self, model: "nn.Module") -> "Balance | None":
+        """The balance loss that is to be trained."""
+        return None
 
     def check_layout(self, tp: int, pp: int, virtual_stages: int, seq_len: int | None) -> None:
         """Refuses what the settings alone show to be impossible, before any rank starts."""
@@ -136,7 +163,7 @@ class ModelSpec:
         from shardtrain.models.hf.stored_names import built_in_origins, transformers_origins
 
         if translation := self.translation():
-            return built_in_origins(translation, self.saved_settings(), keys)
+            return built_in_origins(model, translation, self.saved_settings(), keys)
         return transformers_origins(model, keys)
 
     def decoder(self, model: "nn.Module") -> "Decoder":

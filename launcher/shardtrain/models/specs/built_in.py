@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from shardtrain.core.errors import Refusal, check_at_most, nearest
+from shardtrain.core.experts import Balance, uneven_experts
 from shardtrain.models.hf.architectures import (
     TRANSLATIONS,
     first_tensors,
@@ -12,7 +13,9 @@ from shardtrain.models.hf.architectures import (
     unused_tensors,
     warn_of_unused,
 )
+from shardtrain.models.hf.llama_names import MIXTRAL
 from shardtrain.models.hf.translation import Translation
+from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.specs.base import ModelSpec
 
 if TYPE_CHECKING:
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     from shardtrain.models.hf.model import Decoder
 
 _ASSUMED_VOCABULARY = 50_000
+# The weight that Switch Transformer used.
+_ROUTER_LOSS = 0.01
 
 
 @dataclass
@@ -37,6 +42,7 @@ class BuiltInSpec(ModelSpec):
     dropout: float = 0.0
     pretrained: str | None = None
     """Where the first weights come from. The sizes above have been read from there."""
+    router_loss: float | None = None
 
     def check(self) -> None:
         self._check_positive("num_layers", "num_heads", "width", "context_length", "vocab_size")
@@ -44,6 +50,11 @@ class BuiltInSpec(ModelSpec):
         check_at_most(2**24, "model", width=self.width)
         check_at_most(2**32, "model", context_length=self.context_length, vocab_size=self.vocab_size)
         super().check()
+        if self.router_loss and not self.experts_visited():
+            raise Refusal(
+                "model.router_loss weighs the balance loss of a mixture of experts, and this model has none. "
+                "Leave it out, or try model=llama model.num_experts=8."
+            )
         if self.width % self.num_heads:
             heads = nearest(self.num_heads, lambda n: self.width % n == 0)
             raise Refusal(
@@ -91,6 +102,9 @@ class BuiltInSpec(ModelSpec):
 
     def can_isolate(self) -> bool:
         return True
+
+    def check_context(self, seq_len: int) -> None:
+        pass
 
     def attention_scores(self, seq_len: int) -> int:
         return self.num_layers * self.num_heads * seq_len
@@ -143,12 +157,20 @@ class LlamaSpec(BuiltInSpec):
     tie_embeddings: bool = False
     pad_token_id: int | None = None
     """This token's row of the embedding gets no gradient from the input, as in transformers."""
+    num_experts: int = 0
+    experts_per_token: int = 2
 
     def check(self) -> None:
         super().check()
         self._check_positive("num_kv_heads", "mlp_width", "rope_theta", "norm_eps")
         check_at_most(2**14, "model", num_kv_heads=self.num_kv_heads)
         check_at_most(2**32, "model", mlp_width=self.mlp_width)
+        check_at_most(2**14, "model", num_experts=self.num_experts)
+        if self.num_experts and not 1 <= self.experts_per_token <= self.num_experts:
+            raise Refusal(
+                f"model.experts_per_token={self.experts_per_token} must be from 1 to model.num_experts, "
+                f"which is {self.num_experts}. For a model with no experts, set model.num_experts=0."
+            )
         pad, size = self.pad_token_id, self.vocab_size
         if pad is not None and size and not -size <= pad < size:
             raise Refusal(
@@ -164,6 +186,29 @@ class LlamaSpec(BuiltInSpec):
                 f"Rotary positions need heads of even width, and model.width={self.width} gives "
                 f"{self.width // self.num_heads}. Try model.width={self.width + self.num_heads}."
             )
+
+    def check_experts(self, ep: int) -> None:
+        if not self.num_experts:
+            super().check_experts(ep)
+        if self.num_experts % ep:
+            raise uneven_experts(self.num_experts, ep)
+
+    def experts_visited(self) -> int:
+        return self.experts_per_token if self.num_experts else 0
+
+    def balance(self, model: "nn.Module") -> Balance | None:
+        if not self.num_experts:
+            return None
+        weight = _ROUTER_LOSS if self.router_loss is None else self.router_loss
+        routers = {f"blocks.{number}.mlp.router": 0 for number in range(self.num_layers)}
+        return Balance(weight, routers, self.num_experts, self.experts_per_token) if weight else None
+
+    def translation(self) -> Translation:
+        return MIXTRAL if self.num_experts else super().translation()
+
+    def estimated_parameters(self) -> int:
+        experts = 3 * self.width * (self.mlp_width or default_mlp_width(self.width)) * self.num_experts
+        return super().estimated_parameters() + self.num_layers * experts
 
     def _narrowed(self, width: int) -> Self:
         return replace(super()._narrowed(width), mlp_width=None)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from shardtrain.core.errors import Refusal, nearest
+from shardtrain.core.experts import Balance, uneven_experts
 from shardtrain.core.plan import Plan
 from shardtrain.models.hf import shrinking
 from shardtrain.models.hf.architectures import first_tensors
+from shardtrain.models.hf.positions import switches_rotary_tables
 from shardtrain.models.specs.base import ModelSpec
 
 if TYPE_CHECKING:
@@ -33,6 +35,15 @@ class TransformersSpec(ModelSpec):
     dropout: float
     config: str
     """The text of its config.json."""
+    router_loss: float | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.router_loss and not self.experts_visited():
+            raise Refusal(
+                "model.router_loss weighs the balance loss of a mixture of experts, and "
+                f"model.pretrained={self.pretrained} has none. Leave it out."
+            )
 
     def check_layout(self, tp: int, pp: int, virtual_stages: int, seq_len: int | None) -> None:
         heads, layers = self._size(_HEADS), shrinking.num_layers(json.loads(self.config))
@@ -51,20 +62,45 @@ class TransformersSpec(ModelSpec):
                 f"parallel.pp={pp} with parallel.virtual_stages={virtual_stages} is more stages than the "
                 f"{layers} layers of model.pretrained={self.pretrained}. Use fewer."
             )
-        if pp > 1 and any(self._text().get(key) for key in ("layerdrop", "decoder_layerdrop")):
+        if pp > 1:
+            self._refuse_layerdrop("parallel.pp")
+
+    def check_experts(self, ep: int) -> None:
+        if not self.experts_visited():
+            super().check_experts(ep)
+        if (num_experts := self._size(shrinking.EXPERTS)) % ep:
+            raise uneven_experts(num_experts, ep)
+        self._refuse_layerdrop("parallel.ep")
+
+    def check_context(self, seq_len: int) -> None:
+        from shardtrain.models.hf.isolation import can_split_positions
+
+        self._refuse_layerdrop("parallel.cp")
+        if switches_rotary_tables(self._text(), seq_len):
             raise Refusal(
-                f"model.pretrained={self.pretrained} skips layers at random, which a pipeline cannot follow. "
-                "Set its layerdrop to 0 in config.json, or use parallel.pp=1."
+                f"model.pretrained={self.pretrained} chooses its rotary frequencies by the longest position "
+                "in a pass, and with parallel.cp each rank has other positions. Use parallel.dp in its place."
             )
+        if not can_split_positions(self.config):
+            raise Refusal(
+                f"parallel.cp cannot split the positions of model.pretrained={self.pretrained}: on a tiny "
+                "copy, its tokens do not meet in causal attention alone. Use parallel.dp in its place."
+            )
+
+    def experts_visited(self) -> int:
+        return self._size(shrinking.EXPERTS_PER_TOKEN)
+
+    def balance(self, model: "nn.Module") -> Balance | None:
+        from shardtrain.models.hf.routers import balance_of
+
+        if not self.experts_visited():
+            return None
+        is_asked = bool(self._text().get("output_router_logits"))
+        return balance_of(model, self.config, self.router_loss, self.experts_visited(), is_asked=is_asked)
 
     def fetch(self) -> None:
         if self.pretrained:
             first_tensors(self.pretrained, announce=True)
-        if self._text().get("output_router_logits") and self._text().get("router_aux_loss_coef") != 0:
-            log.warning(
-                f"model.pretrained={self.pretrained} asks for a loss that balances its experts "
-                "(output_router_logits), and that loss is not trained. The experts' use may grow uneven."
-            )
 
     def build(self) -> "nn.Module":
         from shardtrain.models.hf.model import build
@@ -115,7 +151,7 @@ class TransformersSpec(ModelSpec):
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
         from shardtrain.models.hf.flops import flops_per_token
 
-        return flops_per_token(self.build(), seq_len)
+        return flops_per_token(self.build(), seq_len, self.experts_visited() or None)
 
     def estimated_parameters(self) -> int:
         from shardtrain.models.hf.flops import num_parameters
@@ -128,10 +164,19 @@ class TransformersSpec(ModelSpec):
         for values, change in smaller_settings(self.config, min_layers):
             yield replace(self, config=json.dumps(values), pretrained=None), change
 
+    def _refuse_layerdrop(self, key: str) -> None:
+        if any(self._text().get(name) for name in ("layerdrop", "decoder_layerdrop")):
+            raise Refusal(
+                f"model.pretrained={self.pretrained} skips layers at random, which the ranks of {key} cannot "
+                f"follow. Set its layerdrop to 0 in config.json, or use {key}=1."
+            )
+
     def _text(self) -> Any:
         return shrinking.text_part(json.loads(self.config))
 
     def _size(self, keys: str) -> int:
         """0 if config.json does not say."""
-        found = (value for key, value in self._text().items() if re.fullmatch(keys, key))
+        text = self._text()
+        settings = [*text.items(), *(text.get("ffn_config") or {}).items()]
+        found = (value for key, value in settings if re.fullmatch(keys, key))
         return next((value for value in found if type(value) is int), 0)

@@ -12,9 +12,12 @@ from shardtrain.core.mesh import Mesh
 
 
 def block_cost(block: nn.Module) -> int:
-    """Multiplications per token, near enough: each weight is one, except in a table that is looked up."""
+    """Multiplications per token, near enough: each weight is one, except in a table that is looked up.
+
+    Of a mixture, only the experts that a token visits count.
+    """
     return sum(
-        Layout.of(parameter).numel
+        round(Layout.of(parameter).numel * getattr(module, "visited_share", 1))
         for module in block.modules()
         if not isinstance(module, nn.Embedding)
         for parameter in module.parameters(recurse=False)

@@ -26,13 +26,7 @@ def join(x: torch.Tensor, axis: Axis) -> torch.Tensor:
 
 
 def add_up_and_cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
-    parts = torch.stack(x.chunk(axis.size, SEQUENCE_DIM))
-    cuts = range(0, parts.numel() + 1, parts[0].numel())
-    own, rows, pending = axis.start_reduce_scatter(parts.view(-1), cuts)
-    pending.wait()
-    # Not a view, since the model may edit the result in place.
-    own = own.view_as(parts[0])
-    return own + rows.sum(0).view_as(own) if len(rows) else own.clone()
+    return axis.reduce_scatter(torch.stack(x.chunk(axis.size, SEQUENCE_DIM)))
 
 
 OPERATIONS = {function.__name__: function for function in (keep, add_up, cut, join, add_up_and_cut)}

@@ -34,6 +34,7 @@ class Bucket:
         source: WeightSource | None,
     ) -> None:
         self.parameters = parameters = packed.parameters
+        mesh = mesh.holding(Layout.of(parameters[0]))
         self._policy, self._classes = policy, [type(parameter) for parameter in parameters]
         self.partition = partition = Partition([Layout.of(parameter) for parameter in parameters], mesh)
         self.weights = Weights(partition, mesh.shard, policy, link, disk, trainable)
@@ -46,7 +47,7 @@ class Bucket:
             if source is None:
                 values = torch.atleast_1d(parameter.detach()).to(policy.device)
                 mesh.data.broadcast(values)
-                self.masters[index].copy_(values[partition.owned_rows[index]])
+                self.masters[index].copy_(partition.owned_part(values, index))
             else:
                 self.masters[index].copy_(source(partition.owned_layouts[index]))
             rebind(parameter, partition.view(self.weights.full, index))
@@ -76,7 +77,7 @@ class Bucket:
             parameter.data = home.copy_(parameter.detach())
         weights.prepare_update()
         master = self.masters[index]
-        edited = home.view(home.shape or (1,))[self.partition.owned_rows[index]].to(master.device)
+        edited = self.partition.owned_part(home, index).to(master.device)
         # Where a master still rounds to the working weight, it is kept, because it is more precise.
         master.copy_(master.where(master.to(edited.dtype) == edited, edited))
         for flat in weights.updated, weights.owned:

@@ -45,7 +45,7 @@ def pack(
         return blocks_of.get(parameter, ()) if policy.stage == 3 else ()
 
     def kind(parameter: nn.Parameter) -> Hashable:
-        sums = Layout.of(parameter).partial_over
+        sums = Layout.of(parameter).partial_over, Layout.of(parameter).by_expert
         place = roots_of.get(parameter), gathered_with(parameter)
         return parameter in trainable, stays_fp32(parameter), sums, place
 
@@ -95,7 +95,7 @@ def _by_row_size(run: list[nn.Parameter]) -> list[list[nn.Parameter]]:
     Equal shards must hold whole rows of every tensor, and a mix such as 4,096 and 11,008 would take too
     much padding. Buckets are reduced last first, so those set apart wait for the run's first parameter.
     """
-    rows = {parameter: row_size(Layout.of(parameter).shape) for parameter in run}
+    rows = {parameter: row_size(Layout.of(parameter).unsplit()) for parameter in run}
     first = next((size for size in rows.values() if size > 1), 1)
     apart = {parameter for parameter, size in rows.items() if size % first and first % size}
     parts = [p for p in run if p in apart], [p for p in run if p not in apart]

@@ -16,8 +16,8 @@ _ALIGNMENT = 64
 _MOST_PADDING = 1 / 16
 
 
-def row_size(shape: Sequence[int]) -> int:
-    return max(math.prod(shape[1:]), 1)
+def row_size(layout: Layout) -> int:
+    return max(math.prod(layout.in_rows().local_shape[1:]), 1)
 
 
 class Partition:
@@ -27,8 +27,10 @@ class Partition:
     """
 
     def __init__(self, layouts: Sequence[Layout], mesh: Mesh) -> None:
+        mesh = mesh.holding(layouts[0])
         self.layouts, shards = layouts, mesh.shard.size
-        self._row_sizes = [row_size(layout.local_shape) for layout in layouts]
+        self._in_rows = [layout.in_rows() for layout in layouts]
+        self._row_sizes = list(map(row_size, layouts))
         # If a tensor's start and the length of a shard are both multiples of its row, no cut splits a row.
         alignments = [math.lcm(size, _ALIGNMENT) for size in self._row_sizes]
         even_starts, even_end = _lay_out(layouts, alignments)
@@ -42,17 +44,17 @@ class Partition:
             self.cuts = [0, *inner, self.numel]
         self.owned = slice(*self.cuts[mesh.shard.rank : mesh.shard.rank + 2])
         self.owned_numel = self.owned.stop - self.owned.start
-        self.owned_rows = [
+        self._owned_rows = [
             slice(self._row_at(index, self.owned.start), self._row_at(index, self.owned.stop))
             for index in range(len(layouts))
         ]
         self.owned_layouts = [
             replace(
-                layout.rows(rows.start, rows.stop),
+                layout.in_rows().rows(rows.start, rows.stop) if shards > 1 else layout,
                 counts=layout.counts and mesh.replica.rank == 0,
-                axes=(mesh.shard, mesh.tensor),
+                axes=(mesh.shard, mesh.tensor, *[mesh.expert] * layout.by_expert),
             )
-            for layout, rows in zip(layouts, self.owned_rows, strict=True)
+            for layout, rows in zip(layouts, self._owned_rows, strict=True)
         ]
 
     def view(self, flat: torch.Tensor, index: int) -> torch.Tensor:
@@ -67,6 +69,11 @@ class Partition:
             for layout, start in zip(self.owned_layouts, self._starts, strict=True)
         ]
 
+    def owned_part(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
+        """This rank's rows of a tensor that has all of them."""
+        rows = tensor.reshape(self._in_rows[index].local_shape)[self._owned_rows[index]]
+        return rows.reshape(self.owned_layouts[index].local_shape)
+
     def filled_before(self, position: int) -> int:
         """How many of the first `position` elements are not padding."""
         pairs = zip(self._starts, self.layouts, strict=True)
@@ -74,7 +81,7 @@ class Partition:
 
     def _row_at(self, index: int, position: int) -> int:
         row = round((position - self._starts[index]) / self._row_sizes[index])
-        return min(max(row, 0), self.layouts[index].local_shape[0])
+        return min(max(row, 0), self._in_rows[index].local_shape[0])
 
     def _nearest_row(self, position: int) -> int:
         index = bisect_right(self._starts, position) - 1
