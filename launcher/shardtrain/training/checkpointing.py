@@ -84,6 +84,7 @@ def saved_config(request: Request) -> str:
 
 
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
+    trainer.optimizer.store.finish_gathers()
     # Copies, because the next forward pass may change buffers while they are being written.
     buffers = {key: buffer.clone() for key, buffer in _buffers(trainer).items()}
     return _without_base(trainer, trainer.optimizer.masters.tensors()) | buffers

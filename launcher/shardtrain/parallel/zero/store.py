@@ -239,10 +239,14 @@ class Store:
         if self._gatherer is not None:
             self._gatherer.reset()
 
+    def finish_gathers(self) -> None:
+        """In fp32 the masters are part of the buffers that these gathers write. Every rank must call it."""
+        self._publisher.wait_for_all()
+
     def prepare_update(self) -> None:
         """Returns once the masters may change."""
         self.free_weights()
-        self._publisher.wait_for_all()
+        self.finish_gathers()
         for bucket in self.buckets:
             bucket.weights.prepare_update()
 
