@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate, chain, product
 from typing import NamedTuple, TypeVar
 
@@ -62,7 +63,7 @@ class Layout:
         setattr(tensor, _ATTRIBUTE, self)
         return tensor
 
-    @property
+    @cached_property
     def local_shape(self) -> tuple[int, ...]:
         shape = tuple(sum(map(len, spans)) for spans in self.spans)
         return shape if self.window is None else (len(self.window), *shape[2:])
@@ -100,7 +101,7 @@ class Layout:
             first = max(top - window.start, 0)
             yield expert, matrix.rows(start, stop), slice(first, first + stop - start)
 
-    @property
+    @cached_property
     def local_numel(self) -> int:
         return math.prod(self.local_shape)
 
