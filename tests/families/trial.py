@@ -68,6 +68,7 @@ def overrides_for(folder, tokens):
 @cache
 def _composed(tokens, layout):
     sizes = "model.vocab_size=256", "model.num_heads=4", "model.width=8", "model.num_layers=4"
+    sizes += "model=llama", "model.num_experts=2"
     return request_for([*overrides_for("null", tokens), *sizes, *layout.split()], tokens.parent)
 
 

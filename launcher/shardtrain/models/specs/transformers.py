@@ -84,7 +84,8 @@ class TransformersSpec(ModelSpec):
         if not can_split_positions(self.config):
             raise Refusal(
                 f"parallel.cp cannot split the positions of model.pretrained={self.pretrained}: on a tiny "
-                "copy, its tokens do not meet in causal attention alone. Use parallel.dp in its place."
+                "copy, its tokens do not meet in causal attention alone, or it numbers them itself. "
+                "Use parallel.dp in its place."
             )
 
     def experts_visited(self) -> int:
