@@ -69,13 +69,13 @@ class Masks:
 
     def __init__(self, seed: int, *, in_attention: bool = True) -> None:
         self.seed, self.in_attention = seed, in_attention
-        self.tensor = Axis()
+        self.tensor = self.sequence = Axis()
         self.first_columns: dict[int, int] = {}
         """For each number of features that this rank has of a split activation, where they begin."""
 
-    def follow_split(self, model: nn.Module, plan: Plan, tensor: Axis) -> None:
+    def follow_split(self, model: nn.Module, plan: Plan, tensor: Axis, *, sequence: bool) -> None:
         """Call it once the model is split by tensor."""
-        self.tensor = tensor
+        self.tensor, self.sequence = tensor, tensor if sequence else Axis()
         for name, style in plan.styles(model).items() if tensor.size > 1 else ():
             layer = model.get_submodule(name)
             if style.kind == "column":
@@ -170,8 +170,10 @@ def _dropped(x: torch.Tensor, rate: float) -> torch.Tensor:
 
 def _keys_of_rows(scope: _Scope, x: torch.Tensor) -> torch.Tensor | None:
     """Its vectors may belong to all tokens, to those that sequence parallelism left here, or to samples."""
-    tokens, tensor = scope.tokens, scope.masks.tensor
-    for keys in tokens, tokens.tensor_split(tensor.size, 1)[tensor.rank], tokens[:, :1]:
+    tokens, sequence = scope.tokens, scope.masks.sequence
+    own, firsts = tokens.tensor_split(sequence.size, 1)[sequence.rank], tokens[:, :1]
+    # A rank may have a single position, so one vector for each sample is told from that by its dims.
+    for keys in (firsts, tokens, own) if x.ndim == 2 else (tokens, own, firsts):
         if x.shape[:-1] in (keys.shape, (keys.numel(),)):
             return keys.reshape(x.shape[:-1])
     return None

@@ -25,8 +25,7 @@ OPTIONS = {
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
-        # With one expert a token, its weight is always 1, and the router gets only rounding as its gradient.
-        "ffn_config": {"hidden_size": 2048, "moe_top_k": 2},
+        "ffn_config": {"hidden_size": 2048},
     },
 }
 """For the types whose defaults make no model."""

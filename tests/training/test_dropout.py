@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from encoders import tiny as encoders
 from pretrained.tiny import fine_tuning, save_tiny, write_text
 from shardtrain.core.rank import Rank
 from shardtrain.data.places import token_places
@@ -65,6 +66,19 @@ def test_transformers_models(tmp_path, kind, layouts):
     save_tiny(tmp_path, kind)
     job = [*fine_tuning(tmp_path, write_text(tmp_path)), "model.dropout=0.2"]
     assert_same_on_layouts(lambda layout: request_for([*job, *layout.split()]), layouts)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["deberta3", *(pytest.param(k, marks=pytest.mark.families) for k in encoders.KINDS if k != "deberta3")],
+)
+def test_classifiers_whose_rows_are_padded_to_the_longest_of_a_micro_batch(tmp_path, kind):
+    """DeBERTa also drops from a table of relative positions, which belongs to no sample."""
+    auto = "AutoModelForCausalLM" if kind in ("gpt2", "llama") else "AutoModelForMaskedLM"
+    data = encoders.write_csv(tmp_path / "data.csv", encoders.records(40))
+    job = [*encoders.plain_sgd(encoders.save_tiny(tmp_path / "model", kind, auto), data), "model.dropout=0.2"]
+    job += "objective=classification", "data.text_field=text", "data.label_field=label"
+    assert_same_on_layouts(lambda layout: request_for([*job, *layout.split()]), [LAYOUTS[0], "parallel.tp=2"])
 
 
 class Sites(nn.Module):

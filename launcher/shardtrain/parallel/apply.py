@@ -123,7 +123,7 @@ def parallelize(
         with lora.split_like_weights(model, mesh.tensor):
             vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
         if masks:
-            masks.follow_split(model, plan, mesh.tensor)
+            masks.follow_split(model, plan, mesh.tensor, sequence=sequence)
         if fuses_head_on and (layer := _plain_head(model, plan)):
             head = FusedHead(layer, vocabulary, fuses_head_on)
     split_experts(model, mesh.expert)

@@ -124,7 +124,7 @@ def randomized(model: nn.Module) -> nn.Module:
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim > 1 and "norm" not in name:
+        if parameter.ndim > 1 and "norm" not in ".".join(name.split(".")[-2:]):
             values = noise * 0.7 * max(parameter.shape[1:]) ** -0.5
         else:
             values = noise * 0.1 + ("bias" not in name)
