@@ -53,8 +53,10 @@ class _Scope:
     num_sites: int = 0
     num_attended: int = 0
     """Attention may go through the tokens in several calls, as it does with documents. They are one site."""
-    is_split: bool = False
-    """Whether a column layer has run, and its row layer has not."""
+    first_column: int = 0
+    """Between a column layer and its row layer, where this rank's features begin."""
+    by_head: bool = False
+    """Whether those features are this rank's attention heads."""
     calls: Counter[str] = field(default_factory=Counter)
 
     def site(self) -> int:
@@ -70,8 +72,6 @@ class Masks:
     def __init__(self, seed: int, *, in_attention: bool = True) -> None:
         self.seed, self.in_attention = seed, in_attention
         self.tensor = self.sequence = Axis()
-        self.first_columns: dict[int, int] = {}
-        """For each number of features that this rank has of a split activation, where they begin."""
 
     def follow_split(self, model: nn.Module, plan: Plan, tensor: Axis, *, sequence: bool) -> None:
         """Call it once the model is split by tensor."""
@@ -79,12 +79,10 @@ class Masks:
         for name, style in plan.styles(model).items() if tensor.size > 1 else ():
             layer = model.get_submodule(name)
             if style.kind == "column":
-                layer.register_forward_pre_hook(partial(_note_split, False))
-            if style.kind in ("column", "row"):
-                layer.register_forward_hook(partial(_note_split, style.kind == "column"))
+                spans = Layout.of(layer.get_parameter("weight")).spans[int(style.acts_as == "transposed")]
+                layer.register_forward_hook(partial(_note_split, spans[0].start, style.heads is not None))
             if style.kind == "row":
-                spans = Layout.of(layer.get_parameter("weight")).spans[int(style.acts_as != "transposed")]
-                self.first_columns[len(spans[0])] = spans[0].start
+                layer.register_forward_hook(partial(_note_split, 0, False))
 
     def name_blocks(self, model: nn.Module, plan: Plan | None) -> None:
         """Each block numbers its own sites, so that they are the same on whichever stage it runs."""
@@ -134,9 +132,17 @@ def _run_block(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 @uncompiled
-def _note_split(is_split: bool, *_: object) -> None:
+def _note_split(first_column: int, by_head: bool, *_: object) -> None:
     if _scope is not None:
-        _scope.is_split = is_split
+        _scope.first_column, _scope.by_head = first_column, by_head
+
+
+@uncompiled
+def dropped_input(x: torch.Tensor, rate: float, weight: torch.Tensor) -> torch.Tensor:
+    """Dropout on what `weight` [out, in] is about to multiply, whose Layout says which features these are."""
+    if _scope is None:
+        return F.dropout(x, rate)
+    return _dropped_features(_scope, x, rate, Layout.of(weight).spans[1][0].start)
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -149,20 +155,29 @@ def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace
 def _dropped(x: torch.Tensor, rate: float) -> torch.Tensor:
     scope = _scope
     assert scope is not None
-    (height, length), masks = scope.tokens.shape, scope.masks
+    height, length = scope.tokens.shape
     if x.ndim == 2 and any(x is argument for argument in scope.arguments):
         # A table that all samples share, such as DeBERTa's relative positions, has one mask a step.
-        keys, first = ops.scrambled(torch.arange(len(x), device=x.device) + scope.position * len(x)), 0
-    elif (found := _keys_of_rows(scope, x)) is not None:
-        width = x.size(-1)
-        keys, first = found, masks.first_columns.get(width, masks.tensor.rank * width) * scope.is_split
-    elif x.ndim == 4 and x.size(2) <= length:
+        keys = ops.scrambled(torch.arange(len(x), device=x.device) + scope.position * len(x))
+        return _at_next_site(scope, x, keys, 0, rate)
+    if x.ndim == 4 and x.size(2) <= length:
         return _dropped_weights(scope, x, rate)
-    elif x.ndim == 3 and x.shape[1:] == (length, length) and len(x) % height == 0:
+    # Some models merge samples with heads. A single head then has the shape of features, but is split.
+    if x.shape[1:] == (length, length) and len(x) % height == 0 and (len(x) > height or scope.by_head):
         return _dropped_weights(scope, x.unflatten(0, (height, -1)), rate).view(x.shape)
-    else:
+    return _dropped_features(scope, x, rate, scope.first_column)
+
+
+def _dropped_features(scope: _Scope, x: torch.Tensor, rate: float, first_column: int) -> torch.Tensor:
+    if (keys := _keys_of_rows(scope, x)) is None:
         _warn_of_unknown(str(scope.path[0]) if scope.path else "the model", x.ndim)
         return _TORCH_DROPOUT(x, rate)
+    return _at_next_site(scope, x, keys, first_column, rate)
+
+
+def _at_next_site(
+    scope: _Scope, x: torch.Tensor, keys: torch.Tensor, first: int, rate: float
+) -> torch.Tensor:
     mask = ops.Mask(keys, scope.site(), first, rate)
     scope.num_sites += 1
     return ops.dropout(x, mask)
@@ -174,7 +189,7 @@ def _keys_of_rows(scope: _Scope, x: torch.Tensor) -> torch.Tensor | None:
     own, firsts = tokens.tensor_split(sequence.size, 1)[sequence.rank], tokens[:, :1]
     # A rank may have a single position, so one vector for each sample is told from that by its dims.
     for keys in (firsts, tokens, own) if x.ndim == 2 else (tokens, own, firsts):
-        if x.shape[:-1] in (keys.shape, (keys.numel(),)):
+        if x.shape[:-1] in (keys.shape, keys[:, None].shape, (keys.numel(),)):
             return keys.reshape(x.shape[:-1])
     return None
 
@@ -184,7 +199,7 @@ def _dropped_weights(scope: _Scope, weights: torch.Tensor, rate: float) -> torch
     height, num_heads, num_queries, num_keys = weights.shape
     start, stop = scope.num_attended, scope.num_attended + height * num_queries
     queries = scope.tokens.view(-1)[start:stop].view(height, 1, num_queries)
-    first_head = scope.masks.tensor.rank * num_heads * scope.is_split
+    first_head = scope.masks.tensor.rank * num_heads * scope.by_head
     heads = torch.arange(first_head, first_head + num_heads, device=weights.device)[:, None]
     first_columns = -torch.arange(num_keys - num_queries, num_keys, device=weights.device)
     keys = (queries + heads * _HEAD_STRIDE) & _LOW_HALF | first_columns * 2**32

@@ -24,6 +24,7 @@ from shardtrain.core.gradient import Gradient, Product
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.progress import activity
 from shardtrain.core.seeds import derive_seed
+from shardtrain.dropout import dropped_input
 
 A, B = "lora_A", "lora_B"
 # Layers of transformers that have a forward method of their own, but compute what nn.Linear does.
@@ -211,7 +212,7 @@ def split_like_weights(model: nn.Module, axis: Axis) -> Iterator[None]:
 
 def plain_forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
     """For autograd and torch.compile."""
-    dropped = F.dropout(input, layer.lora_dropout) if layer.training and layer.lora_dropout else input
+    dropped = _dropped(layer, input) if layer.training and layer.lora_dropout else input
     low_rank = F.linear(dropped, layer.lora_A) * layer.lora_scale
     return F.linear(input, _matrix(layer), layer.bias) + F.linear(low_rank, layer.lora_B)
 
@@ -221,7 +222,7 @@ def fused_forward(layer: Any, sink: Sink, input: torch.Tensor) -> torch.Tensor:
     """One autograd node, which makes no temporary of the output's size and hands its gradients to `sink`."""
     if layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad):
         return plain_forward(layer, input)
-    dropped = F.dropout(input, layer.lora_dropout) if layer.training and layer.lora_dropout else None
+    dropped = _dropped(layer, input) if layer.training and layer.lora_dropout else None
     return _adapted_linear(input, dropped, layer.lora_A, layer.lora_B, layer, sink)
 
 
@@ -264,6 +265,10 @@ class _AdaptedLinear(torch.autograd.Function):
 
 
 _adapted_linear: Callable[..., torch.Tensor] = _AdaptedLinear.apply
+
+
+def _dropped(layer: Any, input: torch.Tensor) -> torch.Tensor:
+    return dropped_input(input, layer.lora_dropout, layer.lora_A)
 
 
 def _weight(layer: Any) -> torch.Tensor:

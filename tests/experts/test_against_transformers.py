@@ -13,6 +13,7 @@ from shardtrain.cli import export
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import expert_layers
 from shardtrain.models.hf import conversion
+from shardtrain.run import builders
 from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import request_for, train_here
@@ -97,7 +98,7 @@ def test_the_balance_loss_of_the_checkpoint_on_every_axis(common, tmp_path, pack
 
 @pytest.mark.parametrize(
     ("kind", "weight"),
-    [pytest.param(kind, 0.3, marks=pytest.mark.families) for kind in ("qwen3_moe", "olmoe")]
+    [pytest.param(kind, 0.3, marks=pytest.mark.families) for kind in ("qwen2_moe", "qwen3_moe", "olmoe")]
     + [("deepseek_v3", 0)],
 )
 def test_other_families(common, tmp_path, kind, weight):
@@ -137,6 +138,50 @@ def test_the_setting_beats_the_checkpoint_and_one_line_says_so(common, tmp_path,
         assert is_logged == bool(weight) and ("is on, at weight 2." if weight else "is off") in said
     edit_config(tmp_path, output_router_logits=False)
     assert "balance loss is off" in first_step("")[2]
+
+
+class Padded:
+    def __init__(self, side):
+        self.pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.randint(250, [3 + index * 7 % 11], generator=torch.Generator().manual_seed(index))
+
+    def collate_fn(self, samples):
+        inputs = [sample[:-1] for sample in samples]
+        return {
+            "input_ids": self.pad(inputs),
+            "attention_mask": self.pad(list(map(torch.ones_like, inputs))),
+            "targets": self.pad([sample[1:] for sample in samples], padding_value=-100),
+        }
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_padding_of_a_users_dataset_changes_neither_balance_nor_dropout(tmp_path, side):
+    save_tiny(tmp_path, "mixtral", **MIXTRAL, **BALANCED)
+    job = (
+        f"model.pretrained={tmp_path} model.dropout=0.2 data=custom data._target_={__name__}.Padded "
+        f"+data.side={side} objective=causal_lm trainer.batch_size=4 trainer.device=cpu"
+    ).split()
+    alone, padded = (
+        train_here(request_for([*job, f"trainer.micro_batch_size={n}"]), 1)[0][0] for n in (1, 4)
+    )
+    assert padded.grad_norm == pytest.approx(alone.grad_norm, rel=1e-4)
+    assert padded.own_metrics == pytest.approx(alone.own_metrics, rel=1e-5)
+
+
+def test_muon_orthogonalizes_the_experts_matrices_and_not_their_biases(common, tmp_path):
+    save_tiny(tmp_path, "gpt_oss")
+    request = request_for(f"{common} model.pretrained={tmp_path}".replace("=sgd", "=muon").split())
+    model = builders.build_model(request)[0]
+    chosen = {
+        p for g in builders.build_groups(request.config, model) if g["orthogonalize"] for p in g["params"]
+    }
+    experts = model.model.layers[0].mlp.experts
+    assert {name for name, p in experts.named_parameters() if p in chosen} == {"gate_up_proj", "down_proj"}
 
 
 def test_each_rank_reads_only_its_own_experts(common, tmp_path):

@@ -20,6 +20,7 @@ LAYOUTS = {
     "ZeRO-3": "parallel.dp=2 parallel.zero=3",
     "cp=2": "parallel.cp=2",
     "ep=2": "parallel.dp=2 parallel.ep=2",
+    "dropout": "dropout",
 }
 GOAL = 90
 _SPLITS = {"heads": "heads", "row": "MLP", "experts": "experts", "gathered": "gathered"}
@@ -88,7 +89,9 @@ def write_rows(rows, version):
     def counts(verdict):
         return [str(sum(row[column] == verdict for row in rows.values())) for column in range(len(LAYOUTS))]
 
-    verdicts = [v for v in ("exact", "refused", "untested", "wrong") if any(v in r for r in rows.values())]
+    verdicts = [
+        v for v in ("exact", "refused", "differs", "untested", "wrong") if any(v in r for r in rows.values())
+    ]
     lines = [
         f"\n\nOf {len(rows)} causal types in transformers {version}:\n",
         line("", *LAYOUTS),

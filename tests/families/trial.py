@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,14 @@ from shardtrain.training.main import build_trainer
 from support.runs import request_for
 
 SEQ_LEN, BATCH, LR = 12, 4, 1.0
+DROPOUT = "dropout"
+"""In place of a layout, it asks for `compare_dropout`."""
+_DROPOUT_LAYOUTS = (
+    "parallel.dp=2 trainer.micro_batch_size=1",
+    "parallel.tp=2",
+    "parallel.pp=2",
+    "parallel.cp=2",
+)
 
 
 @dataclass
@@ -72,11 +81,11 @@ def _composed(tokens, layout):
     return request_for([*overrides_for("null", tokens), *sizes, *layout.split()], tokens.parent)
 
 
-def request_with(folder, tokens, layout):
+def request_with(folder, tokens, layout, dropout=0.0):
     """Composing a config takes longer than a step, so each layout's is made once and given each model."""
     request = _composed(tokens, layout)
     settings = model_settings(str(folder), hub.read_config(str(folder)))
-    model = TransformersSpec(**settings, pretrained=str(folder), dropout=0.0)
+    model = TransformersSpec(**settings, pretrained=str(folder), dropout=dropout)
     config = replace(request.config, model=model)
     return replace(request, config=config, arrangement=arrange(config, 0))
 
@@ -113,6 +122,27 @@ def compare(folder, tokens, layout, expected):
     return max(results, key=lambda result: result.verdict != "exact")
 
 
+def compare_dropout(folder, tokens):
+    """On every rank. transformers draws other masks, so the layouts are held against each other."""
+
+    def step(layout):
+        with build_trainer(request_with(folder, tokens, layout, 0.2), torch.device("cpu")) as trainer:
+            record = trainer.attempt()[0]
+            return [record.loss, record.grad_norm]
+
+    faults = []
+    for lora in "", "lora.rank=2 lora.dropout=0.2":
+        found = {}
+        for layout in _DROPOUT_LAYOUTS:
+            with suppress(Refusal):
+                found[layout] = step(f"{layout} {lora}")
+        expected = next(iter(found.values()), None)
+        faults += [f"{name} {lora}" for name, one in found.items() if not np.allclose(one, expected, 1e-4, 0)]
+        if not (found or lora):
+            return Result("refused")
+    return Result("differs", f"With dropout, {faults} differ.") if faults else Result("exact")
+
+
 def _kinds_of_split(spec, tp):
     styles = spec.tiny_copy(tp, 1)[1].tensor.values() if tp > 1 else ()
     return frozenset("heads" if style.kind == "row" and style.heads else style.kind for style in styles)
@@ -146,4 +176,7 @@ def try_family(root, kind, layouts, **options):
         return made[0]
     # Each new group keeps threads awake for good, so the meshes of all the trials share theirs.
     with patch.object(dist, "new_group", _shared_group):
-        return [compare(folder, tokens, layout, made[0]) for layout in layouts]
+        return [
+            compare_dropout(folder, tokens) if layout == DROPOUT else compare(folder, tokens, layout, made[0])
+            for layout in layouts
+        ]

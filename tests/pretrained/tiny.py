@@ -36,6 +36,10 @@ _SIZES = {
     "gemma2": _LLAMA | {"head_dim": 6, "sliding_window": 5, "attn_logit_softcapping": 2.0},
     "opt": _LLAMA | {"ffn_dim": 40, "word_embed_proj_dim": 24},
     "bloom": {"hidden_size": 24, "n_layer": 2, "n_head": 4},
+    "xglm": {"d_model": 24, "ffn_dim": 40, "num_layers": 2, "attention_heads": 2},
+    "qwen2_moe": _LLAMA
+    | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "gpt_oss": _LLAMA | {"num_local_experts": 4, "head_dim": 6},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     "bert": _LLAMA,
 }

@@ -43,7 +43,7 @@ def assert_same_on_layouts(request_with, layouts):
     "job",
     [
         f"{BUILT_IN} data.pack=true",
-        f"{LLAMA} model.num_kv_heads=1 model.mlp_width=33 lora.rank=2 lora.dropout=0.3",
+        f"{LLAMA} model.num_kv_heads=1 model.mlp_width=17 lora.rank=2 lora.dropout=0.3",
     ],
     ids=["packed_gpt2", "llama_with_lora"],
 )
@@ -65,6 +65,20 @@ def test_transformers_models(tmp_path, kind, layouts):
     """OPT drops flattened tensors, Gemma 2 has its own attention, and BLOOM merges samples with heads."""
     save_tiny(tmp_path, kind)
     job = [*fine_tuning(tmp_path, write_text(tmp_path)), "model.dropout=0.2"]
+    assert_same_on_layouts(lambda layout: request_for([*job, *layout.split()]), layouts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "layouts"),
+    [
+        ("deepseek_v3", "lora.rank=2 lora.dropout=0.2", ["parallel.tp=2", "parallel.cp=2"]),
+        ("xglm", "", ["parallel.tp=2"]),
+    ],
+)
+def test_tensors_whose_shapes_mislead(tmp_path, kind, lora, layouts):
+    """An input in DeepSeek looks like attention weights, and a lone head in XGLM like features."""
+    save_tiny(tmp_path, kind)
+    job = [*fine_tuning(tmp_path, write_text(tmp_path)), "model.dropout=0.2", *lora.split()]
     assert_same_on_layouts(lambda layout: request_for([*job, *layout.split()]), layouts)
 
 

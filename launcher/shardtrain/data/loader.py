@@ -15,7 +15,7 @@ from shardtrain.core.seeds import derive_seed
 from shardtrain.data.batching import Batching
 from shardtrain.data.mixed_samples import MixedOrder, MixedSamples
 from shardtrain.data.order import EpochOrder
-from shardtrain.data.places import token_places
+from shardtrain.data.places import row_places, token_places
 from shardtrain.data.samples import TextSamples
 from shardtrain.data.user_samples import Draw, UserSamples, UserStream
 from shardtrain.objectives.base import Objective
@@ -191,7 +191,11 @@ class Loader:
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
             return None
         if not isinstance(self.dataset, TextSamples):
-            return token_places(ids.shape, numbers) if len(numbers) <= len(ids) else None
+            return (
+                row_places(ids.shape, numbers, batch.get("attention_mask"))
+                if len(numbers) <= len(ids)
+                else None
+            )
         lengths = list(map(self.dataset.length, indices)) if self.batching.form == "joined" else None
         are_records = list(map(self.dataset.holds_records, indices))
         return token_places(ids.shape, numbers, lengths, batch["document_ids"], are_records)

@@ -34,3 +34,15 @@ def token_places(
     records = np.where(is_real, np.cumsum(begins & is_real) - 1, -1)
     arrays = np.array([*numbers, -1])[owners], offsets, records
     return Places(*(torch.from_numpy(array).view(*shape) for array in arrays))
+
+
+def row_places(shape: Sequence[int], numbers: Sequence[int], attention_mask: object) -> Places:
+    """For a user's samples, which have a row each, and may be padded on either side."""
+    places = token_places(shape, numbers)
+    if not isinstance(attention_mask, torch.Tensor) or attention_mask.shape != shape:
+        return places
+    is_token = attention_mask != 0
+    is_real = is_token & (places.records >= 0)
+    # A row with no token is no record.
+    records = is_real.any(1, keepdim=True).cumsum(0) - 1
+    return Places(places.samples, is_token.cumsum(1) - 1, records.where(is_real, -1))

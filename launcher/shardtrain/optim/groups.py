@@ -39,8 +39,12 @@ def parameter_groups(
     if isinstance(optimizer, type) and issubclass(optimizer, Muon):
         outer = embeddings_and_head(model)
         for param, option in options.items():
-            is_matrix = len(Layout.of(param).shape) == 2 and param not in outer
-            option["orthogonalize"] = is_matrix or (Layout.of(param).is_stack and orthogonalizes_experts)
+            layout = Layout.of(param)
+            if layout.by_expert and orthogonalizes_experts:
+                # With two dims, it is the experts' biases.
+                option["orthogonalize"] = layout.is_stack
+            else:
+                option["orthogonalize"] = len(layout.shape) == 2 and param not in outer
 
     frozen = {}
     for rule in map(_as_rule, rules):

@@ -110,7 +110,7 @@ def _mask(
     if mask_function is causal_mask_function:
         return _Causal(None)
     # transformers forbids the skip wherever it adds a pattern to the window.
-    if allow_is_causal_skip and local_size and not getattr(config, "attention_chunk_size", None):
+    if allow_is_causal_skip and local_size is not None and not getattr(config, "attention_chunk_size", None):
         return _Causal(local_size)
     raise NotImplementedError("Only causal masks and sliding windows can be kept within documents.")
 
