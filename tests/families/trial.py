@@ -27,6 +27,7 @@ SEQ_LEN, BATCH, LR = 12, 4, 1.0
 DROPOUT = "dropout"
 """In place of a layout, it asks for `compare_dropout`."""
 _DROPOUT_LAYOUTS = (
+    "parallel.dp=2",
     "parallel.dp=2 trainer.micro_batch_size=1",
     "parallel.tp=2",
     "parallel.pp=2",
