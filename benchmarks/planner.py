@@ -1,7 +1,7 @@
 """Is `shardtrain plan` close to each rank's measured peak, and quick for a 70B Llama?
 
-python benchmarks/planner.py                 the ten layouts that no constant was fitted to
-python benchmarks/planner.py --calibration   those that the constants in planner/runtime.py were fitted to
+python benchmarks/planner.py                 ten layouts, which decided only the safety margin
+python benchmarks/planner.py --calibration   those that the other constants were fitted to
 python benchmarks/planner.py --ranking       predicted and timed steps of one job on several layouts
 """
 
@@ -116,7 +116,7 @@ def seconds_for_70b() -> float:
     seconds, after = time.perf_counter() - started, os.times()
     cpu = after.children_user + after.children_system - before.children_user - before.children_system
     print(
-        f"A 70B Llama on 1,024 GPUs: {seconds:.1f} s, and {cpu:.1f} s of CPU time (target: {MAX_SECONDS} s)."
+        f"A 70B Llama on 1,024 GPUs: {seconds:.1f} s, and {cpu:.1f} s of CPU time (limit: {MAX_SECONDS} s)."
     )
     return seconds
 

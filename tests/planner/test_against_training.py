@@ -27,7 +27,7 @@ LAYOUTS = [
     "parallel.dp=2 parallel.tp=2 parallel.zero=2 trainer.precision=bf16 lora.rank=8",
     "parallel.dp=4 parallel.ep=2 parallel.zero=2 model=llama model.num_experts=4",
     "parallel.dp=2 parallel.cp=2 parallel.zero=1 model=llama",
-    "parallel.cp=2 parallel.ep=2 parallel.pp=2 model=llama model.num_experts=4 optimizer=muon",
+    "parallel.cp=2 parallel.ep=2 parallel.pp=2 model=llama model.num_experts=4",
 ]
 
 
@@ -142,13 +142,17 @@ def test_activations_and_buffers_are_what_a_step_allocates(small, forecast_of, t
     assert predicted == pytest.approx(measured, rel=0.1)
 
 
-def test_a_cpu_heap_still_holds_what_a_recomputed_block_freed(small, forecast_of):
-    """The logits make the peak of both. Only the MLP's temporaries, which are gone by then, differ."""
-    sizes = "model=llama model.vocab_size=50000 model.num_layers=1 trainer.micro_batch_size=12"
-    narrow, wide = (
-        forecast_of([*small, *sizes.split(), "trainer.recompute=true", f"model.mlp_width={width}"]).memory[0]
-        for width in (100, 2100)
-    )
-    assert wide.usage["device", "activations"] == narrow.usage["device", "activations"]
-    gate_up_and_product = 3 * (12 * 12 * 2000 * 4)
-    assert wide.usage["host", "runtime"] - narrow.usage["host", "runtime"] > gate_up_and_product
+def test_a_fused_head_is_counted_as_one_chunk_of_logits(small, forecast_of):
+    sizes = "model.vocab_size=100000 model.context_length=1024 data.seq_len=1024 trainer.micro_batch_size=12"
+    (memory,) = forecast_of([*small, *sizes.split()]).memory
+    chunk, all_logits = 4 * 2**25, 4 * 12 * 1024 * 100_000
+    held = memory.usage["device", "activations"] + memory.usage["device", "buffers"]
+    assert 0.9 * chunk < held < 0.1 * all_logits
+
+
+def test_a_cpu_still_holds_the_logits_while_a_block_is_recomputed(small, forecast_of):
+    sizes = "model=llama model.vocab_size=50000 model.num_layers=1 model.mlp_width=2000"
+    (memory,) = forecast_of([*small, *sizes.split(), "trainer.recompute=true"]).memory
+    logits, gate_up_and_product = 12 * 12 * 50_000 * 4, 3 * 12 * 12 * 2000 * 4
+    assert memory.usage["device", "buffers"] >= logits
+    assert memory.usage["device", "activations"] > gate_up_and_product

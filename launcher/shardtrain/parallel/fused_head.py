@@ -95,7 +95,8 @@ class FusedHead:
         else:
             compute = partial(self._compute, self._targets, self._transform, torch.is_grad_enabled())
             loss = _Precomputed.apply(compute, input, weight, bias)  # type: ignore[no-untyped-call]
-        return LazyLogits.of(loss, torch.empty(*input.shape[:-1], len(weight), device="meta"))
+        # It has one element, because the planner counts every meta tensor as memory.
+        return LazyLogits.of(loss, torch.empty((), device="meta").expand(*input.shape[:-1], len(weight)))
 
     def _compute(
         self, targets: Targets, transform: ops.LogitTransform, trains: bool, x: torch.Tensor

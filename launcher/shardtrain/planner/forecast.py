@@ -155,6 +155,7 @@ class Forecast:
                 buckets,
                 self.footprints,
                 self.num_micro_batches,
+                self.footprints[-1].by_size.get("large", Footprint()).peak if on_cpu else 0,
             )
             lasting = step.lasting()
             moments = [(name, lasting + usage) for name, usage in step.moments()]

@@ -30,6 +30,8 @@ class Step:
     buckets: Sequence[BucketSize]
     footprints: Sequence[Footprint]
     num_micro_batches: int
+    pooled: int = 0
+    """The head's logits on a CPU. Their memory stays in the scratch pool, which buckets also draw on."""
 
     def lasting(self) -> Usage:
         usage = Usage({("device", "weights"): self.model.buffer_bytes})
@@ -65,8 +67,10 @@ class Step:
     def heap_bytes(self) -> tuple[int, int]:
         """The activations in a CPU rank's heap: the most there ever are, and those at the rank's peak."""
         small, large = (
-            replace(self, footprints=[f.by_size.get(size, Footprint()) for f in self.footprints])._backward
-            for size in ("small", "large")
+            replace(
+                self, footprints=[f.by_size.get(size, Footprint()) for f in self.footprints], pooled=pooled
+            )._backward
+            for size, pooled in (("small", 0), ("large", self.pooled))
         )
         return small[0], sum(self._backward) - sum(large)
 
@@ -120,6 +124,7 @@ class Step:
         for place, number in reversed(list(enumerate(stage))):
             during = kept[place] + footprints[place].peak + owed[-1] - owed[place + 1]
             after, weights, next_weights = kept[place], gathered(number), gathered(number - 1)
+            idle_logits = self.pooled if number + 1 < stage.stop == len(self.footprints) else 0
             if self.model.runs_whole:
                 during = after = footprints[-1].peak * (place + 1) // len(stage)
             if self._defers:
@@ -129,7 +134,7 @@ class Step:
             for batch in dict.fromkeys(batches[index] for index in reversed(used[number])):
                 members = [index for index in used[number] if batches[index] == batch]
                 filling |= {index: buckets[index].gradients.filling for index in members}
-                yield during, weights + sum(filling.values()) + under_way
+                yield during, max(weights + sum(filling.values()) + under_way, idle_logits)
                 activations, held = (during, weights) if by_arrival else (after, next_weights)
                 for index in (index for index in members if reduces and first_use[index] == number):
                     if batch != latest_batch and not (carries and batch == batches[0]):

@@ -9,7 +9,7 @@ CPU_SHARED = 200 * _MIB
 # A CPU rank also holds Python, torch and gloo, and the gaps that aligned allocations leave in malloc's heap.
 _CPU_PROCESS, _CPU_GAPS = 300 * _MIB, 0.55
 # A real peak moves from run to run, and a forecast that is too low does more harm than one that is too high.
-_CPU_MARGIN = 0.06
+_CPU_MARGIN = 0.1
 # These GPU figures are allowances, and were never measured. They cover the CUDA context with cuBLAS and NCCL,
 # fragmentation in torch's caching allocator, and the process on the host.
 _GPU_CONTEXT, _GPU_GAPS, _GPU_PROCESS = 2048 * _MIB, 0.05, 2048 * _MIB

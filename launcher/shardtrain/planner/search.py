@@ -16,8 +16,8 @@ from shardtrain.planner.forecast import Forecast, Forecaster
 Choices = Mapping[str, Any]
 """Values by config key."""
 
-# With fewer for each context rank, gathering the keys takes longer than attending to them.
-_FEWEST_POSITIONS = 2048
+# With fewer for each context rank, the keys' gather costs more than the activations that it saves are worth.
+_FEWEST_POSITIONS = 4096
 _ALWAYS_SHOWN = ("parallel.dp", "parallel.tp", "parallel.pp", "trainer.micro_batch_size")
 
 
