@@ -139,14 +139,14 @@ def _check_data_ranks(config: Config, dp: int) -> None:
     if ranks % parallel.ep:
         raise Refusal(
             f"parallel.ep={parallel.ep} takes its ranks from {named}, and must divide that. "
-            f"Try parallel.dp={math.lcm(parallel.ep, parallel.cp) // parallel.cp}, or a smaller parallel.ep."
+            f"Try parallel.dp={parallel.smallest_dp}, or a smaller parallel.ep."
         )
 
 
 def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -> int:
     parallel, available = config.parallel, given_ranks or num_gpus
     dp, cp, tp, pp, others = parallel.dp, parallel.cp, parallel.tp, parallel.pp, parallel.ranks_per_sample
-    fewest = math.lcm(parallel.ep, cp) // cp
+    fewest = parallel.smallest_dp
     if available is None:
         return dp if isinstance(dp, int) else fewest
     ranks = dp if isinstance(dp, int) else max(available // others, 1)

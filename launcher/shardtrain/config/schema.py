@@ -44,6 +44,11 @@ class Parallel:
         return self.cp * self.tp * self.pp
 
     @property
+    def smallest_dp(self) -> int:
+        """The least dp for which ep divides dp × cp."""
+        return math.lcm(self.ep, self.cp) // self.cp
+
+    @property
     def bucket_limit(self) -> int | None:
         return self.bucket_size if isinstance(self.bucket_size, int) else None
 

@@ -153,10 +153,10 @@ class Loader:
         ]:
             own = [lengths[place] for place in group] or [1]
             length = -(-(sum(own) if self.batching.form == "joined" else max(own)) // multiple) * multiple
-            places = [numbers[place] for place in group]
-            start = places[0] if group else numbers.stop
+            in_stream = [numbers[place] for place in group]
+            start = in_stream[0] if group else numbers.stop
             batch.append(
-                self._micro_batch([indices[place] for place in group], places, start, stream, length)
+                self._micro_batch([indices[place] for place in group], in_stream, start, stream, length)
             )
         return batch
 
