@@ -30,10 +30,21 @@ def test_text_stays_text(capsys):
     assert capsys.readouterr().err == r"error: [red]:smile: \x1b[2J\r \udcff " + "x" * 300 + "\n"
 
 
-def test_a_log_that_cannot_be_written_ends_nothing(tmp_path, capsys):
-    with logging_to(tmp_path, visible=True):
+@pytest.mark.parametrize("name", [".", "/dev/full"], ids=["a folder", "a full disk"])
+def test_a_log_that_cannot_be_written_ends_nothing(tmp_path, capsys, name):
+    with logging_to(tmp_path / name, visible=True):
         logger.info("shown")
     assert capsys.readouterr().err == "shown\n"
+
+
+def test_a_log_follows_its_file_and_is_not_made_again(tmp_path):
+    with logging_to(tmp_path / "log", visible=False):
+        (tmp_path / "log").rename(tmp_path / "moved")
+        logger.info("followed")
+        assert (tmp_path / "moved").read_text().endswith(" INFO followed\n")
+        (tmp_path / "moved").unlink()
+        logger.info("lost")
+    assert not list(tmp_path.iterdir())
 
 
 def test_redirected_progress_is_plain_lines(capsys, monkeypatch):

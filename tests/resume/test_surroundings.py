@@ -49,7 +49,7 @@ def test_a_run_that_is_moved_stops_and_goes_on_from_its_new_place(command, meddl
     output = meddle(f"os.rename('run', 'moved'); {then}", 1)
     assert f"was moved to {Path('moved').absolute()}" in output
     assert "Done" not in output
-    assert not [path for path in Path().glob("run/**/*") if path.name != "shardtrain.log"]
+    assert not list(Path().glob("run/**/*"))
     assert Path("run").exists() == (then != "pass")
     assert summary("moved")["status"] == "failed"
     command.last_line_of(output)

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from rich.text import Text
 
@@ -27,16 +28,18 @@ PLAIN_PROGRESS_SECONDS = 10.0
 class _LogFile(logging.Handler):
     """Appends each record in one write, so that the lines of several ranks do not mix."""
 
-    def __init__(self, path: Path, rank: int | None) -> None:
+    def __init__(self, file: BinaryIO, rank: int | None) -> None:
         super().__init__()
-        self._path = path.absolute()
+        self._file = file
         source = "launcher" if rank is None else f"rank {rank}"
         self.setFormatter(logging.Formatter(f"%(asctime)s [{source}] %(levelname)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
+        line = f"{text.inert(self.format(record))}\n".encode()
         # A full disk is reported by whatever cannot be saved, not by a traceback for each lost line.
-        with suppress(OSError), self._path.open("ab", buffering=0) as file:
-            file.write(f"{text.inert(self.format(record))}\n".encode())
+        # ValueError means that the file was closed while another thread was logging.
+        with suppress(OSError, ValueError):
+            self._file.write(line)
 
 
 class _Terminal(logging.Handler):
@@ -48,20 +51,24 @@ class _Terminal(logging.Handler):
 @contextmanager
 def logging_to(log_file: Path | None, *, visible: bool, rank: int | None = None) -> Iterator[None]:
     """Logs everything to `log_file`, and shows all but debug lines if `visible`. The innermost call wins."""
-    handlers: list[logging.Handler] = [logging.NullHandler()]
-    if log_file is not None:
-        handlers.append(_LogFile(Path(log_file), rank))
-    if visible:
-        handlers.append(_Terminal(logging.INFO))
-    before = logger.handlers, logger.propagate, logger.level, warnings.showwarning
-    logger.handlers, logger.propagate, warnings.showwarning = handlers, False, _log_warning
-    logger.setLevel(logging.DEBUG)
-    try:
-        with progress.shown_by(lambda description, total: _Activity(description, total).shown(visible)):
-            yield
-    finally:
-        logger.handlers, logger.propagate, level, warnings.showwarning = before
-        logger.setLevel(level)
+    with ExitStack() as stack:
+        handlers: list[logging.Handler] = [logging.NullHandler()]
+        if log_file is not None:
+            # Opened once, so that the log goes with a folder that is moved, and does not reappear in one
+            # that is being deleted.
+            with suppress(OSError):
+                handlers.append(_LogFile(stack.enter_context(open(log_file, "ab", buffering=0)), rank))
+        if visible:
+            handlers.append(_Terminal(logging.INFO))
+        before = logger.handlers, logger.propagate, logger.level, warnings.showwarning
+        logger.handlers, logger.propagate, warnings.showwarning = handlers, False, _log_warning
+        logger.setLevel(logging.DEBUG)
+        try:
+            with progress.shown_by(lambda description, total: _Activity(description, total).shown(visible)):
+                yield
+        finally:
+            logger.handlers, logger.propagate, level, warnings.showwarning = before
+            logger.setLevel(level)
 
 
 def print_error(message: str) -> None:
