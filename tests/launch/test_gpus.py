@@ -81,7 +81,7 @@ def test_an_old_gpu_is_refused_before_any_rank_starts(driver, monkeypatch, tmp_p
     monkeypatch.setattr(client, "warm_up", lambda: None)
     with pytest.raises(Refusal, match=r"Card 2 \(sm_70\) is too old.*older CUDA"):
         run(Job("launch.targets:describe", None, 2, "cuda", tmp_path / "log"))
-    assert not (tmp_path / "log").exists()
+    assert not (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize(
