@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,16 @@ def test_a_storage_can_take_other_memory():
     view = x[1:]
     x.untyped_storage()._swap_data_ptr_(other.untyped_storage())
     assert view == 1
+
+
+@relies_on("_swap_tensor_impl")
+def test_a_parameter_can_leave_the_meta_device_as_itself():
+    """`torch.utils.swap_tensors` refuses a tensor with a weak reference, as each weight of an RNN has."""
+    parameter = nn.Parameter(torch.empty(2, device="meta"))
+    parameter.note, reference = "kept", weakref.ref(parameter)
+    torch._C._swap_tensor_impl(parameter, nn.Parameter(torch.ones(2)))
+    parameter.sum().backward()
+    assert reference() is parameter and parameter.note == "kept" and parameter.grad.tolist() == [1, 1]
 
 
 @relies_on("_scoped_library")

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
+from shardtrain import Plan
+
 
 class Readings(torch.utils.data.Dataset):
     def __len__(self):
@@ -31,3 +33,27 @@ class Classifier(nn.Module):
         return SimpleNamespace(
             loss=nn.functional.cross_entropy(self.layers(x).float() * self.temperature, label)
         )
+
+
+class Reader(nn.GRU):
+    def forward(self, sensors):
+        return super().forward(sensors["near"][..., None])[0]
+
+
+class Judge(nn.LSTM):
+    def forward(self, x, label):
+        return nn.functional.cross_entropy(super().forward(x)[0][:, -1], label)
+
+
+class Recurrent(nn.Module):
+    """torch's recurrent layers hold weak references to their weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.reader, self.judge = Reader(1, 4, batch_first=True), Judge(4, 2, batch_first=True)
+
+    def forward(self, sensors, label):
+        return self.judge(self.reader(sensors), label)
+
+    def plan(self):
+        return Plan(["reader", "judge"], {})

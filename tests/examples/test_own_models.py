@@ -99,6 +99,13 @@ def own_models(monkeypatch):
     return own_models
 
 
+def test_recurrent_layers_in_a_pipeline_and_under_zero_3(own_models):
+    recurrent = ["model=custom", "model._target_=own_models.Recurrent", *CLASSIFIER[3:]]
+    layouts = "parallel.pp=2", "parallel.dp=2 parallel.zero=3"
+    requests = [request_in(HERE, [*recurrent, *layout.split()]) for layout in layouts]
+    assert_layouts_match(2, requests, plain_curve(own_models.Recurrent, own_models.Readings())[1])
+
+
 def test_a_model_with_no_plan_gets_zero_fp16_and_offload(own_models):
     layouts = [
         "parallel.zero=0",

@@ -56,9 +56,7 @@ def rebind(parameter: nn.Parameter, data: torch.Tensor) -> None:
         parameter.data = data
         return
     # `.data` has its own version counter, so writes to the bucket do not count as edits of the parameter.
-    replacement = nn.Parameter(data.data, parameter.requires_grad)
-    replacement.__dict__.update(parameter.__dict__)
-    torch.utils.swap_tensors(parameter, replacement)
+    torch._C._swap_tensor_impl(parameter, nn.Parameter(data.data, parameter.requires_grad))
 
 
 def parameters_on_meta() -> RemovableHandle:
