@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from encoders.tiny import VOCABULARY, plain_sgd, records, save_tiny, write_csv
+from shardtrain.config.advice import warnings_for
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.data.labelled import prepare_labelled
@@ -105,6 +106,13 @@ def test_rows_are_as_long_as_the_longest_text(common):
     loader = build_loaders(request, None, builders.build_objective(request.config, "."), Axis())[0]
     masks = [micro.entries["attention_mask"] for micro in loader.batch(0)]
     assert all(mask[:, -1].any() for mask in masks) and len({mask.size(1) for mask in masks}) > 1
+
+
+def test_masking_token_files_uses_the_tokenizer(common, tmp_path):
+    np.save(tmp_path / "tokens.npy", np.arange(500, dtype=np.uint16) % len(VOCABULARY))
+    request = request_for([*common, "objective=masked_lm", f"data.path={tmp_path / 'tokens.npy'}"])
+    (warning,) = warnings_for(request.config, request.arrangement, ["data.tokenizer", "data.encoding"])
+    assert warning.startswith("data.encoding has no effect")
 
 
 def test_the_shares_of_masked_tokens(common):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from shardtrain.config.arrangement import Arrangement
 from shardtrain.config.schema import Config
 from shardtrain.data.settings import TextSettings, unused_keys
+from shardtrain.objectives.settings import MASKED_LM
 from shardtrain.optim.settings import ScheduleSettings
 
 
@@ -51,6 +52,9 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
     idle = {key: reason for applies, reason, keys in cases if applies for key in keys}
     if isinstance(data, TextSettings):
         idle |= {f"data.{key}": reason for key, reason in unused_keys(data).items()}
+        if config.objective._target_ == MASKED_LM:
+            # It gives the mask token, also for data that is already tokenized.
+            idle.pop("data.tokenizer", None)
     elif data.val_dataset is not None:
         idle["data.val_fraction"] = "data.val_dataset gives the validation data"
     return idle

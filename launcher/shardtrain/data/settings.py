@@ -365,6 +365,11 @@ def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
         )
     key = "prompt_field" if settings.messages_field is None else "messages_field"
     key = key if settings.label_field is None else "label_field"
+    if getattr(settings, key) is not None and settings.path is None and settings.dataset is None:
+        raise Refusal(
+            f"data.path is not set, and the default corpus has no field for data.{key}. "
+            "Name your records, as in data.path=train.jsonl."
+        )
     if getattr(settings, key) is not None and (plain := example.get("text") or example.get("tokens")):
         raise Refusal(
             f"data.{key} is set, but {plain} has no fields. "
