@@ -40,7 +40,8 @@ def main(folder, jobs):
             with together():
                 if "lacks" in options:
                     raise Refusal(f"{options['lacks']} does not exist.")
-            result = run(Job(target, device=device, log_file=Path(folder, "log"), **options))
+            log_file = Path(folder, options.pop("log", "log"))
+            result = run(Job(target, device=device, log_file=log_file, **options))
         except ShardtrainError as error:
             result, status = str(error), error.exit_status
             if given.rank == 0:

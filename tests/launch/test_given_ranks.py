@@ -51,6 +51,12 @@ def test_a_sweep_under_srun_outlives_a_failed_job(tmp_path):
         assert {address for rank in ranks for address in rank["listening"]} == {"0100007F"}
 
 
+def test_a_host_that_lacks_the_runs_folder_still_keeps_its_log(tmp_path):
+    jobs = ([{"target": "fail", "payload": {"fault": "bug"}, "log": f"host{n}/log"}] for n in (0, 1))
+    srun(tmp_path, *jobs)
+    assert "KeyError" in (tmp_path / "host1" / "log").read_text()
+
+
 def test_ranks_that_differ_are_refused(tmp_path):
     ours, theirs = (
         [{"target": "describe", "fingerprint": {"seed": "1", "the data": d}}] for d in ("a1", "b2")

@@ -27,5 +27,7 @@ def run(job: Job) -> Any:
             return client.run(job)
     from shardtrain.launch.external import rank
 
+    # Rank 0 made the folder, but this host may not see it.
+    job.log_file.parent.mkdir(parents=True, exist_ok=True)
     with logging_to(job.log_file, visible=given.rank == 0, rank=given.rank):
         return rank.run(job, given)

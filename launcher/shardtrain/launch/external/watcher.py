@@ -49,7 +49,6 @@ class Watcher:
     def watching(self) -> Iterator[Self]:
         self._channel.round += 1
         with ExitStack() as stack:
-            self._job.log_file.parent.mkdir(parents=True, exist_ok=True)
             self._log = stack.enter_context(self._job.log_file.open("ab", buffering=0))
             # Python's handlers wait for the main thread, which may be in C. This socket is told at once.
             self._signals, alarm = map(stack.enter_context, socket.socketpair())
