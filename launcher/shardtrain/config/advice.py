@@ -53,7 +53,7 @@ def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
     if isinstance(data, TextSettings):
         idle |= {f"data.{key}": reason for key, reason in unused_keys(data).items()}
         if config.objective._target_ == MASKED_LM:
-            # It gives the mask token, also for data that is already tokenized.
+            # This objective takes its mask token from the tokenizer, even when the data is token files.
             idle.pop("data.tokenizer", None)
     elif data.val_dataset is not None:
         idle["data.val_fraction"] = "data.val_dataset gives the validation data"

@@ -355,7 +355,8 @@ def _check_fields(settings: TextSettings) -> None:
 
 def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
     example = {format: named(file) for format, file in formats.items()}
-    if settings.path is None and settings.dataset is None:
+    is_default = settings.path is None and settings.dataset is None
+    if is_default:
         example["text"] = "the default corpus"
     if "tokens" in example and len(example) > 1:
         other = next(name for format, name in example.items() if format != "tokens")
@@ -365,12 +366,12 @@ def _check_formats(settings: TextSettings, formats: dict[Format, Path]) -> None:
         )
     key = "prompt_field" if settings.messages_field is None else "messages_field"
     key = key if settings.label_field is None else "label_field"
-    if getattr(settings, key) is not None and settings.path is None and settings.dataset is None:
-        raise Refusal(
-            f"data.path is not set, and the default corpus has no field for data.{key}. "
-            "Name your records, as in data.path=train.jsonl."
-        )
     if getattr(settings, key) is not None and (plain := example.get("text") or example.get("tokens")):
+        if is_default:
+            raise Refusal(
+                f"data.path is not set, and the default corpus has no field for data.{key}. "
+                "Name your records, as in data.path=train.jsonl."
+            )
         raise Refusal(
             f"data.{key} is set, but {plain} has no fields. "
             "Name only files of records in data.path, set data.format if their suffix misleads, "
