@@ -36,7 +36,7 @@ def test_resume_and_export_do_without_the_original(tmp_path, monkeypatch, kind, 
     shutil.rmtree(original)
     assert resume.main([str(run), "trainer.steps=3"]) == 0
     text.unlink()
-    monkeypatch.setattr("shardtrain.models.hf.original.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("shardtrain.models.hf.files.original.SHARD_BYTES", 30_000)
     model = exported(run, tmp_path / "out")
     assert (tmp_path / "out/model.safetensors.index.json").exists()
     torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=0)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from shardtrain.data.batching import Batching
+from shardtrain.data.sample.batching import Batching
 
 
 @pytest.mark.parametrize("form", ["joined", "trimmed"])

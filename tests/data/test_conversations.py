@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from data.chats import PLAIN, WITH_TOOLS, chat, chat_ml, write_lines, write_tokenizer
 from shardtrain.core.errors import Refusal
-from shardtrain.data import chat_template
 from shardtrain.data.arrays import Joined
 from shardtrain.data.corpus import load_tokenizer
+from shardtrain.data.text import chat_template
 
 TWO_TURNS = chat("one?", "yes", "two?", "no")
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1, "y": 2.5}}}

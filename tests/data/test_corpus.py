@@ -14,8 +14,9 @@ import pytest
 
 from shardtrain.core import progress
 from shardtrain.core.errors import Refusal
-from shardtrain.data import arrays, cache, tokenizing
+from shardtrain.data import arrays, cache
 from shardtrain.data.files import standard_library
+from shardtrain.data.store import tokenizing
 
 
 @pytest.fixture

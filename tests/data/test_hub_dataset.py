@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data import hub_dataset
+from shardtrain.data.read import hub_dataset
 
 CARD = """---
 configs:

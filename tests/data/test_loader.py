@@ -12,9 +12,9 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.corpus import load_tokenizer, prepare
-from shardtrain.data.loader import Loader
-from shardtrain.data.order import Permutation
-from shardtrain.data.samples import TextSamples, text_datasets
+from shardtrain.data.sample.loader import Loader
+from shardtrain.data.sample.order import Permutation
+from shardtrain.data.sample.samples import TextSamples, text_datasets
 from shardtrain.data.settings import TextSettings
 from shardtrain.objectives.built_in import CausalLM, ModelLoss
 

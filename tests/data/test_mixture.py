@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from shardtrain.cli import prepare
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
-from shardtrain.data import token_cache
-from shardtrain.data.interleaving import Interleaving
-from shardtrain.data.loader import Loader
-from shardtrain.data.mixed_samples import mixed_datasets
 from shardtrain.data.mixture import prepare_mixture
+from shardtrain.data.sample.interleaving import Interleaving
+from shardtrain.data.sample.loader import Loader
+from shardtrain.data.sample.mixed_samples import mixed_datasets
 from shardtrain.data.settings import SourceSettings, TextSettings
+from shardtrain.data.store import token_cache
 from shardtrain.objectives.base import Objective
 from shardtrain.training.main import build_trainer
 from shardtrain.training.summary import run_header

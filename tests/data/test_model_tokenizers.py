@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import load_tokenizer, prepare
 from shardtrain.data.settings import TextSettings
-from shardtrain.data.tokenizer_export import export_tokenizer
+from shardtrain.data.text.tokenizer_export import export_tokenizer
 
 TEXT = "the cat's 12345 <tool> cafe\u0301<pad>, the end"
 

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data import csv_records, decoding, fields, json_records
+from shardtrain.data.read import csv_records, decoding, fields, json_records
 
 if sys.version_info >= (3, 14):
     from compression import zstd

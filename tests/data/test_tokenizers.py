@@ -9,8 +9,9 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data import documents, vocabularies
 from shardtrain.data.corpus import load_tokenizer
+from shardtrain.data.read import documents
+from shardtrain.data.text import vocabularies
 
 END = "<|endoftext|>"
 

@@ -16,9 +16,9 @@ from torch.utils.data import IterableDataset
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.data.loader import Loader
-from shardtrain.data.user_samples import UserSamples, UserStream, loading_ahead
-from shardtrain.data.workers import Workers
+from shardtrain.data.sample.loader import Loader
+from shardtrain.data.sample.user_samples import UserSamples, UserStream, loading_ahead
+from shardtrain.data.sample.workers import Workers
 from shardtrain.objectives.built_in import ModelLoss
 from shardtrain.report.reporter import Reporter
 from shardtrain.training.main import build_trainer

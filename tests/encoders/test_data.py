@@ -12,8 +12,8 @@ from shardtrain.config.advice import warnings_for
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.data.labelled import prepare_labelled
-from shardtrain.data.labelled_samples import labelled_datasets
 from shardtrain.data.labels import Classifier
+from shardtrain.data.sample.labelled_samples import labelled_datasets
 from shardtrain.data.settings import TextSettings
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders

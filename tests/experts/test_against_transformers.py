@@ -12,7 +12,7 @@ from pretrained.tiny import edit_config, load, run_in, save_tiny
 from shardtrain.cli import export
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import expert_layers
-from shardtrain.models.hf import conversion
+from shardtrain.models.hf.weights import conversion
 from shardtrain.run import builders
 from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks

@@ -14,7 +14,7 @@ from families.tiny_models import save_tiny
 from families.trial import one_step, overrides_for, request_with, try_family, write_tokens
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
-from shardtrain.models.hf import conversion
+from shardtrain.models.hf.weights import conversion
 from shardtrain.planner.subject import planner_for
 from shardtrain.report.console import logging_to
 from shardtrain.run.builders import build_model

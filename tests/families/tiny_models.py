@@ -8,8 +8,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardtrain.core.parameters import parameters_on_meta
-from shardtrain.models.hf import shrinking
-from shardtrain.models.hf.tiny_copy import randomized
+from shardtrain.models.hf.probe import shrinking
+from shardtrain.models.hf.probe.tiny_copy import randomized
 
 CAUSAL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _HEADS = re.compile(r".*(_heads|n_head)")

@@ -17,8 +17,8 @@ import transformers
 from families.tiny_models import save_tiny
 from shardtrain.config.arrangement import arrange
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf import hub
-from shardtrain.models.hf.architectures import model_settings
+from shardtrain.models.hf.files import hub
+from shardtrain.models.hf.files.architectures import model_settings
 from shardtrain.models.specs.transformers import TransformersSpec
 from shardtrain.training.main import build_trainer
 from support.runs import request_for

@@ -6,7 +6,7 @@ import transformers
 
 from shardtrain.core.documents import Documents
 from shardtrain.models.document_attention import attend_within
-from shardtrain.models.hf.isolation import isolate, keeps_apart
+from shardtrain.models.hf.probe.isolation import isolate, keeps_apart
 
 POSITIONS = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ((7, 1, 4), (3, 9))])
 SIZES = {

@@ -12,7 +12,7 @@ from pretrained.tiny import CONTEXT, edit_config, fine_tuning, save_tiny, write_
 from shardtrain.cli import verify
 from shardtrain.config import compose
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf.architectures import TRANSFORMERS_TARGET
+from shardtrain.models.hf.files.architectures import TRANSFORMERS_TARGET
 from shardtrain.report.console import logging_to
 from shardtrain.verify import shrink
 from support.runs import plain_model, request_for

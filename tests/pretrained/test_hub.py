@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from pretrained.tiny import save_tiny
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf import hub
+from shardtrain.models.hf.files import hub
 
 
 def described(path):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from pretrained.tiny import fine_tuning, plain_sgd, save_tiny, write_text
 from shardtrain.core.layout import Layout
-from shardtrain.models.hf import importing
+from shardtrain.models.hf.weights import importing
 from shardtrain.run.builders import build_model
 from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from pretrained.tiny import CONTEXT, fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
 from shardtrain.cli import export, resume
 from shardtrain.core.errors import Refusal
-from shardtrain.data.vocabularies import bytes_tokenizer
+from shardtrain.data.text.vocabularies import bytes_tokenizer
 from shardtrain.training.main import build_trainer
 from support.runs import request_for, write_tokens
 

@@ -7,7 +7,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from families.tiny_models import CAUSAL_TYPES, save_tiny
 from shardtrain.models.hf.model import build
-from shardtrain.models.hf.stored_names import transformers_origins
+from shardtrain.models.hf.weights.stored_names import transformers_origins
 
 
 @pytest.mark.layouts

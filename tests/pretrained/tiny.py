@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from shardtrain import train
-from shardtrain.data.vocabularies import bytes_tokenizer
+from shardtrain.data.text.vocabularies import bytes_tokenizer
 from support.runs import SEQ_LEN
 
 CONTEXT, END = 48, 255

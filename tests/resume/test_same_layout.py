@@ -59,7 +59,7 @@ def test_a_moved_run_needs_neither_its_folder_nor_the_cache(command, tmp_path, m
     moved = Path("run").rename(tmp_path / "far" / "it's moved")
     monkeypatch.chdir(moved / "checkpoints")
     monkeypatch.setenv("SHARDTRAIN_CACHE", str(tmp_path / "empty cache"))
-    monkeypatch.setattr("shardtrain.data.vocabularies.bpe_tokenizer", None)
+    monkeypatch.setattr("shardtrain.data.text.vocabularies.bpe_tokenizer", None)
     command("resume .. trainer.steps=6")
     assert_identical(moved, tmp_path / "unbroken")
     assert not (tmp_path / "run").exists()

@@ -8,7 +8,7 @@ from torch import nn
 from encoders import tiny as encoders
 from pretrained.tiny import fine_tuning, save_tiny, write_text
 from shardtrain.core.rank import Rank
-from shardtrain.data.places import token_places
+from shardtrain.data.sample.places import token_places
 from shardtrain.dropout import Masks
 from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES

@@ -11,11 +11,11 @@ from itertools import islice, takewhile
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
-from shardtrain.data.assistant_turns import TurnFinder
-from shardtrain.data.chat_template import with_chat_template
-from shardtrain.data.conversations import Conversation
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
+from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.settings import TextSettings, apply_template
+from shardtrain.data.text.assistant_turns import TurnFinder
+from shardtrain.data.text.chat_template import with_chat_template
 from shardtrain.report import screen, text
 
 log = logging.getLogger(__name__)

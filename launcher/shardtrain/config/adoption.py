@@ -10,8 +10,8 @@ from typing import Any
 from shardtrain.checkpoint.folders import committed
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf import hub, peft_format
-from shardtrain.models.hf.architectures import has_only_settings, model_settings
+from shardtrain.models.hf.files import hub, peft_format
+from shardtrain.models.hf.files.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS, WITH_HEAD
 from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.objectives.settings import head_for, settle_objective

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, nearest
-from shardtrain.data.batching import MICRO_BATCHES_PER_STAGE
+from shardtrain.data.sample.batching import MICRO_BATCHES_PER_STAGE
 from shardtrain.objectives.settings import MODEL_LOSS
 
 # Enough work to fill the device, and little enough that activations stay a small part of memory.

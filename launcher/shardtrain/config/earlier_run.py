@@ -15,7 +15,7 @@ from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
-from shardtrain.models.hf.positions import POSITION_KEYS, has_rotary_settings, set_positions
+from shardtrain.models.hf.files.positions import POSITION_KEYS, has_rotary_settings, set_positions
 from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.models.specs.built_in import LlamaSpec

@@ -10,14 +10,14 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.arrays import Split
 from shardtrain.data.cache import Facts, digest_of
 from shardtrain.data.files import named
-from shardtrain.data.hub_dataset import as_files
-from shardtrain.data.run_tokenizer import run_tokenizer, too_many_tokens
+from shardtrain.data.read.hub_dataset import as_files
+from shardtrain.data.read.source import Source, find_sources
+from shardtrain.data.read.token_files import open_token_files
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, check
-from shardtrain.data.source import Source, find_sources
-from shardtrain.data.token_cache import tokenized
-from shardtrain.data.token_files import open_token_files
-from shardtrain.data.tokenizer import Tokenizer
-from shardtrain.data.tokenizer_files import load_tokenizer
+from shardtrain.data.store.token_cache import tokenized
+from shardtrain.data.text.run_tokenizer import run_tokenizer, too_many_tokens
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.data.text.tokenizer_files import load_tokenizer
 
 __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
 

@@ -12,7 +12,10 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.arrays import ArrayFile, Joined, Split
 from shardtrain.data.cache import Facts, cached, digest_of
 from shardtrain.data.corpus import Corpus, open_sources
-from shardtrain.data.labelled_cache import (
+from shardtrain.data.labels import Classes, Classifier, Integers, choose_classes, held_out, listed, targets_of
+from shardtrain.data.read.source import Source
+from shardtrain.data.settings import TextSettings, check
+from shardtrain.data.store.labelled_cache import (
     DTYPES,
     STARTS,
     TOKENS,
@@ -21,11 +24,8 @@ from shardtrain.data.labelled_cache import (
     is_sound,
     tokenized_records,
 )
-from shardtrain.data.labels import Classes, Classifier, Integers, choose_classes, held_out, listed, targets_of
-from shardtrain.data.run_tokenizer import run_tokenizer, too_many_tokens
-from shardtrain.data.settings import TextSettings, check
-from shardtrain.data.source import Source
-from shardtrain.data.tokenizer import Tokenizer
+from shardtrain.data.text.run_tokenizer import run_tokenizer, too_many_tokens
+from shardtrain.data.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

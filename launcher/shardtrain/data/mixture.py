@@ -9,9 +9,9 @@ from pathlib import Path
 from shardtrain.core.errors import Refusal
 from shardtrain.data.cache import digest_of
 from shardtrain.data.corpus import Corpus, corpus_of, open_sources
-from shardtrain.data.run_tokenizer import run_tokenizer
 from shardtrain.data.settings import TextSettings, check, within_source
-from shardtrain.data.tokenizer import Tokenizer
+from shardtrain.data.text.run_tokenizer import run_tokenizer
+from shardtrain.data.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

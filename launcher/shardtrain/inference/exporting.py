@@ -13,16 +13,16 @@ from safetensors.torch import save_file
 from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
-from shardtrain.data.tokenizer import Tokenizer
-from shardtrain.data.tokenizer_export import export_tokenizer, stop_at
-from shardtrain.data.tokenizer_files import TOKENIZER_FILES
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.data.text.tokenizer_export import export_tokenizer, stop_at
+from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
 from shardtrain.inference.trained import TrainedWeights, saved_names, saved_weight
-from shardtrain.models.hf import hub, peft_format
-from shardtrain.models.hf.fp32 import fp32_names
+from shardtrain.models.hf.files import hub, peft_format
+from shardtrain.models.hf.files.original import FLOATS, SHARD_BYTES, Format, Original, damaged, write_tensors
+from shardtrain.models.hf.files.positions import copy_positions, set_positions
 from shardtrain.models.hf.model import is_foreign, quiet_transformers
-from shardtrain.models.hf.original import FLOATS, SHARD_BYTES, Format, Original, damaged, write_tensors
-from shardtrain.models.hf.positions import copy_positions, set_positions
-from shardtrain.models.hf.stored_names import Origin, Tensors
+from shardtrain.models.hf.weights.fp32 import fp32_names
+from shardtrain.models.hf.weights.stored_names import Origin, Tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.run.builders import bare_model
 from shardtrain.run.folder import ORIGINAL

@@ -9,7 +9,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import call_model, to_device
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
-from shardtrain.data.loader import Loader
+from shardtrain.data.sample.loader import Loader
 from shardtrain.inference.trained import device_for, trained_model
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.tensor.loss import Vocabulary

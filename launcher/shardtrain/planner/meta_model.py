@@ -15,7 +15,7 @@ from shardtrain.config.schema import Config
 from shardtrain.core.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, to_device
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
-from shardtrain.data.places import token_places
+from shardtrain.data.sample.places import token_places
 from shardtrain.models.hf.model import is_foreign
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon

@@ -6,8 +6,8 @@ from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
 from shardtrain.data.settings import TextSettings, check
-from shardtrain.data.tokenizer_files import load_tokenizer
-from shardtrain.data.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
+from shardtrain.data.text.tokenizer_files import load_tokenizer
+from shardtrain.data.text.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
 from shardtrain.planner.forecast import Forecaster
 from shardtrain.run import builders
 from shardtrain.run.request import prepare_corpus

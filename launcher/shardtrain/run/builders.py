@@ -15,15 +15,15 @@ from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
-from shardtrain.data.labelled_samples import labelled_datasets
-from shardtrain.data.mixed_samples import mixed_datasets
 from shardtrain.data.mixture import Mixture
-from shardtrain.data.samples import text_datasets
+from shardtrain.data.sample.labelled_samples import labelled_datasets
+from shardtrain.data.sample.mixed_samples import mixed_datasets
+from shardtrain.data.sample.samples import text_datasets
 from shardtrain.data.settings import TextSettings
-from shardtrain.data.tokenizer_files import load_tokenizer
+from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.dropout import Masks
-from shardtrain.models.hf import peft_format
-from shardtrain.models.hf.fp32 import mark_fp32_tensors
+from shardtrain.models.hf.files import peft_format
+from shardtrain.models.hf.weights.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.groups import embeddings_and_head, parameter_groups

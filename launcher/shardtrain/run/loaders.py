@@ -8,9 +8,9 @@ from torch import nn
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import entries_taken
 from shardtrain.core.errors import Refusal
-from shardtrain.data.batching import Batching
-from shardtrain.data.loader import Loader
-from shardtrain.data.samples import TextSamples
+from shardtrain.data.sample.batching import Batching
+from shardtrain.data.sample.loader import Loader
+from shardtrain.data.sample.samples import TextSamples
 from shardtrain.data.settings import TextSettings
 from shardtrain.objectives.base import Objective
 from shardtrain.run.builders import build_datasets

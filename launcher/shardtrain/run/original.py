@@ -11,7 +11,7 @@ import torch
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import AUTO
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf.original import FLOATS, Original, is_kept_in
+from shardtrain.models.hf.files.original import FLOATS, Original, is_kept_in
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.report.run_files import writing
 from shardtrain.run import builders

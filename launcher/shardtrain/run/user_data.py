@@ -12,8 +12,8 @@ from shardtrain.config.schema import Config, UserData
 from shardtrain.core.errors import Refusal
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.core.targets import UserTarget, instantiate, locate
-from shardtrain.data.loader import Loader
-from shardtrain.data.user_samples import UserSamples, UserStream, is_iterable, loading_ahead
+from shardtrain.data.sample.loader import Loader
+from shardtrain.data.sample.user_samples import UserSamples, UserStream, is_iterable, loading_ahead
 
 log = logging.getLogger(__name__)
 

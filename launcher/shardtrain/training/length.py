@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from shardtrain.config.schema import TrainerSettings
-from shardtrain.data.loader import Loader
+from shardtrain.data.sample.loader import Loader
 
 
 @dataclass(frozen=True)

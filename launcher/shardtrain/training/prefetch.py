@@ -8,7 +8,7 @@ from shardtrain.core.batch import GlobalBatch, MicroBatch
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.phases import phase
 from shardtrain.core.seeds import host_generators_restored
-from shardtrain.data.loader import Loader
+from shardtrain.data.sample.loader import Loader
 
 
 class Prefetcher:

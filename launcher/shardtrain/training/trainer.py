@@ -9,7 +9,7 @@ import torch
 
 from shardtrain.core.batch import to_device
 from shardtrain.core.phases import phase
-from shardtrain.data.loader import Loader
+from shardtrain.data.sample.loader import Loader
 from shardtrain.lora import Base
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel

@@ -15,7 +15,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import plain_balance_loss
 from shardtrain.core.layout import Layout
 from shardtrain.core.parameters import rebind
-from shardtrain.data.loader import Loader
+from shardtrain.data.sample.loader import Loader
 from shardtrain.run import builders
 from shardtrain.run.loaders import datasets_for
 from shardtrain.run.request import Request

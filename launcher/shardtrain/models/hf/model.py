@@ -11,9 +11,9 @@ from torch import nn
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
-from shardtrain.models.hf.architectures import HEAD_KEY, not_causal
+from shardtrain.models.hf.files.architectures import HEAD_KEY, not_causal
+from shardtrain.models.hf.files.vision import auto_class, freeze_all_but_text
 from shardtrain.models.hf.heads import build_with_head
-from shardtrain.models.hf.vision import auto_class, freeze_all_but_text
 
 Decoder = Callable[[torch.Tensor], torch.Tensor]
 """Takes the tokens that follow those it has had, as [1, T], and returns their logits."""

@@ -1,6 +1,6 @@
 """One ModelSpec for each kind of model. They import torch only in the methods that need a module."""
 
-from shardtrain.models.hf.architectures import TRANSFORMERS_TARGET
+from shardtrain.models.hf.files.architectures import TRANSFORMERS_TARGET
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.models.specs.built_in import BuiltInSpec, LlamaSpec
 from shardtrain.models.specs.heads import ClassifierSpec, HeadSpec, MaskedLMSpec

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from shardtrain.core.errors import Refusal
 from shardtrain.core.plan import Plan
 from shardtrain.core.targets import instantiate, locate
-from shardtrain.models.hf.translation import Translation
+from shardtrain.models.hf.files.translation import Translation
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardtrain.core.layout import WeightSource
     from shardtrain.data.labels import Classes, Classifier
     from shardtrain.models.hf.model import Decoder
-    from shardtrain.models.hf.stored_names import Origin
+    from shardtrain.models.hf.weights.stored_names import Origin
 
 TRAINING_KEYS = "dropout", "router_loss"
 """The keys under `model` that are the run's own: no checkpoint sets them, and a resume may change them."""
@@ -160,7 +160,7 @@ class ModelSpec:
 
     def origins(self, model: "nn.Module", keys: Collection[str]) -> dict[str, "Origin"]:
         """What each tensor of a pretrained checkpoint is made from. It leaves out those that are unused."""
-        from shardtrain.models.hf.stored_names import built_in_origins, transformers_origins
+        from shardtrain.models.hf.weights.stored_names import built_in_origins, transformers_origins
 
         if translation := self.translation():
             return built_in_origins(model, translation, self.saved_settings(), keys)

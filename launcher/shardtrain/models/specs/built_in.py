@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Self
 
 from shardtrain.core.errors import Refusal, check_at_most, nearest
 from shardtrain.core.experts import Balance, uneven_experts
-from shardtrain.models.hf.architectures import (
+from shardtrain.models.hf.files.architectures import (
     TRANSLATIONS,
     first_tensors,
     locate_parameters,
     unused_tensors,
     warn_of_unused,
 )
-from shardtrain.models.hf.llama_names import MIXTRAL
-from shardtrain.models.hf.translation import Translation
+from shardtrain.models.hf.files.llama_names import MIXTRAL
+from shardtrain.models.hf.files.translation import Translation
 from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.specs.base import ModelSpec
 
@@ -93,7 +93,7 @@ class BuiltInSpec(ModelSpec):
             warn_of_unused(unused_tensors(asdict(self), tensors))
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
-        from shardtrain.models.hf.importing import imported_weights
+        from shardtrain.models.hf.weights.importing import imported_weights
 
         if not self.pretrained or not (tensors := first_tensors(self.pretrained)):
             return super().first_weights(model, seed)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.labels import Classes, Classifier, listed
-from shardtrain.models.hf.architectures import HEAD_KEY, as_setting, check_model, first_tensors
-from shardtrain.models.hf.shrinking import text_part
+from shardtrain.models.hf.files.architectures import HEAD_KEY, as_setting, check_model, first_tensors
+from shardtrain.models.hf.probe.shrinking import text_part
 from shardtrain.models.specs.transformers import TransformersSpec
 
 if TYPE_CHECKING:
@@ -48,9 +48,9 @@ class HeadSpec(TransformersSpec):
         }
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
-        from shardtrain.models.hf.conversion import converted_weights, match_keys
-        from shardtrain.models.hf.fresh_weights import fresh_weights
         from shardtrain.models.hf.heads import head_parameters
+        from shardtrain.models.hf.weights.conversion import converted_weights, match_keys
+        from shardtrain.models.hf.weights.fresh_weights import fresh_weights
 
         fresh = fresh_weights(self.build, seed)
         if not self.pretrained or not (tensors := first_tensors(self.pretrained)):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.experts import Balance, uneven_experts
 from shardtrain.core.plan import Plan
-from shardtrain.models.hf import shrinking
-from shardtrain.models.hf.architectures import first_tensors
-from shardtrain.models.hf.positions import switches_rotary_tables
+from shardtrain.models.hf.files.architectures import first_tensors
+from shardtrain.models.hf.files.positions import switches_rotary_tables
+from shardtrain.models.hf.probe import shrinking
 from shardtrain.models.specs.base import ModelSpec
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class TransformersSpec(ModelSpec):
         self._refuse_layerdrop("parallel.ep")
 
     def check_context(self, seq_len: int) -> None:
-        from shardtrain.models.hf.isolation import can_split_positions
+        from shardtrain.models.hf.probe.isolation import can_split_positions
 
         self._refuse_layerdrop("parallel.cp")
         if switches_rotary_tables(self._text(), seq_len):
@@ -92,7 +92,7 @@ class TransformersSpec(ModelSpec):
         return self._size(shrinking.EXPERTS_PER_TOKEN)
 
     def balance(self, model: "nn.Module") -> Balance | None:
-        from shardtrain.models.hf.routers import balance_of
+        from shardtrain.models.hf.probe.routers import balance_of
 
         if not self.experts_visited():
             return None
@@ -109,8 +109,8 @@ class TransformersSpec(ModelSpec):
         return build(self.config, self.dropout)
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
-        from shardtrain.models.hf.conversion import converted_weights
-        from shardtrain.models.hf.fresh_weights import fresh_weights
+        from shardtrain.models.hf.weights.conversion import converted_weights
+        from shardtrain.models.hf.weights.fresh_weights import fresh_weights
 
         fresh = fresh_weights(self.build, seed)
         if self.pretrained and (tensors := first_tensors(self.pretrained)):
@@ -118,12 +118,12 @@ class TransformersSpec(ModelSpec):
         return model, fresh
 
     def plan(self, model: "nn.Module", tp: int = 1, pp: int = 1) -> Plan:
-        from shardtrain.models.hf.derived_plan import derive_plan, unsplit_plan
+        from shardtrain.models.hf.probe.derived_plan import derive_plan, unsplit_plan
 
         return derive_plan(model, self.config, tp) if tp * pp > 1 else unsplit_plan(model)
 
     def tiny_copy(self, tp: int, pp: int) -> "tuple[nn.Module, Plan, Tensor] | None":
-        from shardtrain.models.hf.tiny_copy import tiny_copy
+        from shardtrain.models.hf.probe.tiny_copy import tiny_copy
 
         if tp * pp == 1:
             return None
@@ -137,12 +137,12 @@ class TransformersSpec(ModelSpec):
         return tiny.model, plan, tiny.tokens
 
     def can_isolate(self) -> bool:
-        from shardtrain.models.hf.isolation import can_isolate
+        from shardtrain.models.hf.probe.isolation import can_isolate
 
         return can_isolate(self.config)
 
     def isolate(self, model: "nn.Module") -> None:
-        from shardtrain.models.hf.isolation import isolate
+        from shardtrain.models.hf.probe.isolation import isolate
 
         isolate(model)
 
@@ -160,7 +160,7 @@ class TransformersSpec(ModelSpec):
         return num_parameters(self.config)
 
     def smaller(self, min_layers: int) -> Iterator[tuple[Self, str]]:
-        from shardtrain.models.hf.tiny_copy import smaller_settings
+        from shardtrain.models.hf.probe.tiny_copy import smaller_settings
 
         for values, change in smaller_settings(self.config, min_layers):
             yield replace(self, config=json.dumps(values), pretrained=None), change

@@ -1,0 +1,42 @@
+"""Puts a run's tokenizer beside its exported model."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shardtrain.data.text.tokenizer import Tokenizer, write_files
+
+
+def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Call it last: it reads the folder's config.json, and may add a stop token to generation_config.json."""
+    config = _read_json(folder / "config.json")
+    if tokenizer.model_type is not None and tokenizer.model_type == config.get("model_type"):
+        write_files(folder, tokenizer.original)
+    else:
+        # Beside another kind of model, transformers could load the original files with another class.
+        write_files(folder, tokenizer.plain_files())
+        write_files(
+            folder, {name: content for name, content in tokenizer.original.items() if name.endswith(".jinja")}
+        )
+    if tokenizer.chat_template_source is not None:
+        # transformers could choose one of the model's own templates over the one that the run was given.
+        for file in [*folder.glob("additional_chat_templates/*.jinja"), *folder.glob("chat_template.json")]:
+            if str(file.relative_to(folder)) not in tokenizer.original:
+                file.unlink()
+    if tokenizer.end_of_turn is not None and config:
+        stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder)
+
+
+def stop_at(token: int, folder: Path) -> None:
+    """Adds a token to those at which the model in `folder` stops generating."""
+    file, config = folder / "generation_config.json", _read_json(folder / "config.json")
+    special = ("bos_token_id", "eos_token_id", "pad_token_id")
+    settings = _read_json(file) or {key: config[key] for key in special if config.get(key) is not None}
+    stops = settings.get("eos_token_id")
+    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+    if token not in stops:
+        file.write_text(json.dumps(settings | {"eos_token_id": [*stops, token]}, indent=2) + "\n")
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}

@@ -1,0 +1,147 @@
+"""Loads a tokenizer that already exists: in a run, in a model's folder or on the Hugging Face Hub."""
+
+import hashlib
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from codecs import BOM_UTF8
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.progress import activity
+from shardtrain.data.cache import Facts, cached
+from shardtrain.data.settings import BUILT_IN_TOKENIZERS, check_tokenizer
+from shardtrain.data.text import tokenizer_conversion
+from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, Tokenizer, write_files
+from shardtrain.data.text.tokenizer_conversion import MODEL_FILES
+from shardtrain.data.text.vocabularies import bytes_tokenizer
+
+log = logging.getLogger(__name__)
+
+_VOCABULARIES = (
+    DEFINITION,
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model",
+    "s*piece*.model",
+    "spm.model",
+    "*.tiktoken",
+    "tekken.json",
+)
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *(CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+
+
+def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int = 2) -> Tokenizer:
+    """Loads a folder, a tokenizer.json or a name on the Hub. It gives the tokens that AutoTokenizer gives."""
+    if name_or_folder == "bytes":
+        return bytes_tokenizer()
+    if name_or_folder in BUILT_IN_TOKENIZERS:
+        raise Refusal(f"The {name_or_folder} tokenizer is made from data. Name the folder that a run saved.")
+    name = os.fspath(name_or_folder)
+    check_tokenizer(name)
+    path = Path(name).expanduser()
+    location = path if path.exists() else _download(name)
+    folder = location.parent if location.is_file() else location
+    try:
+        if location == folder and not (folder / "config.json").exists() and Tokenizer.is_saved_in(folder):
+            return Tokenizer.load(folder)
+        files = {
+            str(file.relative_to(folder)): file
+            for pattern in TOKENIZER_FILES
+            for file in folder.glob(pattern)
+        }
+        if location != folder:
+            files[DEFINITION] = location
+        original = {file: files[file].read_bytes() for file in sorted(files)}
+        model = {file: (folder / file).read_bytes() for file in MODEL_FILES if (folder / file).is_file()}
+    except Refusal:
+        raise
+    except (OSError, ValueError) as error:
+        raise _broken(name, error) from None
+    if not any(Path(file).match(pattern) for file in original for pattern in _VOCABULARIES):
+        raise Refusal(
+            f"data.tokenizer: {name} has no tokenizer.json. Name a folder that has one "
+            "(transformers' save_pretrained writes it), or use bpe, bytes or chars."
+        )
+    tokenizer = _converted(name, None if path.exists() else folder.name, original | model)
+    if data_version == 1 and DEFINITION in original:
+        # Release 0.1 read this one file, and none of the settings that transformers adds to it.
+        extras = {key: value for key, value in tokenizer.extras.items() if key != "split_special_tokens"}
+        tokenizer = replace(tokenizer, definition=original[DEFINITION].decode("utf-8-sig"), extras=extras)
+    return replace(tokenizer, original=original)
+
+
+def is_sound(folder: Path, facts: Facts) -> bool:
+    """Whether a tokenizer in the cache is the one that was put there. Release 0.1 recorded only a digest."""
+    tokenizer = Tokenizer.load(folder)
+    return bool(tokenizer.digest == facts["digest"] and facts.get("identity") in (None, tokenizer.identity))
+
+
+def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Tokenizer:
+    """What transformers makes of the files is cached, because importing it takes seconds."""
+    on_hub = [name, revision] if revision else []
+
+    def build(folder: Path) -> Facts:
+        # The copy holds just the bytes that the key covers, and a lone file under its usual name.
+        with activity(f"Loading the tokenizer of {name}"), tempfile.TemporaryDirectory() as copy:
+            write_files(Path(copy), {file: content.removeprefix(BOM_UTF8) for file, content in files.items()})
+            facts = _convert([copy, str(folder), *on_hub])
+        if "error" in facts:
+            raise _broken(name, facts["error"])
+        return facts
+
+    digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
+    folder, facts = cached("converted", [digests, on_hub[:1], version("transformers")], build, is_sound)
+    if facts["problem"]:
+        log.warning(f"AutoTokenizer cannot be used for {name} ({facts['problem']}), so its {DEFINITION} is.")
+    return Tokenizer.load(folder)
+
+
+def _convert(arguments: list[str]) -> Facts:
+    """A launching process stays free of torch, which transformers imports, so it leaves this to a child."""
+    if "torch" in sys.modules:
+        return tokenizer_conversion.convert(*arguments)
+    command = [sys.executable, "-P", "-m", tokenizer_conversion.__name__, *arguments]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        raise Refusal(
+            f"data.tokenizer: transformers failed ({cause}). Check that it is installed and imports."
+        )
+    return dict(json.loads(child.stdout.splitlines()[-1]))
+
+
+def _broken(name: str, cause: object) -> Refusal:
+    return Refusal(
+        f"data.tokenizer: a file in {name} is broken, or needs code that is not run ({cause}). "
+        f"Copy or download it again, or name a copy that has a {DEFINITION}."
+    )
+
+
+def _download(name: str) -> Path:
+    """The folder in Hugging Face's cache."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    # A cached copy needs no network, and keeps the tokens the same from run to run.
+    definition, config = (try_to_load_from_cache(name, file) for file in (DEFINITION, CONFIG))
+    if isinstance(definition, str) and config is not None:
+        return Path(definition).parent
+    try:
+        with disable_progress_bars(), activity(f"Fetching the tokenizer of {name}"):
+            return Path(snapshot_download(name, allow_patterns=[*TOKENIZER_FILES, *MODEL_FILES]))
+    except Exception as error:  # Which network errors come through depends on the library's version.
+        raise Refusal(
+            f"data.tokenizer={name} is not a folder, and could not be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}). Check the name and the network, log in with `hf auth login` "
+            "for a gated model, or use bpe, bytes or chars."
+        ) from error

@@ -1,0 +1,120 @@
+"""What a Hugging Face checkpoint holds, in our terms. It does not import torch."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files.gpt2_names import GPT2
+from shardtrain.models.hf.files.hub import StoredTensor, stored_tensors
+from shardtrain.models.hf.files.llama_names import LLAMA
+from shardtrain.models.hf.files.translation import HEAD, Stored
+
+log = logging.getLogger(__name__)
+
+TRANSFORMERS_TARGET = "shardtrain.models.foreign.build"
+HEAD_KEY = "shardtrain_head"
+"""In `model.config`, it names the objective of a model that is not built as a causal one."""
+TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}
+_NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|MultipleChoice|CTC)"
+_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|npz|cache|git)\b")
+_STD = 0.02
+"""Of the built-in models' first weights."""
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `model` section for a config.json: one of ours if that computes the same, else transformers'."""
+    _check_trainable(name, config)
+    reason = f"{config['model_type']} is not a built-in model"
+    for translation in TRANSLATIONS.values():
+        if translation.model_type == config["model_type"]:
+            try:
+                options = ", ".join(translation.unimplemented(config))
+            except (TypeError, ZeroDivisionError) as error:
+                raise Refusal(
+                    f"model.pretrained={name}: a size in config.json is wrong ({error})."
+                ) from error
+            if has_only_settings(name) and config.get("initializer_range", _STD) != _STD:
+                options = options or f"initializer_range={config['initializer_range']}"
+            if not options:
+                return {"_target_": translation.target, **translation.settings(config)}
+            reason = f"the built-in {translation.model_type} does not implement {options}"
+    log.info(f"{name} runs through transformers, because {reason}.")
+    text = config.get("text_config") or config
+    return {
+        "_target_": TRANSFORMERS_TARGET,
+        "vocab_size": text.get("vocab_size"),
+        "context_length": text.get("max_position_embeddings") or text.get("n_positions"),
+        "config": as_setting(config),
+    }
+
+
+def as_setting(value: object) -> str:
+    """As JSON with no `$`, so that nothing in it is taken for a `_target_` or an interpolation."""
+    return json.dumps(value).replace("$", "\\u0024")
+
+
+def first_tensors(name: str, *, announce: bool = False) -> dict[str, StoredTensor]:
+    """The checkpoint's tensors, or none for a folder that describes a model to be trained from scratch."""
+    if not has_only_settings(name):
+        return stored_tensors(name)
+    if announce:
+        log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
+    return {}
+
+
+def has_only_settings(name: str) -> bool:
+    """Any trace of weights, such as an index or a part of a download, means that they went missing."""
+    return os.path.isdir(name) and not any(_WEIGHTS.search(file) for file in os.listdir(name))
+
+
+def locate_parameters(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Stored]:
+    """Where each parameter of a built-in model is among `tensors`."""
+    translation, places = TRANSLATIONS[settings["_target_"]], {}
+    for ours, place in translation.parameters(settings).items():
+        key = place.name if place.name in tensors else place.name.removeprefix(translation.prefix)
+        if key not in tensors or tensors[key].dtype not in _FLOATS:
+            fault = f"holds {key} as {tensors[key].dtype}" if key in tensors else f"lacks {place.name}"
+            raise Refusal(
+                f"model.pretrained={settings['pretrained']} {fault}. Name a whole {translation.architecture} "
+                "that is not quantized."
+            )
+        places[ours] = place._replace(name=key)
+    return places
+
+
+def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> list[str]:
+    used = {HEAD, *(place.name for place in locate_parameters(settings, tensors).values())}
+    leftovers = TRANSLATIONS[settings["_target_"]].leftovers
+    return [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
+
+
+def warn_of_unused(keys: list[str]) -> None:
+    if keys:
+        log.warning(f"model.pretrained: {len(keys)} of its tensors are not used (first: {keys[0]}).")
+
+
+def not_causal(kind: str) -> Refusal:
+    return Refusal(
+        f"model.pretrained is a {kind}, not a causal language model. "
+        "An encoder takes objective=classification or objective=masked_lm. "
+        "Train any other as your own model, with model=custom and data=custom."
+    )
+
+
+def check_model(name: str, config: Mapping[str, Any]) -> None:
+    if not isinstance(config.get("model_type"), str):
+        raise Refusal(f"model.pretrained={name}: config.json has no model_type. Name a transformers model.")
+    if config.get("quantization_config"):
+        raise Refusal(f"model.pretrained={name} is quantized, so it cannot be trained. Name the original.")
+
+
+def _check_trainable(name: str, config: Mapping[str, Any]) -> None:
+    check_model(name, config)
+    kind = str(next(iter(config.get("architectures") or []), config.get("model_type")))
+    if config.get("is_encoder_decoder") or re.fullmatch(_NOT_CAUSAL, kind):
+        raise not_causal(kind)

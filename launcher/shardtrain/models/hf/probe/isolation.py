@@ -1,0 +1,164 @@
+"""Keeps the documents of a micro-batch apart in a transformers model, through its attention interface.
+
+transformers could do it from the positions alone, but it would read them back from the GPU in every pass,
+and build a mask over the whole row.
+"""
+
+import logging
+import sys
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from shardtrain.core.compiling import uncompiled
+from shardtrain.core.documents import Attention, Documents
+from shardtrain.core.errors import Refusal
+from shardtrain.models.document_attention import attend_within, one_by_one, visible
+from shardtrain.models.hf.probe.tiny_copy import tiny_copy
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Causal:
+    """Stands in for the mask. A model that treats it as a tensor fails, and so is found out."""
+
+    window: int | None
+
+
+def isolate(model: Any) -> None:
+    """From now on the model must be given `token_positions` and `documents`."""
+    text = model.config.get_text_config()
+    text._attn_implementation = "documents_fused" if text._attn_implementation == "sdpa" else "documents_own"
+    model.batch_entries = "token_positions", "documents"
+    model.register_forward_pre_hook(_with_transformers_names, with_kwargs=True)
+
+
+@cache
+def can_isolate(config: str) -> bool:
+    """Tried on a tiny copy, so that no list of families has to be kept."""
+    try:
+        tiny = tiny_copy(config, 1)
+    except Refusal:
+        return False
+    return keeps_apart(tiny.model, tiny.tokens)
+
+
+@torch.no_grad()
+def keeps_apart(tiny: nn.Module, tokens: torch.Tensor) -> bool:
+    """Whether a model, once isolated, gives each document of a row the logits that it gives it alone.
+
+    It does not if it has recurrent or convolutional layers, or its own attention or positions.
+    """
+    model, documents = deepcopy(tiny).eval(), tokens.flatten().tensor_split([5, 8])
+    positions = torch.cat([torch.arange(len(document)) for document in documents])[None]
+    try:
+        alone = torch.cat([model(document[None]).logits for document in documents], 1)
+        isolate(model)
+        joined = model(tokens.view(1, -1), token_positions=positions, documents=Documents.of(positions))
+    except Exception:  # A model that does not follow the interface may fail in any way.
+        log.debug("The model does not run with isolated documents.", exc_info=True)
+        return False
+    return bool((joined.logits - alone).norm() <= 2e-5 * alone.norm())
+
+
+@cache
+@torch.no_grad()
+def can_split_positions(config: str) -> bool:
+    """Whether the end of a row gets its logits from its own tokens and the keys and values before them."""
+    if not can_isolate(config):
+        return False
+    tiny = tiny_copy(config, 1)
+    model, tokens, start = deepcopy(tiny.model).eval(), tiny.tokens.view(1, -1), 7
+    positions, seen = torch.arange(tokens.numel())[None], list[tuple[torch.Tensor, torch.Tensor]]()
+
+    class Recorded(Documents):
+        def attend(self, attention: Attention, q: Any, k: Any, v: Any) -> torch.Tensor:
+            if not self.earlier:
+                seen.append((k[:, :, :start], v[:, :, :start]))
+                return attention(self, q, k, v)
+            return attention(self, q, *(torch.cat(both, 2) for both in zip(seen.pop(0), (k, v), strict=True)))
+
+    def logits_from(first: int) -> Any:
+        part = positions[:, first:]
+        return model(tokens[:, first:], token_positions=part, documents=Recorded.of(part)).logits
+
+    isolate(model)
+    try:
+        expected, found = logits_from(0)[:, start:], logits_from(start)
+    except Exception:  # A model that counts on having the whole row may fail in any way.
+        log.debug("The model does not run on a part of a row.", exc_info=True)
+        return False
+    return bool((found - expected).norm() <= 2e-5 * expected.norm())
+
+
+def _with_transformers_names(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    positions = kwargs.pop("token_positions")
+    # Given a mask, transformers does not search the positions for documents. Ours never reads it.
+    return args, kwargs | {"position_ids": positions, "attention_mask": torch.ones_like(positions).bool()}
+
+
+def _mask(
+    *, mask_function: Any, config: Any, allow_is_causal_skip: bool, local_size: int | None = None, **_: Any
+) -> _Causal:
+    if mask_function is causal_mask_function:
+        return _Causal(None)
+    # transformers forbids the skip wherever it adds a pattern to the window.
+    if allow_is_causal_skip and local_size is not None and not getattr(config, "attention_chunk_size", None):
+        return _Causal(local_size)
+    raise NotImplementedError("Only causal masks and sliding windows can be kept within documents.")
+
+
+def _fused(
+    module: nn.Module,
+    q: Any,
+    k: Any,
+    v: Any,
+    attention_mask: _Causal,
+    *,
+    documents: Documents,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """In place of transformers' `sdpa`."""
+    if options.get("position_bias") is not None or options.get("softcap") is not None:
+        return _own(module, q, k, v, attention_mask, documents=documents, **options)
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    return attend_within(documents, q, k, v, dropout, scale, attention_mask.window).contiguous(), None
+
+
+@uncompiled
+def _own(
+    module: nn.Module,
+    q: Any,
+    k: Any,
+    v: Any,
+    attention_mask: _Causal,
+    *,
+    documents: Documents,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """The model's own plain attention, for what no fused kernel does, such as soft caps and sinks."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+
+    @cache
+    def mask(num_queries: int, num_keys: int) -> torch.Tensor:
+        hidden = ~visible(num_queries, num_keys, attention_mask.window, q.device)
+        masked: torch.Tensor = q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)
+        return masked[None, None]
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        y: torch.Tensor = eager(module, q, k, v, mask(q.size(2), k.size(2)), **options)[0]
+        return y
+
+    return documents.attend(partial(one_by_one, attend), q, k, v).contiguous(), None
+
+
+for _name, _attention in ("documents_fused", _fused), ("documents_own", _own):
+    AttentionInterface.register(_name, _attention)
+    AttentionMaskInterface.register(_name, _mask)

@@ -1,0 +1,70 @@
+"""Finds the routers of a transformers mixture, and the balance loss that its checkpoint asks for."""
+
+import logging
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.core.batch import as_tuple
+from shardtrain.core.errors import Refusal
+from shardtrain.core.experts import Balance, plain_balance_loss
+from shardtrain.models.hf.model import quiet_transformers
+from shardtrain.models.hf.probe.tiny_copy import tiny_copy
+
+log = logging.getLogger(__name__)
+
+
+def balance_of(
+    model: Any, config: str, weight: float | None, experts_per_token: int, *, is_asked: bool
+) -> Balance | None:
+    """With no `weight`, it follows the checkpoint, which `is_asked` if it sets `output_router_logits`."""
+    own_weight = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", 0)
+    if not (chosen := own_weight * is_asked if weight is None else weight):
+        return None
+    routers = _routers(model)
+    if routers and _is_the_usual_loss(config, experts_per_token):
+        return Balance(chosen, routers, _num_experts(model, routers), experts_per_token)
+    fault = f"{type(model).__name__} has no balance loss of the usual kind, over the softmax of its routers"
+    if weight is not None:
+        raise Refusal(f"model.router_loss cannot be trained: {fault}. Set it to 0.")
+    log.warning(f"model.pretrained asks for a loss that balances its experts, which is not trained: {fault}.")
+    return None
+
+
+def _routers(model: nn.Module) -> dict[str, int]:
+    """The modules from which transformers itself collects `router_logits`."""
+    recorders: list[Any] = [
+        getattr(m, "can_record_outputs", {}).get("router_logits") for m in model.modules()
+    ]
+    return {
+        name: recorder.index
+        for recorder in recorders
+        if getattr(recorder, "target_class", None)
+        for name, module in model.named_modules()
+        if isinstance(module, recorder.target_class) and (recorder.layer_name or "") in name
+    }
+
+
+def _num_experts(model: nn.Module, routers: dict[str, int]) -> int:
+    """The rows of a router's matrix, or of the last one if it has several."""
+    return [len(p) for p in model.get_submodule(next(iter(routers))).parameters() if p.ndim == 2][-1]
+
+
+@torch.no_grad()
+def _is_the_usual_loss(config: str, experts_per_token: int) -> bool:
+    """Tried on a tiny copy. A model that returns no such loss of its own, as DeepSeek's, takes ours."""
+    try:
+        tiny = tiny_copy(config, 1)
+        routers = _routers(tiny.model)
+        found = [as_tuple(tiny.calls[name].output)[place].flatten(0, -2) for name, place in routers.items()]
+        with quiet_transformers():
+            theirs = getattr(deepcopy(tiny.model)(tiny.tokens, output_router_logits=True), "aux_loss", None)
+        # A tiny copy sends each token to at most two experts.
+        ours = plain_balance_loss(torch.stack(found), min(experts_per_token, 2))
+    except Exception:  # A model whose routers differ may fail in any way.
+        log.debug("The routers of a tiny copy give no balance loss.", exc_info=True)
+        return False
+    has_all_logits = found[0].shape == (tiny.tokens.numel(), _num_experts(tiny.model, routers))
+    return has_all_logits and (theirs is None or bool(torch.isclose(theirs, ours, rtol=1e-4)))

@@ -1,0 +1,1 @@
+"""Reading, drawing and naming a transformers model's weights."""
