@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from real_runs import MIB, model, peak_memory, short_runs
 
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.core.rank import Rank
 from shardtrain.launch import job
 from shardtrain.run.request import Request, prepare_corpus

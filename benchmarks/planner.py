@@ -13,8 +13,8 @@ import time
 
 from real_runs import MIB, model, peak_memory, short_runs, timed_step
 
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.planner.cost import step_seconds
 from shardtrain.planner.forecast import Forecast
 from shardtrain.planner.subject import planner_for

@@ -25,7 +25,7 @@ from torch import nn
 
 from shardtrain import ops
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Places, to_device
+from shardtrain.core.batch import TokenCoordinates, to_device
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.layout import Layout
 from shardtrain.core.parameters import repeated_blocks
@@ -93,7 +93,9 @@ class Masks:
             if module in blocks:
                 module.forward = partial(_run_block, name, module.forward)
 
-    def drawing(self, places: Places, position: int, device: torch.device) -> AbstractContextManager[None]:
+    def drawing(
+        self, places: TokenCoordinates, position: int, device: torch.device
+    ) -> AbstractContextManager[None]:
         """Wraps a forward pass. `position` is that of the global batch in the run."""
         samples = ops.scrambled(places.samples + ops.scrambled(places.samples >> 32))
         tokens = ops.scrambled(samples + ops.scrambled(places.offsets + 1))

@@ -17,8 +17,8 @@ from pathlib import Path
 import pytest
 
 from shardtrain.cli.main import COMMANDS
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 
 ROOT = Path(__file__).parents[2]
 LLAMA = {

@@ -10,8 +10,8 @@ import pytest
 from omegaconf import OmegaConf
 
 import shardtrain
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.parse import parse
 from shardtrain.core.errors import Refusal
 from shardtrain.core.paths import shipped

@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 import pytest
 
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.core.errors import Refusal
 from shardtrain.core.paths import shipped
 from shardtrain.run import builders

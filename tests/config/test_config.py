@@ -8,8 +8,8 @@ import pytest
 
 from shardtrain.cli.job import check_job
 from shardtrain.config.advice import warnings_for
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing, key_of
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.parse import parse
 from shardtrain.core.errors import Refusal
 

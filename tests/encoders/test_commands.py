@@ -42,7 +42,7 @@ def test_a_classifier_from_a_masked_model(tmp_path, capsys, rank):
     _, unbroken = trained(tmp_path / "unbroken", [*common, "trainer.steps=4"])
     first, _ = trained(run := tmp_path / "run", [*common, "trainer.steps=2"])
     config = load_run(run, ["trainer.steps=4", "checkpoint.resume=auto"], []).config
-    resumed = train(Request(config, first.arrangement, prepare_corpus(config), run, "."))
+    resumed = train(Request(config, first.dims, prepare_corpus(config), run, "."))
     assert (resumed["steps"], resumed["val_loss"]) == (4, unbroken["val_loss"])
 
     # A file with only the second class must still be scored by the run's own classes.

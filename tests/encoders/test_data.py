@@ -111,7 +111,7 @@ def test_rows_are_as_long_as_the_longest_text(common):
 def test_masking_token_files_uses_the_tokenizer(common, tmp_path):
     np.save(tmp_path / "tokens.npy", np.arange(500, dtype=np.uint16) % len(VOCABULARY))
     request = request_for([*common, "objective=masked_lm", f"data.path={tmp_path / 'tokens.npy'}"])
-    (warning,) = warnings_for(request.config, request.arrangement, ["data.tokenizer", "data.encoding"])
+    (warning,) = warnings_for(request.config, request.dims, ["data.tokenizer", "data.encoding"])
     assert warning.startswith("data.encoding has no effect")
 
 

@@ -119,7 +119,7 @@ def test_a_model_whose_blocks_hand_on_two_tensors_and_read_the_batch(records):
 
 def test_the_planner_counts_both_tensors_between_stages(records):
     request = request_for([*records[0], *MASKED.split(), "parallel.pp=2"])
-    forecast = planner_for(request.config, ".").forecast(request.config, request.arrangement)
+    forecast = planner_for(request.config, ".").forecast(request.config, request.dims)
     assert forecast.sent[0]["pipeline"] == BATCH * SEQ_LEN * (8 + 4) * 4
 
 

@@ -12,8 +12,8 @@ from torch.utils.data import default_collate
 from shardtrain import train
 from shardtrain.cli import eval as evaluate
 from shardtrain.cli import export, sample
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.core.errors import Refusal
 from shardtrain.run.request import Request
 from support.ranks import on_ranks

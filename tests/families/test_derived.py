@@ -123,7 +123,7 @@ def test_flops_are_those_that_torch_counts(tmp_path, kind):
 def test_the_planner_knows_each_ranks_share(tmp_path, kind):
     theirs, tokens = save_tiny(tmp_path, kind, tie_word_embeddings=False), write_tokens(tmp_path)
     request = request_with(tmp_path, tokens, "parallel.tp=2 parallel.pp=2")
-    forecast = planner_for(request.config, ".").forecast(request.config, request.arrangement)
+    forecast = planner_for(request.config, ".").forecast(request.config, request.dims)
     forecast.by_world_rank()
     assert forecast.model.unknown is None
     assert 2 * sum(share.dense.numel + share.experts.numel for share in forecast.shares) == pytest.approx(

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import transformers
 
 from families.tiny_models import save_tiny
-from shardtrain.config.arrangement import arrange
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.architectures import model_settings
@@ -88,7 +88,7 @@ def request_with(folder, tokens, layout, dropout=0.0):
     settings = model_settings(str(folder), hub.read_config(str(folder)))
     model = TransformersSpec(**settings, pretrained=str(folder), dropout=dropout)
     config = replace(request.config, model=model)
-    return replace(request, config=config, arrangement=arrange(config, 0))
+    return replace(request, config=config, dims=arrange(config, 0))
 
 
 def compare(folder, tokens, layout, expected):
@@ -99,7 +99,7 @@ def compare(folder, tokens, layout, expected):
         with build_trainer(request, torch.device("cpu")) as trainer:
             record = trainer.attempt()[0]
             assert request.model.flops_per_token(trainer.model.num_multiplied, SEQ_LEN) > 0
-            split = _kinds_of_split(request.model, request.arrangement.tp)
+            split = _kinds_of_split(request.model, request.dims.tp)
             shards = [(shard.layout, shard.master) for shard in trainer.optimizer.store.shards.values()]
             faults = [] if abs(record.loss - loss) <= 1e-5 * loss else [f"loss {record.loss} for {loss}"]
             typical = torch.cat([grad.flatten() for _, grad in parameters.values()]).square().mean().sqrt()

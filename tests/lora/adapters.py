@@ -64,7 +64,7 @@ def train_each(requests):
 def check_layouts(layouts, folder):
     """`layouts` holds (case, overrides), all for the same number of ranks."""
     requests = [request_for([*case.overrides, *layout.split()], folder) for case, layout in layouts]
-    ranks = on_ranks(requests[0].arrangement.world_size, train_each, requests)
+    ranks = on_ranks(requests[0].dims.world_size, train_each, requests)
     for (case, layout), request, results in zip(layouts, requests, zip(*ranks, strict=True), strict=True):
         loss_tolerance, norm_tolerance = TOLERANCES[request.config.trainer.precision]
         losses, norms = zip(*case.curve, strict=True)

@@ -127,7 +127,7 @@ def test_verify_passes_with_other_optimizers(case):
         kept = [word for word in case("llama").overrides if not word.startswith("optimizer")]
         request = request_for([*kept, f"optimizer={optimizer}", "parallel.tp=2", "lora.dropout=0.2"])
         config, sizes = rehearsal(request.config, 0)
-        requests.append(replace(request, config=config, arrangement=sizes))
+        requests.append(replace(request, config=config, dims=sizes))
     for steps in on_ranks(2, verify_each, requests)[0]:
         assert len(steps[-1].gradients) == 4 * 7 * 2
         assert [findings.mismatches(TOLERANCES["fp32"]) for findings in steps] == [[], []]

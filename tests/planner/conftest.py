@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.planner.subject import planner_for
 from support import runs
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
-from shardtrain.planner.forecast import KINDS, PLACES
+from shardtrain.planner.forecast import KINDS, MEMORY_TIERS
 from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import request_for
@@ -61,7 +61,7 @@ def counting(sent):
 def held_with_padding(optimizer):
     """`memory_usage` counts each parameter's own bytes. The buckets' whole storages have padding too."""
     store, state = optimizer.store, optimizer.memory_usage().by_kind["optimizer state"]
-    held, seen = Counter({(place, "optimizer"): getattr(state, place) for place in PLACES}), set()
+    held, seen = Counter({(place, "optimizer"): getattr(state, place) for place in MEMORY_TIERS}), set()
     for _, kind, offloaded, tensor in (holding for bucket in store.buckets for holding in bucket.holdings()):
         if (storage := tensor.untyped_storage()).data_ptr() not in seen:
             seen.add(storage.data_ptr())
@@ -99,7 +99,7 @@ def test_state_buckets_and_traffic_are_those_of_real_ranks(small, forecast_of, t
             held, _, num_buckets = max(observed, key=lambda seen: seen[0].total())
             packing = forecast.shares[stage].packing(forecast.policy)
             assert len(packing.buckets) == num_buckets, name
-            keys = [(place, kind) for place in PLACES for kind in KINDS[:3]]
+            keys = [(place, kind) for place in MEMORY_TIERS for kind in KINDS[:3]]
             expected = pytest.approx([held[key] for key in keys], rel=0.01)
             assert [memory.usage[key] for key in keys] == expected, name
             sent = sum(seen[1] for seen in observed) / per_stage
@@ -137,7 +137,7 @@ def allocated_in_a_step(request, trace):
 def test_activations_and_buffers_are_what_a_step_allocates(small, forecast_of, tmp_path, layout):
     overrides = [*small, *f"{WIDER} model.context_length=64 data.seq_len=64 {layout}".split()]
     (memory,) = forecast_of(overrides).memory
-    predicted = sum(memory.usage[place, kind] for place in PLACES for kind in KINDS[3:5])
+    predicted = sum(memory.usage[place, kind] for place in MEMORY_TIERS for kind in KINDS[3:5])
     measured = allocated_in_a_step(request_for(overrides), tmp_path / "trace.json")
     assert predicted == pytest.approx(measured, rel=0.1)
 

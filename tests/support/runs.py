@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import composing
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.core.layout import Layout
 from shardtrain.run import builders
 from shardtrain.run.request import Request, prepare_corpus

@@ -33,7 +33,7 @@ def run(request, function):
         with build_trainer(request, torch.device("cpu")) as trainer:
             return function(trainer)
 
-    return on_ranks(request.arrangement.world_size, on_rank)
+    return on_ranks(request.dims.world_size, on_rank)
 
 
 def attempts(count):

@@ -98,7 +98,7 @@ def case_id(case):
 
 def check(overrides, steps):
     request = request_for(overrides)
-    assert_matches_plain(request, on_ranks(request.arrangement.world_size, train_here, request, steps), steps)
+    assert_matches_plain(request, on_ranks(request.dims.world_size, train_here, request, steps), steps)
 
 
 @pytest.fixture(scope="module")
@@ -133,8 +133,8 @@ def test_zero_offload_and_accumulation_over_ten_steps(dp, tokens):
         results = []
         for zero, offload, count in product([0, 1, 2], ["none", "cpu"], [1, 2]):
             base.config.parallel.zero, base.config.trainer.offload = zero, offload
-            sizes = replace(base.arrangement, micro_batch_size=12 // dp // count)
-            results.append(train_here(replace(base, arrangement=sizes), 10))
+            sizes = replace(base.dims, micro_batch_size=12 // dp // count)
+            results.append(train_here(replace(base, dims=sizes), 10))
         return results
 
     for results in zip(*on_ranks(dp, run_all), strict=True):

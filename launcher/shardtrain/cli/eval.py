@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import key_of
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import Config, Parallel
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import format_of

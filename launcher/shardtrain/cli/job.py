@@ -16,7 +16,7 @@ from typing import Any
 
 from shardtrain.checkpoint.folders import committed
 from shardtrain.config.advice import warnings_for
-from shardtrain.config.arrangement import Arrangement, arrange
+from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
@@ -34,7 +34,7 @@ from shardtrain.run.saved import foreign_targets, with_saved_data_version
 log = logging.getLogger(__name__)
 
 
-def check_job(config: Config, run_dir: Path | None = None) -> Arrangement:
+def check_job(config: Config, run_dir: Path | None = None) -> ParallelDims:
     """Every refusal that needs neither the data nor torch."""
     given, source = given_ranks(), config.checkpoint.resume
     # A run with a checkpoint of its own no longer needs the one that it began from.
@@ -63,13 +63,13 @@ def run_job(
     if continuing or config.checkpoint.resume is not None:
         config = with_saved_data_version(config, run_dir)
     with together():
-        arrangement = check_job(config, run_dir)
+        dims = check_job(config, run_dir)
     with (
         _claimed(run_dir, continuing) as locate,
         _closing_up(run_dir, locate, config, resuming),
         logging_to(log_file, visible=is_leader(), rank=given.rank if given else None),
     ):
-        for warning in warnings_for(config, arrangement, overridden):
+        for warning in warnings_for(config, dims, overridden):
             log.warning(warning)
         launch.warm_up()
         with together():
@@ -80,12 +80,12 @@ def run_job(
                 if not resuming:
                     run_folder.record_config(run_dir, config, working_folder)
                     on_new_run()
-            request = Request(config, arrangement, prepare_corpus(config), run_dir, working_folder)
+            request = Request(config, dims, prepare_corpus(config), run_dir, working_folder)
         job = launch.Job(
             "shardtrain.training.main:train_rank",
             request,
-            arrangement.world_size,
-            arrangement.device,
+            dims.world_size,
+            dims.device,
             log_file,
             config.trainer.timeout,
             config.trainer.max_restarts,

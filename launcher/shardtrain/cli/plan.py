@@ -10,8 +10,8 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
-from shardtrain.config.arrangement import arrange
 from shardtrain.config.compose import key_of
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity

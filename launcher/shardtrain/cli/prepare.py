@@ -12,7 +12,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.arrays import Joined
 from shardtrain.data.corpus import Corpus, Tokenizer
 from shardtrain.data.labelled import shown_records
-from shardtrain.data.mixture import Mixture
+from shardtrain.data.mixture import DataMix
 from shardtrain.data.settings import TextSettings
 from shardtrain.report import screen, text
 from shardtrain.report.sources import source_table
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
     if (corpus := prepare_corpus(config)) is None:
         raise Refusal("data=custom has nothing to tokenize. Give text as data.path, or just start training.")
     assert isinstance(config.data, TextSettings)
-    if isinstance(corpus, Mixture):
+    if isinstance(corpus, DataMix):
         screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))), sys.stdout)
         for part in corpus.parts if flags.show else ():
             screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _epochs(mixture: Mixture, trainer: TrainerSettings) -> dict[str, float] | None:
+def _epochs(mixture: DataMix, trainer: TrainerSettings) -> dict[str, float] | None:
     """Of each source, in a run with these settings. Only the run counts the targets of records."""
     parts = [part for part in mixture.parts if part.share]
     if trainer.epochs is not None:

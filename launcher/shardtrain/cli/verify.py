@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
-from shardtrain.config.arrangement import describe
+from shardtrain.config.parallel_dims import describe
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.paths import cache_root
 from shardtrain.launch import job as launch

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 
-from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.data.settings import TextSettings, unused_keys
 from shardtrain.objectives.settings import MASKED_LM
 from shardtrain.optim.settings import ScheduleSettings
 
 
-def warnings_for(config: Config, arrangement: Arrangement, overridden: Iterable[str]) -> Iterator[str]:
+def warnings_for(config: Config, dims: ParallelDims, overridden: Iterable[str]) -> Iterator[str]:
     """`overridden` holds the keys that the user set on the command line."""
-    idle = _idle_keys(config, arrangement)
+    idle = _idle_keys(config, dims)
     for key in dict.fromkeys(overridden):
         if reason := idle.get(key) or idle.get(key.partition(".")[0]):
             yield f"{key} has no effect: {reason}."
-    if arrangement.idle_gpus:
+    if dims.idle_gpus:
         yield (
-            f"parallel.dp=auto leaves {arrangement.idle_gpus} GPUs idle: beside parallel.tp and parallel.pp, "
-            f"trainer.batch_size={config.trainer.batch_size} splits evenly over only {arrangement.dp}."
+            f"parallel.dp=auto leaves {dims.idle_gpus} GPUs idle: beside parallel.tp and parallel.pp, "
+            f"trainer.batch_size={config.trainer.batch_size} splits evenly over only {dims.dp}."
         )
     schedule, steps = config.lr_schedule, config.trainer.steps
     if isinstance(schedule, ScheduleSettings) and steps and (schedule.warmup_steps or 0) > steps:
@@ -28,13 +28,13 @@ def warnings_for(config: Config, arrangement: Arrangement, overridden: Iterable[
         )
 
 
-def _idle_keys(config: Config, arrangement: Arrangement) -> dict[str, str]:
+def _idle_keys(config: Config, dims: ParallelDims) -> dict[str, str]:
     parallel, data = config.parallel, config.data
     has_validation = data.validates()
     cases = [
         (config.trainer.precision != "fp16", "only trainer.precision=fp16 scales the loss", ["scaler"]),
         (
-            arrangement.data_ranks == 1 and not config.trainer.offload_params,
+            dims.data_ranks == 1 and not config.trainer.offload_params,
             "with parallel.dp=1 there is no other rank to share the state with",
             ["parallel.zero"] if parallel.zero else [],
         ),

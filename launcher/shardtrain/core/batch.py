@@ -25,7 +25,7 @@ MODEL_INPUTS = "model_inputs"
 """The key under which a pipeline stage's batch entries hold the whole model's positional arguments."""
 
 
-class Places(NamedTuple):
+class TokenCoordinates(NamedTuple):
     """Where each token of a micro-batch belongs, whatever the layout. All three are int64 of shape [B, T]."""
 
     samples: torch.Tensor
@@ -45,7 +45,7 @@ class MicroBatch:
     """This micro-batch's weight in the global mean. It is 0 for one that only keeps ranks in step."""
     first_sample: int
     """The position of its first sample in the run's stream. It seeds torch's generators."""
-    places: Places | None = None
+    places: TokenCoordinates | None = None
     """None unless the samples are rows of `input_ids`."""
     num_records: int = 0
 

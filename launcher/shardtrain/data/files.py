@@ -48,7 +48,7 @@ def named(path: Path | str) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-class Place(NamedTuple):
+class FileLocation(NamedTuple):
     """A line of a file, or a row of a Parquet or Arrow file. Number 0 is the whole file."""
 
     file: Path

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.files import Place
+from shardtrain.data.files import FileLocation
 from shardtrain.data.settings import TextSettings
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Labels:
     names: list[str]
     codes: Integers
     """For each record, its label's place in `names`."""
-    first_place: Callable[[int], Place]
+    first_place: Callable[[int], FileLocation]
     """Of the first record with a code."""
 
     def where(self, name: str) -> str:

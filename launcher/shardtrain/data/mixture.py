@@ -30,7 +30,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class DataMix:
     """It answers for its parts what a Corpus answers for one."""
 
     parts: tuple[Part, ...]
@@ -57,7 +57,7 @@ class Mixture:
 
 def prepare_mixture(
     settings: TextSettings, vocab_size: int | None, *, is_pretrained: bool = False
-) -> Mixture:
+) -> DataMix:
     """No entry of the cache depends on a weight, so changing one tokenizes nothing."""
     check(settings)
     opened = {}
@@ -81,7 +81,7 @@ def prepare_mixture(
         with within_source(name):
             corpus = corpus_of(own, opened[name], vocab_size, is_pretrained, shared)
         parts.append(Part(name, weights[name] / sum(weights.values()), own, corpus))
-    mixture = Mixture(tuple(parts))
+    mixture = DataMix(tuple(parts))
     log.info(
         f"Data: {len(parts):,} sources, {sum(p.corpus.num_train_tokens for p in parts if p.share):,} tokens "
         f"for training and {sum(p.corpus.num_val_tokens for p in parts):,} for validation, "

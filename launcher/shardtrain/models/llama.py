@@ -8,7 +8,7 @@ from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan, Style
 from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.layers import RMSNorm, swiglu
-from shardtrain.models.mixture import Mixture
+from shardtrain.models.moe import MoE
 from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.transformer import Head, Transformer
 
@@ -114,7 +114,7 @@ class Llama(Transformer):
         for _ in range(num_layers):
             attention = Attention(width, num_heads, self.num_kv_heads, rope_theta, dropout)
             mlp = (
-                Mixture(width, mlp_width, num_experts, experts_per_token)
+                MoE(width, mlp_width, num_experts, experts_per_token)
                 if num_experts
                 else MLP(width, mlp_width)
             )

@@ -23,9 +23,9 @@ from shardtrain.parallel.expert.balance import BalanceLoss, ExpertUse
 from shardtrain.parallel.expert.dispatch import split_experts
 from shardtrain.parallel.fused_head import FusedHead
 from shardtrain.parallel.fused_wgrad import FusedWeightGradients
+from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
 from shardtrain.parallel.pipeline.stages import StageBuilder
-from shardtrain.parallel.placement import Placement
 from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.parallel.tensor.split import split_tensors
 from shardtrain.parallel.zero.store import Structure
@@ -38,7 +38,7 @@ class ParallelModel:
     num_stages: int
     vocabulary: Vocabulary
     fused_wgrad: FusedWeightGradients
-    placement: Placement
+    local_parameters: LocalParameters
     buffers: Mapping[str, tuple[nn.Module, str]]
     """Where each buffer of this rank's stages is, by logical name. A module may replace the tensor."""
     shapes: Mapping[str, tuple[int, ...]]
@@ -56,7 +56,7 @@ class ParallelModel:
 
     def own_part(self, micro: MicroBatch) -> MicroBatch:
         """The positions that this context rank computes."""
-        mesh = self.placement.mesh
+        mesh = self.local_parameters.mesh
         return own_part(micro, mesh.context, mesh.tensor.size if self.splits_sequence else 1)
 
     def serve(self, objective: Objective) -> None:
@@ -152,7 +152,7 @@ def parallelize(
     ranks_meet = max(mesh.pipeline.size, mesh.context.size, mesh.expert.size) > 1
     same_path = plan is not None and (plan.own_forward is None or ranks_meet)
     structure = Structure(list(roots.values()), own_blocks, same_path=same_path, has_plan=plan is not None)
-    placement = Placement(
+    local_parameters = LocalParameters(
         [p for p in parameters if p in local], list(shapes), structure, mesh, device, source
     )
     # A stage may hold a copy of a module, which shares its table of buffers.
@@ -168,7 +168,7 @@ def parallelize(
         len(roots) * mesh.pipeline.size,
         vocabulary,
         fused_wgrad,
-        placement,
+        local_parameters,
         buffers,
         shapes,
         num_multiplied,

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.core.mesh import expert_shards
 from shardtrain.objectives.base import Objective
@@ -22,7 +22,7 @@ from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.planner.stages import Share, Totals, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
 
-PLACES = ("device", "host", "disk")
+MEMORY_TIERS = ("device", "host", "disk")
 KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "runtime")
 
 
@@ -66,7 +66,7 @@ class Forecaster:
         self._whole_bytes = sum(parameter.nbytes for parameter in plain.parameters()) * built_whole
         self._splits: dict[Hashable, _Split] = {}
 
-    def forecast(self, config: Config, sizes: Arrangement) -> "Forecast":
+    def forecast(self, config: Config, sizes: ParallelDims) -> "Forecast":
         key = sizes.tp, sizes.cp, sizes.ep, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
         if key not in self._splits:
             model = MetaModel(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
@@ -97,7 +97,7 @@ class Forecast:
     """The forecast for one layout. Its lists are indexed by pipeline rank, and are computed lazily."""
 
     config: Config
-    sizes: Arrangement
+    sizes: ParallelDims
     model: MetaModel
     sizer: Sizer
     shares: list[Share]
@@ -164,7 +164,7 @@ class Forecast:
                 moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
             heap_bytes, in_use = step.heap_bytes() if on_cpu else (0, 0)
             for _, usage in moments:
-                in_memory = PLACES[:2] if on_cpu else PLACES[:1]
+                in_memory = MEMORY_TIERS[:2] if on_cpu else MEMORY_TIERS[:1]
                 tensor_bytes = sum(usage[place, kind] for place in in_memory for kind in KINDS)
                 idle_bytes = max(heap_bytes - min(in_use, usage["device", "activations"]), 0)
                 usage.update(runtime_usage(self.sizes.device, tensor_bytes, heap_bytes, idle_bytes))

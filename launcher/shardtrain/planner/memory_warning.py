@@ -60,7 +60,7 @@ def shortage(
     may_run, built_whole = not request.model.runs_user_code, not any(p.is_meta for p in plain.parameters())
     objective = build_objective(request.config, request.working_folder)
     planner = Forecaster(plain, objective, built_whole=built_whole, may_run=may_run)
-    forecast = planner.forecast(request.config, request.arrangement)
+    forecast = planner.forecast(request.config, request.dims)
     ranks = forecast.by_world_rank()
     needs = "This layout needs " + ("at least" if forecast.model.unknown else "about")
     fix = f"`shardtrain plan` with the same overrides shows why, and with --ranks {len(ranks)} what fits."
@@ -78,7 +78,7 @@ def shortage(
 
 def upper_bound(request: Request, plain: nn.Module) -> int:
     """An upper bound on any rank's memory. It is instant, so a small run can skip the forecast."""
-    config, sizes, shapes = request.config, request.arrangement, [p.shape for p in plain.parameters()]
+    config, sizes, shapes = request.config, request.dims, [p.shape for p in plain.parameters()]
     seq_len = config.data.seq_len or 0
     samples = sizes.micro_batch_size if sizes.pp == 1 else config.trainer.batch_size // sizes.dp
     scores = config.model.attention_scores(seq_len)

@@ -101,7 +101,7 @@ class MetaModel:
         for module, name in self._parallel.buffers.values():
             setattr(module, name, getattr(module, name).to(META))
         self.parameters, self.num_parameters = (
-            self._parallel.placement.parameters,
+            self._parallel.local_parameters.parameters,
             self._parallel.num_parameters,
         )
 
@@ -109,7 +109,7 @@ class MetaModel:
         """The matrices that Muon puts together from all their ranks, to update each as a whole."""
 
         managed = set(self.parameters)
-        self._modules = self._parallel.placement.structure.blocks
+        self._modules = self._parallel.local_parameters.structure.blocks
         if builder := self._parallel.stage_builder:
             self._modules = builder.sections
         self.blocks = [

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from shardtrain.checkpoint.snapshot import COPY_BYTES
-from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.planner.buckets import BucketSize, Usage
@@ -22,7 +22,7 @@ class Step:
     """One step of one pipeline rank."""
 
     config: Config
-    sizes: Arrangement
+    sizes: ParallelDims
     model: MetaModel
     rank: int
     share: Share

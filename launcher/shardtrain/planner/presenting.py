@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardtrain.config.arrangement import describe
+from shardtrain.config.parallel_dims import describe
 from shardtrain.planner.cost import MACHINES, step_seconds
-from shardtrain.planner.forecast import KINDS, PLACES, Forecast, RankMemory
+from shardtrain.planner.forecast import KINDS, MEMORY_TIERS, Forecast, RankMemory
 from shardtrain.planner.search import Candidate
 from shardtrain.report import text
 
@@ -44,7 +44,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
             "peak_at": memory.moment,
             "bytes_sent": sent,
         }
-        stages.append(stage | {place: {k: memory.usage[place, k] for k in KINDS} for place in PLACES})
+        stages.append(stage | {place: {k: memory.usage[place, k] for k in KINDS} for place in MEMORY_TIERS})
     ranks_on_host, host_bytes = _host_memory(forecast, ranks_per_host)
     return {
         "layout": describe(forecast.config, sizes),

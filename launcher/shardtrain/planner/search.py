@@ -7,7 +7,7 @@ from itertools import product
 from operator import attrgetter
 from typing import Any
 
-from shardtrain.config.arrangement import Arrangement, arrange
+from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.planner.cost import MACHINES, step_seconds
@@ -121,7 +121,7 @@ class Search:
                 overrides = [f"{k}={str(v).lower()}" for k, v in shown.items()]
                 yield Candidate(forecast, overrides, step_seconds(forecast))
 
-    def _arranged(self, choices: Choices) -> tuple[Config, Arrangement]:
+    def _arranged(self, choices: Choices) -> tuple[Config, ParallelDims]:
         sections: dict[str, dict[str, Any]] = {"parallel": {}, "trainer": {"device": self.device}}
         for key, value in choices.items():
             section, _, name = key.partition(".")

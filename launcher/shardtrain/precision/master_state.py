@@ -13,7 +13,7 @@ from shardtrain.core.layout import Layout
 from shardtrain.core.parameters import name_parameters
 from shardtrain.core.shard import Shard
 from shardtrain.ops import GradScaling
-from shardtrain.parallel.placement import Placement
+from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.memory import MemoryUsage
 from shardtrain.parallel.zero.policy import Policy
@@ -31,23 +31,23 @@ Entries = Mapping[str, tuple[Sequence[int], Any]]
 
 class MasterState:
     def __init__(
-        self, placement: Placement, policy: Policy, updater: Updater, scaler: LossScaler | None
+        self, local_parameters: LocalParameters, policy: Policy, updater: Updater, scaler: LossScaler | None
     ) -> None:
         self._updater, self._scaler = updater, scaler
         self._optimizer = updater.optimizer
-        self.order = {name: index for index, name in enumerate(placement.names)}
+        self.order = {name: index for index, name in enumerate(local_parameters.names)}
         listed = self._listed()
-        if updater.optimizer.state or not set(listed) <= set(placement.parameters):
+        if updater.optimizer.state or not set(listed) <= set(local_parameters.parameters):
             raise Refusal(
                 "The optimizer must be a new one, built on this model's parameters. "
                 "To go on from a saved state, wrap it first and then call load_state_dict."
             )
         trainable = {parameter for parameter in listed if parameter.requires_grad}
-        mesh, source = placement.mesh, placement.source
+        mesh, source = local_parameters.mesh, local_parameters.source
         # Two optimizers may each train a part of one model.
-        parameters = [p for p in placement.parameters if p in trainable or not is_trained_elsewhere(p)]
-        self.store = Store(parameters, trainable, placement.structure, mesh, policy, source)
-        for root in placement.structure.roots:
+        parameters = [p for p in local_parameters.parameters if p in trainable or not is_trained_elsewhere(p)]
+        self.store = Store(parameters, trainable, local_parameters.structure, mesh, policy, source)
+        for root in local_parameters.structure.roots:
             _move_buffers(root, policy)
         self._handed_over: set[nn.Parameter] = set()
         self._just_restored = False

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from shardtrain import ops
 from shardtrain.core.errors import Refusal
 from shardtrain.core.shard import Shard
-from shardtrain.parallel.placement import Placement
+from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.memory import MemoryUsage
 from shardtrain.parallel.zero.packing import DEFAULT_BUCKET_SIZE
@@ -41,7 +41,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        model: nn.Module | Iterable[nn.Parameter] | Placement,
+        model: nn.Module | Iterable[nn.Parameter] | LocalParameters,
         optimizer: torch.optim.Optimizer,
         *,
         precision: str | None = None,
@@ -68,23 +68,27 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
             )
         if (offload == "disk") != (offload_dir is not None):
             raise Refusal('offload="disk" and offload_dir go together. Give both or neither.')
-        placement = (
-            model if isinstance(model, Placement) else Placement.of_own_loop(model, process_group, zero)
+        local_parameters = (
+            model
+            if isinstance(model, LocalParameters)
+            else LocalParameters.of_own_loop(model, process_group, zero)
         )
-        dtype = _working_dtype(precision, placement.parameters)
+        dtype = _working_dtype(precision, local_parameters.parameters)
         folder = None if offload_dir is None else Path(offload_dir)
-        policy = Policy(zero, dtype, placement.device, offload != "none", offload_params, folder, bucket_size)
+        policy = Policy(
+            zero, dtype, local_parameters.device, offload != "none", offload_params, folder, bucket_size
+        )
 
         self.scaler = scaler or (LossScaler() if dtype == torch.float16 else None)
         self.last_step: Outcome | None = None
         self._max_norm, self._clip_value = max_norm, clip_value
         self._norm_type = parse_norm_type("norm_type", norm_type)
         self._updater = Updater(optimizer, lookahead_k, lookahead_alpha)
-        self._divisor = placement.mesh.data.size if placement.losses_are_means else 1
-        self.masters = MasterState(placement, policy, self._updater, self.scaler)
+        self._divisor = local_parameters.mesh.data.size if local_parameters.losses_are_means else 1
+        self.masters = MasterState(local_parameters, policy, self._updater, self.scaler)
         self.store = self.masters.store
         self._scaling, self._scale, self._begun = ops.GradScaling(), 1.0, False
-        if placement.structure.in_own_loop:
+        if local_parameters.structure.in_own_loop:
             # The reference is weak, because torch's hooks keep the store alive for as long as the model.
             method = weakref.WeakMethod(self._missing_scale)
             self.store.gradient_factor = lambda by_hand: factor(by_hand) if (factor := method()) else 1.0

@@ -1,10 +1,10 @@
 """The table of a mixture's sources."""
 
-from shardtrain.data.mixture import Mixture
+from shardtrain.data.mixture import DataMix
 from shardtrain.report import text
 
 
-def source_table(mixture: Mixture, epochs: dict[str, float] | None) -> list[str]:
+def source_table(mixture: DataMix, epochs: dict[str, float] | None) -> list[str]:
     """`epochs` is how often the run goes through each source, if that is known."""
     rows = [["source", "tokens", "held out", "share", "epochs"]]
     for part in mixture.parts:

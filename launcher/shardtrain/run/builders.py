@@ -15,7 +15,7 @@ from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
-from shardtrain.data.mixture import Mixture
+from shardtrain.data.mixture import DataMix
 from shardtrain.data.sample.labelled_samples import labelled_datasets
 from shardtrain.data.sample.mixed_samples import mixed_datasets
 from shardtrain.data.sample.samples import text_datasets
@@ -131,7 +131,7 @@ def build_datasets(request: Request) -> tuple[Any, Any | None]:
     data = request.config.data
     if not isinstance(data, UserData):
         assert request.corpus is not None
-        if isinstance(request.corpus, Mixture):
+        if isinstance(request.corpus, DataMix):
             return mixed_datasets(request.corpus)
         if request.corpus.classes:
             return labelled_datasets(request.corpus, data.seq_len)

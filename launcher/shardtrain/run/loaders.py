@@ -63,7 +63,7 @@ def build_loaders(
             seed=config.seed,
             shuffle=config.data.shuffle,
             batch_size=config.trainer.batch_size,
-            micro_batch_size=request.arrangement.micro_batch_size,
+            micro_batch_size=request.dims.micro_batch_size,
             data=data,
             batching=batching,
         )
@@ -72,7 +72,7 @@ def build_loaders(
 
 
 def _batching(request: Request, data: TextSettings, samples: TextSamples, objective: Objective) -> Batching:
-    sizes = request.arrangement
+    sizes = request.dims
     multiple = sizes.tp if request.config.parallel.sequence else 1
     if sizes.cp > 1:
         _check_context(request, objective)

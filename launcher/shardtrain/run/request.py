@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardtrain.config.arrangement import Arrangement
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import Corpus, prepare
 from shardtrain.data.labelled import prepare_labelled
-from shardtrain.data.mixture import Mixture, prepare_mixture
+from shardtrain.data.mixture import DataMix, prepare_mixture
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.specs.base import ModelSpec
 
@@ -16,8 +16,8 @@ from shardtrain.models.specs.base import ModelSpec
 @dataclass(frozen=True)
 class Request:
     config: Config
-    arrangement: Arrangement
-    corpus: Corpus | Mixture | None
+    dims: ParallelDims
+    corpus: Corpus | DataMix | None
     """None for a user's dataset."""
     run_dir: Path
     working_folder: str
@@ -30,7 +30,7 @@ class Request:
         return spec.with_classes(getattr(self.corpus, "classes", None))
 
 
-def prepare_corpus(config: Config) -> Corpus | Mixture | None:
+def prepare_corpus(config: Config) -> Corpus | DataMix | None:
     if not isinstance(config.data, TextSettings):
         return None
     is_learnt = config.data.tokenizer in (None, "bpe", "chars")

@@ -54,7 +54,7 @@ class ForwardBackward:
             )
         self._model, self._objective, self._optimizer = model, objective, optimizer
         self._schedule_name, self._seed, self._heartbeat = schedule, seed, heartbeat
-        self._store, self._mesh = optimizer.store, model.placement.mesh
+        self._store, self._mesh = optimizer.store, model.local_parameters.mesh
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
         model.fused_wgrad.sink = self._store.receive
         if model.head:

@@ -79,7 +79,7 @@ def build_trainer(
     stop_signal: Callable[[], int] = lambda: 0,
 ) -> Iterator[Trainer]:
     """Builds the mesh, the kernels, the plain objects, this rank's part of the model, and its optimizer."""
-    config, sizes, parallel = request.config, request.arrangement, request.config.parallel
+    config, sizes, parallel = request.config, request.dims, request.config.parallel
     # Longer than the launcher's own limit, which can say where each rank is stuck.
     timeout = bounded_wait(2 * config.trainer.timeout + 60)
     axes = {"cp": sizes.cp, "ep": sizes.ep, "zero": parallel.zero, "replicas": parallel.replicas}
@@ -172,12 +172,12 @@ def _sharded_optimizer(
     request: Request, model: ParallelModel, groups: list[dict[str, Any]]
 ) -> MixedPrecisionOptimizer:
     config = request.config
-    local = set(model.placement.parameters)
+    local = set(model.local_parameters.parameters)
     inner = builders.build_optimizer(
         config, [g | {"params": [p for p in g["params"] if p in local]} for g in groups]
     )
     return MixedPrecisionOptimizer(
-        model.placement,
+        model.local_parameters,
         inner,
         precision=config.trainer.precision,
         scaler=LossScaler(**asdict(config.scaler)) if config.trainer.precision == "fp16" else None,

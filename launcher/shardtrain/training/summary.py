@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.arrangement import describe
-from shardtrain.data.mixture import Mixture
+from shardtrain.config.parallel_dims import describe
+from shardtrain.data.mixture import DataMix
 from shardtrain.report.records import RunHeader
 from shardtrain.report.sources import source_table
 from shardtrain.run.request import Request
@@ -48,7 +48,7 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         epochs=loader.epochs(last_position),
         counts_samples=seq_len is None or request.model.head == "classification",
         sources=source_table(request.corpus, loader.epochs_by_source(last_position))
-        if isinstance(request.corpus, Mixture)
+        if isinstance(request.corpus, DataMix)
         else (),
     )
 
@@ -81,7 +81,7 @@ def _num_trained(trainer: Trainer) -> int:
 
 def _layout(request: Request, trainer: Trainer) -> str:
     by_tokens = trainer.batches.loader.batching.form == "joined"
-    return describe(request.config, request.arrangement, by_tokens=by_tokens)
+    return describe(request.config, request.dims, by_tokens=by_tokens)
 
 
 def _peak_memory(device: torch.device) -> int:

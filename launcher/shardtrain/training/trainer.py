@@ -42,7 +42,7 @@ class Trainer:
     """The number of samples used so far, those of dropped batches included."""
 
     def __post_init__(self) -> None:
-        self.mesh, self.device = self.model.placement.mesh, self.model.placement.device
+        self.mesh, self.device = self.model.local_parameters.mesh, self.model.local_parameters.device
         self._metrics = MetricSums(self.mesh.world, self.device)
         self.set_total_steps(self.length.total_steps())
 

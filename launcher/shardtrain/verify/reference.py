@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Batch, MicroBatch, Places, as_tuple, call_model, to_device
+from shardtrain.core.batch import Batch, MicroBatch, TokenCoordinates, as_tuple, call_model, to_device
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import plain_balance_loss
 from shardtrain.core.layout import Layout
@@ -78,7 +78,9 @@ class PlainProcess:
         (loss + self._balance_loss(routed, whole)).backward()
         return loss.item(), {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
-    def _run(self, batch: Batch, places: Places | None, position: int) -> tuple[Any, list[torch.Tensor]]:
+    def _run(
+        self, batch: Batch, places: TokenCoordinates | None, position: int
+    ) -> tuple[Any, list[torch.Tensor]]:
         """The model's output, and each router's logits for the tokens that are not padding."""
         self._router_logits.clear()
         with self._masks.drawing(places, position, _HOST) if self._masks and places else nullcontext():
@@ -87,7 +89,9 @@ class PlainProcess:
             return output, []
         return output, [logits[places.records.flatten() >= 0] for logits in self._router_logits]
 
-    def _each_alone(self, batch: Batch, places: Places, position: int) -> tuple[Any, list[torch.Tensor]]:
+    def _each_alone(
+        self, batch: Batch, places: TokenCoordinates, position: int
+    ) -> tuple[Any, list[torch.Tensor]]:
         """As `_run`, from a pass of its own for each document. Padding gets logits of zero."""
         rows, routed = [], []
         for row, ids in enumerate(batch["document_ids"]):
@@ -100,7 +104,7 @@ class PlainProcess:
                     if not torch.is_tensor(value) or value.shape[:2] == batch["document_ids"].shape
                 }
                 alone["token_positions"] = torch.arange(int((ids == document).sum()))[None]
-                own_places = Places(*(each[row, ids == document][None] for each in places))
+                own_places = TokenCoordinates(*(each[row, ids == document][None] for each in places))
                 output, by_layer = self._run(alone, own_places, position)
                 parts.append(getattr(output, "logits", output)[0])
                 routed.append(by_layer)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from copy import deepcopy
 
-from shardtrain.config.arrangement import Arrangement, arrange
+from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
@@ -19,7 +19,7 @@ _BYTES_PER_RANK = 300 * 2**20
 _MAX_FLOPS = 4e11
 
 
-def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
+def rehearsal(config: Config, num_gpus: int) -> tuple[Config, ParallelDims]:
     """Says what it changes."""
     config = deepcopy(config)
     parallel, trainer = config.parallel, config.trainer
@@ -50,7 +50,7 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, Arrangement]:
     return config, arrange(config, num_gpus)
 
 
-def _fewer_ranks(config: Config, sizes: Arrangement) -> Iterator[str]:
+def _fewer_ranks(config: Config, sizes: ParallelDims) -> Iterator[str]:
     parallel = config.parallel
     parallel.dp, config.trainer.micro_batch_size = sizes.dp, sizes.micro_batch_size
     if sizes.device == "cpu" and sizes.world_size > _MAX_RANKS and sizes.dp > 2:
@@ -69,7 +69,7 @@ def _fewer_ranks(config: Config, sizes: Arrangement) -> Iterator[str]:
         )
 
 
-def _less_work(config: Config, data: TextSettings, sizes: Arrangement) -> Iterator[str]:
+def _less_work(config: Config, data: TextSettings, sizes: ParallelDims) -> Iterator[str]:
     trainer, dp = config.trainer, int(config.parallel.dp)
 
     def fits() -> bool:

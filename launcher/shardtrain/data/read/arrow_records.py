@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
-from shardtrain.data.files import Format, Place, named
+from shardtrain.data.files import FileLocation, Format, named
 from shardtrain.data.read.fields import Field, Rows, locate, nested_value
 
 _BATCH_ROWS = 64
@@ -21,14 +21,14 @@ def arrow_rows(path: Path, format: Format, fields: Sequence[Field], advance: Adv
     number = 0
     try:
         with (_parquet if format == "Parquet" else _arrow)(path, advance) as (names, batches):
-            columns = [locate(Place(path), field, names) for field in fields]
+            columns = [locate(FileLocation(path), field, names) for field in fields]
             for batch in batches(list({names[at] for at, _ in columns if at is not None})):
                 cells = [
                     [None] * len(batch) if at is None else batch[names[at]].to_pylist() for at, _ in columns
                 ]
                 for row in zip(*cells, strict=True):
                     number += 1
-                    where = Place(path, number, unit="row")
+                    where = FileLocation(path, number, unit="row")
                     parts = zip(fields, row, columns, strict=True)
                     yield (
                         where,

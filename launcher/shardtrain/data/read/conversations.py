@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.data.files import Place, format_of
+from shardtrain.data.files import FileLocation, format_of
 from shardtrain.data.read.fields import Field, Number, as_text
 from shardtrain.data.read.records import read_records
 from shardtrain.data.settings import TextSettings
@@ -27,7 +27,7 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
 
 @dataclass(frozen=True)
 class Conversation:
-    where: Place | str
+    where: FileLocation | str
     messages: list[Message]
     counted: Sequence[int] = ()
     """Which of the messages count in the loss."""
@@ -77,7 +77,7 @@ def _first_record(files: Sequence[Path], names: list[str], settings: TextSetting
     return [None] * len(names)
 
 
-def read_conversation(where: Place, row: list[Any], settings: TextSettings) -> Conversation:
+def read_conversation(where: FileLocation, row: list[Any], settings: TextSettings) -> Conversation:
     """`row` has the values of `conversation_fields`."""
     try:
         first, second, tools, system, variables = row
@@ -198,7 +198,7 @@ def _content(where: str, role: str, content: Any) -> str | list[Message]:
     return [part | {"type": "text"} for part in parts]
 
 
-def _variables(where: Place, tools: Any, variables: Any) -> dict[str, Any]:
+def _variables(where: FileLocation, tools: Any, variables: Any) -> dict[str, Any]:
     if variables and not isinstance(variables, dict):
         raise Refusal(f"{where}: 'chat_template_kwargs' is not an object. Make it one, or remove it.")
     tools = list(map(_decoded, tools)) if isinstance(tools, list) else tools

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.files import Place
+from shardtrain.data.files import FileLocation
 from shardtrain.data.read.fields import (
     MAX_RECORD_CHARACTERS,
     Field,
@@ -38,7 +38,7 @@ def csv_rows(
     above, separator = _find_header(head, [field.name for field in fields if field.key], separators)
     for index, title in enumerate(head[:above]):
         if title.strip(separators + " \n"):
-            yield Place(path, index + 1), []
+            yield FileLocation(path, index + 1), []
     # A cell's leading space is part of its text, unless the header shows it to be part of the separator.
     spaced = 0 < head[above].count(separator) == head[above].count(separator + " ")
     row_lines: list[str] = []
@@ -52,13 +52,13 @@ def csv_rows(
     reader = csv.reader(
         remembered(), delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quotes
     )
-    where = Place(path, above + 1)
+    where = FileLocation(path, above + 1)
     try:
         header = next(reader)
         columns = [locate(where, field, header) for field in fields]
         width = max(index + 1 for index, cell in enumerate(header) if cell.strip())
         while True:
-            where = Place(path, above + reader.line_num + 1)
+            where = FileLocation(path, above + reader.line_num + 1)
             row_lines.clear()
             row = next(reader, None)
             if row is None:
@@ -90,7 +90,7 @@ def csv_rows(
         ) from None
 
 
-def _check_joined_rows(where: Place, lines: list[str], num_columns: int) -> None:
+def _check_joined_rows(where: FileLocation, lines: list[str], num_columns: int) -> None:
     """Many programs write TSV with no quoting. A cell that begins with a quote then swallows whole rows."""
     if num_columns > 1 and all(line.count("\t") == num_columns - 1 for line in lines if line != "\n"):
         raise Refusal(
@@ -126,6 +126,6 @@ def _lines(path: Path, chunks: Iterator[str]) -> Iterator[str]:
             rest, count = "", count + 1
         rest += last
         if len(rest) > MAX_RECORD_CHARACTERS:
-            raise too_long(Place(path, count + 1))
+            raise too_long(FileLocation(path, count + 1))
     if rest:
         yield rest

@@ -15,7 +15,7 @@ from xopen import xopen
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
-from shardtrain.data.files import Place, named
+from shardtrain.data.files import FileLocation, named
 
 _CHUNK_CHARACTERS = 1 << 18
 _HEAD_BYTES = 1 << 16
@@ -31,7 +31,7 @@ def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[st
     with _decompressed(path) as (raw, stream):
         file = io.TextIOWrapper(stream, encoding, "shardtrain.mark")
         while text := file.read(_CHUNK_CHARACTERS):
-            _check_text(text, Place(path, line), encoding)
+            _check_text(text, FileLocation(path, line), encoding)
             line += text.count("\n")
             advance(raw.tell() - done)
             done = raw.tell()
@@ -58,19 +58,19 @@ def _encoding_of(head: bytes, chosen: str | None) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def _check_text(text: str, start: Place, encoding: str) -> None:
+def _check_text(text: str, start: FileLocation, encoding: str) -> None:
     # Scraped text has a stray NUL now and then. Archives and damaged files have many.
     if text.count("\0") > 1 + len(text) // 100 or (_UNDECODED in text and "\0" in text):
         line = start.number + text.count("\n", 0, text.index("\0"))
         raise Refusal(
-            f"{Place(start.file, line)}: this is binary data, not text. Unpack an archive, save a "
+            f"{FileLocation(start.file, line)}: this is binary data, not text. Unpack an archive, save a "
             "spreadsheet as CSV and text as UTF-8, or leave the file out with a glob such as 'folder/*.txt'."
         )
     if _UNDECODED in text:
         line = start.number + text.count("\n", 0, text.index(_UNDECODED))
         name = encoding.removesuffix("-sig").upper()
         raise Refusal(
-            f"{Place(start.file, line)}: this is not valid {name}. Save the "
+            f"{FileLocation(start.file, line)}: this is not valid {name}. Save the "
             "file as UTF-8, or name its encoding, as in data.encoding=cp1252 for Western text from Windows."
         )
 

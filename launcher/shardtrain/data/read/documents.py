@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
-from shardtrain.data.files import Format, Place, format_of, named
+from shardtrain.data.files import FileLocation, Format, format_of, named
 from shardtrain.data.read.conversations import Conversation, conversation_fields, read_conversation
 from shardtrain.data.read.decoding import read_text
 from shardtrain.data.read.fields import Field, as_text
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     text: str
     lead: str = ""
     """The character before it in its document."""
-    where: Place | None = None
+    where: FileLocation | None = None
     """Its record, or in a text file the line that it starts on."""
     is_prompt: bool = False
     starts_document: bool = False
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
             return "The prompt"
         if self.is_record:
             return str(self.where)
-        return str(Place(self.where.file, self.where.number + self.text.count("\n", 0, index)))
+        return str(FileLocation(self.where.file, self.where.number + self.text.count("\n", 0, index)))
 
 
 @dataclass
@@ -53,7 +53,7 @@ class DocumentReader:
     is_default_corpus: bool = False
     holds_conversations: bool = False
     count: int = 0
-    notes: dict[str, tuple[int, Place]] = field(default_factory=dict)
+    notes: dict[str, tuple[int, FileLocation]] = field(default_factory=dict)
     """For each thing that the user should hear of, how often it happened, and where first."""
 
     def format_of(self, file: Path) -> Format:
@@ -95,7 +95,7 @@ class DocumentReader:
                 self.count += 1
                 yield read_conversation(where, row, self.settings)
 
-    def note(self, kind: str, where: Place) -> None:
+    def note(self, kind: str, where: FileLocation) -> None:
         count, first = self.notes.get(kind, (0, where))
         self.notes[kind] = count + 1, first
 
@@ -106,7 +106,7 @@ class DocumentReader:
             yield file
             # The standard library's empty __init__.py files are not the user's concern.
             if self.count == before and not self.is_default_corpus:
-                self.note("file(s) have no text", Place(file))
+                self.note("file(s) have no text", FileLocation(file))
 
     def _fields(self) -> list[Field]:
         prompt, completion = self.settings.prompt_field, self.settings.completion_field
@@ -126,7 +126,7 @@ class DocumentReader:
         if self.format_of(file) == "text":
             line = 1
             for text, lead in cut(self._text(file, advance)):
-                yield Piece(text, lead, Place(file, line), starts_document=not lead)
+                yield Piece(text, lead, FileLocation(file, line), starts_document=not lead)
                 line += text.count("\n")
             return
         fields = self._fields()

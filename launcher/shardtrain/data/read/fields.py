@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.files import Place
+from shardtrain.data.files import FileLocation
 
 MAX_RECORD_CHARACTERS = 1 << 24
 
@@ -20,7 +20,7 @@ class Field(NamedTuple):
     """Whether a prompt and a completion could take the place of this field, if it is the text."""
 
 
-Rows = Generator[tuple[Place, list[Any]], None, None]
+Rows = Generator[tuple[FileLocation, list[Any]], None, None]
 """Each record's place and its wanted values. A title above a table's header has no values."""
 
 
@@ -30,7 +30,7 @@ class Number(str):
     __slots__ = ()
 
 
-def value_of(where: Place, field: Field, record: Mapping[str, Any]) -> Any:
+def value_of(where: FileLocation, field: Field, record: Mapping[str, Any]) -> Any:
     if field.name in record:
         return record[field.name]
     names = list(record)
@@ -38,7 +38,7 @@ def value_of(where: Place, field: Field, record: Mapping[str, Any]) -> Any:
     return None if index is None else nested_value(where, field, record[names[index]], inner)
 
 
-def locate(where: Place, field: Field, names: Sequence[str]) -> tuple[int | None, str]:
+def locate(where: FileLocation, field: Field, names: Sequence[str]) -> tuple[int | None, str]:
     """Which of `names` holds the field, and the rest of its dotted name. A name may itself hold dots."""
     parts = field.name.split(".")
     for count in range(len(parts), 0, -1):
@@ -57,7 +57,7 @@ def locate(where: Place, field: Field, names: Sequence[str]) -> tuple[int | None
     raise _missing(where, field, f"The fields are: {_shown(names) or 'none'}")
 
 
-def nested_value(where: Place, field: Field, value: Any, inner: str) -> Any:
+def nested_value(where: FileLocation, field: Field, value: Any, inner: str) -> Any:
     while inner:
         first, _, rest = inner.partition(".")
         if isinstance(value, dict):
@@ -78,7 +78,7 @@ def nested_value(where: Place, field: Field, value: Any, inner: str) -> Any:
     return value
 
 
-def as_text(where: Place, name: str, value: Any) -> str:
+def as_text(where: FileLocation, name: str, value: Any) -> str:
     if not isinstance(value, (str, int, float, Decimal)):
         fix = "Make it a string, or remove the record"
         if (
@@ -105,7 +105,7 @@ def as_text(where: Place, name: str, value: Any) -> str:
     return text
 
 
-def too_long(where: Place) -> Refusal:
+def too_long(where: FileLocation) -> Refusal:
     return Refusal(
         f"{where}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
         "Check for an unclosed quote, split the record, or save it as a .txt file, which has no limit."
@@ -124,7 +124,7 @@ def _shown(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
 
 
-def _missing(where: Place, field: Field, found: str) -> Refusal:
+def _missing(where: FileLocation, field: Field, found: str) -> Refusal:
     fix = f"Add it, or set {field.key} to one that is there"
     if field.key == "data.text_field" and field.may_be_a_prompt:
         fix += ", or set data.prompt_field and data.completion_field"

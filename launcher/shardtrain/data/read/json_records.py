@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.files import Place
+from shardtrain.data.files import FileLocation
 from shardtrain.data.read.fields import MAX_RECORD_CHARACTERS, Field, Number, Rows, too_long, value_of
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
@@ -36,7 +36,7 @@ class _JsonStream:
         self._text, self._at, self._line, self._record = "", 0, 1, 0
         self._decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
 
-    def values(self) -> Iterator[tuple[Place, Any]]:
+    def values(self) -> Iterator[tuple[FileLocation, Any]]:
         if self._peek() != "[":
             while self._peek():
                 yield self._value()
@@ -63,7 +63,7 @@ class _JsonStream:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def _value(self) -> tuple[Place, Any]:
+    def _value(self) -> tuple[FileLocation, Any]:
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
@@ -85,8 +85,8 @@ class _JsonStream:
                     self._move(end)
                     return where, value
 
-    def _place(self) -> Place:
-        return Place(self._path, self._line, self._record)
+    def _place(self) -> FileLocation:
+        return FileLocation(self._path, self._line, self._record)
 
     def _move(self, end: int) -> None:
         self._line += self._text.count("\n", self._at, end)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardtrain.core.progress import Advance, activity
 from shardtrain.data.cache import Facts, FileSet
-from shardtrain.data.files import Place, named, standard_library
+from shardtrain.data.files import FileLocation, named, standard_library
 from shardtrain.data.listing import describe
 from shardtrain.data.read.contents import check_content
 from shardtrain.data.read.conversations import kind_of_records
@@ -68,13 +68,13 @@ class Source:
             yield advance
         self.content.check_unchanged()
 
-    def stored(self, place: Place) -> list[int]:
+    def stored(self, place: FileLocation) -> list[int]:
         """A place as the cache keeps it, where it also serves copies of the files under other names."""
         return [self.files.index(place.file), place.number, place.record]
 
-    def place(self, stored: list[int]) -> Place:
+    def place(self, stored: list[int]) -> FileLocation:
         index, number, record = stored
-        return Place(
+        return FileLocation(
             self.files[index],
             number,
             record,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Batch, MicroBatch, Places
+from shardtrain.core.batch import Batch, MicroBatch, TokenCoordinates
 from shardtrain.core.documents import Documents
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.sample.batching import Batching
@@ -186,7 +186,7 @@ class Loader:
             batch, len(indices) if counted is None else int(counted), start, places, num_records
         )
 
-    def _places(self, batch: Batch, indices: list[int], numbers: Sequence[int]) -> Places | None:
+    def _places(self, batch: Batch, indices: list[int], numbers: Sequence[int]) -> TokenCoordinates | None:
         ids = batch.get("input_ids")
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
             return None

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtrain.core.seeds import derive_seed
-from shardtrain.data.mixture import Mixture
+from shardtrain.data.mixture import DataMix
 from shardtrain.data.sample.interleaving import Interleaving
 from shardtrain.data.sample.order import EpochOrder
 from shardtrain.data.sample.samples import TextSamples, text_datasets
@@ -98,7 +98,7 @@ class MixedOrder:
         return bisect.bisect_left(range(enough), True, enough // 2, key=is_enough)
 
 
-def mixed_datasets(mixture: Mixture) -> tuple[MixedSamples, MixedSamples | None]:
+def mixed_datasets(mixture: DataMix) -> tuple[MixedSamples, MixedSamples | None]:
     """A source of no weight only validates."""
     shares = {part.name: part.share for part in mixture.parts}
     pairs = {part.name: text_datasets(part.corpus, part.settings) for part in mixture.parts}

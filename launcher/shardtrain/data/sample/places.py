@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from shardtrain.core.batch import Places
+from shardtrain.core.batch import TokenCoordinates
 
 
 def token_places(
@@ -14,7 +14,7 @@ def token_places(
     lengths: Sequence[int] | None = None,
     document_ids: torch.Tensor | None = None,
     are_records: Sequence[bool] = (),
-) -> Places:
+) -> TokenCoordinates:
     """The samples `numbers` have a row each, or with `lengths` lie end to end. Padding follows them.
 
     `are_records` says for each sample whether its documents are records.
@@ -33,10 +33,10 @@ def token_places(
         is_real[:-1] &= ~follows[1:]
     records = np.where(is_real, np.cumsum(begins & is_real) - 1, -1)
     arrays = np.array([*numbers, -1])[owners], offsets, records
-    return Places(*(torch.from_numpy(array).view(*shape) for array in arrays))
+    return TokenCoordinates(*(torch.from_numpy(array).view(*shape) for array in arrays))
 
 
-def row_places(shape: Sequence[int], numbers: Sequence[int], attention_mask: object) -> Places:
+def row_places(shape: Sequence[int], numbers: Sequence[int], attention_mask: object) -> TokenCoordinates:
     """For a user's samples, which have a row each, and may be padded on either side."""
     places = token_places(shape, numbers)
     if not isinstance(attention_mask, torch.Tensor) or attention_mask.shape != shape:
@@ -45,4 +45,4 @@ def row_places(shape: Sequence[int], numbers: Sequence[int], attention_mask: obj
     is_real = is_token & (places.records >= 0)
     # A row with no token is no record.
     records = is_real.any(1, keepdim=True).cumsum(0) - 1
-    return Places(places.samples, is_token.cumsum(1) - 1, records.where(is_real, -1))
+    return TokenCoordinates(places.samples, is_token.cumsum(1) - 1, records.where(is_real, -1))

@@ -13,7 +13,7 @@ import tokenizers
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
 from shardtrain.data.cache import Facts, cached, digest_of
-from shardtrain.data.files import Place
+from shardtrain.data.files import FileLocation
 from shardtrain.data.labels import Labels, canonical
 from shardtrain.data.read.fields import Field, as_text
 from shardtrain.data.read.records import read_records
@@ -26,7 +26,7 @@ DTYPES = {TOKENS: "<i4", TYPES: "u1", STARTS: "<i8", CODES: "<i8"}
 _NAMES = "labels.json"
 _BATCH_RECORDS = 512
 
-Record = tuple[Place, str | tuple[str, ...], str]
+Record = tuple[FileLocation, str | tuple[str, ...], str]
 """Its place, its text or pair of texts, and its label."""
 
 

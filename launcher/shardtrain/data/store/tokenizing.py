@@ -12,7 +12,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
 from shardtrain.data.arrays import TokenStats
 from shardtrain.data.cache import Facts
-from shardtrain.data.files import Place
+from shardtrain.data.files import FileLocation
 from shardtrain.data.read.documents import DocumentReader, Piece
 from shardtrain.data.read.fields import as_text
 from shardtrain.data.text.assistant_turns import Span, TurnFinder
@@ -25,7 +25,7 @@ RECORDS_FILE = "records.bin"
 """The same for each record. It is there only for packed samples."""
 STARTS_DTYPE = "<i8"
 
-Record = tuple[Place, Ids]
+Record = tuple[FileLocation, Ids]
 """A record's tokens. One that does not count in the loss is stored as its bitwise complement."""
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -136,14 +136,14 @@ def conversation_records(
     """The tokens of each rendered conversation. A token counts if any of it lies in an assistant's turn."""
     finder = TurnFinder(tokenizer)
 
-    def rendered() -> Iterator[tuple[Place, str, list[Span]]]:
+    def rendered() -> Iterator[tuple[FileLocation, str, list[Span]]]:
         for conversation in documents.conversations(advance):
             where = conversation.where
-            assert isinstance(where, Place)
+            assert isinstance(where, FileLocation)
             text, spans = finder.spans(conversation, partial(documents.note, where=where))
             yield where, as_text(where, "the conversation", text), spans
 
-    def encode(batch: list[tuple[Place, str, list[Span]]]) -> list[Record]:
+    def encode(batch: list[tuple[FileLocation, str, list[Span]]]) -> list[Record]:
         records, encoded = [], tokenizer.encode_with_spans([text for _, text, _ in batch])
         for (where, _, spans), (ids, offsets) in zip(batch, encoded, strict=True):
             counts = np.zeros(len(ids), bool)

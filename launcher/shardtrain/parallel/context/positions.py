@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED, MicroBatch, Places
+from shardtrain.core.batch import IGNORED, MicroBatch, TokenCoordinates
 from shardtrain.core.documents import Documents
 from shardtrain.parallel.context.attention import SplitDocuments, own_chunks
 
@@ -42,6 +42,6 @@ def own_part(micro: MicroBatch, axis: Axis, multiple: int = 1) -> MicroBatch:
     entries = {name: own(value, _PADDING.get(name, 0)) for name, value in micro.entries.items()}
     parts = tuple(map(Documents.of, entries["token_positions"].view(-1, width)))
     entries["documents"] = SplitDocuments((), torch.zeros(0, dtype=torch.int32), axis=axis, parts=parts)
-    places = micro.places and Places(*(own(each, -1) for each in micro.places))
+    places = micro.places and TokenCoordinates(*(own(each, -1) for each in micro.places))
     num_targets = int((entries["targets"] != IGNORED).sum()) if micro.num_targets else 0
     return replace(micro, entries=entries, num_targets=num_targets, places=places)

@@ -13,7 +13,7 @@ def keep(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     return x.view_as(x)
 
 
-def add_up(x: torch.Tensor, axis: Axis) -> torch.Tensor:
+def all_reduce(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     return axis.all_reduce(x.clone(memory_format=torch.contiguous_format))
 
 
@@ -21,31 +21,31 @@ def cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     return x.chunk(axis.size, SEQUENCE_DIM)[axis.rank].clone(memory_format=torch.contiguous_format)
 
 
-def join(x: torch.Tensor, axis: Axis) -> torch.Tensor:
+def all_gather(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     return torch.cat(axis.all_gather(x).unbind(), SEQUENCE_DIM)
 
 
-def add_up_and_cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
+def reduce_scatter(x: torch.Tensor, axis: Axis) -> torch.Tensor:
     return axis.reduce_scatter(torch.stack(x.chunk(axis.size, SEQUENCE_DIM)))
 
 
-OPERATIONS = {function.__name__: function for function in (keep, add_up, cut, join, add_up_and_cut)}
+OPERATIONS = {function.__name__: function for function in (keep, all_reduce, cut, all_gather, reduce_scatter)}
 # Joins positions for work that every rank repeats, so the gradients that come back are equal and not partial.
-OPERATIONS["join_repeated"] = join
+OPERATIONS["all_gather_repeated"] = all_gather
 CONJUGATES = {
-    "keep": "add_up",
-    "add_up": "keep",
-    "cut": "join",
-    "join": "add_up_and_cut",
-    "add_up_and_cut": "join",
-    "join_repeated": "cut",
+    "keep": "all_reduce",
+    "all_reduce": "keep",
+    "cut": "all_gather",
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "all_gather_repeated": "cut",
 }
 
 
 def result_shape(shape: Sequence[int], operation: str, size: int) -> list[int]:
     result = list(shape)
-    if operation in ("join", "join_repeated"):
+    if operation in ("all_gather", "all_gather_repeated"):
         result[SEQUENCE_DIM] *= size
-    elif operation in ("cut", "add_up_and_cut"):
+    elif operation in ("cut", "reduce_scatter"):
         result[SEQUENCE_DIM] //= size
     return result

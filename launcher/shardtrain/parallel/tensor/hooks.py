@@ -63,7 +63,7 @@ def run_on_all_heads(norm: nn.Module, region: Region, span: range, size: int, co
 
     def join(part: torch.Tensor) -> torch.Tensor:
         # Each rank uses another part of the result, so the gradients are summed as well.
-        return region.cross(region.cross(padded(part / copies, span, size), "add_up"), "keep")
+        return region.cross(region.cross(padded(part / copies, span, size), "all_reduce"), "keep")
 
     on_input(norm, join)
     on_output(norm, lambda whole: whole[..., span.start : span.stop].contiguous())
@@ -72,4 +72,4 @@ def run_on_all_heads(norm: nn.Module, region: Region, span: range, size: int, co
 def look_up_own_tokens(look_up: Change, tokens: range, region: Region, ids: torch.Tensor) -> torch.Tensor:
     elsewhere = (ids < tokens.start) | (ids >= tokens.stop)
     found = look_up((ids - tokens.start).masked_fill(elsewhere, 0))
-    return region.cross(found.masked_fill(elsewhere[..., None], 0), "add_up")
+    return region.cross(found.masked_fill(elsewhere[..., None], 0), "all_reduce")

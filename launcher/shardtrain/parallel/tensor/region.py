@@ -30,12 +30,18 @@ class Region:
         # version, but autograd rejects an edit of a tensor that a trained layer has read in any case.
         version = 0 if torch.compiler.is_compiling() else x._version
         if self._entered is None or self._entered[0] is not x or self._entered[1] != version:
-            self._entered = x, version, self.cross(x, "join" if self._sequence else "keep", private=True)
+            self._entered = (
+                x,
+                version,
+                self.cross(x, "all_gather" if self._sequence else "keep", private=True),
+            )
         return self._entered[2]
 
     def leave(self, partial: torch.Tensor) -> torch.Tensor:
         self._entered = None
-        return self.cross(partial, "add_up_and_cut" if self._sequence else "add_up", private=self._sequence)
+        return self.cross(
+            partial, "reduce_scatter" if self._sequence else "all_reduce", private=self._sequence
+        )
 
     def begin_block(self, device: torch.device) -> None:
         self._entered = None

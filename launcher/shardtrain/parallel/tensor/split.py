@@ -117,7 +117,7 @@ class _Splitter:
             )
 
     def _join_positions(self, x: torch.Tensor) -> torch.Tensor:
-        return self._region.cross(x, "join_repeated", private=False)
+        return self._region.cross(x, "all_gather_repeated", private=False)
 
     def _give_all_positions(self, module: nn.Module) -> None:
         if module in self._sees_part:

@@ -16,7 +16,7 @@ from shardtrain.parallel.zero.store import Structure
 
 
 @dataclass(frozen=True)
-class Placement:
+class LocalParameters:
     parameters: Sequence[nn.Parameter]
     """Those that this rank computes with."""
     names: Sequence[str]
@@ -31,7 +31,7 @@ class Placement:
     @classmethod
     def of_own_loop(
         cls, model: nn.Module | Iterable[nn.Parameter], group: dist.ProcessGroup | None, zero: int
-    ) -> "Placement":
+    ) -> "LocalParameters":
         if isinstance(model, nn.Module):
             named = list(model.named_parameters())
             structure = Structure([model], list(dict.fromkeys(repeated_blocks(model))), in_own_loop=True)

@@ -16,7 +16,7 @@ _SAMPLES_PER_MICRO_BATCH = 64
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class ParallelDims:
     device: str
     dp: int
     tp: int
@@ -38,7 +38,7 @@ class Arrangement:
         return self.data_ranks * self.tp * self.pp
 
 
-def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Arrangement:
+def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> ParallelDims:
     """`num_gpus` are those visible on this host. `given_ranks` were started by torchrun or srun."""
     _check_policies(config)
     parallel = config.parallel
@@ -55,27 +55,27 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Ar
     fills_gpus = device == "cuda" and parallel.dp == AUTO and given_ranks is None
     idle_gpus = num_gpus - dp * parallel.ranks_per_sample if fills_gpus else 0
     sizes = dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device)
-    return Arrangement(device, *sizes, idle_gpus, parallel.cp, parallel.ep)
+    return ParallelDims(device, *sizes, idle_gpus, parallel.cp, parallel.ep)
 
 
-def describe(config: Config, arrangement: Arrangement, *, by_tokens: bool = False) -> str:
+def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> str:
     """`by_tokens` says that micro-batches are filled with records by their tokens."""
     parallel, trainer = config.parallel, config.trainer
-    num_micro_batches = trainer.batch_size // arrangement.dp // arrangement.micro_batch_size
+    num_micro_batches = trainer.batch_size // dims.dp // dims.micro_batch_size
     with_weights = " with weights" if trainer.offload_params else ""
-    context = f" × cp {arrangement.cp}" if arrangement.cp > 1 else ""
+    context = f" × cp {dims.cp}" if dims.cp > 1 else ""
     parts = {
-        f"dp {arrangement.dp}{context} × tp {arrangement.tp} × pp {arrangement.pp}": True,
-        f"ep {arrangement.ep}": arrangement.ep > 1,
+        f"dp {dims.dp}{context} × tp {dims.tp} × pp {dims.pp}": True,
+        f"ep {dims.ep}": dims.ep > 1,
         f"ZeRO-{parallel.zero}": True,
         f"{parallel.replicas} replicas": parallel.zero and parallel.replicas > 1,
         "sequence parallel": parallel.sequence and parallel.tp > 1,
         parallel.schedule: parallel.pp > 1,
-        f"{arrangement.virtual_stages} virtual stages": arrangement.virtual_stages > 1,
+        f"{dims.virtual_stages} virtual stages": dims.virtual_stages > 1,
         f"offload {trainer.offload}{with_weights}": trainer.offload != "none",
         "recompute": trainer.recompute,
-        f"{num_micro_batches} × {arrangement.micro_batch_size} samples a rank": not by_tokens,
-        f"up to {arrangement.micro_batch_size * (config.data.seq_len or 0):,} tokens a pass": by_tokens,
+        f"{num_micro_batches} × {dims.micro_batch_size} samples a rank": not by_tokens,
+        f"up to {dims.micro_batch_size * (config.data.seq_len or 0):,} tokens a pass": by_tokens,
     }
     return ", ".join(part for part, applies in parts.items() if applies)
 

@@ -52,7 +52,7 @@ class Experts(nn.Module):
         return chosen.flatten().bincount(minlength=self.num_experts).tolist()
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     def __init__(self, width: int, mlp_width: int, num_experts: int, experts_per_token: int) -> None:
         super().__init__()
         self.router = Router(width, num_experts)
