@@ -20,7 +20,7 @@ test-layouts: $(DEVELOPER)
 	$(BIN)/pytest -q -m layouts $(ARGS)
 
 test-families: $(DEVELOPER)
-	$(BIN)/python tests/families/sweep.py $(ARGS)
+	$(BIN)/python tests/models/families/sweep.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/pytest -q -m families)
 
 test-faults: $(DEVELOPER)

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from data.chats import PLAIN, chat, write_lines, write_tokenizer
-from pretrained.tiny import save_tiny
+from models.hf.tiny import save_tiny
 from shardtrain import train
 from shardtrain.cli import eval, export, prepare, resume, sample
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from pretrained.tiny import fine_tuning, loss_of, plain_sgd, run_in, samples_of, save_tiny, write_text
+from models.hf.tiny import fine_tuning, loss_of, plain_sgd, run_in, samples_of, save_tiny, write_text
 from shardtrain.cli import eval as command
 from shardtrain.core.errors import Refusal
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from pretrained.tiny import fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
+from models.hf.tiny import fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
 from shardtrain.cli import export, resume
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.inference import exporting

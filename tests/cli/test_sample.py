@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pretrained.tiny import run_in
+from models.hf.tiny import run_in
 from shardtrain.cli import sample as command
 from shardtrain.core.errors import Refusal
 

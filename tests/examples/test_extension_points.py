@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from resume.conftest import command
-from resume.runs import metrics, summary, updates
+from run.conftest import command
+from run.runs import metrics, summary, updates
 from shardtrain.core.seeds import derive_seed
 from shardtrain.planner.subject import planner_for
 from support import user_models

@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 
-from pretrained.tiny import fine_tuning, load, loss_of, samples_of, save_tiny, write_text
+from models.hf.tiny import fine_tuning, load, loss_of, samples_of, save_tiny, write_text
 from support.ranks import on_ranks
 from support.runs import TOLERANCES, request_for, train_here
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from examples.own_models import Classifier
 from lora.adapters import STEPS
-from pretrained.tiny import fine_tuning, load, loss_of, run_in, samples_of
+from models.hf.tiny import fine_tuning, load, loss_of, run_in, samples_of
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli import eval as evaluate
 from shardtrain.cli import export, resume, sample

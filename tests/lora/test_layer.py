@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora.adapters import save_adapter
-from pretrained.tiny import fine_tuning
+from models.hf.tiny import fine_tuning
 from shardtrain import lora
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 from lora.adapters import MODELS, check_layouts, save_adapter, train_with_peft
-from pretrained.tiny import fine_tuning
+from models.hf.tiny import fine_tuning
 
 TP, PP = "parallel.tp=2", "parallel.pp=2 trainer.micro_batch_size=1"
 

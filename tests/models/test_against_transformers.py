@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 import torch
 
-from pretrained.tiny import CONTEXT, fine_tuning, save_tiny, write_text
+from models.hf.tiny import CONTEXT, fine_tuning, save_tiny, write_text
 from shardtrain.inference.generation import Sampling, generate
 from shardtrain.models.attention import KeyValues
 from shardtrain.models.specs import BuiltInSpec, ModelSpec

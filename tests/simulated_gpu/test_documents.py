@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pretrained.tiny import save_tiny
+from models.hf.tiny import save_tiny
 from simulated_gpu.jobs import STEPS
 from simulated_gpu.timeline import Timeline, of_kind
 

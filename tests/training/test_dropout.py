@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from encoders import tiny as encoders
-from pretrained.tiny import fine_tuning, save_tiny, write_text
+from models.hf.tiny import fine_tuning, save_tiny, write_text
 from shardtrain.core.rank import Rank
 from shardtrain.data.sample.places import token_places
 from shardtrain.dropout import Masks
@@ -14,6 +13,7 @@ from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
 from support.ranks import on_ranks
 from support.runs import SGD, request_for, small_model, train_here, write_tokens
+from tasks import tiny as encoders
 from training.test_records import BUILT_IN, LLAMA, ask  # noqa: F401 (a fixture)
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pretrained.tiny import save_tiny
+from models.hf.tiny import save_tiny
 from shardtrain import Objective, Plan
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Rank

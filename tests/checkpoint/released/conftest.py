@@ -1,0 +1,3 @@
+from run.conftest import command
+
+__all__ = ["command"]

@@ -1,3 +1,0 @@
-from resume.conftest import command
-
-__all__ = ["command"]

@@ -1,0 +1,144 @@
+"""Labels as people save them, the held-out records, padding, and the draw of masked tokens."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from shardtrain.config.advice import warnings_for
+from shardtrain.core.axis import Axis
+from shardtrain.core.errors import Refusal
+from shardtrain.data.labelled import prepare_labelled
+from shardtrain.data.labels import Classifier
+from shardtrain.data.sample.labelled_samples import labelled_datasets
+from shardtrain.data.settings import TextSettings
+from shardtrain.run import builders
+from shardtrain.run.loaders import build_loaders
+from support.runs import request_for
+from tasks.tiny import VOCABULARY, plain_sgd, records, save_tiny, write_csv
+
+NEW = Classifier(None, 0, False, None, False)
+
+
+def prepared(tmp_path, labels, val=None, model=NEW, **settings):
+    def write(name, values):
+        return str(write_csv(tmp_path / name, [("a b", value) for value in values], ("text", "label")))
+
+    paths = write("train.csv", labels), val and write("val.csv", val)
+    return prepare_labelled(TextSettings(*paths, tokenizer="bytes", label_field="label", **settings), model)
+
+
+def targets(corpus, which):
+    samples = labelled_datasets(corpus, 8)[which]
+    return samples.rows(range(len(samples)), len(samples))["targets"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["10", "2", "2.0", " 10 ", "-1"], ("-1", "2", "10")),
+        (["TRUE", "false", "True"], ("false", "true")),
+        (["b", "a", "b "], ("a", "b")),
+        (["1", "2.5", "1e-3"], ("label",)),
+    ],
+)
+def test_classes(tmp_path, labels, classes):
+    assert prepared(tmp_path, labels, val_fraction=0).classes == classes
+
+
+def test_whole_numbers_can_be_regressed_exactly(tmp_path):
+    corpus = prepared(tmp_path, [3, 16777217], val_fraction=0, regression=True)
+    assert targets(corpus, 0).view(torch.float64).tolist() == [3, 16777217]
+
+
+def test_a_pretrained_head_keeps_its_classes_by_name_or_number(tmp_path):
+    model = replace(NEW, classes=("yes", "no"))
+    for labels in ["no", "yes"], [1, 0]:
+        corpus = prepared(tmp_path, labels, model=model, val_fraction=0)
+        assert (corpus.classes, targets(corpus, 0).tolist()) == (("yes", "no"), [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "val", "message"),
+    [
+        ("aaa", None, "every record has the label 'a'"),
+        ("abab", "abc", r"val.csv, line 4: the label 'c' is not in the training data"),
+        (["a", "", "b"], None, "line 3: 'label' is empty"),
+        (["0.5", "1.5", "N/A"], None, "line 4: the label 'N/A' is not a number"),
+        (["1", "0,5", "1"], None, "line 3: the label '0,5' may be a number with a comma"),
+        (range(200), None, "200 different values"),
+        ("ab", None, "second record"),
+    ],
+)
+def test_label_faults_are_named(tmp_path, labels, val, message):
+    with pytest.raises(Refusal, match=message):
+        prepared(tmp_path, labels, val)
+
+
+def test_a_missing_text_field_is_not_sent_to_prompts(tmp_path):
+    with pytest.raises(Refusal, match=r"no field 'review'.* set data\.text_field to one that is there\.$"):
+        prepared(tmp_path, "abab", text_field="review")
+
+
+def test_a_sorted_file_validates_on_every_class(tmp_path):
+    corpus = prepared(tmp_path, "a" * 60 + "b" * 30 + "c" * 3)
+    assert [targets(corpus, which).bincount().tolist() for which in (0, 1)] == [[54, 27, 2], [6, 3, 1]]
+
+
+def test_json_gives_what_csv_gives(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(
+        "\n".join(json.dumps({"text": "a b", "label": n % 2}) for n in range(6))
+    )
+    settings = TextSettings(str(path), tokenizer="bytes", label_field="label")
+    assert prepare_labelled(settings, NEW).hash == prepared(tmp_path, ["0.0", "1.0"] * 3).hash
+
+
+@pytest.fixture(scope="module")
+def common(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    return plain_sgd(save_tiny(folder / "model", "bert"), write_csv(folder / "a.csv", records(40)))
+
+
+def test_rows_are_as_long_as_the_longest_text(common):
+    request = request_for([*common, "objective=classification"])
+    loader = build_loaders(request, None, builders.build_objective(request.config, "."), Axis())[0]
+    masks = [micro.entries["attention_mask"] for micro in loader.batch(0)]
+    assert all(mask[:, -1].any() for mask in masks) and len({mask.size(1) for mask in masks}) > 1
+
+
+def test_masking_token_files_uses_the_tokenizer(common, tmp_path):
+    np.save(tmp_path / "tokens.npy", np.arange(500, dtype=np.uint16) % len(VOCABULARY))
+    request = request_for([*common, "objective=masked_lm", f"data.path={tmp_path / 'tokens.npy'}"])
+    (warning,) = warnings_for(request.config, request.dims, ["data.tokenizer", "data.encoding"])
+    assert warning.startswith("data.encoding has no effect")
+
+
+def test_the_shares_of_masked_tokens(common):
+    objective = builders.build_objective(request_for([*common, "objective=masked_lm"]).config, ".")
+    tokens = torch.from_numpy(np.random.default_rng(0).integers(0, len(VOCABULARY), (100, 1000)))
+    batch = objective.prepare({"input_ids": tokens, "document_ids": tokens * 0}, range(100))
+    picked, inputs, is_ordinary = batch["targets"] >= 0, batch["input_ids"], tokens > 4
+    assert not picked[~is_ordinary].any() and torch.equal(inputs[~picked], tokens[~picked])
+    assert torch.equal(batch["targets"][picked], tokens[picked]) and inputs[picked].min() == 4
+    shares = picked[is_ordinary], inputs[picked] == 4, inputs[picked] == tokens[picked]
+    assert [s.float().mean() for s in shares] == pytest.approx([0.15, 0.8, 0.1 + 0.1 / 12], abs=0.012)
+    alone = objective.prepare({"input_ids": tokens[7:8], "document_ids": tokens[7:8] * 0}, [7])
+    assert torch.equal(alone["input_ids"][0], inputs[7])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("", "objective=classification or objective=masked_lm"),
+        ("objective=masked_lm data.label_field=label", "data.label_field does not apply"),
+        ("objective=masked_lm data.tokenizer=bytes", "needs a mask token"),
+        ("objective=classification data.pack=true", "data.pack does not apply"),
+        ("objective=classification data.text_field=[a,b,c]", "lists 3 fields"),
+        ("objective=classification model.pretrained=null", "no head for objective=classification"),
+    ],
+)
+def test_settings_that_do_not_fit(common, overrides, message):
+    with pytest.raises(Refusal, match=message):
+        request_for([*common, *overrides.split()])
