@@ -19,6 +19,9 @@ _CONTEXT.set_forkserver_preload(
     [
         "torch._dynamo",
         "pytest",
+        "transformers.modeling_utils",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.llama.modeling_llama",
         "shardtrain.config.compose",
         "shardtrain.training.main",
         "shardtrain.parallel.pipeline.schedule",

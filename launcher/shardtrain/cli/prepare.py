@@ -41,12 +41,12 @@ def main(arguments: list[str]) -> int:
         screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))), sys.stdout)
         for part in corpus.parts if flags.show else ():
             screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)
-            _show(part.corpus, config.data.seq_len, flags.show)
+            _show(part.corpus, config.data.sample_length, flags.show)
     elif flags.show and config.data.label_field is not None:
         for line in shown_records(corpus, flags.show):
             screen.print_line(text.inert(line), sys.stdout)
     elif flags.show:
-        _show(corpus, config.data.seq_len, flags.show)
+        _show(corpus, config.data.sample_length, flags.show)
     return 0
 
 

@@ -130,13 +130,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def _context(config: Config, data: TextSettings, prompt: list[int], max_tokens: int) -> int | None:
     """How many tokens the model may see at once. Says where the prompt or the answer does not fit."""
     model = config.model
-    context = data.seq_len if model.runs_user_code else model.context_length
+    context = data.sample_length if model.runs_user_code else model.context_length
     if model.vocab_size is not None and max(prompt) >= model.vocab_size:
         raise Refusal(
             f"The prompt starts or goes on with token {max(prompt)}, beyond "
             f"model.vocab_size={model.vocab_size}. Give a --prompt in the text that it was trained on."
         )
-    if not model.pretrained and data.seq_len < min(len(prompt) + max_tokens - 1, context or 0):
+    if not model.pretrained and data.sample_length < min(len(prompt) + max_tokens - 1, context or 0):
         log.warning(f"Positions past data.seq_len={data.seq_len} were never trained.")
     if context and len(prompt) > context:
         log.warning(f"The prompt has {len(prompt):,} tokens, and the model sees only the last {context:,}.")

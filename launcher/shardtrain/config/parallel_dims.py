@@ -75,7 +75,7 @@ def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> 
         f"offload {trainer.offload}{with_weights}": trainer.offload != "none",
         "recompute": trainer.recompute,
         f"{num_micro_batches} × {dims.micro_batch_size} samples a rank": not by_tokens,
-        f"up to {dims.micro_batch_size * (config.data.seq_len or 0):,} tokens a pass": by_tokens,
+        f"up to {dims.micro_batch_size * (config.data.sample_length or 0):,} tokens a pass": by_tokens,
     }
     return ", ".join(part for part, applies in parts.items() if applies)
 
@@ -88,7 +88,7 @@ def _check_policies(config: Config) -> None:
         }
         missing = [setting for setting, is_missing in needs.items() if is_missing]
         raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
-    if config.trainer.tokens and not config.data.seq_len:
+    if config.trainer.tokens and not config.data.sample_length:
         raise Refusal("trainer.tokens cannot count the tokens of data=custom. Give trainer.epochs or .steps.")
     if config.objective._target_ == MODEL_LOSS and not config.model.runs_user_code:
         raise Refusal(
@@ -113,15 +113,15 @@ def _virtual_stages(config: Config) -> int:
 
 def _check_model(config: Config, virtual_stages: int) -> None:
     model, data, tp, pp = config.model, config.data, config.parallel.tp, config.parallel.pp
-    if data.seq_len and config.parallel.sequence and data.seq_len % tp:
+    if data.sample_length and config.parallel.sequence and data.sample_length % tp:
         raise Refusal(
-            f"parallel.sequence=true needs parallel.tp={tp} to divide data.seq_len={data.seq_len}. "
-            f"Try data.seq_len={nearest(data.seq_len, lambda n: n % tp == 0)}."
+            f"parallel.sequence=true needs parallel.tp={tp} to divide data.seq_len={data.sample_length}. "
+            f"Try data.seq_len={nearest(data.sample_length, lambda n: n % tp == 0)}."
         )
-    model.check_layout(tp, pp, virtual_stages, data.seq_len)
+    model.check_layout(tp, pp, virtual_stages, data.sample_length)
     if config.parallel.ep > 1:
         model.check_experts(config.parallel.ep)
-    if config.parallel.cp > 1 and (model.head != "causal_lm" or not data.seq_len):
+    if config.parallel.cp > 1 and (model.head != "causal_lm" or not data.sample_length):
         raise Refusal(
             "parallel.cp splits the positions of text, for a built-in or transformers' causal language "
             "model. This run has another kind of model or data. Use parallel.dp in its place."
@@ -183,10 +183,10 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
         return given
     if given == AUTO and sizes:
         limit = _SAMPLES_PER_MICRO_BATCH
-        if config.data.seq_len:
+        if config.data.sample_length:
             is_wide = device == "cpu" and config.model.pretrained
             tokens = _TOKENS_FOR_PRETRAINED_ON_CPU if is_wide else _TOKENS_PER_MICRO_BATCH[device]
-            limit = tokens * config.parallel.cp // config.data.seq_len
+            limit = tokens * config.parallel.cp // config.data.sample_length
         if pp > 1:
             limit = min(limit, batch // (dp * pp * MICRO_BATCHES_PER_STAGE))
         return max((size for size in sizes if size <= limit), default=sizes[0])

@@ -221,7 +221,7 @@ class UserData(UserTarget):
     workers: int | None = None
     val_dataset: Any = None
     """The arguments that differ for validation, or another `_target_` with its own."""
-    seq_len: ClassVar[None] = None
+    sample_length: ClassVar[None] = None
     """Its samples need not be sequences."""
 
     def validates(self) -> bool:

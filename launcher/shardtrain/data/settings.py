@@ -109,6 +109,11 @@ class TextSettings:
     sources: list[SourceSettings] | None = None
     """In place of `path`: a weighted mixture of corpora."""
 
+    @property
+    def sample_length(self) -> int:
+        """The most positions that a sample has."""
+        return self.seq_len
+
     def parts(self) -> dict[str, "TextSettings"]:
         """The whole settings of each of `sources`, by its name."""
         parts = {}

@@ -51,7 +51,7 @@ def step_seconds(forecast: Forecast) -> float:
     flops = machine.flops_fp32 if forecast.model.dtype == torch.float32 else machine.flops_16_bit
     if sizes.device == "cpu":
         flops *= threads_per_rank(sizes.world_size) ** _THREAD_SCALING
-    tokens = sizes.micro_batch_size * (config.data.seq_len or 1) / sizes.cp
+    tokens = sizes.micro_batch_size * (config.data.sample_length or 1) / sizes.cp
     # Backward costs as much as two forward passes, or as one where LoRA freezes the weights.
     forwards = (2 if config.lora.rank else 3) + config.trainer.recompute
     # An axis stays within a host if it does so together with the axes inside it.

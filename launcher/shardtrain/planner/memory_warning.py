@@ -79,7 +79,7 @@ def shortage(
 def upper_bound(request: Request, plain: nn.Module) -> int:
     """An upper bound on any rank's memory. It is instant, so a small run can skip the forecast."""
     config, sizes, shapes = request.config, request.dims, [p.shape for p in plain.parameters()]
-    seq_len = config.data.seq_len or 0
+    seq_len = config.data.sample_length or 0
     samples = sizes.micro_batch_size if sizes.pp == 1 else config.trainer.batch_size // sizes.dp
     scores = config.model.attention_scores(seq_len)
     activations = _BYTES_PER_FEATURE * samples * seq_len * (sum(map(sum, shapes)) + scores)

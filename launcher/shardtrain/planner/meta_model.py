@@ -85,7 +85,7 @@ class MetaModel:
         mesh = LoneMesh.of(tp=config.parallel.tp, cp=cp, ep=self.ep)
         self._tallies: dict[str, Counter[str]] = {axis: getattr(mesh, axis).tally for axis in INNER_AXES}
         if cp > 1:
-            config.model.check_context(config.data.seq_len or 0)
+            config.model.check_context(config.data.sample_length or 0)
             config.model.isolate(self._model)
         self._parallel = parallelize(
             self._model,
@@ -123,7 +123,7 @@ class MetaModel:
             rest = self._parallel.num_multiplied - sum(block.cost for block in self.blocks)
             self.blocks = [BlockWeights(self.loose), *self.blocks, BlockWeights(self.loose, max(rest, 0))]
 
-        self._seq_len = config.data.seq_len or 0
+        self._seq_len = config.data.sample_length or 0
         # Only the files could say whether a pretrained model is given conversations.
         hints = (getattr(config.data, key, None) for key in ("prompt_field", "chat_template", "isolate"))
         self._by_document = device == "cpu" and cp == 1 and bool(any(hints) or config.model.pretrained)

@@ -32,7 +32,7 @@ def _host_memory(forecast: Forecast, ranks_per_host: int | None) -> tuple[int, i
 
 def assumptions(forecast: Forecast) -> str:
     config = forecast.config
-    length = f" of {config.data.seq_len:,} tokens" if config.data.seq_len else ""
+    length = f" of {config.data.sample_length:,} tokens" if config.data.sample_length else ""
     return f"A step is {config.trainer.batch_size:,} samples{length}, in {config.trainer.precision}."
 
 
@@ -52,7 +52,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
         "measured": False,  # A forecast never is. The key stays for programs that read it.
         "checked_against_runs": sizes.device == "cpu",
         "batch_size": forecast.config.trainer.batch_size,
-        "seq_len": forecast.config.data.seq_len,
+        "seq_len": forecast.config.data.sample_length,
         "precision": forecast.config.trainer.precision,
         "estimated_step_seconds": step_seconds(forecast),
         "parameters": forecast.model.num_parameters,

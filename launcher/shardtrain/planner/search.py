@@ -58,7 +58,7 @@ class Search:
         per_host = MACHINES[self.device].ranks_per_host
         divisors = [number for number in range(1, self.ranks + 1) if self.ranks % number == 0]
         tps = self._options("parallel.tp", *(tp for tp in divisors if tp <= per_host))
-        seq_len = self.config.data.seq_len
+        seq_len = self.config.data.sample_length
         cps = (cp for cp in divisors if cp == 1 or (seq_len or 0) >= cp * _FEWEST_POSITIONS)
         for cp, tp, pp in product(
             self._options("parallel.cp", *cps), tps, self._options("parallel.pp", *divisors)

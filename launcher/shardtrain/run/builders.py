@@ -134,7 +134,7 @@ def build_datasets(request: Request) -> tuple[Any, Any | None]:
         if isinstance(request.corpus, DataMix):
             return mixed_datasets(request.corpus)
         if request.corpus.classes:
-            return labelled_datasets(request.corpus, data.seq_len)
+            return labelled_datasets(request.corpus, data.sample_length)
         return text_datasets(request.corpus, data)
     return user_datasets(request.config, data)
 

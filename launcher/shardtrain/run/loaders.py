@@ -89,7 +89,7 @@ def _batching(request: Request, data: TextSettings, samples: TextSamples, object
 
 
 def _check_context(request: Request, objective: Objective) -> None:
-    request.model.check_context(request.config.data.seq_len or 0)
+    request.model.check_context(request.config.data.sample_length or 0)
     if not objective.scores_each_token:
         raise Refusal(
             f"The objective {type(objective).__name__} may need whole rows, and parallel.cp splits them. "

@@ -54,7 +54,7 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "optimizer": config.optimizer._target_,
         "objective": config.objective._target_,
-        "data.seq_len": config.data.seq_len,
+        "data.seq_len": config.data.sample_length,
         "data.isolate": trainer.batches.loader.isolated,
         "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
         **{

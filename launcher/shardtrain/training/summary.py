@@ -20,7 +20,7 @@ from shardtrain.training.trainer import Trainer
 
 
 def run_header(request: Request, trainer: Trainer) -> RunHeader:
-    device, seq_len = trainer.device, request.config.data.seq_len
+    device, seq_len = trainer.device, request.config.data.sample_length
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     peak = peak_flops(name, request.config.trainer.precision)
     loader = trainer.batches.loader

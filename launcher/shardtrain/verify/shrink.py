@@ -76,14 +76,16 @@ def _less_work(config: Config, data: TextSettings, sizes: ParallelDims) -> Itera
         parameters = config.model.estimated_parameters() or 0
         # Each data rank's state and its copy of the gradients, and the plain process's own.
         held = parameters * (32 * dp * sizes.cp + 40)
-        return held < host_memory() / 2 and 6 * parameters * trainer.batch_size * data.seq_len < _MAX_FLOPS
+        return (
+            held < host_memory() / 2 and 6 * parameters * trainer.batch_size * data.sample_length < _MAX_FLOPS
+        )
 
     if not fits() and (batch_size := dp * sizes.pp * 2) < trainer.batch_size:
         trainer.batch_size, trainer.micro_batch_size = batch_size, 1
         yield f"trainer.batch_size={batch_size} trainer.micro_batch_size=1"
     # A shorter sample could lose a record's whole completion.
     has_prompts = any(part.prompt_field for part in (data, *data.parts().values()))
-    if not fits() and not has_prompts and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.seq_len:
+    if not fits() and not has_prompts and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.sample_length:
         data.seq_len = seq_len
         yield f"data.seq_len={seq_len}"
     for smaller, change in config.model.smaller(max(sizes.pp * sizes.virtual_stages, 2)):
