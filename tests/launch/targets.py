@@ -58,6 +58,10 @@ def describe(payload, rank):
     )
 
 
+def has_transformers(payload, rank):
+    return "transformers.modeling_utils" in sys.modules, torch.cuda.is_initialized()
+
+
 def open_files(payload, rank):
     return min(gathered(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
 

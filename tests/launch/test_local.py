@@ -15,6 +15,7 @@ from shardtrain.launch.job import Job, run, warm_up
 from shardtrain.launch.local import client
 from shardtrain.launch.policy import GRACE_SECONDS
 from shardtrain.launch.signals import STOP_SIGNALS
+from shardtrain.models.specs.transformers import TransformersSpec
 
 LOOPBACK = "0100007F"
 
@@ -74,6 +75,15 @@ def test_the_server_keeps_nothing_of_a_job(launch):
     for _ in range(3):
         launch("describe")
     wait_until(lambda: idle() and len(list(server.glob("fd/*"))) == 5, 5)
+
+
+def test_the_server_loads_transformers_only_once_a_job_needs_it(launch):
+    client.shut_down()
+    assert launch("has_transformers", world_size=1) == (False, False)
+    assert launch("has_transformers", world_size=1, preload=TransformersSpec.slow_imports) == (True, False)
+    assert launch("has_transformers", world_size=1) == (True, False)
+    # BLAS ends its own threads at a fork. Any other would have been running when the ranks were forked.
+    assert len(os.listdir(f"/proc/{launch('describe')[0]['server']}/task")) == 1
 
 
 def test_each_job_imports_the_working_folder_afresh(tmp_path, monkeypatch):

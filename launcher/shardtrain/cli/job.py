@@ -91,6 +91,7 @@ def run_job(
             config.trainer.max_restarts,
             _fingerprint(request),
             imports_from_cwd=config.has_user_code,
+            preload=config.model.slow_imports,
         )
         summary: dict[str, Any] = launch.run(job)
         if is_leader():

@@ -42,9 +42,16 @@ def main(arguments: list[str]) -> int:
         request = Request(config, sizes, prepare_corpus(config), Path(folder), os.getcwd())
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
         target, payload = "shardtrain.verify.compare:verify_rank", (request, flags.steps)
-        steps: list[Findings] = launch.run(
-            launch.Job(target, payload, sizes.world_size, sizes.device, log_file, config.trainer.timeout)
+        job = launch.Job(
+            target,
+            payload,
+            sizes.world_size,
+            sizes.device,
+            log_file,
+            config.trainer.timeout,
+            preload=config.model.slow_imports,
         )
+        steps: list[Findings] = launch.run(job)
     _print_table(steps)
     for findings in steps:
         if mismatches := findings.mismatches(TOLERANCES[config.trainer.precision]):

@@ -22,3 +22,5 @@ class Job:
     """Named values that must be the same on all ranks that torchrun or srun started."""
     imports_from_cwd: bool = True
     """Off for a job with no code of the user's, because the working folder may be a stranger's run."""
+    preload: tuple[str, ...] = ()
+    """Installed modules that the ranks need. The fork server imports them once for all ranks and jobs."""

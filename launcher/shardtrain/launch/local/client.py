@@ -29,8 +29,11 @@ ACCEPTED = None
 sends a request and perhaps a signal's number, and the server sends warnings as text and then the Outcome."""
 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.local.server import main; main()"
-# torch and its libraries read these as they load, so a server that loaded under other values is stale.
-_READ_ON_IMPORT = ("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_", "PYTHON", "LD_", "MALLOC_")
+# torch and transformers read these as they load, so a server that loaded under other values is stale.
+_READ_ON_IMPORT = (
+    *("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_", "PYTHON", "LD_", "MALLOC_"),
+    *("HF_", "HUGGINGFACE_", "TRANSFORMERS_"),
+)
 
 
 @dataclass(frozen=True)

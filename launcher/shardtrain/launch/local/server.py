@@ -6,7 +6,8 @@ import os
 import socket
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import raise_open_file_limit
+from shardtrain.launch.job_spec import Job
 from shardtrain.launch.local.client import ACCEPTED, JobRequest
 
 # Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
@@ -37,19 +39,35 @@ def main() -> NoReturn:
 
 
 def _load() -> Failure | None:
-    # Collecting while importing finds nothing, and collecting after a fork would copy every page.
-    gc.disable()
     tune_allocator()
     # With this, a library that asks whether CUDA is available does not initialise it.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     try:
-        for name in _PRELOAD:
-            importlib.import_module(name)
+        with _frozen():
+            for name in _PRELOAD:
+                importlib.import_module(name)
     except Exception as error:
         return Failure(f"torch cannot be loaded ({type(error).__name__}: {error}). Install it again.", 2)
-    gc.freeze()
-    gc.enable()
     return None
+
+
+def _preload(job: Job) -> None:
+    # Our own modules are safe to share. A user's may change on disk.
+    own = [job.target.partition(":")[0]] if job.target.startswith("shardtrain.") else []
+    with _frozen(), suppress(Exception):  # A rank will hit the same error, and report it.
+        for name in (*own, *job.preload):
+            importlib.import_module(name)
+
+
+@contextmanager
+def _frozen() -> Iterator[None]:
+    """Collecting while importing finds nothing, and collecting after a fork would copy every page."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _next_streams(channel: socket.socket, connection: Connection, parent: int) -> list[int]:
@@ -65,10 +83,7 @@ def _serve(
 ) -> Outcome:
     from shardtrain.launch.local.supervisor import Caller, run_with_restarts
 
-    # Our own modules are safe to share, and load once for all ranks and jobs. A user's may change on disk.
-    if request.job.target.startswith("shardtrain."):
-        with suppress(Exception):  # A rank will hit the same error, and report it.
-            importlib.import_module(request.job.target.partition(":")[0])
+    _preload(request.job)
     try:
         raise_open_file_limit(request.job.world_size)
         return run_with_restarts(request, Caller(connection, channel, parent, streams))

@@ -38,6 +38,8 @@ class ModelSpec:
     peft_task: ClassVar[str | None] = "CAUSAL_LM"
     runs_user_code = False
     """If so, the model may return its own loss, and may not be safe to run on the meta device."""
+    slow_imports: ClassVar[tuple[str, ...]] = ()
+    """Modules that building the model needs, and that are worth loading before the ranks are forked."""
 
     def check(self) -> None:
         """Refuses settings that no layout could use."""

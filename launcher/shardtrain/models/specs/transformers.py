@@ -37,6 +37,8 @@ class TransformersSpec(ModelSpec):
     """The text of its config.json."""
     router_loss: float | None = None
 
+    slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
+
     def check(self) -> None:
         super().check()
         if self.router_loss and not self.experts_visited():
