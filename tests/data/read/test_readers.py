@@ -115,7 +115,7 @@ def test_random_records_survive_any_chunking(documents_in, monkeypatch):
 def test_parquet(documents_in):
     pyarrow.parquet.write_table(pyarrow.table({"Text": TEXTS * 50}), "a.parquet", row_group_size=70)
     assert documents_in("a.parquet") == TEXTS * 50
-    with pytest.raises(Refusal, match=r"a.parquet: there is no field 'body'. The fields are: 'Text'"):
+    with pytest.raises(Refusal, match=r"a.parquet, row 1: there is no field 'body'. The fields are: 'Text'"):
         documents_in("a.parquet", text_field="body")
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b", None]}), "a.parquet")
     with pytest.raises(Refusal, match=r"a\.parquet, row 3: 'text' is null"):
@@ -176,8 +176,8 @@ GOOD = b'{"text": "fine"}\n'
         ("a.json", b'[{"text": "x"},\n', "line 2, record 1: .*ends before the array's closing"),
         ("a.json", b'[{"text": "x"} {"text": "y"}]', "comma is missing"),
         ("a.json", b'[{"text": "x"}]\n[{"text": "y"}]', "line 2: .*more after the array"),
-        ("a.csv", b"id;body\n1;x\n", "line 1: .*The fields are: 'id', 'body'"),
-        ("a.csv", b"kind,body\ntext,x\ntext,y\n", "line 1: .*The fields are: 'kind', 'body'"),
+        ("a.csv", b"id;body\n1;x\n", "line 2: .*The fields are: 'id', 'body'"),
+        ("a.csv", b"kind,body\ntext,x\ntext,y\n", "line 2: .*The fields are: 'kind', 'body'"),
         ("a.csv", b'id,text\n1,"x\ny"\n2,a,b\n', r"line 4: the row has 3 cell\(s\), but the header has 2"),
         ("a.csv", b"id,text\n1,x\n2\n", "line 3: the row has 1 cell"),
         ("a.csv", b'id,text\n1,x\n2,"open\n3,y\n', "line 3: broken quoting"),

@@ -1,44 +1,42 @@
 """Reads records from CSV and TSV files, as spreadsheets and scripts write them."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from statistics import mean, median_low
 from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import FileLocation
-from shardtrain.data.read.fields import (
-    MAX_RECORD_CHARACTERS,
-    Field,
-    Rows,
-    folded,
-    locate,
-    nested_value,
-    too_long,
-)
+from shardtrain.data.read.fields import MAX_RECORD_CHARACTERS, Record, folded, too_long
 
 _MAX_TITLE_LINES = 20
 
 
-def csv_rows(
-    path: Path, chunks: Iterator[str], fields: Sequence[Field], separators: str, quoting: bool | None
-) -> Rows:
-    """The separator is the first of `separators` that gives the fields. `quoting` is `data.quoting`."""
+def csv_records(
+    path: Path,
+    chunks: Iterator[str],
+    expected: Sequence[str],
+    separators: str,
+    quoting: bool | None,
+    note: Callable[[str, FileLocation], None],
+) -> Iterator[Record]:
+    """The likelier of `separators` come first. `quoting` is `data.quoting`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _lines(path, chunks)
     head: list[str] = []
     for line in lines:
         if line.strip(separators + " \n"):
-            head += [line, *islice(lines, _MAX_TITLE_LINES)]
+            head += [line, *islice(lines, 2 * _MAX_TITLE_LINES)]
             break
         head.append("")
     else:
         return
-    above, separator = _find_header(head, [field.name for field in fields if field.key], separators)
+    above, separator = _find_header(head, expected, separators)
     for index, title in enumerate(head[:above]):
         if title.strip(separators + " \n"):
-            yield FileLocation(path, index + 1), []
+            note("line(s) above a table's header were left out", FileLocation(path, index + 1))
     # A cell's leading space is part of its text, unless the header shows it to be part of the separator.
     spaced = 0 < head[above].count(separator) == head[above].count(separator + " ")
     row_lines: list[str] = []
@@ -55,8 +53,7 @@ def csv_rows(
     where = FileLocation(path, above + 1)
     try:
         header = next(reader)
-        columns = [locate(where, field, header) for field in fields]
-        width = max(index + 1 for index, cell in enumerate(header) if cell.strip())
+        width = _width(header)
         while True:
             where = FileLocation(path, above + reader.line_num + 1)
             row_lines.clear()
@@ -73,13 +70,7 @@ def csv_rows(
                     f"Add any that is missing, and put double quotes around text that holds {separator!r} "
                     "or a line break."
                 )
-            yield (
-                where,
-                [
-                    None if at is None else nested_value(where, field, row[at], inner)
-                    for field, (at, inner) in zip(fields, columns, strict=True)
-                ],
-            )
+            yield Record(where, header[:width], row[:width])
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(where) from None
@@ -99,22 +90,36 @@ def _check_joined_rows(where: FileLocation, lines: list[str], num_columns: int) 
         )
 
 
-def _find_header(head: list[str], wanted: Iterable[str], separators: str) -> tuple[int, str]:
-    """The first line, and the separator, that give the wanted fields. Failing that, the likeliest."""
-    names = set(map(folded, wanted))
-    candidates = []
-    for index, line in enumerate(head):
-        for separator in separators if line.strip(separators + " \n") else "":
-            row = csv.reader([line[: 1 << 16]], delimiter=separator, skipinitialspace=True)
-            cells = set(map(folded, next(row))) - {""}
-            candidates.append((index, separator, cells))
-    for index, separator, cells in candidates:
-        # Below a line that is as wide, a cell that reads "text" is data.
-        widths = [len(other) for at, by, other in candidates if at < index and by == separator]
-        if names <= cells and max(widths, default=0) < max(len(cells), 2):
-            return index, separator
-    index, separator, _ = max(candidates[: len(separators)], key=lambda candidate: len(candidate[2]))
-    return index, separator
+def _width(row: list[str]) -> int:
+    """A spreadsheet pads every row with empty cells, which do not count."""
+    return max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)
+
+
+def _find_header(head: list[str], expected: Sequence[str], separators: str) -> tuple[int, str]:
+    """The line and the separator that give the most expected fields, or else the most regular table."""
+    names = set(map(folded, expected))
+    first = next(index for index, line in enumerate(head) if line)
+    best, found = (0, 0.0, -first, 1), (first, separators[0])
+    for separator in separators:
+        reader = csv.reader((line[: 1 << 16] for line in head), delimiter=separator, skipinitialspace=True)
+        rows, start = {}, 0
+        for row in reader:
+            if _width(row):
+                rows[start] = row
+            start = reader.line_num
+        widths = list(map(_width, rows.values()))
+        usual_width, widest = median_low(widths[len(widths) // 2 :] or [0]), 0
+        for (index, row), width in zip(rows.items(), widths, strict=True):
+            # Below a line that is as wide, a cell that reads "text" is data.
+            if widest < max(width, 2) and index <= first + _MAX_TITLE_LINES:
+                matches = len(names & set(map(folded, row)))
+                is_likely = not matches and width > 1 and widest < usual_width <= width
+                regularity = mean(len(other) == len(row) for at, other in rows.items() if at >= index)
+                score = (matches, regularity * is_likely, -index, width)
+                if score > best:
+                    best, found = score, (index, separator)
+            widest = max(widest, width)
+    return found
 
 
 def _lines(path: Path, chunks: Iterator[str]) -> Iterator[str]:

@@ -1,9 +1,9 @@
-"""Finds a field in a record, and turns its value into text."""
+"""A record, how a field is found in it, and how a value becomes text."""
 
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import FileLocation
@@ -13,84 +13,123 @@ MAX_RECORD_CHARACTERS = 1 << 24
 
 class Field(NamedTuple):
     name: str
-    """A dot goes into a nested field, and a number after a dot into a list."""
     key: str | None = None
-    """The setting that names it. A field with none is optional, and is None where a record lacks it."""
     may_be_a_prompt: bool = True
-    """Whether a prompt and a completion could take the place of this field, if it is the text."""
-
-
-Rows = Generator[tuple[FileLocation, list[Any]], None, None]
-"""Each record's place and its wanted values. A title above a table's header has no values."""
 
 
 class Number(str):
-    """A JSON number as it is spelled, so that it gives the same text as in a CSV file."""
-
     __slots__ = ()
 
 
-def value_of(where: FileLocation, field: Field, record: Mapping[str, Any]) -> Any:
-    if field.name in record:
-        return record[field.name]
-    names = list(record)
-    index, inner = locate(where, field, names)
-    return None if index is None else nested_value(where, field, record[names[index]], inner)
+class SpelledFloat(float):
+    """A JSON number such as 1.50, which must give the same text as it does in a CSV file."""
+
+    __slots__ = ("spelling",)
+    spelling: str
+
+    @classmethod
+    def parse(cls, spelling: str) -> float | Self:
+        if repr(plain := float(spelling)) == spelling:
+            return plain
+        number = cls(plain)
+        number.spelling = spelling
+        return number
 
 
-def locate(where: FileLocation, field: Field, names: Sequence[str]) -> tuple[int | None, str]:
-    """Which of `names` holds the field, and the rest of its dotted name. A name may itself hold dots."""
-    parts = field.name.split(".")
-    for count in range(len(parts), 0, -1):
-        outer = ".".join(parts[:count])
-        # An exact match beats one in another letter case.
-        found = [index for index, name in enumerate(names) if name == outer]
-        found = found or [index for index, name in enumerate(names) if folded(name) == folded(outer)]
-        if len(found) == 1:
-            return found[0], ".".join(parts[count:])
-        if found:
-            raise Refusal(
-                f"{where}: {outer!r} matches several of the fields {_shown(names)}. Rename all but one."
-            )
-    if field.key is None:
+class MissingField(Refusal, KeyError):
+    """It is a KeyError too, which makes `get` and `in` work on a record."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Record(Mapping[str, Any]):
+    """One JSON object, or one row of a table.
+
+    In a name, a dot goes into a nested field, and a number after a dot into a list. Letter case is forgiven.
+    """
+
+    def __init__(self, where: FileLocation, names: Sequence[str], values: Sequence[Any]) -> None:
+        self.where, self._names, self._values = where, names, values
+        self.notes: list[str] = []
+
+    def note(self, kind: str) -> None:
+        """Something that the user should hear of, worded to follow a count: "record(s) were cut"."""
+        self.notes.append(kind)
+
+    def __iter__(self) -> Iterator[str]:
+        # A spreadsheet's unused columns have no names.
+        return iter(dict.fromkeys(name for name in self._names if name.strip()))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.field(name)
+
+    def field(self, name: str, key: str | None = None, other_fix: str = "") -> Any:
+        """If the field is missing, the refusal names the setting `key`, and offers any `other_fix`."""
+        value: Any = self
+        rest = name
+        while True:
+            first, _, after = rest.partition(".")
+            if value is self or isinstance(value, dict):
+                names = self._names if value is self else list(value)
+                index, rest = self._locate(rest, names)
+                if index is None:
+                    found = f"The fields{'' if value is self else ' there'} are: {_shown(names) or 'none'}"
+                    raise self._missing(name, found, key, other_fix)
+                value = self._values[index] if value is self else value[names[index]]
+            elif isinstance(value, list) and first.isdecimal() and int(first) < len(value):
+                value, rest = value[int(first)], after
+            else:
+                size = f" of {len(value)}, numbered from 0" if isinstance(value, list) else ""
+                found = f"What should hold {first!r} is {_kind(value)}{size}"
+                raise self._missing(name, found, key, other_fix)
+            if not rest:
+                return value
+
+    def text(self, name: str, key: str | None = None, other_fix: str = "") -> str:
+        return as_text(self.where, name, self.field(name, key, other_fix))
+
+    def _locate(self, name: str, names: Sequence[str]) -> tuple[int | None, str]:
+        """Which of `names` holds the field, and the rest of its dotted name. A name may itself hold dots."""
+        parts = name.split(".")
+        for count in range(len(parts), 0, -1):
+            outer = ".".join(parts[:count])
+            # An exact match beats one in another letter case.
+            found = [index for index, each in enumerate(names) if each == outer]
+            found = found or [index for index, each in enumerate(names) if folded(each) == folded(outer)]
+            if len(found) == 1:
+                return found[0], ".".join(parts[count:])
+            if found:
+                raise Refusal(
+                    f"{self.where}: {outer!r} matches several of the fields {_shown(names)}. "
+                    "Rename all but one."
+                )
         return None, ""
-    raise _missing(where, field, f"The fields are: {_shown(names) or 'none'}")
 
-
-def nested_value(where: FileLocation, field: Field, value: Any, inner: str) -> Any:
-    while inner:
-        first, _, rest = inner.partition(".")
-        if isinstance(value, dict):
-            index, inner = locate(where, Field(inner), names := list(value))
-            if index is not None:
-                value = value[names[index]]
-                continue
-            found = f"The fields there are: {_shown(names) or 'none'}"
-        elif isinstance(value, list) and first.isdecimal() and int(first) < len(value):
-            value, inner = value[int(first)], rest
-            continue
-        else:
-            size = f" of {len(value)}, numbered from 0" if isinstance(value, list) else ""
-            found = f"What should hold {first!r} is {_kind(value)}{size}"
-        if field.key is None:
-            return None
-        raise _missing(where, field, found)
-    return value
+    def _missing(self, name: str, found: str, key: str | None, other_fix: str) -> MissingField:
+        fix = "Add it" if key is None else f"Add it, or set {key} to one that is there"
+        if key == "data.template":
+            fix = f"Correct data.template, or write {{{{{name}}}}} there for the braces themselves"
+        fix += f", or {other_fix}" if other_fix else ""
+        return MissingField(f"{self.where}: there is no field {name!r}. {found}. {fix}.")
 
 
 def as_text(where: FileLocation, name: str, value: Any) -> str:
+    if isinstance(value, bytes):
+        raise Refusal(f"{where}: {name!r} is not UTF-8. Save it as strings, or name a field that holds text.")
     if not isinstance(value, (str, int, float, Decimal)):
         fix = "Make it a string, or remove the record"
-        if (
-            isinstance(value, list)
-            and value
-            and isinstance(value[0], dict)
-            and {"role", "from"} & set(value[0])
-        ):
+        first = value[0] if value and isinstance(value, list) else None
+        if isinstance(first, dict) and {"role", "from"} & set(first):
             fix = f"To train on conversations, set data.messages_field={name}"
         elif value and isinstance(value, (list, dict)):
             fix = f"Name a part of it, such as {name}.{0 if isinstance(value, list) else next(iter(value))}"
         raise Refusal(f"{where}: {name!r} is {_kind(value)}, not text. {fix}.")
+    if isinstance(value, SpelledFloat):
+        return value.spelling
     text = json.dumps(value) if isinstance(value, bool) else str(value)
     if len(text) > MAX_RECORD_CHARACTERS:
         raise too_long(where)
@@ -117,17 +156,10 @@ def folded(name: str) -> str:
 
 
 def _kind(value: Any) -> str:
-    return "null" if value is None else "text" if isinstance(value, str) else f"a {type(value).__name__}"
+    if value is None or isinstance(value, (str, int, float)):
+        return "null" if value is None else "text" if isinstance(value, str) else "a number"
+    return f"a {type(value).__name__}"
 
 
 def _shown(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
-
-
-def _missing(where: FileLocation, field: Field, found: str) -> Refusal:
-    fix = f"Add it, or set {field.key} to one that is there"
-    if field.key == "data.text_field" and field.may_be_a_prompt:
-        fix += ", or set data.prompt_field and data.completion_field"
-    elif field.key == "data.template":
-        fix = f"Correct data.template, or write {{{{{field.name}}}}} there for the braces themselves"
-    return Refusal(f"{where}: there is no field {field.name!r}. {found}. {fix}.")

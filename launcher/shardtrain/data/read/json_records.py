@@ -2,27 +2,33 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import FileLocation
-from shardtrain.data.read.fields import MAX_RECORD_CHARACTERS, Field, Number, Rows, too_long, value_of
+from shardtrain.data.read.fields import MAX_RECORD_CHARACTERS, Record, SpelledFloat, too_long
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder(parse_float=SpelledFloat.parse, parse_constant=lambda _: None)
 
 
-def json_rows(path: Path, chunks: Iterator[str], fields: Sequence[Field]) -> Rows:
-    required = [field.name for field in fields if field.key]
-    for where, record in _JsonStream(path, chunks).values():
-        if isinstance(record, dict):
-            yield where, [value_of(where, field, record) for field in fields]
-        elif isinstance(record, str) and len(required) <= 1:
-            yield where, [record, *[None] * (len(fields) - 1)]
-        else:
-            example = json.dumps(dict.fromkeys(required or [fields[0].name], "..."), ensure_ascii=False)
+def json_records(path: Path, chunks: Iterator[str], text_field: str) -> Iterator[Record]:
+    for where, value in _JsonStream(path, chunks).values():
+        if isinstance(value, str):
+            value = {text_field: value}
+        if not isinstance(value, dict):
+            example = json.dumps({text_field: "..."}, ensure_ascii=False)
             raise Refusal(f"{where}: the record is not an object. Write each as {example}.")
+        yield Record(where, list(value), list(value.values()))
+
+
+def parse_json(where: FileLocation, text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{where}: broken JSON: {error}. Mend or remove that record.") from None
 
 
 class _JsonStream:
@@ -34,7 +40,6 @@ class _JsonStream:
     def __init__(self, path: Path, chunks: Iterator[str]) -> None:
         self._path, self._chunks = path, chunks
         self._text, self._at, self._line, self._record = "", 0, 1, 0
-        self._decoder = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
 
     def values(self) -> Iterator[tuple[FileLocation, Any]]:
         if self._peek() != "[":
@@ -66,7 +71,7 @@ class _JsonStream:
     def _value(self) -> tuple[FileLocation, Any]:
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._at)
             except RecursionError:
                 raise self._broken("it is nested too deeply") from None
             except json.JSONDecodeError as error:

@@ -1,26 +1,67 @@
-"""Reads the chosen fields of each record, from a file of any format."""
+"""Reads records from a file of any format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from shardtrain.core.progress import Advance
-from shardtrain.data.files import format_of
-from shardtrain.data.read.csv_records import csv_rows
+from shardtrain.data.files import FileLocation, format_of
+from shardtrain.data.read.csv_records import csv_records
 from shardtrain.data.read.decoding import read_text
-from shardtrain.data.read.fields import Field, Rows
-from shardtrain.data.read.json_records import json_rows
+from shardtrain.data.read.fields import Field
+from shardtrain.data.read.fields import Record as Record
+from shardtrain.data.read.json_records import json_records
 from shardtrain.data.settings import TextSettings
 
 
-def read_records(path: Path, fields: Sequence[Field], settings: TextSettings, advance: Advance) -> Rows:
+def records_of(
+    path: Path,
+    expected: Sequence[str],
+    settings: TextSettings,
+    advance: Advance,
+    note: Callable[[str, FileLocation], None],
+) -> Iterator[Record]:
+    """The `expected` fields help to find a table's header, and the first names a bare JSON string.
+
+    `note` hears of the lines that belong to no record.
+    """
     format = format_of(path, settings.format)
     if format in ("Parquet", "Arrow"):
         # pyarrow is optional, and slow to import.
-        from shardtrain.data.read.arrow_records import arrow_rows
+        from shardtrain.data.read.arrow_records import arrow_records
 
-        return arrow_rows(path, format, fields, advance)
+        return arrow_records(path, format, advance)
     chunks = read_text(path, settings.encoding, advance)
     if format == "JSON":
-        return json_rows(path, chunks, fields)
+        return json_records(path, chunks, expected[0] if expected else "text")
     separators = "\t,;|" if format == "TSV" else ",;\t|"
-    return csv_rows(path, chunks, fields, separators, True if settings.version == 1 else settings.quoting)
+    quoting = True if settings.version == 1 else settings.quoting
+    return csv_records(path, chunks, expected, separators, quoting, note)
+
+
+def class_names(path: Path, settings: TextSettings) -> dict[str, list[str]]:
+    """For each column that `datasets` stored as the numbers of classes, the names of those classes."""
+    format = format_of(path, settings.format)
+    if format not in ("Parquet", "Arrow"):
+        return {}
+    from shardtrain.data.read.arrow_records import arrow_class_names
+
+    return arrow_class_names(path, format)
+
+
+def read_records(
+    path: Path, fields: Sequence[Field], settings: TextSettings, advance: Advance
+) -> Generator[tuple[FileLocation, list[Any]], None, None]:
+    """Each record's place and its wanted values. A title above a table's header has no values."""
+
+    def value(record: Record, field: Field) -> Any:
+        is_text = field.key == "data.text_field" and field.may_be_a_prompt
+        fix = "set data.prompt_field and data.completion_field" if is_text else ""
+        return record.field(field.name, field.key, fix) if field.key else record.get(field.name)
+
+    titles: list[FileLocation] = []
+    names = [field.name for field in fields]
+    for record in records_of(path, names, settings, advance, lambda _, where: titles.append(where)):
+        while titles:
+            yield titles.pop(0), []
+        yield record.where, [value(record, field) for field in fields]
