@@ -129,3 +129,37 @@ def test_the_launching_process_imports_neither_transformers_nor_torch():
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert json.loads(printed) == AutoTokenizer.from_pretrained("model")(TEXT)["input_ids"]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_framed_texts_pairs_and_words_get_transformers_tokens(side):
+    write_model("gpt2", tokenizer_class="GPT2Tokenizer", truncation_side=side, add_bos_token=True)
+    ours, theirs = load_tokenizer("model"), AutoTokenizer.from_pretrained("model")
+    assert (ours.pad_id, ours.truncation_side) == (theirs.pad_token_id, side)
+    long = " ".join(map(str, range(5000)))
+    for texts in [TEXT], [long], [TEXT, long], [long, "the end"]:
+        expected = theirs(*texts, truncation=True, max_length=40)
+        assert ours.encode_framed(*texts, max_length=40).ids == expected["input_ids"]
+    assert ours.encode_framed(long).ids == theirs(long)["input_ids"]
+    # What the library cuts off comes back as overflowing encodings, which shows how much it was given.
+    assert len(ours.encode_framed(long * 100, max_length=40).overflowing) < 100
+    words = ["the", "cat's", "", "12345"]
+    expected = AutoTokenizer.from_pretrained("model", add_prefix_space=True)(words, is_split_into_words=True)
+    framed = ours.encode_framed(words)
+    assert (framed.ids, framed.word_ids) == (expected["input_ids"], expected.word_ids())
+
+
+@pytest.mark.parametrize("exported_type", ["qwen2", "llama"])
+def test_new_tokens_are_whole_special_tokens_in_an_export(exported_type):
+    write_model("qwen2", tokenizer_class="Qwen2Tokenizer", **added(999))
+    before = load_tokenizer("model")
+    tokenizer = before.with_new_tokens(["<new>", "<tool>", "<new>"])
+    assert tokenizer.with_new_tokens(["<new>"]) is tokenizer
+    assert (tokenizer.vocab_size, tokenizer.encode(TEXT)) == (before.vocab_size + 1, before.encode(TEXT))
+    Path("out").mkdir()
+    Path("out/config.json").write_text(json.dumps({"model_type": exported_type}))
+    export_tokenizer(tokenizer, Path("out"))
+    exported = AutoTokenizer.from_pretrained("out")
+    ids = exported(TEXT + "<new>")["input_ids"]
+    assert ids == tokenizer.encode(TEXT + "<new>") == [*before.encode(TEXT), before.vocab_size]
+    assert exported.decode(ids[-1:], skip_special_tokens=True) == ""

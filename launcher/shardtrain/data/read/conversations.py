@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.data.files import FileLocation, format_of
-from shardtrain.data.read.fields import Field, Number, as_text
+from shardtrain.data.read.fields import Field, Record, as_text
 from shardtrain.data.read.records import read_records
 from shardtrain.data.settings import TextSettings
 
@@ -77,34 +77,27 @@ def _first_record(files: Sequence[Path], names: list[str], settings: TextSetting
     return [None] * len(names)
 
 
+def conversation_of(record: Record, messages: Any, prompt: Any = None) -> Conversation:
+    """Both are a list of messages, JSON text of one, or one turn's text. No turn of `prompt` counts."""
+    extras = [record.get(name) for name in ("tools", "system", "chat_template_kwargs")]
+    return _conversation(record.where, messages, prompt, *extras)
+
+
 def read_conversation(where: FileLocation, row: list[Any], settings: TextSettings) -> Conversation:
     """`row` has the values of `conversation_fields`."""
+    first, second, *extras = row
+    if settings.prompt_field is not None:
+        return _conversation(where, second, first, *extras)
+    return _conversation(where, second if first is None else first, None, *extras)
+
+
+def _conversation(
+    where: FileLocation, answer: Any, prompt: Any, tools: Any, system: Any, variables: Any
+) -> Conversation:
     try:
-        first, second, tools, system, variables = row
-        prompt: list[Any] = []
-        if settings.prompt_field is not None:
-            prompt = (
-                _as_turn("user", as_text(where, settings.prompt_field, first))
-                if not isinstance(first, list)
-                else first
-            )
-            turns = (
-                _as_turn("assistant", as_text(where, str(settings.completion_field), second))
-                if not isinstance(second, list)
-                else second
-            )
-        else:
-            turns = _decoded(first if first is not None else second)
-        if not isinstance(turns, list):
-            name = (
-                repr(settings.messages_field) if settings.messages_field else "'messages' or 'conversations'"
-            )
-            raise Refusal(
-                f"{where}: there is no list of messages in {name}. Write it as "
-                '[{"role": "user", "content": "..."}, ...], or name its field in data.messages_field.'
-            )
-        turns = [_decoded(turn) for turn in _with_numbers([*prompt, *turns])]
-        tools, variables = _decoded(_with_numbers(tools)), _decoded(_with_numbers(variables))
+        context = [] if prompt is None else _turns(where, "user", prompt)
+        turns = [*context, *_turns(where, "assistant", answer)]
+        tools, variables = _decoded(tools), _decoded(variables)
     except RecursionError:
         raise Refusal(f"{where}: the record is nested too deeply. Mend or remove it.") from None
 
@@ -113,18 +106,28 @@ def read_conversation(where: FileLocation, row: list[Any], settings: TextSetting
     counted = [
         index
         for index, message in enumerate(messages)
-        if message["role"] == "assistant" and index >= len(prompt) and message.get("weight") != 0
+        if message["role"] == "assistant" and index >= len(context) and message.get("weight") != 0
     ]
     if not counted:
-        part = "completion" if prompt else "conversation"
+        part = "completion" if context else "conversation"
         raise Refusal(
             f"{where}: the {part} has no assistant turn to learn from. Add one, or remove the record."
         )
-    # ShareGPT's format may keep the system prompt beside the turns.
-    if system and "from" in turns[0] and messages[0]["role"] != "system":
+    if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(where, "system", system)})
         counted = [index + 1 for index in counted]
     return Conversation(where, messages, counted, _variables(where, tools, variables))
+
+
+def _turns(where: FileLocation, role: str, value: Any) -> list[Any]:
+    if value is None:
+        raise Refusal(f"{where}: there is no list of messages.")
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    turns = _decoded(value)
+    if isinstance(turns, list) and turns and isinstance(turns[0], dict) and {"role", "from"} & set(turns[0]):
+        return turns
+    return _as_turn(role, as_text(where, f"the {role}'s turn", value))
 
 
 def text_of(message: Message) -> str:
@@ -213,11 +216,3 @@ def _decoded(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
         return value
-
-
-def _with_numbers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_numbers, value))
-    return json.loads(value) if isinstance(value, Number) else value

@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tokenizers
@@ -41,6 +42,16 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
+
+
+@contextmanager
+def _encoding() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The library raises nothing more specific.
+        raise Refusal(
+            f"data.tokenizer cannot encode the text ({error}). Use one that can, such as bpe or bytes."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,14 @@ class Tokenizer:
         return self.id_of(self.end_of_text)
 
     @property
+    def pad_id(self) -> int | None:
+        return self.id_of(self.extras["pad_token"]) if "pad_token" in self.extras else None
+
+    @property
+    def truncation_side(self) -> Literal["left", "right"]:
+        return "left" if self.extras.get("truncation_side") == "left" else "right"
+
+    @property
     def stop_tokens(self) -> list[str]:
         """Those at which the model stops generating. The first ends a text."""
         return list(
@@ -146,10 +165,55 @@ class Tokenizer:
 
     def encode_with_spans(self, texts: list[str]) -> list[tuple[Ids, NDArray[np.int64]]]:
         """Each text's tokens with no start token added, and the characters that each token stands for."""
+        with _encoding():
+            encodings = [self._backend.encode(text, add_special_tokens=False) for text in texts]
         return [
             (np.array(each.ids, np.int32), np.array(each.offsets, np.int64).reshape(-1, 2))
-            for each in self._encodings(texts, self._backend.encode_batch)
+            for each in encodings
         ]
+
+    def encode_framed(
+        self, text_or_words: str | Sequence[str], pair: str | None = None, max_length: int | None = None
+    ) -> tokenizers.Encoding:
+        """With the tokenizer's own special tokens, and cut to `max_length` on its own side."""
+        backend, is_split = self._framing_backend, not isinstance(text_or_words, str)
+        texts: list[Any] = [text_or_words] if pair is None else [text_or_words, [pair] if is_split else pair]
+        if is_split and "ByteLevel" in repr(backend.pre_tokenizer):
+            # A byte-level vocabulary spells a word with the space before it.
+            texts = [[" " + word.removeprefix(" ") if word else "" for word in words] for words in texts]
+        if max_length is None:
+            backend.no_truncation()
+        else:
+            backend.enable_truncation(max_length, direction=self.truncation_side)
+            texts = texts if is_split else [self._kept_part(text, max_length) for text in texts]
+        with _encoding():
+            return backend.encode(texts[0], None if pair is None else texts[1], is_split)
+
+    def _kept_part(self, text: str, num_tokens: int) -> str:
+        """Enough of the text for twice as many tokens, so that the cut changes none of those that stay."""
+        size = 16 * num_tokens + 1024
+        while size < len(text):
+            part = text[-size:] if self.truncation_side == "left" else text[:size]
+            if len(self._encode([part])[0]) > 2 * num_tokens + 64:
+                return part
+            size *= 4
+        return text
+
+    def with_new_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """Adds special tokens, to the original files too. Those that it has already keep their ids."""
+        if not (new := [token for token in dict.fromkeys(tokens) if token not in self.added_tokens]):
+            return self
+        backend = self._new_backend()
+        backend.add_special_tokens(new)
+        definition, original = backend.to_str(), dict(self.original)
+        if original:
+            original[DEFINITION] = definition.encode()
+        if CONFIG in original:
+            # transformers trusts this list over tokenizer.json's.
+            added = {each.pop("id"): each for each in json.loads(definition)["added_tokens"]}
+            settings = json.loads(original[CONFIG]) | {"added_tokens_decoder": added}
+            original[CONFIG] = (json.dumps(settings, indent=2) + "\n").encode()
+        return replace(self, definition=definition, original=original)
 
     def plain_files(self) -> dict[str, bytes]:
         """Two files that give these very tokens in `transformers`, with no help from a model's class."""
@@ -198,6 +262,14 @@ class Tokenizer:
 
     @cached_property
     def _backend(self) -> Any:
+        return self._new_backend()
+
+    @cached_property
+    def _framing_backend(self) -> tokenizers.Tokenizer:
+        """A second one, because truncation is a setting of the whole backend."""
+        return self._new_backend()
+
+    def _new_backend(self) -> tokenizers.Tokenizer:
         try:
             backend = tokenizers.Tokenizer.from_str(self.definition)
         except Exception as error:  # The library raises nothing more specific.
@@ -215,15 +287,8 @@ class Tokenizer:
         return backend
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        return [each.ids for each in self._encodings(texts, self._backend.encode_batch_fast)]
-
-    def _encodings(self, texts: list[str], encode: Any) -> Any:
-        try:
-            return encode(texts, add_special_tokens=False)
-        except Exception as error:
-            raise Refusal(
-                f"data.tokenizer cannot encode the text ({error}). Use one that can, such as bpe or bytes."
-            ) from error
+        with _encoding():
+            return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
     def _table(self) -> tuple[Ids, bool] | None:

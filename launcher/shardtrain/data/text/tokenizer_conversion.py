@@ -73,6 +73,8 @@ def _from_transformers(loaded: Any, folder: Path) -> Tokenizer:
     if isinstance(template := loaded.chat_template, dict):
         template = [{"name": name, "template": text} for name, text in template.items()]
     extras |= {"chat_template": template, "split_special_tokens": loaded.split_special_tokens}
+    if loaded.truncation_side == "left":
+        extras["truncation_side"] = "left"
     if loaded.model_max_length < 10**20:  # transformers writes 1e30 for no limit.
         extras["model_max_length"] = loaded.model_max_length
     extras = {key: value for key, value in extras.items() if value}

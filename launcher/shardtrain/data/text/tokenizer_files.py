@@ -100,7 +100,7 @@ def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Toke
         return facts
 
     digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
-    folder, facts = cached("converted", [digests, on_hub[:1], version("transformers")], build, is_sound)
+    folder, facts = cached("autotokenizer", [digests, on_hub[:1], version("transformers")], build, is_sound)
     if facts["problem"]:
         log.warning(f"AutoTokenizer cannot be used for {name} ({facts['problem']}), so its {DEFINITION} is.")
     return Tokenizer.load(folder)
