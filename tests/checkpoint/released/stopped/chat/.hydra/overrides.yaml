@@ -1,0 +1,11 @@
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.eval_samples=null
+- +recipe=chat
+- model.pretrained=decoder
+- data.path=chats.jsonl
+- data.pack=true
+- data.seq_len=24
+- lora.rank=2
+- lora.targets=[q_proj,v_proj]
+- optimizer.lr=0.05

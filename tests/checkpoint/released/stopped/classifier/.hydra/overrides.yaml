@@ -1,0 +1,10 @@
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.eval_samples=null
+- +recipe=classify
+- model.pretrained=encoder
+- data.path=labelled.csv
+- data.seq_len=8
+- trainer.epochs=1
+- optimizer=sgd
+- optimizer.lr=0.1

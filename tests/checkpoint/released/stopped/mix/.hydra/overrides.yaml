@@ -1,0 +1,15 @@
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.eval_samples=null
+- model.num_layers=1
+- model.num_heads=1
+- model.width=4
+- model.context_length=32
+- data.tokenizer=chars
+- trainer.steps=5
+- lr_schedule.warmup_steps=2
+- model=llama
+- model.mlp_width=4
+- data.seq_len=32
+- optimizer=sgd
+- data.sources=[{name:words,path:words.txt,weight:1},{name:pairs,path:pairs.jsonl,prompt_field:q,completion_field:a,weight:2}]

@@ -1,0 +1,11 @@
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.eval_samples=null
+- model=custom
+- model._target_=own_points.Line
+- data=custom
+- data._target_=own_points.Points
+- +data.count=30
+- trainer.steps=5
+- lr_schedule.warmup_steps=2
+- optimizer.lr=0.05

@@ -1,0 +1,16 @@
+- trainer.device=cpu
+- trainer.batch_size=4
+- trainer.eval_samples=null
+- model.num_layers=1
+- model.num_heads=1
+- model.width=4
+- model.context_length=32
+- data.tokenizer=chars
+- trainer.steps=5
+- lr_schedule.warmup_steps=2
+- data.path=words.txt
+- data.seq_len=8
+- model.dropout=0.1
+- optimizer.lr=0.05
+- checkpoint.keep_best=true
+- trainer.eval_every=1
