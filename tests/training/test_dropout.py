@@ -166,9 +166,8 @@ def test_verify_keeps_dropout_on_and_notices_masks_that_follow_the_layout(tmp_pa
     assert not sound and by_row
 
 
-@pytest.mark.parametrize("setting", ["trainer.attention_dropout=fused", "data.version=1"])
-def test_torchs_generators_draw_where_that_is_asked_for_or_the_run_began_so(tmp_path, setting):
-    job = [*small_model(write_tokens(tmp_path)), *SGD, "model.dropout=0.3", setting]
+def test_torchs_generators_draw_where_that_is_asked_for(tmp_path):
+    job = [*small_model(write_tokens(tmp_path)), *SGD, "model.dropout=0.3", "trainer.attention_dropout=fused"]
     one, again, other = (
         train_here(request_for([*job, f"trainer.micro_batch_size={n}"]), 1)[0][0] for n in (3, 3, 6)
     )

@@ -185,9 +185,8 @@ def test_an_objective_of_the_users_own_gets_whole_rows_that_are_still_isolated(a
     assert_same(train_here(request, STEPS), train_alone(plain_model(request), True))
 
 
-@pytest.mark.parametrize("setting", ["data.isolate=false", "data.version=1"])
-def test_without_isolation_a_record_sees_those_before_it(ask, setting):
-    request = ask(f"{LLAMA} data.pack=true {setting}")
+def test_without_isolation_a_record_sees_those_before_it(ask):
+    request = ask(f"{LLAMA} data.pack=true data.isolate=false")
     model, losses = plain_model(request), []
     for sample in samples(True)[:16]:
         tokens = torch.tensor([token for record, _ in sample for token in record])

@@ -7,11 +7,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from shardtrain.checkpoint import folders
+from shardtrain.checkpoint import folders, migrate
 from shardtrain.checkpoint.manifest import MANIFEST, Chunk, Damaged, Entry, Manifest
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
@@ -37,9 +38,9 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest.step
 
-    @property
+    @cached_property
     def values(self) -> dict[str, Any]:
-        return self.manifest.values
+        return migrate.checkpoint_values(self.manifest.values)
 
     @property
     def entries(self) -> dict[str, Entry]:

@@ -16,6 +16,7 @@ from typing import Any
 
 from shardtrain.checkpoint.folders import committed
 from shardtrain.config.advice import warnings_for
+from shardtrain.config.inherited import inherit
 from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
@@ -29,7 +30,7 @@ from shardtrain.report.page import write_run_page
 from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
 from shardtrain.run import folder as run_folder
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.run.saved import foreign_targets, with_saved_data_version
+from shardtrain.run.saved import foreign_targets, inherited_settings
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +57,12 @@ def run_job(
     on_new_run: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Returns the summary. With `resuming`, the config is the one that `run_dir` had saved."""
-    given, log_file = given_ranks(), run_dir / run_folder.LOG
+    given, log_file, overridden = given_ranks(), run_dir / run_folder.LOG, list(overridden)
     continuing = was_restarted() or resuming or requeued or config.checkpoint.resume in (AUTO, str(run_dir))
     if config.checkpoint.resume == str(run_dir):
         config = replace(config, checkpoint=replace(config.checkpoint, resume=AUTO))
     if continuing or config.checkpoint.resume is not None:
-        config = with_saved_data_version(config, run_dir)
+        config = inherit(config, inherited_settings(config, run_dir), overridden, working_folder)
     with together():
         dims = check_job(config, run_dir)
     with (

@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
             f"{flags.run} has no tokenizer, so its tokens cannot become text. "
             "Name the one that made them: data.tokenizer=NAME_OR_FOLDER."
         )
-    tokenizer = load_tokenizer(name, data_version=data.version)
+    tokenizer = load_tokenizer(name)
     if tokenizer.end_of_turn or data.messages_field or (data.prompt_field and data.chat_template):
         tokenizer, prompt = _chat_prompt(tokenizer, data, flags)
         ids = tokenizer.encode(prompt, add_start=False)
@@ -98,7 +98,7 @@ def _plain_prompt(data: TextSettings, flags: argparse.Namespace) -> str:
         return str(flags.prompt)
     if data.template.count("{completion}") != 1:
         raise Refusal(f"data.template={data.template!r} must hold {{prompt}} and then {{completion}}.")
-    return apply_template(data.template, flags.prompt, fields=fields if data.version > 1 else None)[0]
+    return apply_template(data.template, flags.prompt, fields=fields)[0]
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

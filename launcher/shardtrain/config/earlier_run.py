@@ -4,14 +4,12 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import TextSettings
@@ -21,14 +19,6 @@ from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.models.specs.built_in import LlamaSpec
 
 log = logging.getLogger(__name__)
-
-
-def plain_yaml(text: Any) -> Any:
-    """None unless it is YAML with no aliases. They can unfold without end, and a run writes none."""
-    with suppress(yaml.YAMLError, RecursionError, ValueError):
-        if isinstance(text, str) and not any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(text)):
-            return yaml.safe_load(text)
-    return None
 
 
 def adopt_earlier_run(values: dict[str, Any], given: Mapping[str, str], folder: str) -> bool:
@@ -44,8 +34,7 @@ def adopt_earlier_run(values: dict[str, Any], given: Mapping[str, str], folder: 
     step = _step_of(Path(os.path.normpath(os.path.join(folder, os.path.expanduser(str(source))))))
     # The step, so that every rank reads the same one even if that run goes on.
     settings["init_from"] = str(step)
-    saved = plain_yaml(Checkpoint.open(step).values.get("config"))
-    if not all(isinstance(saved, dict) and isinstance(saved.get(key), dict) for key in ("model", "data")):
+    if (saved := read_config(Checkpoint.open(step).values.get("config"))) is None:
         raise Refusal(f"checkpoint.init_from: {step} was not saved by a training run. Name one that was.")
     if isinstance(saved.get("lora"), dict) and saved["lora"].get("rank"):
         raise Refusal(

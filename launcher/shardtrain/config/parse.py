@@ -62,6 +62,7 @@ def parse(
 ) -> Config:
     """Relative paths are looked for in `folder`, and so are the user's modules unless `modules` is given."""
     settle_objective(values := dict(values))
+    inherited = _converted(values.pop("inherited", []), list[str], "inherited")
     for key in values:
         if key not in _field_names(Config):
             raise unknown_key(key, [*flat_keys(values), "+recipe"])
@@ -79,7 +80,8 @@ def parse(
     modules = modules or folder
     settings.trainer.offload_dir = _absolute(settings.trainer.offload_dir, folder)
     chosen = {group: _target(group, values[group], modules) for group in BUILT_IN}
-    config = Config(**vars(settings), **chosen, data=_data(values["data"], folder, modules, check_data))
+    data = _data(values["data"], folder, modules, check_data)
+    config = Config(**vars(settings), **chosen, data=data, inherited=inherited)
     check_task(config)
     return config
 

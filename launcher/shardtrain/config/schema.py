@@ -241,6 +241,8 @@ class Config(Settings):
     objective: ObjectiveSettings | UserTarget
     optimizer: OptimizerSettings | UserTarget
     lr_schedule: ScheduleSettings | UserTarget
+    inherited: list[str] = field(default_factory=list)
+    """Set for you: the keys that a run keeps from the defaults of the release that began it."""
 
     @property
     def has_user_code(self) -> bool:
@@ -248,14 +250,12 @@ class Config(Settings):
 
     @property
     def continues_first_release(self) -> bool:
-        """Such a run goes on by the rules that it began with."""
-        return isinstance(self.data, TextSettings) and self.data.version == 1
+        return not getattr(self.optimizer, "orthogonalize_experts", True)
 
     @property
     def keys_dropout(self) -> bool:
         """Whether there is dropout, with masks that are a function of the logical element."""
-        follows_keys = not (self.model.runs_user_code or self.continues_first_release)
-        return follows_keys and bool(self.model.dropout or self.lora.dropout)
+        return not self.model.runs_user_code and bool(self.model.dropout or self.lora.dropout)
 
     @property
     def pads_records(self) -> bool:

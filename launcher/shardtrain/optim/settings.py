@@ -162,6 +162,7 @@ class MuonSettings(_AdamSettings):
     nesterov: bool
     ns_steps: Annotated[int, ITERATIONS]
     adjust_lr_fn: Annotated[str, LR_ADJUSTMENT]
+    orthogonalize_experts: bool
 
 
 @dataclass

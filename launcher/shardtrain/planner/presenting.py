@@ -49,7 +49,6 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
     return {
         "layout": describe(forecast.config, sizes),
         "device": sizes.device,
-        "measured": False,  # A forecast never is. The key stays for programs that read it.
         "checked_against_runs": sizes.device == "cpu",
         "batch_size": forecast.config.trainer.batch_size,
         "seq_len": forecast.config.data.sample_length,

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.checkpoint.migrate import FORMAT_VERSION, stamped
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
@@ -23,8 +24,6 @@ from shardtrain.run.request import Request
 CHECKPOINTS, TOKENIZER, LOG, HYDRA = "checkpoints", "tokenizer", "shardtrain.log", ".hydra"
 CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
 ORIGINAL, SWEEP_RECORDS = "original", ".jobs"
-FORMAT_VERSION = 2
-"""Format 1 lacks `original/`, and is read as it is."""
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
 
@@ -139,7 +138,7 @@ def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
     if values["data"].get("tokenizer") == str(run_dir / TOKENIZER):
         with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
             values["data"]["tokenizer"] = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]["tokenizer"]
-    return values
+    return stamped(values)
 
 
 def record_config(run_dir: Path, config: Config, working_folder: str) -> None:

@@ -81,10 +81,8 @@ def _batching(request: Request, data: TextSettings, samples: TextSamples, object
     if samples.has_records and objective.scores_each_token and not request.config.pads_records:
         if request.model.can_isolate():
             return Batching("joined", True, multiple, sizes.pp)
-        # A model that reads ahead saw the padding, and a run of release 0.1 goes on as it began.
-        if data.version > 1:
-            log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
-            return Batching("trimmed", False, multiple, sizes.pp)
+        log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
+        return Batching("trimmed", False, multiple, sizes.pp)
     return Batching(marks_documents=(samples.isolated or sizes.cp > 1) and request.model.can_isolate())
 
 

@@ -5,21 +5,20 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from shardtrain.checkpoint import migrate
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST, Damaged
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.amend import amend
-from shardtrain.config.earlier_run import plain_yaml
 from shardtrain.config.parse import BUILT_IN, parse
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.data.settings import TextSettings
 from shardtrain.objectives.settings import settle_objective
 from shardtrain.run import folder as run_folder
 
@@ -44,7 +43,7 @@ def load_run(
     """
     run_dir, step = locate(path)
     about = run_folder.read_about(run_dir) if run_dir != step else {}
-    checkpoint = Checkpoint.open(step) if step else _newest_readable(run_dir)
+    checkpoint = Checkpoint.open(step) if step else _newest_readable(run_dir / run_folder.CHECKPOINTS)
     if step and checkpoint:
         values = _decode(checkpoint.values.get("config"), step / MANIFEST)
     else:
@@ -118,41 +117,32 @@ def _unreadable(file: Path, cause: object) -> Refusal:
 
 
 def _decode(text: Any, file: Path) -> dict[str, Any]:
-    values = plain_yaml(text)
-    if isinstance(values, dict):
-        settle_objective(values)
-    if not isinstance(values, dict) or not all(isinstance(values.get(g), dict) for g in (*BUILT_IN, "data")):
+    values = migrate.read_config(text)
+    if values is None or not isinstance(values.get("objective"), dict):
         raise _unreadable(file, "it does not hold a run's config as plain YAML")
-    if "_target_" not in values["data"]:
-        # Release 0.1 had no such key.
-        values["data"].setdefault("version", 1)
+    settle_objective(values)
     return values
 
 
-def with_saved_data_version(config: Config, run_dir: Path) -> Config:
-    """A command that goes on from a checkpoint reads its data by the same rules as that run did."""
-    source = config.checkpoint.resume
-    if run_folder.has_checkpoint(run_dir) or source in (None, AUTO):
-        source = str(run_dir)
-    if not isinstance(config.data, TextSettings):
-        return config
+def inherited_settings(config: Config, run_dir: Path) -> dict[str, Any]:
+    """Those that stand for earlier defaults, in the checkpoint that a command goes on from."""
+    source = Path(config.checkpoint.resume or run_dir)
+    if run_folder.has_checkpoint(run_dir) or config.checkpoint.resume == AUTO:
+        source = run_dir
     # A checkpoint that is missing or damaged is reported by whoever loads the tensors.
-    with suppress(ShardtrainError, KeyError):
-        path = Path(str(source))
-        step = (
-            path
-            if run_folder.is_step_folder(path)
-            else next(iter(committed(run_folder.checkpoints_folder(path)).values()))
+    with suppress(ShardtrainError):
+        is_step = run_folder.is_step_folder(source)
+        found = (
+            Checkpoint.open(source) if is_step else _newest_readable(run_folder.checkpoints_folder(source))
         )
-        saved = _decode(Checkpoint.open(step).values.get("config"), step / MANIFEST)
-        if saved["data"]["version"] == 1:
-            return replace(config, data=replace(config.data, version=1))
-    return config
+        if found:
+            return migrate.inherited(_decode(found.values.get("config"), found.path / MANIFEST))
+    return {}
 
 
-def _newest_readable(run_dir: Path) -> Checkpoint | None:
+def _newest_readable(folder: Path) -> Checkpoint | None:
     """Damage is reported by whoever loads the tensors."""
-    for step in committed(run_dir / run_folder.CHECKPOINTS).values():
+    for step in committed(folder).values():
         with suppress(Damaged):
             return Checkpoint.open(step)
     return None

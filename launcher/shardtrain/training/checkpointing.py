@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from shardtrain.checkpoint.loading import load
+from shardtrain.checkpoint.migrate import EARLIER_RULES
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import AUTO
 from shardtrain.core.axis import Axis
@@ -106,13 +107,17 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
     for key, kind in _VALUES.items():
         if not isinstance(checkpoint.values.get(key, ...), kind):
             raise Refusal(f"{checkpoint.path} was not saved by a training run: it lacks the value {key!r}.")
-    # Checkpoints from before LoRA do not name its rank.
-    was = {"lora.rank": 0} | checkpoint.values["fixed"]
     for key, value in fixed.items():
-        if (saved := was.get(key, value)) == value:
+        if (saved := checkpoint.values["fixed"].get(key, value)) == value:
             continue
         if key == _BASE:
             check_base(checkpoint, value)
+        if key == "data" and checkpoint.values.get(EARLIER_RULES):
+            log.warning(
+                "This run goes on with other tokens or masks than an earlier release gave it: today's rules "
+                "correct them, or else its data has changed."
+            )
+            continue
         if key == "data":
             raise Refusal(
                 f"The data has changed since {checkpoint.path} was saved (it was {saved}, and is {value}), "

@@ -15,7 +15,7 @@ from shardtrain.models.hf.files.translation import HEAD, Stored
 
 log = logging.getLogger(__name__)
 
-TRANSFORMERS_TARGET = "shardtrain.models.foreign.build"
+TRANSFORMERS_TARGET = "shardtrain.models.hf.model.build"
 HEAD_KEY = "shardtrain_head"
 """In `model.config`, it names the objective of a model that is not built as a causal one."""
 TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}

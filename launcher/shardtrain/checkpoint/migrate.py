@@ -1,0 +1,121 @@
+"""Reads saved configs and checkpoint values of every format. No other file knows an older one.
+
+Old behaviour becomes ordinary keys. A changed default gets a line in `_kept`, and a `_target_` that has moved
+gets one in `_MOVED`. It does not import torch.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from shardtrain.core.errors import Refusal
+
+FORMAT_VERSION = 3
+"""Of a run's folder, and of the config that it and each of its checkpoints hold."""
+EARLIER_RULES = "tokens_by_earlier_rules"
+"""The checkpoint value that is true if today's rules may correct the tokens or masks that the run had."""
+
+_MOVED = {"shardtrain.models.foreign.build": "shardtrain.models.hf.model.build"}
+_REMOVED = ("data.version",)
+_SECTIONS = "model", "data", "optimizer", "lr_schedule"
+
+Values = dict[str, Any]
+
+
+def stamped(config: Values) -> Values:
+    """A config as it is saved."""
+    return {"format_version": FORMAT_VERSION, **config}
+
+
+def read_config(text: object) -> Values | None:
+    """A saved config in today's form. None if the text does not hold one."""
+    if (config := _decoded(text)) is None:
+        return None
+    version = _version(config)
+    config.pop("format_version", None)
+    if version < FORMAT_VERSION:
+        _upgrade(config, version)
+    return config
+
+
+def inherited(config: Values) -> Values:
+    """The settings of a saved config that stand for earlier defaults, by dotted key.
+
+    The config may be a stranger's, so its own list can only choose among the keys that `_kept` writes.
+    """
+    listed = config.get("inherited")
+    found = {}
+    for key, _ in _kept(config, 1):
+        name, setting = key.split(".")
+        if isinstance(listed, list) and key in listed and isinstance(config.get(name), dict):
+            found[key] = config[name].get(setting)
+    return found
+
+
+def checkpoint_values(values: Values) -> Values:
+    """What a training run saved beside its tensors, in today's form."""
+    config, fixed = _decoded(values.get("config")), values.get("fixed")
+    if config is None or not isinstance(fixed, dict) or _version(config) == FORMAT_VERSION:
+        return values
+    fixed = {"lora.rank": 0} | {key: _moved(value) for key, value in fixed.items()}
+    return values | {"fixed": fixed, EARLIER_RULES: "_target_" not in config["data"]}
+
+
+def _decoded(text: object) -> Values | None:
+    """A run writes no aliases, and they can unfold without end, so YAML that has one is not read."""
+    with suppress(yaml.YAMLError, RecursionError, ValueError):
+        if isinstance(text, str) and not any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(text)):
+            config = yaml.safe_load(text)
+            if isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in _SECTIONS):
+                return config
+    return None
+
+
+def _version(config: Values) -> int:
+    """The first two formats do not state theirs. A run that began in format 1 has `data.version: 1` in 2."""
+    is_first = "objective" not in config or config["data"].get("version") == 1
+    version = config.get("format_version", 1 if is_first else 2)
+    if type(version) is not int or version > FORMAT_VERSION:
+        raise Refusal(
+            f"This run's config is in format {version}, which is newer than this release can read "
+            f"(format {FORMAT_VERSION}). Upgrade shardtrain."
+        )
+    return version
+
+
+def _upgrade(config: Values, version: int) -> None:
+    config.setdefault("objective", {"_target_": None})
+    for section in config.values():
+        if isinstance(section, dict) and "_target_" in section:
+            section["_target_"] = _moved(section["_target_"])
+    kept = dict(_kept(config, version))
+    for key, value in kept.items():
+        name, setting = key.split(".")
+        if isinstance(section := config.setdefault(name, {}), dict):
+            section[setting] = value
+    config["inherited"] = list(kept)
+    if "_target_" not in config["data"]:
+        for name, setting in (key.split(".") for key in _REMOVED):
+            config[name].pop(setting, None)
+
+
+def _moved(value: Any) -> Any:
+    return _MOVED.get(value, value) if isinstance(value, str) else value
+
+
+def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
+    """Each key whose default has changed since this format, with the value that gives what the run had."""
+    data, is_text = config["data"], "_target_" not in config["data"]
+    if version == 1 and is_text:
+        yield "data.isolate", bool(data.get("isolate"))
+        yield "data.pad", data.get("pad") is not False
+        yield "data.quoting", True
+        # A template could name no other field, so any other name in braces was text.
+        template = str(data.get("template", "{prompt}{completion}"))
+        yield "data.template", re.sub(r"\{(?!prompt\}|completion\})[^\W\d][\w .-]*\}", r"{\g<0>}", template)
+        yield "trainer.attention_dropout", "fused"
+        if config["optimizer"].get("_target_") == "shardtrain.optim.muon.Muon":
+            yield "optimizer.orthogonalize_experts", False
