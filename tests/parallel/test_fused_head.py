@@ -1,6 +1,7 @@
 """The head and the loss as one operation, against autograd on full logits in float64."""
 
 import logging
+from functools import partial
 from itertools import product
 
 import pytest
@@ -12,12 +13,14 @@ from torch.testing import assert_close
 
 from models.hf import tiny
 from shardtrain import Layout, ops
+from shardtrain.core.axis import Axis
+from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.layout import even_split
 from shardtrain.core.mesh import Mesh
-from shardtrain.objectives.built_in import CausalLM
 from shardtrain.parallel import fused_head
-from shardtrain.parallel.fused_head import FusedHead, Targets
+from shardtrain.parallel.fused_head import FusedHead
+from shardtrain.parallel.output import Scorer
 from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
@@ -30,13 +33,50 @@ AFTER_THE_HEAD = {
     "capped": lambda logits: torch.tanh(logits / 1.5) * 1.5,
     "in place": lambda logits: logits.mul_(0.5).div_(0.1).tanh().mul(2),
 }
+WEIGHTS = torch.randn(3, 7, generator=torch.Generator().manual_seed(1))
+
+
+def edited(output):
+    output.log_probs().mul_(3)
+    return output.cross_entropy().mul_(2)
+
+
+LOSSES = {
+    "plain": lambda output: output.cross_entropy(),
+    "scaled": lambda output: 0.25 * output.cross_entropy(),
+    "edited in place": edited,
+    "a weight for each token": lambda output: (WEIGHTS * output.log_probs()).sum() + output.cross_entropy(),
+    "pairs": lambda output: -F.logsigmoid(output.log_probs().sum(1).diff()).sum(),
+    "unused": lambda output: torch.zeros(()),
+}
+
+
+class Exact:
+    def __init__(self, logits, tokens):
+        self.log_probs = lambda: -F.cross_entropy(logits.transpose(1, 2), tokens, reduction="none")
+        self.cross_entropy = lambda: -self.log_probs().sum()
+
+
+def scoring(layer, vocabulary, tokens, fused=True):
+    """The head, and a function from a forward pass and a loss to the value of that loss."""
+    head, batch = FusedHead(layer, vocabulary, "cpu") if fused else None, {"targets": tokens}
+    if head:
+        layer.forward = partial(head.forward, layer.forward)
+
+    def score(forward, loss_of=LOSSES["plain"]):
+        scorer, micro = Scorer(vocabulary, head, Axis()), MicroBatch(batch, 1, 0)
+        return scorer.score(
+            forward, lambda out, _: (loss_of(out), {}), micro, batch, lambda x: x, FACTOR
+        ).loss
+
+    return head, score
 
 
 def use_small_chunks():
     fused_head._FEWEST_ROWS, fused_head._CHUNK_LOGITS = 5, {"cpu": 1}
 
 
-def loss_and_gradients(axis, after, share_counted, frozen):
+def loss_and_gradients(axis, after, share_counted, frozen, loss_of, expected_loss_of):
     """Of this rank's tokens, and what autograd gives for them."""
     torch.manual_seed(0)
     whole, x = (
@@ -44,21 +84,26 @@ def loss_and_gradients(axis, after, share_counted, frozen):
         torch.randn(3, 7, 8, dtype=torch.float64, requires_grad=True),
     )
     tokens = torch.randint(VOCAB_SIZE, (3, 7)).masked_fill(torch.rand(3, 7) >= share_counted, -100)
-    expected = F.cross_entropy(after(whole(x)).flatten(0, 1), tokens.flatten(), reduction="sum")
+    expected = loss_of(Exact(after(whole(x)), tokens)) + 0 * whole(x).sum()
     (FACTOR * expected).backward()
 
     mine = even_split(VOCAB_SIZE, axis.size, axis.rank)
     layer, inputs = nn.Linear(8, len(mine)), x.detach().float().requires_grad_()
     layer.load_state_dict({name: value[mine] for name, value in whole.state_dict().items()})
     Layout.whole("head", whole.weight.shape).select(0, [mine]).attach(layer.weight).requires_grad_(not frozen)
-    head, weight_grad = FusedHead(layer, Vocabulary(axis, mine.start), "cpu"), torch.zeros_like(layer.weight)
+    vocabulary = Vocabulary(axis, mine.start, VOCAB_SIZE)
+    (head, score), weight_grad = scoring(layer, vocabulary, tokens), torch.zeros_like(layer.weight)
     head.sink = lambda parameter, gradient: gradient.write(weight_grad, add=True)
-    head.rehearse(lambda: head.summed_loss(after(layer(inputs)), tokens))
-    counted = None if share_counted == 1 else (tokens.flatten() >= 0).nonzero().flatten()
-    with head.predicting(Targets(tokens, counted, FACTOR)):
+
+    def forward():
         logits = after(layer(inputs))
-    assert logits.shape == (3, 7, len(mine)) and logits.untyped_storage().nbytes() == 4
-    loss = head.summed_loss(logits, tokens)
+        assert logits.shape == (3, 7, len(mine)) and logits.untyped_storage().nbytes() == 4 * 3 * 7
+        return logits
+
+    with torch.no_grad():
+        head.dry_run(partial(score, forward, expected_loss_of))
+    loss = score(forward, loss_of)
+    assert head.expects_plain_loss == (loss_of is LOSSES["plain"])
     (FACTOR * loss).backward()
     found = loss, axis.all_reduce(inputs.grad), weight_grad, layer.bias.grad
     wanted = expected, x.grad, whole.weight.grad[mine] * (not frozen), whole.bias.grad[mine]
@@ -70,9 +115,11 @@ def test_the_loss_and_every_gradient_match_autograd(tp):
     def compare():
         use_small_chunks()
         axis = Mesh.build(tp=tp).tensor
-        for name, share_counted, frozen in product(AFTER_THE_HEAD, [1, 0.6, 0], [False, True]):
-            found, wanted = loss_and_gradients(axis, AFTER_THE_HEAD[name], share_counted, frozen)
-            assert_close(found, wanted, atol=1e-5, rtol=1e-5, msg=lambda text: f"{name}: {text}")  # noqa: B023
+        for case in product(AFTER_THE_HEAD, [1, 0.6, 0], [False, True], LOSSES, [False, True]):
+            after, share_counted, frozen, loss, surprises = case
+            losses = LOSSES[loss], LOSSES["plain" if surprises else loss]
+            found, wanted = loss_and_gradients(axis, AFTER_THE_HEAD[after], share_counted, frozen, *losses)
+            assert_close(found, wanted, atol=2e-5, rtol=1e-5, msg=lambda text: f"{case}: {text}")  # noqa: B023
 
     on_ranks(tp, compare)
 
@@ -92,12 +139,19 @@ def test_the_loss_and_every_gradient_match_autograd(tp):
 def test_any_other_use_of_the_logits_gets_real_ones_and_says_so(after, caplog):
     layer, x, tokens = nn.Linear(4, 6), torch.randn(1, 3, 4), torch.tensor([[0, 4, 2]])
     expected = F.cross_entropy(after(layer, x)[0], tokens[0], reduction="sum")
-    head = FusedHead(layer, Vocabulary(), "cpu")
+    head, score = scoring(layer, Vocabulary(), tokens)
     with caplog.at_level(logging.INFO):
-        head.rehearse(lambda: head.summed_loss(after(layer, x), tokens))
+        head.dry_run(lambda: score(lambda: after(layer, x)))
     assert "computed in full" in caplog.text
-    with head.predicting(Targets(tokens, None, 1.0)):
-        assert_close(head.summed_loss(after(layer, x), tokens), expected)
+    assert_close(score(lambda: after(layer, x)), expected)
+
+
+def test_a_loss_that_first_reads_the_logits_after_the_dry_run_is_told_so():
+    layer, x = nn.Linear(4, 6).requires_grad_(False), torch.randn(1, 3, 4)
+    head, score = scoring(layer, Vocabulary(), torch.tensor([[0, 4, 2]]))
+    head.dry_run(lambda: score(lambda: layer(x)))
+    with pytest.raises(ShardtrainError, match=r"read output\.logits in every call"):
+        score(lambda: layer(x), lambda output: output.logits.sum())
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8])
@@ -107,16 +161,19 @@ def test_targets_of_any_integer_type_give_the_same_loss(dtype):
     assert_close(Vocabulary().summed_loss(logits, targets.to(dtype)), expected)
 
 
-def test_targets_that_name_no_token_are_refused():
-    objective, ids = CausalLM(), torch.zeros(1, 2, dtype=torch.int64)
-    with pytest.raises(ShardtrainError, match=r"A target is -1\. Mark those that do not count with -100"):
-        objective.prepare({"input_ids": ids, "targets": torch.tensor([[-100, -1]])}, [0])
-    with pytest.raises(ShardtrainError, match="whole number"):
-        Vocabulary().summed_loss(torch.zeros(2, 3), torch.ones(2))
-    objective.split_vocabulary_size = 8
-    batch = objective.prepare({"input_ids": ids, "targets": torch.tensor([[1, 8]])}, [0])
-    with pytest.raises(ShardtrainError, match="token 8, but the model gives only 8 logits"):
-        objective.score(torch.zeros(1, 2, 4), batch, 2)
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        ([[-100, -1]], r"A target is -1\. Mark those that do not count with -100"),
+        ([[1.0, 2.0]], "whole number"),
+        ([[1, 8]], "token 8, but the model gives only 8 logits"),
+        ([1, 2], r"targets of shape \[2\] the model gave logits of shape \[1, 2, 8\]"),
+    ],
+)
+def test_targets_that_name_no_token_are_refused(targets, message):
+    _, score = scoring(None, Vocabulary(size=8), torch.tensor(targets), fused=False)
+    with pytest.raises(ShardtrainError, match=message):
+        score(lambda: torch.zeros(1, 2, 4))
 
 
 def test_many_chunks_under_every_zero_stage(tmp_path):
@@ -160,6 +217,6 @@ def test_transformers_scaling_and_capping_are_learnt(tmp_path, monkeypatch):
         for request in requests:
             with build_trainer(request, torch.device("cpu")) as trainer:
                 trainer.attempt()
-                yield trainer.model.head._transform
+                yield trainer.model.scorer.head.transform
 
     assert on_ranks(1, lambda: list(learnt()))[0] == [pytest.approx(ops.LogitTransform(1, 3)), (0.25, 0)]

@@ -246,15 +246,15 @@ def test_logits_that_are_computed_in_full_make_way_for_their_gradient_under_ever
 
     def run_all():
         builders.fuses_head = lambda *_: False
-        summed_loss, reused = Vocabulary.summed_loss, []
+        log_probs, reused = Vocabulary.log_probs, []
 
-        def watched(vocabulary, logits, targets):
+        def watched(vocabulary, logits, *others):
             if logits.requires_grad:
                 address = logits.data_ptr()
                 logits.register_hook(lambda grad: reused.append(grad.data_ptr() == address))
-            return summed_loss(vocabulary, logits, targets)
+            return log_probs(vocabulary, logits, *others)
 
-        Vocabulary.summed_loss = watched
+        Vocabulary.log_probs = watched
         for request.config.parallel.zero in range(4):
             train_here(request, 1)
         return reused

@@ -48,6 +48,8 @@ class MicroBatch:
     places: TokenCoordinates | None = None
     """None unless the samples are rows of `input_ids`."""
     num_records: int = 0
+    whole: "MicroBatch | None" = None
+    """If this is one context rank's positions, the micro-batch that they are part of."""
 
 
 class GlobalBatch(NamedTuple):

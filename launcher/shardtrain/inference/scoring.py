@@ -8,11 +8,11 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import call_model, to_device
 from shardtrain.core.errors import Refusal
+from shardtrain.core.output import Output
 from shardtrain.core.progress import activity
 from shardtrain.data.sample.loader import Loader
 from shardtrain.inference.trained import device_for, trained_model
 from shardtrain.objectives.metrics import MetricSums
-from shardtrain.parallel.tensor.loss import Vocabulary
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders
 from shardtrain.run.request import Request
@@ -29,7 +29,6 @@ def score(
     device = device_for(run)
     model = trained_model(run, checkpoint).to(device)
     objective = builders.build_objective(run.config, run.working_folder)
-    objective.cross_entropy_kernel = Vocabulary().summed_loss
     loader = build_loaders(request, model, objective, Axis())[held_out]
     if loader is None:
         raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")
@@ -48,7 +47,7 @@ def score(
                 for micro in (micro for micro in micro_batches if micro.num_targets):
                     batch = to_device(micro.entries, device, torch.float32)
                     output = call_model(model, *objective.inputs(batch))
-                    loss, metrics = objective.score(output, batch, micro.num_targets)
+                    loss, metrics = objective.loss(Output(output, batch, micro.num_targets), batch)
                     sums.add(metrics, micro.num_targets, loss)
                     count += micro.num_targets
                 advance(1)

@@ -5,19 +5,16 @@ from typing import Any
 
 import torch
 
-from shardtrain.core.batch import IGNORED, Batch, describe
+from shardtrain.core.batch import Batch, describe
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.output import Output
 from shardtrain.objectives.base import Metrics, Objective
 
 
 class CausalLM(Objective):
     """Predicts each next token."""
 
-    accepts_split_logits = scores_each_token = True
-
-    @property
-    def loss_is_cross_entropy(self) -> bool:  # type: ignore[override]
-        return type(self).score is CausalLM.score
+    scores_each_token = True
 
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         if not {"input_ids", "targets"} <= batch.keys():
@@ -25,26 +22,10 @@ class CausalLM(Objective):
                 f"objective=causal_lm needs samples with input_ids and targets, and these have "
                 f"{', '.join(batch)}. Return both from the dataset, or choose another objective."
             )
-        targets = batch["targets"]
-        if len(wrong := targets[(targets < 0) & (targets.long() != IGNORED)]):
-            raise ShardtrainError(f"A target is {wrong[0]}. Mark those that do not count with {IGNORED}.")
-        # Found on the host, because reading it from a GPU would stall the step.
-        return batch | {"largest_target": int(targets.max())}
+        return batch
 
-    def score(self, output: Any, batch: Batch, count: int) -> tuple[torch.Tensor, Metrics]:
-        logits, targets = getattr(output, "logits", output), batch["targets"]
-        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != targets.shape:
-            raise ShardtrainError(
-                f"For input_ids of shape {list(targets.shape)} the model gave {describe(logits)}. "
-                "It must return logits of shape [batch, position, token], or an object with .logits."
-            )
-        num_logits = self.split_vocabulary_size or logits.size(-1)
-        if (largest := batch["largest_target"]) >= num_logits:
-            raise ShardtrainError(
-                f"The data has token {largest}, but the model gives only {num_logits} logits. "
-                "Make the model's vocabulary larger, or choose a smaller tokenizer."
-            )
-        return self.cross_entropy_kernel(logits, targets), _returned_metrics(output, count)
+    def loss(self, output: Output, batch: Batch) -> tuple[torch.Tensor, Metrics]:
+        return output.cross_entropy(), _returned_metrics(output.raw, output.num_targets)
 
 
 class ModelLoss(Objective):
@@ -56,14 +37,15 @@ class ModelLoss(Objective):
     def inputs(self, batch: Batch) -> tuple[tuple[Any, ...], Batch]:
         return (), batch
 
-    def score(self, output: Any, batch: Batch, count: int) -> tuple[torch.Tensor, Metrics]:
-        loss = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", output)
+    def loss(self, output: Output, batch: Batch) -> tuple[torch.Tensor, Metrics]:
+        raw, count = output.raw, output.num_targets
+        loss = raw.get("loss") if isinstance(raw, dict) else getattr(raw, "loss", raw)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ShardtrainError(
                 "With data=custom the model must return its mean loss, or have it in .loss, "
                 f"not {describe(loss)}."
             )
-        return loss.float().reshape(()) * count, _returned_metrics(output, count)
+        return loss.float().reshape(()) * count, _returned_metrics(raw, count)
 
 
 def _returned_metrics(output: Any, count: int) -> Metrics:

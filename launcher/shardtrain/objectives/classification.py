@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from shardtrain.core.batch import IGNORED, Batch
+from shardtrain.core.output import Output
 from shardtrain.objectives.base import Metrics, Objective, Predictions
 
 
@@ -23,7 +23,7 @@ class Classification(Objective):
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         return batch | {"attention_mask": attention_mask(batch)}
 
-    def score(self, output: Any, batch: Batch, count: int) -> tuple[torch.Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> tuple[torch.Tensor, Metrics]:
         logits, targets = output.logits.float(), batch["targets"]  # [B, classes], [B]
         counted = targets != IGNORED
         if logits.size(1) == 1:

@@ -8,6 +8,7 @@ import torch
 
 from shardtrain.core.batch import IGNORED, Batch
 from shardtrain.core.errors import Refusal
+from shardtrain.core.output import Output
 from shardtrain.objectives.base import Metrics, Objective
 from shardtrain.objectives.classification import attention_mask
 
@@ -17,12 +18,6 @@ _MASKED, _REPLACED = 0.8, 0.1
 
 
 class MaskedLM(Objective):
-    accepts_split_logits = True
-
-    @property
-    def loss_is_cross_entropy(self) -> bool:  # type: ignore[override]
-        return type(self).score is MaskedLM.score
-
     def use_tokenizer(self, load: Callable[[], Any], vocab_size: int | None) -> None:
         tokenizer = load()
         size = min(tokenizer.vocab_size, vocab_size or tokenizer.vocab_size)
@@ -54,5 +49,5 @@ class MaskedLM(Objective):
         # Attention is fastest with no mask, and windows of a stream need none.
         return batch | entries | ({} if is_real.all() else {"attention_mask": attention_mask(batch)})
 
-    def score(self, output: Any, batch: Batch, count: int) -> tuple[torch.Tensor, Metrics]:
-        return self.cross_entropy_kernel(getattr(output, "logits", output), batch["targets"]), {}
+    def loss(self, output: Output, batch: Batch) -> tuple[torch.Tensor, Metrics]:
+        return output.cross_entropy(), {}

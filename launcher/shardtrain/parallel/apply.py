@@ -17,13 +17,13 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks, shardable
 from shardtrain.core.plan import Plan
-from shardtrain.objectives.base import Objective
 from shardtrain.parallel.context.positions import own_part
 from shardtrain.parallel.expert.balance import BalanceLoss, ExpertUse
 from shardtrain.parallel.expert.dispatch import split_experts
 from shardtrain.parallel.fused_head import FusedHead
 from shardtrain.parallel.fused_wgrad import FusedWeightGradients
 from shardtrain.parallel.local_parameters import LocalParameters
+from shardtrain.parallel.output import Scorer
 from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
 from shardtrain.parallel.pipeline.stages import StageBuilder
 from shardtrain.parallel.tensor.loss import Vocabulary
@@ -36,7 +36,7 @@ class ParallelModel:
     roots: Mapping[int, nn.Module]
     """This rank's pipeline stages by number. With no pipeline, the model itself is stage 0."""
     num_stages: int
-    vocabulary: Vocabulary
+    scorer: Scorer
     fused_wgrad: FusedWeightGradients
     local_parameters: LocalParameters
     buffers: Mapping[str, tuple[nn.Module, str]]
@@ -47,7 +47,6 @@ class ParallelModel:
     """The weights of the whole model that each token is multiplied by."""
     stage_builder: StageBuilder | None
     """None for a model with no Plan."""
-    head: FusedHead | None
     masks: dropout.Masks | None
     """None if there is no dropout, or if torch's generators draw it."""
     balance_loss: BalanceLoss | None
@@ -58,11 +57,6 @@ class ParallelModel:
         """The positions that this context rank computes."""
         mesh = self.local_parameters.mesh
         return own_part(micro, mesh.context, mesh.tensor.size if self.splits_sequence else 1)
-
-    def serve(self, objective: Objective) -> None:
-        """Gives the objective the cross-entropy that suits this layout."""
-        objective.cross_entropy_kernel = (self.head or self.vocabulary).summed_loss
-        objective.split_vocabulary_size = self.vocabulary.size
 
     @property
     def num_parameters(self) -> int:
@@ -87,7 +81,7 @@ def parallelize(
 ) -> ParallelModel:
     """`model` is on the meta device if there is a `source` of weights, and on the host if not.
 
-    `fuses_head_on` is the kind of device, if the logits are needed for nothing but their cross-entropy.
+    `fuses_head_on` is the kind of device, if the head may do without its logits where the loss can.
     """
     _check(model, plan, mesh)
     name_parameters(model.named_parameters())
@@ -126,6 +120,7 @@ def parallelize(
             masks.follow_split(model, plan, mesh.tensor, sequence=sequence)
         if fuses_head_on and (layer := _plain_head(model, plan)):
             head = FusedHead(layer, vocabulary, fuses_head_on)
+            layer.forward = partial(head.forward, layer.forward)  # type: ignore[method-assign]
     split_experts(model, mesh.expert)
     if builder and mesh.pipeline.size > 1:
         stages = split_pipeline(builder.sections, mesh, virtual_stages)
@@ -166,14 +161,13 @@ def parallelize(
     return ParallelModel(
         roots,
         len(roots) * mesh.pipeline.size,
-        vocabulary,
+        Scorer(vocabulary, head, mesh.context),
         fused_wgrad,
         local_parameters,
         buffers,
         shapes,
         num_multiplied,
         builder,
-        head,
         masks,
         balance_loss,
         expert_use,

@@ -1,14 +1,15 @@
-"""The output layer and the cross-entropy as one operation, so that the full logits never exist.
+"""The output layer and the softmax as one operation, so that the full logits never exist.
 
-It takes the counted positions a chunk at a time, and computes each chunk's gradients while its logits are
-at hand, which is still in the forward pass. So it must be told what the loss will be multiplied by.
+It takes the counted positions a chunk at a time, and gives their targets' log-probabilities. The backward
+pass computes each chunk's logits again, which suits any loss. A loss that is just the summed cross-entropy
+is spared that: its gradient is known beforehand, so it is computed while the logits are first at hand.
+
+Shapes: N counted positions; C channels; V tokens on this rank.
 """
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -29,7 +30,7 @@ _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 _FEWEST_ROWS = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class Targets:
     tokens: torch.Tensor
     """[B, T], as the objective has them."""
@@ -37,124 +38,168 @@ class Targets:
     """The flat positions that count, or None if all do."""
     loss_factor: float
     """What the summed loss is multiplied by before the backward pass."""
+    is_plain: bool = False
+    """The loss has turned out to be their summed cross-entropy, and nothing else."""
+
+    def of_counted(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat if self.counted is None else flat[self.counted]
+
+    def of_all(self, values: torch.Tensor) -> torch.Tensor:
+        """[B, T, ...], with zeros where the targets do not count."""
+        if self.counted is not None:
+            every = values.new_zeros(self.tokens.numel(), *values.shape[1:])
+            values = every.index_copy_(0, self.counted, values)
+        return values.view(*self.tokens.shape, *values.shape[1:])
 
 
 class FusedHead:
     sink: Callable[[nn.Parameter, Gradient], None]
-    """Takes the weight's gradient, during the forward pass."""
+    """Takes the weight's gradient, and must write it at once."""
 
     def __init__(self, layer: nn.Linear, vocabulary: Vocabulary, device_type: str) -> None:
-        self._layer, self._vocabulary = layer, vocabulary
+        self.layer, self.vocabulary = layer, vocabulary
         # From the whole vocabulary, so that all tensor ranks cut the same chunks.
-        self._chunk_rows = (
-            _CHUNK_LOGITS[device_type] * vocabulary.axis.size // Layout.of(layer.weight).shape[0]
-        )
-        self._unfused = layer.forward
-        self._transform: ops.LogitTransform | None = None
+        rows = _CHUNK_LOGITS[device_type] * vocabulary.axis.size // Layout.of(layer.weight).shape[0]
+        self.chunk_rows = max(rows, _FEWEST_ROWS)
+        self.transform: ops.LogitTransform | None = None
+        """What the model does to its logits. With None they are computed in full."""
+        self.expects_plain_loss = True
         self._targets: Targets | None = None
-        self._is_rehearsing, self._calls_rehearsed = False, 0
-        layer.forward = self._forward  # type: ignore[method-assign]
+        self._is_dry, self._dry_calls = False, 0
 
-    def rehearse(self, forward_and_score: Callable[[], object]) -> None:
-        """Learns from one pass, in which the head computes nothing, what the model does to its logits."""
-        self._is_rehearsing, self._calls_rehearsed = True, 0
+    def dry_run(self, forward_and_score: Callable[[], object]) -> None:
+        """Learns from one pass, in which the head computes nothing, what becomes of the logits."""
+        self._is_dry, self._dry_calls = True, 0
         try:
             forward_and_score()
-        except LogitsNeeded as use:
-            log.info(f"The logits are computed in full, because the model uses {use}.")
+        except LogitsNeeded as needed:
+            log.info(f"The logits are computed in full, because {needed.reason}.")
         finally:
-            self._is_rehearsing = False
+            self._is_dry = False
 
-    @contextmanager
-    def predicting(self, targets: Targets) -> Iterator[None]:
-        """Wraps a forward pass, whose logits then go to `summed_loss` and nowhere else."""
+    def predicting(self, targets: Targets | None, forward: Callable[[], Any]) -> Any:
+        """Runs a forward pass, whose logits must then go to `settle`."""
         self._targets = targets
         try:
-            yield
+            return forward()
         finally:
             self._targets = None
 
-    def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        if not isinstance(logits, LazyLogits):
-            return self._vocabulary.summed_loss(logits, targets)
-        if self._is_rehearsing:
-            self._transform = logits.transform()
-        assert logits.transform() == self._transform, "the model changed how it scales its logits"
-        return logits.loss()
+    def settle(
+        self, logits: LazyLogits, targets: Targets | None, loss: torch.Tensor, *, is_plain: bool
+    ) -> torch.Tensor:
+        """Takes note of what the loss was, and returns the one to start the backward pass from."""
+        assert targets is not None
+        if self._is_dry:
+            self.transform = logits.transform()
+        assert logits.transform() == self.transform, "the model changed how it scales its logits"
+        targets.is_plain = is_plain
+        self.expects_plain_loss &= is_plain
+        # Backward must reach the head even if the loss does not use it, to take back what was expected.
+        return loss if is_plain else loss + logits.log_probs()[:0].sum()
 
     @uncompiled
-    def _forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        if self._is_rehearsing:
-            self._calls_rehearsed += 1
-            if self._calls_rehearsed > 1:
-                raise LogitsNeeded("its output layer twice")
-            loss = input.new_zeros((), dtype=torch.float32)
-        elif self._transform is None or self._targets is None:
-            return self._unfused(input)
+    def forward(self, unfused: Callable[[torch.Tensor], torch.Tensor], input: torch.Tensor) -> torch.Tensor:
+        weight, targets = self.layer.weight, self._targets
+        if targets is not None and self._is_dry:
+            self._dry_calls += 1
+            if self._dry_calls > 1:
+                raise LogitsNeeded("the model uses its output layer twice")
+            log_probs = input.new_zeros(input.shape[:-1], dtype=torch.float32)
+        elif targets is not None and self.transform is not None:
+            early = targets.loss_factor if self.expects_plain_loss and torch.is_grad_enabled() else 0.0
+            log_probs = _log_probs(self, targets, early, input, weight, self.layer.bias)
         else:
-            compute = partial(self._compute, self._targets, self._transform, torch.is_grad_enabled())
-            loss = _Precomputed.apply(compute, input, weight, bias)  # type: ignore[no-untyped-call]
+            return unfused(input)
         # It has one element, because the planner counts every meta tensor as memory.
-        return LazyLogits.of(loss, torch.empty((), device="meta").expand(*input.shape[:-1], len(weight)))
+        return LazyLogits.of(log_probs, torch.empty((), device="meta").expand(*input.shape[:-1], len(weight)))
 
-    def _compute(
-        self, targets: Targets, transform: ops.LogitTransform, trains: bool, x: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        """The summed loss, and the gradients of the input and the bias. Shapes: N counted positions."""
-        weight, bias, counted = self._layer.weight, self._layer.bias, targets.counted
-        every, columns = x.reshape(-1, x.size(-1)), self._vocabulary.columns(targets.tokens.flatten())
-        inputs, columns = (
-            (every, columns) if counted is None else (every[counted], columns[counted])
-        )  # [N, C]
-        losses = inputs.new_empty(len(inputs), dtype=torch.float32)
-        input_grads = torch.empty_like(inputs) if trains and x.requires_grad else None
-        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if trains and bias is not None else None
 
-        num_chunks = max(-(-len(inputs) // max(self._chunk_rows, _FEWEST_ROWS)), 1)
-        height, width, parts = (
-            max(-(-len(inputs) // num_chunks), 1),
-            len(weight),
-            aligned_parts(len(weight), x),
-        )
+class _Sweep:
+    """One pass over the chunks, and the gradients that it adds up."""
+
+    def __init__(
+        self, head: FusedHead, targets: Targets, x: torch.Tensor, weight: torch.Tensor, bias: Any
+    ) -> None:
+        self._head, self._targets, self._weight, self._bias = head, targets, weight, bias
+        self._inputs = targets.of_counted(x.reshape(-1, x.size(-1)))  # [N, C]
+        self.columns = targets.of_counted(head.vocabulary.columns(targets.tokens.flatten()))
+        self._parts, self._input_needs_grad = aligned_parts(len(weight), x), x.requires_grad
+        self._input_grads: torch.Tensor | None = None
+        self._bias_grad: torch.Tensor | None = None
+
+    def chunks(self, *, with_gradients: bool) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Each chunk's rows and logits. `with_gradients`, the caller writes their gradient over them."""
+        inputs, weight, bias = self._inputs, self._weight, self._bias
+        if with_gradients and self._input_needs_grad:
+            self._input_grads = torch.empty_like(inputs)
+        if with_gradients and bias is not None and bias.requires_grad:
+            self._bias_grad = torch.zeros_like(bias, dtype=torch.float32)
+        num_chunks = max(-(-len(inputs) // self._head.chunk_rows), 1)
+        height, width = max(-(-len(inputs) // num_chunks), 1), len(weight)
         # Matmuls are fastest when each row of their result starts on an aligned address.
-        buffer = scratch.empty([height, width + -width % ALIGNMENT], x.dtype, x.device)[:, :width]
-        factors = torch.full([height], targets.loss_factor, dtype=torch.float32, device=x.device)
-        for rows in (slice(start, start + height) for start in range(0, len(inputs), height)):
-            chunk = inputs[rows]
-            logits = buffer[: len(chunk)]
-            for part in parts:
-                torch.mm(chunk, weight[part].T, out=logits[:, part])
+        buffer = scratch.empty([height, width + -width % ALIGNMENT], inputs.dtype, inputs.device)[:, :width]
+        for start in range(0, len(inputs), height):
+            rows = slice(start, start + height)
+            logits = buffer[: len(inputs[rows])]
+            for part in self._parts:
+                torch.mm(inputs[rows], weight[part].T, out=logits[:, part])
             if bias is not None:
                 logits += bias
-            losses[rows] = self._vocabulary.losses_(
-                logits, columns[rows], transform, factors[: len(chunk)] if trains else None
+            yield rows, logits
+            if with_gradients:
+                self._pass_back(rows, logits)
+
+    def gradients(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Of the input and the bias."""
+        return None if self._input_grads is None else self._targets.of_all(self._input_grads), self._bias_grad
+
+    def _pass_back(self, rows: slice, logit_grads: torch.Tensor) -> None:
+        if self._input_grads is not None:
+            for number, part in enumerate(self._parts):
+                self._input_grads[rows].addmm_(logit_grads[:, part], self._weight[part], beta=min(number, 1))
+        if self._weight.requires_grad:
+            self._head.sink(
+                cast(nn.Parameter, self._head.layer.weight), Product(logit_grads, self._inputs[rows])
             )
-            # `logits` now holds their gradient.
-            for number, part in enumerate(parts if input_grads is not None else ()):
-                assert input_grads is not None
-                input_grads[rows].addmm_(logits[:, part], weight[part], beta=min(number, 1))
-            if trains and weight.requires_grad:
-                self.sink(cast(nn.Parameter, weight), Product(logits, chunk))
-            if bias_grad is not None:
-                bias_grad += logits.sum(0, dtype=torch.float32)
-        if input_grads is not None and counted is not None:
-            input_grads = torch.zeros_like(every).index_copy_(0, counted, input_grads)
-        return losses.sum(), None if input_grads is None else input_grads.view(x.shape), bias_grad
+        if self._bias_grad is not None:
+            self._bias_grad += logit_grads.sum(0, dtype=torch.float32)
 
 
-class _Precomputed(torch.autograd.Function):
-    """The weight is an argument so that autograd still announces when its gradient is complete."""
+class _LogProbs(torch.autograd.Function):
+    """`early` is the weight of each token's cross-entropy whose gradient the forward pass computes.
+
+    The weight is an argument so that autograd still announces when its gradient is complete.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any, compute: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> Any:
-        loss, *gradients = compute(x)
-        ctx.save_for_backward(*gradients)
-        return loss
+    def forward(ctx: Any, head: FusedHead, targets: Targets, early: float, *operands: Any) -> torch.Tensor:
+        assert head.transform is not None
+        sweep = _Sweep(head, targets, *operands)
+        log_totals, picked = torch.empty(2, len(sweep.columns), device=sweep.columns.device)
+        weights = torch.full_like(picked, early)
+        for rows, logits in sweep.chunks(with_gradients=bool(early)):
+            log_totals[rows], picked[rows] = head.vocabulary.statistics(
+                logits, sweep.columns[rows], head.transform, weights[rows] if early else None
+            )
+        ctx.head, ctx.targets, ctx.early = head, targets, early
+        ctx.save_for_backward(*operands, log_totals, *sweep.gradients())
+        return targets.of_all(picked - log_totals).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        input_grads, bias_grad = ctx.saved_tensors
-        return None, input_grads, None, bias_grad
+        *operands, log_totals, input_grads, bias_grad = ctx.saved_tensors
+        if not (ctx.early and ctx.targets.is_plain):
+            sweep = _Sweep(ctx.head, ctx.targets, *operands)
+            weights = -ctx.targets.of_counted(grads[0].flatten()) - ctx.early
+            for rows, logits in sweep.chunks(with_gradients=True):
+                columns, transform = sweep.columns[rows], ctx.head.transform
+                ops.softmax_gradient_(logits, columns, transform, weights[rows], log_totals[rows])
+            input_grads, bias_grad = (
+                late if early is None else early + late
+                for early, late in zip((input_grads, bias_grad), sweep.gradients(), strict=True)
+            )
+        return None, None, None, input_grads, None, bias_grad
+
+
+_log_probs: Callable[..., torch.Tensor] = _LogProbs.apply

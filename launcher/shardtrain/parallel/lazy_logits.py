@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.ops import LogitTransform
 
 _ABOUT_THE_SHAPE = {"shape", "size", "ndim", "dim"}
@@ -12,12 +13,19 @@ _ABOUT_THE_TENSOR = {"dtype", "device", "requires_grad", "grad_fn", "untyped_sto
 _WITHOUT_EFFECT = {"float", "to", "contiguous"}
 
 
-class LogitsNeeded(Exception):
-    """The model does more to its logits than scale and cap them."""
+class LogitsNeeded(ShardtrainError):
+    """Something wants more of the logits than their log-probabilities. Only a dry run can allow for it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"The logits were not kept, and now {reason}. The first pass decides that, so let the loss read "
+            "output.logits in every call."
+        )
+        self.reason = reason
 
 
 class LazyLogits(torch.Tensor):
-    """It claims the shape of the logits, but it is their summed loss, so backward passes through it."""
+    """It claims the shape of the logits, but is the targets' log-probabilities, so backward passes it."""
 
     claimed: torch.Tensor
     """A meta tensor with that shape."""
@@ -26,14 +34,14 @@ class LazyLogits(torch.Tensor):
 
     @classmethod
     def of(
-        cls, loss: torch.Tensor, claimed: torch.Tensor, factors: tuple[float, ...] = (1.0,)
+        cls, log_probs: torch.Tensor, claimed: torch.Tensor, factors: tuple[float, ...] = (1.0,)
     ) -> "LazyLogits":
         with torch._C.DisableTorchFunctionSubclass():
-            lazy = loss.as_subclass(cls)
+            lazy = log_probs.as_subclass(cls)
         lazy.claimed, lazy.factors = claimed, factors
         return lazy
 
-    def loss(self) -> torch.Tensor:
+    def log_probs(self) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():
             return self.as_subclass(torch.Tensor)
 
@@ -48,7 +56,7 @@ class LazyLogits(torch.Tensor):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         lazy, others = args[0] if args else None, args[1:]
         if not isinstance(lazy, LazyLogits):
-            raise LogitsNeeded(f"`{name}` on them")
+            raise LogitsNeeded(f"`{name}` is used on them")
         if name in _ABOUT_THE_SHAPE:
             return func(lazy.claimed, *others, **kwargs or {})
         if name in _WITHOUT_EFFECT:
@@ -67,7 +75,7 @@ class LazyLogits(torch.Tensor):
         elif is_positive and name in ("div", "div_"):
             factors = *earlier, last / others[0]
         else:
-            raise LogitsNeeded(f"`{name}` on them")
+            raise LogitsNeeded(f"`{name}` is used on them")
         if name in ("mul_", "div_", "tanh_"):
             lazy.factors = factors
             return lazy

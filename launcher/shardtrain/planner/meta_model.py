@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,6 @@ from shardtrain.models.hf.model import is_foreign
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
-from shardtrain.parallel.fused_head import Targets
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.parallel.pipeline.split import block_cost
 from shardtrain.planner.stand_ins import META, LoneMesh, meta_copy
@@ -95,7 +94,7 @@ class MetaModel:
             META,
             sequence=config.parallel.sequence,
             recompute=config.trainer.recompute,
-            fuses_head_on=device if builders.fuses_head(config, objective) else None,
+            fuses_head_on=device if builders.fuses_head(config) else None,
             masks=builders.build_masks(config),
         )
         for module, name in self._parallel.buffers.values():
@@ -155,10 +154,10 @@ class MetaModel:
         example = self._objective.prepare(self._objective.example(how.size, self._seq_len), range(how.size))
         places = token_places((how.size, self._seq_len), range(how.size))
         micro = self._parallel.own_part(
-            MicroBatch(example | {"token_positions": places.offsets}, 0, 0, places)
+            MicroBatch(example | {"token_positions": places.offsets}, how.size, 0, places)
         )
-        batch, self._places = to_device(micro.entries, META, self.dtype), micro.places or places
-        self._parallel.serve(self._objective)
+        self._micro, self._move = micro, partial(to_device, device=META, dtype=self.dtype)
+        batch, self._places = self._move(micro.entries), micro.places or places
         args = self._objective.inputs(batch)[0]
         if self.runs_whole:
             whole, _ = self._trace(self._model, args, batch, how, is_last=True)
@@ -199,24 +198,31 @@ class MetaModel:
 
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
         watching = partial(Watch, self.dtype, self._device, agrees=is_foreign(self._model))
-        predicting: AbstractContextManager[None] = nullcontext()
         self._parallel.fused_wgrad.sink = receive
-        if is_last and (head := self._parallel.head):
+        scorer = self._parallel.scorer
+        score = partial(
+            scorer.score, loss_of=self._objective.loss, micro=self._micro, batch=batch, move=self._move
+        )
+        if is_last and (head := scorer.head):
             with watching(), torch.no_grad():
-                head.rehearse(lambda: self._objective.score(forward(), batch, how.size))
+                head.dry_run(partial(score, forward, loss_factor=1.0))
             head.sink = lambda parameter, gradient: gradient.write(buckets[parameter], add=True)
-            predicting = head.predicting(Targets(batch["targets"], None, 1.0))
         hooks = [p.register_post_accumulate_grad_hook(_drop_gradient) for p in buckets if p.requires_grad]
         for tally in self._tallies.values():
             tally.clear()
-        with watching() as watch, predicting:
+        kept: dict[str, int] = {}
+
+        def measured() -> Any:
             output = forward()
-            kept = {size: gauge.alive for size, gauge in watch.gauges.items()}
-            outputs = (self._objective.score(output, batch, how.size)[0],) if is_last else as_tuple(output)
+            kept.update((size, gauge.alive) for size, gauge in watch.gauges.items())
+            return output
+
+        with watching() as watch:
+            outputs = (score(measured, loss_factor=1.0).loss,) if is_last else as_tuple(measured())
             likes = [(x.shape, x.dtype, x.requires_grad) for x in outputs]
             if roots := [x for x in outputs if x.requires_grad]:
                 torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])
-            del output, outputs, roots
+            del outputs, roots
             for x in args:
                 x.grad = None
         for hook in hooks:

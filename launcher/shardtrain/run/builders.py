@@ -82,10 +82,12 @@ def build_objective(config: Config, working_folder: str) -> Objective:
     if config.has_user_code:
         import_from(working_folder)
     objective = instantiate("objective", config.objective)
-    if not isinstance(objective, Objective) or type(objective).score is Objective.score:
+    if not isinstance(objective, Objective) or (
+        objective.uses_score and type(objective).score is Objective.score
+    ):
         raise Refusal(
             f"objective._target_={config.objective._target_} must be a subclass of shardtrain.Objective "
-            "with a score(output, batch, count) method."
+            "with a loss(output, batch) or a score(output, batch, count) method."
         )
     if isinstance(config.data, TextSettings):
         objective.use_tokenizer(
@@ -94,9 +96,9 @@ def build_objective(config: Config, working_folder: str) -> Objective:
     return objective
 
 
-def fuses_head(config: Config, objective: Objective) -> bool:
-    """A user's model may do something to its logits only in training, which a rehearsal would not show."""
-    return objective.loss_is_cross_entropy and not config.model.runs_user_code
+def fuses_head(config: Config) -> bool:
+    """A user's model may do something to its logits only in training, which a dry run would not show."""
+    return not config.model.runs_user_code
 
 
 def build_masks(config: Config) -> Masks | None:

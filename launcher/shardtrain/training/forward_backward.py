@@ -2,16 +2,15 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from shardtrain.core.batch import (
-    IGNORED,
     MODEL_INPUTS,
-    Batch,
     GlobalBatch,
     MicroBatch,
     as_tuple,
@@ -25,7 +24,6 @@ from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.objectives.base import Objective
 from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
-from shardtrain.parallel.fused_head import Targets
 from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
@@ -45,8 +43,7 @@ class ForwardBackward:
         heartbeat: Callable[[], object],
         extremes: Callable[[], tuple[MicroBatch, MicroBatch] | None] = lambda: None,
     ) -> None:
-        model.serve(objective)
-        if objective.split_vocabulary_size and not objective.accepts_split_logits:
+        if model.scorer.vocabulary.size and objective.uses_score and not objective.accepts_split_logits:
             raise Refusal(
                 f"The objective {type(objective).__name__} needs whole logits, and parallel.tp splits them. "
                 "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
@@ -57,9 +54,10 @@ class ForwardBackward:
         self._store, self._mesh = optimizer.store, model.local_parameters.mesh
         self._device, self._dtype = self._store.policy.device, self._store.policy.dtype
         model.fused_wgrad.sink = self._store.receive
-        if model.head:
-            model.head.sink = self._store.receive_early
-        self._head_to_rehearse, self._loss_factor = model.head, 0.0
+        if model.scorer.head:
+            model.scorer.head.sink = self._store.receive_at_once
+        self._untried_head, self._loss_factor = model.scorer.head, 0.0
+        self._move = partial(to_device, device=self._device, dtype=self._dtype)
         self._schedule: PipelineSchedule | None = None
         self._input_shapes: list[list[int]] = []
         self._extremes, self._num_micro_batches = extremes, 0
@@ -90,7 +88,7 @@ class ForwardBackward:
         idle = (number for number, micro in enumerate(step.micro_batches) if not micro.num_targets)
         # But such a pass still has a balance loss, and its experts still serve the other ranks.
         empty = set() if self._model.expert_use or self._model.balance_loss else set(idle)
-        self._rehearse(step.micro_batches[0])
+        self._dry_run(step.micro_batches[0])
         self._loss_factor = self._optimizer.loss_scale / step.num_targets
         schedule = self._pipeline(step.micro_batches) if self._mesh.pipeline.size > 1 else None
         self._set_training(True)
@@ -111,7 +109,7 @@ class ForwardBackward:
         self, micro: MicroBatch, sums: MetricSums | None
     ) -> dict[int, tuple[Activations, Activations]]:
         """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
-        self._rehearse(micro)
+        self._dry_run(micro)
         micro, boundaries = self._model.own_part(micro), {}
 
         def forward(stage: int, inputs: Activations) -> Activations:
@@ -151,14 +149,16 @@ class ForwardBackward:
     ) -> Activations:
         place = stage + self._model.num_stages * self._mesh.context.rank
         seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self._device)
-        root, batch = self._model.roots[stage], to_device(micro.entries, self._device, self._dtype)
+        root, batch = self._model.roots[stage], self._move(micro.entries)
         args, named = self._objective.inputs(batch)
-        with self._predicting(stage, micro, batch):
+
+        def forward() -> Any:
             if self._model.num_stages > 1:
-                output = root(inputs or args, named | {MODEL_INPUTS: args})
-            else:
-                output = call_model(root, args, named)
+                return root(inputs or args, named | {MODEL_INPUTS: args})
+            return call_model(root, args, named)
+
         if stage < self._model.num_stages - 1:
+            output = forward()
             for value in as_tuple(output) or [output]:
                 if not isinstance(value, torch.Tensor) or not value.is_floating_point():
                     raise ShardtrainError(
@@ -166,15 +166,13 @@ class ForwardBackward:
                         f"not {describe(value)}."
                     )
             return as_tuple(output)
-        if not micro.num_targets:
-            _block_gradients(output)
-        loss, metrics = self._objective.score(output, batch, micro.num_targets)
-        # A micro-batch with no targets may give NaN, which must not reach the reported loss.
-        loss = loss if micro.num_targets else loss.nan_to_num(0, 0, 0) * 0
+        loss, metrics, num_targets = self._model.scorer.score(
+            forward, self._objective.loss, micro, batch, self._move, self._loss_factor
+        )
         # Every tensor rank has the same values, and they count once.
         if sums and self._mesh.tensor.rank == 0:
-            sums.add(metrics, micro.num_targets, None if torch.is_grad_enabled() else loss)
-        return (loss.float(),)
+            sums.add(metrics, num_targets, None if torch.is_grad_enabled() else loss)
+        return (loss,)
 
     @contextmanager
     def _training(self, micro: MicroBatch, position: int) -> Iterator[None]:
@@ -187,22 +185,14 @@ class ForwardBackward:
                 stack.enter_context(self._model.expert_use.counting(records))
             yield
 
-    def _rehearse(self, micro: MicroBatch) -> None:
-        """Before its first real pass, a fused head must see what the model does to its logits."""
-        head, self._head_to_rehearse = self._head_to_rehearse, None
+    def _dry_run(self, micro: MicroBatch) -> None:
+        """Before its first real pass, a fused head must see what the model and the loss do to the logits."""
+        head, self._untried_head = self._untried_head, None
         if head:
             with torch.compiler.set_stance("force_eager"):
-                head.rehearse(lambda: self.evaluate(micro, None))
+                head.dry_run(lambda: self.evaluate(micro, None))
             # A model that turns out to need its logits has left its forward pass half done.
             self._store.free_weights()
-
-    def _predicting(self, stage: int, micro: MicroBatch, batch: Batch) -> AbstractContextManager[None]:
-        if not self._model.head or stage < self._model.num_stages - 1:
-            return nullcontext()
-        # Found on the host, because the number of them decides the shapes.
-        counts = (micro.entries["targets"].flatten() != IGNORED) & bool(micro.num_targets)
-        counted = None if counts.all() else to_device(counts.nonzero().flatten(), self._device, self._dtype)
-        return self._model.head.predicting(Targets(batch["targets"], counted, self._loss_factor))
 
     def _pipeline(self, batch: Sequence[MicroBatch]) -> "PipelineSchedule":
         if not self._boundaries:
@@ -244,13 +234,6 @@ class ForwardBackward:
         for root in self._model.roots.values():
             if root.training != training:
                 root.train(training)
-
-
-def _block_gradients(output: object) -> None:
-    """An objective may give NaN gradients for no targets, and other ranks would add them to theirs."""
-    for leaf in tree_leaves(output):
-        if type(leaf) is torch.Tensor and leaf.grad_fn is not None:
-            leaf.register_hook(torch.zeros_like)
 
 
 def _examples(tensors: Activations) -> Activations:

@@ -113,7 +113,7 @@ def build_trainer(
                 recompute=config.trainer.recompute,
                 compiled=config.trainer.compile,
                 defers_weight_gradients=sizes.pp > 1 and parallel.schedule == "zero_bubble",
-                fuses_head_on=device.type if builders.fuses_head(config, objective) else None,
+                fuses_head_on=device.type if builders.fuses_head(config) else None,
                 masks=builders.build_masks(config),
                 balance=balance,
             )

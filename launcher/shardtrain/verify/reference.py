@@ -14,6 +14,7 @@ from shardtrain.core.batch import Batch, MicroBatch, TokenCoordinates, as_tuple,
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import plain_balance_loss
 from shardtrain.core.layout import Layout
+from shardtrain.core.output import Output
 from shardtrain.core.parameters import rebind
 from shardtrain.data.sample.loader import Loader
 from shardtrain.run import builders
@@ -43,7 +44,6 @@ class PlainProcess:
         self.parameters = dict(self.model.named_parameters())
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
-        # No engine is attached to this objective, so its cross-entropy is torch's own.
         self._objective = builders.build_objective(config, request.working_folder)
         self._loader = Loader(
             datasets_for(request, self.model)[0],
@@ -68,7 +68,7 @@ class PlainProcess:
             output, routed = self._each_alone(batch, whole.places, position)
         else:
             output, routed = self._run(batch, whole.places, position)
-        loss = self._objective.score(output, batch, whole.num_targets)[0] / whole.num_targets
+        loss = self._objective.loss(Output(output, batch, whole.num_targets), batch)[0] / whole.num_targets
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
                 f"{type(self.model).__name__} draws random numbers in its forward pass, and no two layouts "

@@ -44,4 +44,11 @@ def own_part(micro: MicroBatch, axis: Axis, multiple: int = 1) -> MicroBatch:
     entries["documents"] = SplitDocuments((), torch.zeros(0, dtype=torch.int32), axis=axis, parts=parts)
     places = micro.places and TokenCoordinates(*(own(each, -1) for each in micro.places))
     num_targets = int((entries["targets"] != IGNORED).sum()) if micro.num_targets else 0
-    return replace(micro, entries=entries, num_targets=num_targets, places=places)
+    return replace(micro, entries=entries, num_targets=num_targets, places=places, whole=micro)
+
+
+def in_whole_rows(part: torch.Tensor, axis: Axis, length: int) -> torch.Tensor:
+    """Puts this rank's positions [B, W, ...] back in rows of `length`, with zeros for the other ranks'."""
+    own = dict(zip(own_chunks(axis.rank, axis.size), part.chunk(2, 1), strict=True))
+    zeros = part.new_zeros(()).expand_as(own[axis.rank])
+    return torch.cat([own.get(chunk, zeros) for chunk in range(2 * axis.size)], 1)[:, :length]

@@ -1,4 +1,4 @@
-"""Cross-entropy over logits that may be split by token. It never gathers them, or widens them whole."""
+"""Log-probabilities from logits that may be split by token. It never gathers them, or widens them whole."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,49 +31,57 @@ class Vocabulary:
         return targets.long() - self.first_token
 
     def summed_loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        """The fp32 sum over counted targets, the same on every rank of the axis."""
-        apply: Callable[..., torch.Tensor] = _CrossEntropy.apply
-        return apply(logits.flatten(0, -2), targets.flatten(), self, is_unsaved(logits))
+        return -self.log_probs(logits, targets).sum()
 
-    def losses_(
+    def log_probs(
+        self, logits: torch.Tensor, targets: torch.Tensor, is_only_use: Callable[[], bool] = lambda: False
+    ) -> torch.Tensor:
+        """In fp32, and the same on every rank of the axis. It is 0 where a target does not count.
+
+        The backward pass asks `is_only_use` whether nothing else in the loss has used the logits.
+        """
+        may_overwrite = is_only_use if is_unsaved(logits) else lambda: False
+        return _log_probs(logits.flatten(0, -2), targets.flatten(), self, may_overwrite).view(targets.shape)
+
+    def statistics(
         self,
         logits: torch.Tensor,
         columns: torch.Tensor,
         transform: ops.LogitTransform,
-        weights: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """Each row's loss, outside autograd. With `weights`, their weighted gradient overwrites `logits`."""
+        weights: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Over all ranks: the log of each row's sum of exponentials, and its target's logit.
+
+        With `weights`, the gradient of the rows' weighted losses overwrites `logits`.
+        """
         if self.axis.size == 1:
             log_totals, picked = ops.softmax_statistics(logits, columns, transform, weights).unbind()
-            return log_totals - picked
-        log_totals, picked = self.statistics(logits, columns, transform)
+            return log_totals, picked
+        totals, picked = self.axis.all_gather(ops.softmax_statistics(logits, columns, transform)).unbind(1)
+        log_totals = totals.logsumexp(0)
         if weights is not None:
             ops.softmax_gradient_(logits, columns, transform, weights, log_totals)
-        return log_totals - picked
-
-    def statistics(
-        self, logits: torch.Tensor, columns: torch.Tensor, transform: ops.LogitTransform
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Over all ranks: the log of each row's sum of exponentials, and its target's logit."""
-        totals, picked = self.axis.all_gather(ops.softmax_statistics(logits, columns, transform)).unbind(1)
-        return totals.logsumexp(0), picked.sum(0)
+        return log_totals, picked.sum(0)
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary, reusable: bool
+        ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary, may_overwrite: Any
     ) -> torch.Tensor:
-        ctx.reusable = reusable
-        counted, columns = targets != IGNORED, vocabulary.columns(targets)  # [N]
+        ctx.may_overwrite = may_overwrite
+        ignored, columns = targets == IGNORED, vocabulary.columns(targets)  # [N]
         log_totals, picked = vocabulary.statistics(logits, columns, _UNCHANGED)
-        ctx.save_for_backward(logits, log_totals, columns, counted)
-        return (log_totals - picked).masked_fill(~counted, 0).sum()
+        ctx.save_for_backward(logits, log_totals, columns, ignored)
+        return (picked - log_totals).masked_fill(ignored, 0)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        logits, log_totals, columns, counted = ctx.saved_tensors
+        logits, log_totals, columns, ignored = ctx.saved_tensors
         # Where nothing else needs the logits, their gradient takes their place.
-        result = logits.detach() if ctx.reusable else logits.clone()
-        ops.softmax_gradient_(result, columns, _UNCHANGED, counted * grads[0].float(), log_totals)
+        result = logits.detach() if ctx.may_overwrite() else logits.clone()
+        ops.softmax_gradient_(result, columns, _UNCHANGED, -grads[0].masked_fill(ignored, 0), log_totals)
         return result, None, None, None
+
+
+_log_probs: Callable[..., torch.Tensor] = _LogProbs.apply

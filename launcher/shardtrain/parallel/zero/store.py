@@ -189,8 +189,11 @@ class Store:
         if whole:
             self.reducer.arrived(bucket.gradients, index)
 
-    def receive_early(self, parameter: nn.Parameter, gradient: Gradient) -> None:
-        """Adds to a gradient during the forward pass. The backward pass that follows reduces it."""
+    def receive_at_once(self, parameter: nn.Parameter, gradient: Gradient) -> None:
+        """Adds to a gradient now, even in a forward or a diverted pass. The next backward pass reduces it."""
+        if self.reducer.is_open:
+            self.receive(parameter, gradient)
+            return
         bucket, index = self._places[parameter]
         assert bucket.gradients is not None
         # The previous pass may still be sending this bucket. Waiting avoids holding two buffers of its size.
