@@ -78,7 +78,7 @@ def test_nothing_is_overwritten_or_left_half_written(scratch_run, tmp_path, monk
     def full_disk(*args):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(exporting, "_write_json", full_disk)
+    monkeypatch.setattr(exporting, "write_config", full_disk)
     with pytest.raises(ShardtrainError, match="No space left"):
         exported(scratch_run, tmp_path / "out")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("mine", "kept")]

@@ -57,7 +57,7 @@ def test_a_full_disk_leaves_the_old_summary(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [('{"format_version": 2}', "Upgrade"), ("{", "Cannot read"), ("[]", "format_version")],
+    [('{"format_version": 2}', "Upgrade"), ("{", "Cannot read"), ("{}", "format_version")],
 )
 def test_a_summary_that_cannot_be_trusted_is_refused(tmp_path, content, said):
     (tmp_path / "summary.json").write_text(content)

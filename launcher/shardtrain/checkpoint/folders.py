@@ -1,11 +1,12 @@
 """Creates, commits and deletes step folders, so that a kill never leaves a half-written one in view."""
 
-import errno
 import os
 import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+
+from shardtrain.core.files import publish, remove, sync
 
 BEST = "best"
 _PARTIAL, _REPLACED, _DELETED = ".partial", ".replaced", ".deleted"
@@ -33,45 +34,42 @@ def begin(folder: Path, step: int) -> None:
             path.rename(step_folder(folder, left_step))
     for suffix in (_PARTIAL, _REPLACED, _DELETED):
         for _, path in _listing(folder, suffix):
-            _remove(path)
+            remove(path)
     # Parent folders are not created: a run that was moved or deleted must not partly reappear.
     folder.mkdir(exist_ok=True)
     partial_folder(folder, step).mkdir()
-    _sync(folder.parent)
+    sync(folder.parent)
 
 
 def commit(folder: Path, step: int) -> None:
     """Gives the partial folder, whose files are synced, its final name."""
-    _publish(step_folder(folder, step))
+    _replace(step_folder(folder, step))
 
 
 def keep_as_best(folder: Path, source: Path) -> None:
     """Makes `best` a folder of its own with the files of `source`, so that it outlives that step's folder."""
     target = folder / BEST
     partial = target.with_suffix(_PARTIAL)
-    _remove(partial)
+    remove(partial)
     partial.mkdir()
     for file in source.iterdir():
         try:
             os.link(file, partial / file.name)
         except OSError:
             # The target is on another file system, or on one with no hard links.
-            _sync(Path(shutil.copyfile(file, partial / file.name)))
+            shutil.copyfile(file, partial / file.name)
     if os.path.lexists(target):
-        _remove(target.with_suffix(_REPLACED))
-    _publish(target)
+        remove(target.with_suffix(_REPLACED))
+    _replace(target)
 
 
-def _publish(target: Path) -> None:
-    partial = target.with_suffix(_PARTIAL)
-    _sync(partial)
+def _replace(target: Path) -> None:
     if os.path.lexists(target):
         target.rename(target.with_suffix(_REPLACED))
-    partial.rename(target)
-    _sync(target.parent)
+    publish(target.with_suffix(_PARTIAL), target)
     # This save has succeeded, and the next one tries the clean-up again.
     with suppress(OSError):
-        _remove(target.with_suffix(_REPLACED))
+        remove(target.with_suffix(_REPLACED))
 
 
 def abandon(folder: Path, step: int) -> None:
@@ -81,8 +79,8 @@ def abandon(folder: Path, step: int) -> None:
 def delete(path: Path) -> None:
     """Renames first, so that a folder half deleted is never taken for a damaged checkpoint."""
     doomed = path.rename(path.with_suffix(_DELETED))
-    _sync(path.parent)
-    _remove(doomed)
+    sync(path.parent)
+    remove(doomed)
 
 
 def _listing(folder: Path, suffix: str) -> list[tuple[int, Path]]:
@@ -91,22 +89,3 @@ def _listing(folder: Path, suffix: str) -> list[tuple[int, Path]]:
     except FileNotFoundError:
         return []
     return [(int(match[1]), folder / match[0]) for match in matches if match and (match[2] or "") == suffix]
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network and FUSE file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)

@@ -1,7 +1,6 @@
 """`shardtrain export RUN OUT`."""
 
 import logging
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from safetensors import SafetensorError
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.compose import key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.files import drafted
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings
 from shardtrain.launch import signals
@@ -75,13 +75,12 @@ def _all_or_nothing(out: Path) -> Iterator[Path]:
     except OSError as error:
         raise Refusal(f"Cannot write {out}: {error.strerror}. Name another folder.") from error
     try:
-        with FileLock(scratch / _LOCK), signals.catching(_stop):
-            # Made inside the private one, so that it has the usual permissions.
-            (folder := scratch / "export").mkdir()
+        # Made inside the private folder, so that it has the usual permissions.
+        with FileLock(scratch / _LOCK), signals.catching(_stop), drafted(out, scratch / "export") as folder:
+            folder.mkdir()
             yield folder
             for file in folder.glob("*.safetensors"):
                 file.chmod(folder.stat().st_mode & 0o666)
-            os.replace(folder, out)
     except (OSError, SafetensorError) as error:
         raise ShardtrainError(
             f"Cannot write {out}: {error}. Free some space, or name another folder."

@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.files import drafted
 from shardtrain.core.paths import cache_root
 from shardtrain.core.progress import activity
 from shardtrain.data.files import named
@@ -130,21 +131,13 @@ def _build(folder: Path, build: Callable[[Path], Facts], format: int) -> Facts:
     if folder.exists():
         log.warning(f"The cached data in {folder} is damaged, so it is made again.")
         shutil.rmtree(folder)
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        facts = build(partial)
-        sizes = {str(file.relative_to(partial)): file.stat().st_size for file in _files_in(partial)}
-        (partial / _MANIFEST).write_text(json.dumps({"format": format, "sizes": sizes, "facts": facts}))
-        for file in _files_in(partial):
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-        partial.rename(folder)
-        if sizes:
-            folder.with_suffix(".checked").write_bytes(_fingerprint(folder))
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with drafted(folder) as draft:
+        draft.mkdir()
+        facts = build(draft)
+        sizes = {str(file.relative_to(draft)): file.stat().st_size for file in _files_in(draft)}
+        (draft / _MANIFEST).write_text(json.dumps({"format": format, "sizes": sizes, "facts": facts}))
+    if sizes:
+        folder.with_suffix(".checked").write_bytes(_fingerprint(folder))
     return facts
 
 

@@ -1,29 +1,24 @@
 """Writes a checkpoint as a Hugging Face model: the folder that the run started from, with new weights."""
 
-import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from torch import nn
 
 from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.data.text.tokenizer_export import export_tokenizer, stop_at
-from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
+from shardtrain.data.text.tokenizer_export import export_tokenizer
+from shardtrain.inference.export_config import remove_paths, write_config
 from shardtrain.inference.trained import TrainedWeights, saved_names, saved_weight
 from shardtrain.models.hf.files import hub, peft_format
-from shardtrain.models.hf.files.original import FLOATS, SHARD_BYTES, Format, Original, damaged, write_tensors
-from shardtrain.models.hf.files.positions import copy_positions, set_positions
-from shardtrain.models.hf.model import is_foreign, quiet_transformers
+from shardtrain.models.hf.files.original import FLOATS, Format, Original, damaged, write_tensors
 from shardtrain.models.hf.weights.fp32 import fp32_names
-from shardtrain.models.hf.weights.stored_names import Origin, Tensors
-from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.hf.weights.stored_names import Origin, Tensors, is_transformers_model, own_origins
 from shardtrain.run.builders import bare_model
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
@@ -41,37 +36,24 @@ def export(
 ) -> None:
     """With no `dtype`, each tensor has the one that it came with, unless that would lose what it learnt."""
     spec, weights, original = run.config.model, TrainedWeights(run, checkpoint), find_original(run)
-    if (new_config := spec.new_config(weights.model)) is not None:
-        # With another head, the original's list of tensors no longer describes the model.
-        _write_module(weights.whole_model(), dtype := dtype or "float32", folder)
-    elif original is not None and original.formats:
-        dtype = _write_weights(run, weights, original, dtype, folder)
-    elif translation := spec.translation():
-        formats = {}
-        for name, place in translation.parameters(spec.saved_settings()).items():
-            parameter = weights.model.get_parameter(name)
-            for key, index in place.tensors(parameter.shape).items():
-                shape = tuple(parameter[index].shape)
-                formats[key] = Format(shape[::-1] if place.transposed else shape, "F32")
-        _write_weights(run, weights, Original([], formats, {}), dtype := dtype or "float32", folder)
+    model = weights.model
+    original.copy_files(folder)
+    # With another head, the original's list of tensors no longer describes the model.
+    if original.formats and spec.new_config(model) is None:
+        found = spec.origins(model, original.formats)
     else:
-        _write_module(weights.whole_model(), dtype := dtype or "float32", folder)
-
-    if original is None:
-        _write_config(spec, tokenizer, folder)
-    else:
-        (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
-        original.copy_files(folder)
-        if run.config.checkpoint.init_from is not None and new_config is None:
-            _set_positions(folder / hub.CONFIG, spec)
-    if new_config is not None:
-        (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
-        named = {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in new_config}
-        _write_json(folder / hub.CONFIG, new_config | named)
-    elif dtype is not None and (folder / hub.CONFIG).exists():
-        _set_dtype(folder / hub.CONFIG, dtype)
+        found = own_origins(model, spec.translation(), spec.saved_settings())
+        original, dtype = Original(), dtype or "float32"
+    dtype = _write_weights(run, weights, original, found, dtype, folder)
+    write_config(run.config, model, tokenizer, dtype, folder)
+    if not (folder / hub.CONFIG).exists():
+        log.warning(
+            f"transformers does not know {type(model).__name__}, so there is no {hub.CONFIG}. "
+            f"Load {hub.WEIGHTS} with safetensors.torch.load_file and load_state_dict."
+        )
     if tokenizer is not None:
-        _replace_tokenizer(tokenizer, folder)
+        export_tokenizer(tokenizer, folder)
+    remove_paths(folder)
 
 
 def export_adapter(
@@ -101,16 +83,20 @@ def export_adapter(
     peft_format.write_adapter(folder, adapter, spec.layer_names(model), config)
     if tokenizer is not None:
         export_tokenizer(tokenizer, folder)
+    remove_paths(folder)
 
 
 def _write_weights(
-    run: SavedRun, weights: TrainedWeights, original: Original, dtype: str | None, folder: Path
+    run: SavedRun,
+    weights: TrainedWeights,
+    original: Original,
+    found: Mapping[str, Origin],
+    dtype: str | None,
+    folder: Path,
 ) -> str | None:
-    """Writes the original's tensors under the same names. Returns the dtype for the config, if it is new."""
-    found, formats = run.config.model.origins(weights.model, original.formats), dict(original.formats)
+    """Writes the original's tensors and those in `found`. Returns the dtype for the config, if it is new."""
     _check_complete(run, weights, original, found)
-    for key in found.keys() - formats.keys():
-        formats[key] = Format(tuple(weights.model.get_parameter(key).shape), "F32")
+    formats = dict(original.formats) | _formats(weights.model, found, found.keys() - original.formats.keys())
     if dtype is not None:
         exempt = fp32_names(weights.model, dtype)
         for key, stored in formats.items():
@@ -148,10 +134,22 @@ def _write_weights(
         )
         formats |= {key: formats[key]._replace(dtype="F32") for key in widened}
         dtype = "float32"
-    write_tensors(
-        folder, "model", {key: formats[key] for key in by_origin}, lambda key: as_stored(key, exact(key))
-    )
+    # Only transformers knows how to join shards.
+    in_shards = bool(run.config.model.translation()) or is_transformers_model(weights.model)
+    formats = {key: formats[key] for key in by_origin}
+    write_tensors(folder, "model", formats, lambda key: as_stored(key, exact(key)), in_shards=in_shards)
     return dtype
+
+
+def _formats(model: nn.Module, found: Mapping[str, Origin], keys: Collection[str]) -> dict[str, Format]:
+    """Of tensors that the original lacks. Converting them on the meta device gives their shapes."""
+    state, formats = dict((*model.named_parameters(), *model.named_buffers())), {}
+    for origin in {found[key] for key in keys}:
+        for key, tensor in origin.convert({name: state[name].to("meta") for name in origin.names}).items():
+            formats[key] = Format(
+                tuple(tensor.shape), "F32" if tensor.is_floating_point() else str(tensor.dtype)
+            )
+    return {key: formats[key] for key in sorted(keys)}
 
 
 def _check_complete(
@@ -178,76 +176,8 @@ def _is_unchanged(trained: torch.Tensor, before: torch.Tensor) -> bool:
     return any(torch.equal(before.to(precision).to(trained.dtype), trained) for precision in precisions)
 
 
-def _write_module(model: Any, dtype: str, folder: Path) -> None:
-    """For a model that came with no stored names."""
-    exempt = fp32_names(model, dtype)
-    for name, parameter in model.named_parameters():
-        if name not in exempt:
-            parameter.data = _rounded(name, parameter.data, getattr(torch, dtype))
-    if is_foreign(model) and hasattr(model, "save_pretrained"):
-        with quiet_transformers():
-            model.save_pretrained(folder, max_shard_size=SHARD_BYTES)
-        return
-    # Copies, because safetensors refuses tied tensors, and load_state_dict wants every name.
-    state = {name: tensor.contiguous().clone() for name, tensor in model.state_dict().items()}
-    save_file(state, folder / hub.WEIGHTS, {"format": "pt"})
-    log.warning(
-        f"transformers does not know {type(model).__name__}, so there is no {hub.CONFIG}. "
-        f"Load {hub.WEIGHTS} with safetensors.torch.load_file and load_state_dict."
-    )
-
-
-def _write_config(spec: ModelSpec, tokenizer: Tokenizer | None, folder: Path) -> None:
-    """For a run with no original files. The config of the user's own model is the one that it saved."""
-    settings = spec.saved_settings()
-    if translation := spec.translation():
-        # Left out, these would be the numbers of the original GPT-2 or Llama.
-        has_end = tokenizer is not None and tokenizer.end_of_text_id < settings["vocab_size"]
-        end = tokenizer.end_of_text_id if tokenizer and has_end else None
-        start = next(iter(tokenizer.start_ids if tokenizer else ()), end)
-        special = {"bos_token_id": start, "eos_token_id": end}
-        _write_json(folder / hub.CONFIG, translation.config(settings) | special)
-    elif spec.pretrained:
-        # save_pretrained wrote the settings for training, in the spelling of this version of transformers.
-        (folder / hub.GENERATION_CONFIG).unlink(missing_ok=True)
-        _write_json(folder / hub.CONFIG, json.loads(settings["config"]))
-
-
-def _set_positions(file: Path, spec: ModelSpec) -> None:
-    """A later stage may have another context and other rotary settings than the original."""
-    config, settings = json.loads(file.read_bytes()), spec.saved_settings()
-    if "config" in settings:
-        copy_positions(config, json.loads(settings["config"]))
-    else:
-        set_positions(config, settings)
-    _write_json(file, config)
-
-
-def _set_dtype(file: Path, dtype: str) -> None:
-    """Wherever the config names one. transformers 4 calls it torch_dtype."""
-    keys = ("dtype", "torch_dtype")
-    config = json.loads(file.read_bytes(), object_hook=lambda s: s | {k: dtype for k in keys if s.get(k)})
-    _write_json(file, config if any(map(config.get, keys)) else config | {"dtype": dtype})
-
-
-def _replace_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """If the user named another tokenizer, the original's files go, and the model stops by the new one."""
-    theirs = {file.name: file.read_bytes() for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
-    shared = theirs.keys() & tokenizer.original.keys()
-    is_same = shared and all(theirs[name] == tokenizer.original[name] for name in shared)
-    if theirs and not is_same:
-        for name in theirs:
-            (folder / name).unlink()
-        stop_at(tokenizer.end_of_text_id, folder)
-    export_tokenizer(tokenizer, folder)
-
-
 def _rounded(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
     if dtype == torch.float16 and rounded.isinf().sum() > tensor.isinf().sum():
         raise Refusal(f"{name} has values too large for {dtype}. Use --dtype bf16 or fp32.")
     return rounded
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -16,6 +16,7 @@ from typing import BinaryIO
 from rich.text import Text
 
 from shardtrain.core import progress
+from shardtrain.core.files import open_to_append
 from shardtrain.report import screen, text
 
 logger = logging.getLogger("shardtrain")
@@ -57,7 +58,7 @@ def logging_to(log_file: Path | None, *, visible: bool, rank: int | None = None)
             # Opened once, so that the log goes with a folder that is moved, and does not reappear in one
             # that is being deleted.
             with suppress(OSError):
-                handlers.append(_LogFile(stack.enter_context(open(log_file, "ab", buffering=0)), rank))
+                handlers.append(_LogFile(stack.enter_context(open_to_append(log_file)), rank))
         if visible:
             handlers.append(_Terminal(logging.INFO))
         before = logger.handlers, logger.propagate, logger.level, warnings.showwarning

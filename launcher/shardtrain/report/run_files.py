@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.files import drafted, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -46,16 +47,8 @@ def writing(path: Path) -> Iterator[None]:
 
 def replace_file(path: Path, parts: Iterable[bytes]) -> None:
     """Writes the file whole or not at all. It makes no folder, so a run that was deleted stays deleted."""
-    draft = path.with_name(f".{path.name}.partial")
-    with writing(path):
-        try:
-            with draft.open("wb") as file:
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with writing(path), drafted(path) as draft, draft.open("xb") as file:
+        file.writelines(parts)
 
 
 def iterate_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:
@@ -66,7 +59,7 @@ def iterate_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:
         for number, line in enumerate(file, 1):
             try:
                 record = json.loads(line)
-            except ValueError:
+            except (ValueError, RecursionError):
                 record = None
             if isinstance(record, dict) and isinstance(record.get("step"), int):
                 yield record
@@ -103,12 +96,12 @@ def read_summary(run_dir: Path) -> dict[str, Any] | None:
     """None if the run has not written one."""
     path = Path(run_dir) / SUMMARY
     try:
-        summary = json.loads(path.read_bytes())
+        summary = read_json(path)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
         raise Refusal(f"Cannot read {path}: {error}. Restore the file, or delete it.") from error
-    version = summary.get("format_version") if isinstance(summary, dict) else None
+    version = summary.get("format_version")
     if not isinstance(version, int):
         raise Refusal(
             f"{path} has no format_version, so it is not a run's summary. Restore it, or delete it."
@@ -117,4 +110,4 @@ def read_summary(run_dir: Path) -> dict[str, Any] | None:
         raise Refusal(
             f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade shardtrain."
         )
-    return dict(summary)
+    return summary

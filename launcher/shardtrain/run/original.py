@@ -1,17 +1,23 @@
 """What a run keeps of `model.pretrained`, so that its export can be that folder with new weights."""
 
+import json
 import logging
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import AUTO
 from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files import hub
+from shardtrain.models.hf.files.architectures import HEAD_KEY
 from shardtrain.models.hf.files.original import FLOATS, Original, is_kept_in
+from shardtrain.models.specs.base import ModelSpec
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.report.run_files import writing
 from shardtrain.run import builders
@@ -29,19 +35,18 @@ def keep_original(request: Request) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     if not config.model.pretrained or folder.exists():
         return
-    if config.checkpoint.resume not in (None, AUTO):
-        # A run that goes on in a new folder takes its copy along.
+    source = (
+        config.checkpoint.init_from if config.checkpoint.resume in (None, AUTO) else config.checkpoint.resume
+    )
+    if source is not None or restores(config, request.run_dir):
+        # The weights are an earlier run's, and `model.pretrained` may hold another model by now.
+        # Training needs no copy, and the export says what it lacks.
         with suppress(Refusal):
-            earlier = Original.kept_in(locate(Path(str(config.checkpoint.resume)))[0] / ORIGINAL)
+            earlier = Original.kept_in(locate(Path(source or request.run_dir))[0] / ORIGINAL)
             with writing(folder):
                 earlier.keep(folder, earlier.places)
-            return
-    try:
-        original = Original.of_pretrained(config.model.pretrained)
-    except Refusal:
-        if not restores(config, request.run_dir) and config.checkpoint.init_from is None:
-            raise
-        return  # Training can go on from a checkpoint without it, and the export says what it lacks.
+        return
+    original = Original.of_pretrained(config.model.pretrained)
     with writing(folder):
         # A run with LoRA depends on the whole original anyway.
         original.keep(folder, () if config.lora.rank else _untrained_keys(request, original))
@@ -61,22 +66,35 @@ def _untrained_keys(request: Request, original: Original) -> list[str]:
     ]
 
 
-def find_original(run: SavedRun) -> Original | None:
-    """None for a model that was not pretrained, or whose folder is lost."""
-    name, folder = run.config.model.pretrained, run.run_dir / ORIGINAL
-    if not name:
-        return None
+def find_original(run: SavedRun) -> Original:
+    """It is empty for a model that was not pretrained, or whose folder is lost."""
+    config, folder = run.config, run.run_dir / ORIGINAL
+    if not (name := config.model.pretrained):
+        return Original()
     if folder.exists():
         kept = Original.kept_in(folder)
-        return replace(Original.of_pretrained(name), files=kept.files) if run.config.lora.rank else kept
-    try:
-        original = Original.of_pretrained(name)
-    except Refusal:
-        log.warning(
-            f"{run.run_dir} has no copy of the files of {name}, and that model is gone. So the export "
-            "lacks its generation config, processor files and unused tensors. To keep them, name a copy "
-            "with model.pretrained=FOLDER."
-        )
-        return None
-    log.info(f"{run.run_dir} has no copy of the files of {name}, so they are read from there.")
-    return original
+        return replace(Original.of_pretrained(name), files=kept.files) if config.lora.rank else kept
+    with suppress(Refusal):
+        if _still_describes(config.model, hub.read_config(name)):
+            log.info(f"{run.run_dir} has no copy of the files of {name}, so they are read from there.")
+            return Original.of_pretrained(name)
+    log.warning(
+        f"{run.run_dir} has no copy of the files of {name}, and that model is gone or has changed. So the "
+        "export lacks its generation config, processor files and unused tensors. To keep them, name a copy "
+        "with model.pretrained=FOLDER."
+    )
+    return Original()
+
+
+def _still_describes(spec: ModelSpec, config: Mapping[str, Any]) -> bool:
+    """Whether this config.json has the settings that the run trained with."""
+    saved = spec.saved_settings()
+    if translation := spec.translation():
+        with suppress(TypeError, ZeroDivisionError):
+            is_same_kind = config.get("model_type") == translation.model_type
+            is_plain = is_same_kind and not any(translation.unimplemented(config))
+            return is_plain and translation.settings(config).items() <= saved.items()
+        return False
+    trained = json.loads(saved["config"])
+    # The export of a model with another head writes a config of its own.
+    return bool(config == trained or HEAD_KEY in trained)

@@ -13,7 +13,9 @@ from huggingface_hub import constants
 
 from models.hf.tiny import save_tiny
 from shardtrain.core.errors import Refusal
+from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.models.hf.files import hub
+from shardtrain.models.hf.files.original import companion_files
 
 
 def described(path):
@@ -85,11 +87,27 @@ def test_shards_are_fetched_once_and_then_need_no_network(tmp_path, requests, mo
     assert len(shards) > 1
     assert sorted(requests) == sorted(["config.json", hub.INDEX, *shards])
     companions = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
-    assert [file.name for file in hub.companion_files("owner/tiny")] == companions
+    assert [file.name for file in companion_files("owner/tiny")] == companions
     assert "trainer_state.json" not in requests
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert [file.name for file in hub.companion_files("owner/tiny")] == companions
+    assert [file.name for file in companion_files("owner/tiny")] == companions
     assert hub.stored_tensors("owner/tiny").keys() == model.state_dict().keys()
+
+
+def test_a_cached_model_needs_no_model_card_offline(tmp_path, requests, monkeypatch):
+    save_tiny(tmp_path / "models/tiny", "llama")
+    (tmp_path / "models/tiny/README.md").write_text("A card")
+    hub.stored_tensors("owner/tiny")
+    tokenizer = load_tokenizer("owner/tiny")
+    assert "README.md" not in requests
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert {"config.json", "tokenizer.json"} < {file.name for file in companion_files("owner/tiny")}
+    assert load_tokenizer("owner/tiny") == tokenizer
+    # The cache's folder is made of links, and may be named as it is.
+    folder = hub.folder_of("owner/tiny")
+    assert (folder / "config.json").is_symlink()
+    assert companion_files(str(folder)) == companion_files("owner/tiny")
+    assert hub.stored_tensors(str(folder)) and load_tokenizer(folder).digest == tokenizer.digest
 
 
 def test_no_network_is_refused_without_waiting(requests, monkeypatch):

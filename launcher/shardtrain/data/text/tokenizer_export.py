@@ -1,15 +1,17 @@
 """Puts a run's tokenizer beside its exported model."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from shardtrain.core.files import read_json, write_json
 from shardtrain.data.text.tokenizer import Tokenizer, write_files
+from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
 
 
 def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """Call it last: it reads the folder's config.json, and may add a stop token to generation_config.json."""
     config = _read_json(folder / "config.json")
+    _remove_another(tokenizer, folder)
     if tokenizer.model_type is not None and tokenizer.model_type == config.get("model_type"):
         write_files(folder, tokenizer.original)
     else:
@@ -24,10 +26,21 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             if str(file.relative_to(folder)) not in tokenizer.original:
                 file.unlink()
     if tokenizer.end_of_turn is not None and config:
-        stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder)
+        _stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder)
 
 
-def stop_at(token: int, folder: Path) -> None:
+def _remove_another(tokenizer: Tokenizer, folder: Path) -> None:
+    """If the user named another tokenizer, the original's files go, and the model stops by the new one."""
+    theirs = {file.name: file.read_bytes() for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+    shared = theirs.keys() & tokenizer.original.keys()
+    is_same = shared and all(theirs[name] == tokenizer.original[name] for name in shared)
+    if theirs and not is_same:
+        for name in theirs:
+            (folder / name).unlink()
+        _stop_at(tokenizer.end_of_text_id, folder)
+
+
+def _stop_at(token: int, folder: Path) -> None:
     """Adds a token to those at which the model in `folder` stops generating."""
     file, config = folder / "generation_config.json", _read_json(folder / "config.json")
     special = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -35,8 +48,8 @@ def stop_at(token: int, folder: Path) -> None:
     stops = settings.get("eos_token_id")
     stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
     if token not in stops:
-        file.write_text(json.dumps(settings | {"eos_token_id": [*stops, token]}, indent=2) + "\n")
+        write_json(file, settings | {"eos_token_id": [*stops, token]})
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    return read_json(file) if file.exists() else {}

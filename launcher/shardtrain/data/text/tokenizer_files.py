@@ -8,13 +8,16 @@ import subprocess
 import sys
 import tempfile
 from codecs import BOM_UTF8
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.files import read_bounded, read_json
 from shardtrain.core.progress import activity
 from shardtrain.data.cache import Facts, cached
+from shardtrain.data.hub import check_own_file, fetch
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS, check_tokenizer
 from shardtrain.data.text import tokenizer_conversion
 from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, Tokenizer, write_files
@@ -23,6 +26,9 @@ from shardtrain.data.text.vocabularies import bytes_tokenizer
 
 log = logging.getLogger(__name__)
 
+_KEY = "data.tokenizer"
+_MAX_BYTES = 256 * 2**20
+"""Of one file. A vocabulary of 262,144 tokens takes 32 MiB."""
 _VOCABULARIES = (
     DEFINITION,
     "vocab.json",
@@ -49,20 +55,16 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int 
     name = os.fspath(name_or_folder)
     check_tokenizer(name)
     path = Path(name).expanduser()
-    location = path if path.exists() else _download(name)
+    location = path if path.exists() else fetch(_KEY, name, [*TOKENIZER_FILES, *MODEL_FILES])
     folder = location.parent if location.is_file() else location
     try:
-        if location == folder and not (folder / "config.json").exists() and Tokenizer.is_saved_in(folder):
-            return Tokenizer.load(folder)
-        files = {
-            str(file.relative_to(folder)): file
-            for pattern in TOKENIZER_FILES
-            for file in folder.glob(pattern)
-        }
+        original, model = _read_files(folder, TOKENIZER_FILES), _read_files(folder, MODEL_FILES)
         if location != folder:
-            files[DEFINITION] = location
-        original = {file: files[file].read_bytes() for file in sorted(files)}
-        model = {file: (folder / file).read_bytes() for file in MODEL_FILES if (folder / file).is_file()}
+            original = dict(sorted((original | {DEFINITION: read_bounded(location, _MAX_BYTES)}).items()))
+        elif "config.json" not in model and Tokenizer.is_saved_in(folder):
+            for file in folder.glob("original/**/*"):
+                check_own_file(_KEY, file, folder)
+            return Tokenizer.load(folder)
     except Refusal:
         raise
     except (OSError, ValueError) as error:
@@ -80,6 +82,17 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int 
     return replace(tokenizer, original=original)
 
 
+def _read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
+    """By their names. Limits are checked here, because transformers has none."""
+    files = {}
+    for file in sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file()):
+        check_own_file(_KEY, file, folder)
+        if file.suffix == ".json" and not any(map(file.match, _VOCABULARIES)):
+            read_json(file)
+        files[str(file.relative_to(folder))] = read_bounded(file, _MAX_BYTES)
+    return files
+
+
 def is_sound(folder: Path, facts: Facts) -> bool:
     """Whether a tokenizer in the cache is the one that was put there. Release 0.1 recorded only a digest."""
     tokenizer = Tokenizer.load(folder)
@@ -88,7 +101,7 @@ def is_sound(folder: Path, facts: Facts) -> bool:
 
 def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Tokenizer:
     """What transformers makes of the files is cached, because importing it takes seconds."""
-    on_hub = [name, revision] if revision else []
+    on_hub = [name.partition("@")[0], revision] if revision else []
 
     def build(folder: Path) -> Facts:
         # The copy holds just the bytes that the key covers, and a lone file under its usual name.
@@ -125,23 +138,3 @@ def _broken(name: str, cause: object) -> Refusal:
         f"data.tokenizer: a file in {name} is broken, or needs code that is not run ({cause}). "
         f"Copy or download it again, or name a copy that has a {DEFINITION}."
     )
-
-
-def _download(name: str) -> Path:
-    """The folder in Hugging Face's cache."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    # A cached copy needs no network, and keeps the tokens the same from run to run.
-    definition, config = (try_to_load_from_cache(name, file) for file in (DEFINITION, CONFIG))
-    if isinstance(definition, str) and config is not None:
-        return Path(definition).parent
-    try:
-        with disable_progress_bars(), activity(f"Fetching the tokenizer of {name}"):
-            return Path(snapshot_download(name, allow_patterns=[*TOKENIZER_FILES, *MODEL_FILES]))
-    except Exception as error:  # Which network errors come through depends on the library's version.
-        raise Refusal(
-            f"data.tokenizer={name} is not a folder, and could not be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}). Check the name and the network, log in with `hf auth login` "
-            "for a gated model, or use bpe, bytes or chars."
-        ) from error

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardtrain.models.hf.files.translation import HEAD, Translation
+from shardtrain.models.hf.model import is_foreign
 
 Tensors = dict[str, torch.Tensor]
 
@@ -22,6 +23,10 @@ class Origin(NamedTuple):
 
 def _copied(key: str, name: str, transposed: bool = False) -> Origin:
     return Origin((name,), lambda tensors: {key: tensors[name].T if transposed else tensors[name]})
+
+
+def _constant(key: str, tensor: torch.Tensor) -> Origin:
+    return Origin((), lambda _: {key: tensor})
 
 
 def _cut(name: str, indices: Mapping[str, Any]) -> Origin:
@@ -78,6 +83,28 @@ def transformers_origins(model: Any, keys: Collection[str]) -> dict[str, Origin]
     added = {name for name, _ in model.named_parameters() if name in rest and may_be_missing(model, name)}
     found |= {name: _copied(name, name) for name in sorted(added) if _layer_of(name) not in layers}
     return found | {key: layers[layer] for key, layer in converted.items()}
+
+
+def own_origins(
+    model: Any, translation: Translation | None, settings: Mapping[str, Any]
+) -> dict[str, Origin]:
+    """For a model that came with no stored names: those that transformers would save, or its state dict's."""
+    if translation:
+        keys = [place.name for place in translation.parameters(settings).values()]
+        return built_in_origins(model, translation, settings, keys)
+    names = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    state = model.state_dict(keep_vars=True)
+    if not is_transformers_model(model):
+        return {k: _copied(k, names[t]) if t in names else _constant(k, t) for k, t in state.items()}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    tied = [key for key in getattr(model, "all_tied_weights_keys", ()) if names.get(state.get(key)) != key]
+    shapes = {key: tensor.detach().to("meta") for key, tensor in state.items() if key not in tied}
+    return transformers_origins(model, revert_weight_conversion(model, shapes))
+
+
+def is_transformers_model(model: Any) -> bool:
+    return is_foreign(model) and hasattr(model, "save_pretrained")
 
 
 def _layer_of(name: str) -> str:
