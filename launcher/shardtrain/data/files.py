@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from shardtrain.core.errors import Refusal
 
-Format = Literal["text", "JSON", "CSV", "TSV", "Parquet", "Arrow", "tokens"]
+Format = Literal["text", "JSON", "CSV", "TSV", "Parquet", "Arrow", "CoNLL", "tokens"]
 
 FORMATS: dict[str, Format] = {name.lower(): name for name in get_args(Format)} | {"jsonl": "JSON"}
 """By their names in `data.format`."""
@@ -26,6 +26,7 @@ _BY_SUFFIX: dict[str, Format] = {
     ".parquet": "Parquet",
     ".arrow": "Arrow",
     ".feather": "Arrow",
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), "CoNLL"),
     ".bin": "tokens",
     ".npy": "tokens",
 }
@@ -37,9 +38,11 @@ def format_of(path: Path, chosen: str | None = None) -> Format:
     """`chosen` is `data.format`."""
     if chosen is not None:
         return FORMATS[chosen.lower()]
-    if path.suffix.lower() in _COMPRESSED:
-        path = path.with_suffix("")
-    return _BY_SUFFIX.get(path.suffix.lower(), "text")
+    return _BY_SUFFIX.get(uncompressed(path).suffix.lower(), "text")
+
+
+def uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
 def named(path: Path | str) -> str:

@@ -137,7 +137,7 @@ class TextSettings:
 
     def listing(self, key: str) -> Listing:
         """The files of `path` or of `val_path`."""
-        return list_files(f"data.{key}", getattr(self, key), keep_all=self.version == 1)
+        return list_files(f"data.{key}", getattr(self, key), validates=key == "val_path")
 
     def formats(self) -> dict[Format, Path]:
         """Each format among the files, with the first file that has it."""

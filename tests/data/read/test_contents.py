@@ -191,8 +191,7 @@ def test_a_folder_from_save_to_disk(documents_in, caplog):
     assert documents_in("d") == documents_in("d/train") == ["one"] * 70 + ["two"]
     assert not warnings_in(caplog)
     save_to_disk("d/test", [["three"]])
-    with pytest.raises(Refusal, match=r"data\.path=d/train data\.val_path=d/test"):
-        documents_in("d")
+    assert documents_in("d") == ["one"] * 70 + ["two"]
     Path("d/train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(Refusal, match=r"00001-of-00002\.arrow is missing"):
         documents_in("d/train")
@@ -262,18 +261,3 @@ def test_a_token_file_that_changes_during_a_run_stops_it(change, prepared):
     for each in (reader, Joined(files)):
         with pytest.raises(ShardtrainError, match=r"a\.bin was changed during the run"):
             each.read(3, 9)
-
-
-def test_version_1_reads_what_the_release_read(documents_in, prepared, tokens_of):
-    Path("d").mkdir()
-    files = {
-        "README.md": b"About",
-        "a.jsonl.1": LINES,
-        "b.tsv": b'id\ttext\n1\t"a\n2\tb"\n',
-        "c.txt": POINTER,
-    }
-    for name, content in files.items():
-        Path("d", name).write_bytes(content)
-    assert documents_in("d", version=1) == ["About", LINES.decode(), "a\n2\tb", POINTER.decode()]
-    with pytest.raises(Refusal, match="holds JSON"):
-        prepared("d")

@@ -64,11 +64,6 @@ def test_a_template_names_any_field(path, masked_and_counted):
         masked_and_counted(path, "{prompt}{input}{completion}")
 
 
-def test_version_1_keeps_other_names_as_text(path, masked_and_counted):
-    assert masked_and_counted(path, "{prompt}{q}{completion}", version=1)[0] == b"why{q}"
-    assert masked_and_counted(path, "{prompt}{q}{completion}")[0] == b"whywhy"
-
-
 def test_a_template_names_a_column_of_a_table(masked_and_counted):
     Path("a.csv").write_text("Title\nq;a.b.c;Input\nwhy;so;this\n")
     assert masked_and_counted("a.csv", "{prompt} {input}:{completion}") == (b"why this:", b"so")

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.read import csv_records, decoding, fields, json_records
+from shardtrain.data.read import conll_records, csv_records, decoding, fields, json_records
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -201,16 +201,24 @@ def test_faults_name_the_file_and_the_line(name, content, message, prepared):
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "line"),
-    [("a.jsonl", '{"text": "', 1), ("a.json", '[\n{"text": "', 2), ("a.csv", "text\n", 2)],
+    ("name", "start", "piece", "line"),
+    [
+        ("a.jsonl", '{"text": "', "x", 1),
+        ("a.jsonl", '{"text": [', "1,", 1),
+        ("a.json", '[\n{"text": "', "x", 2),
+        ("a.csv", "text\n", "x", 2),
+        ("a.csv", "text\n", ",", 2),
+        ("a.csv", "text\nfine\n", '"\n",', 3),
+        ("a.conll", "a O\n\n", "a O\n", 3),
+    ],
 )
-def test_a_record_past_the_limit_is_refused_before_its_end(name, start, line, prepared, monkeypatch):
-    for module in (csv_records, fields, json_records):
+def test_a_record_past_the_limit_is_refused_before_its_end(name, start, piece, line, prepared, monkeypatch):
+    for module in (conll_records, csv_records, decoding, fields, json_records):
         monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
     monkeypatch.setattr(decoding, "_CHUNK_CHARACTERS", 100)
-    Path(name).write_bytes(start.encode() + b"x" * 1500 + b"\xff never reached")
+    Path(name).write_bytes((start + piece * 1500).encode() + b"\xff never reached")
     with pytest.raises(Refusal, match=f"line {line}.*limit of 1,000 characters"):
-        prepared(name)
+        prepared(name, text_field="tokens.0" if name == "a.conll" else "text")
 
 
 def test_a_missing_extra_is_named(prepared, monkeypatch):

@@ -17,6 +17,8 @@ from shardtrain.data.read.fields import Record
 from shardtrain.data.read.json_records import parse_json
 
 _BATCH_ROWS = 64
+_BATCH_BYTES = 1 << 26
+_MAX_ROW_BYTES = 1 << 28
 
 
 def arrow_records(path: Path, format: Format, advance: Advance) -> Iterator[Record]:
@@ -106,7 +108,16 @@ def _opened(path: Path, format: Format, advance: Advance) -> Iterator[tuple[Any,
 def _parquet(file: Any, advance: Advance) -> tuple[Any, Iterator[Any]]:
     def batches() -> Iterator[Any]:
         size, total, done = Path(file.name).stat().st_size, reader.metadata.num_rows, 0
-        for batch in reader.iter_batches(_BATCH_ROWS, use_threads=False):
+        # The footer gives the sizes before anything is unpacked.
+        groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+        if row_bytes > _MAX_ROW_BYTES:
+            raise Refusal(
+                f"{named(file.name)} has rows of {row_bytes:,} bytes, and the limit is {_MAX_ROW_BYTES:,}. "
+                "Split them, or save the file without its heavy columns."
+            )
+        rows = min(_BATCH_BYTES // max(row_bytes, 1) + 1, _BATCH_ROWS)
+        for batch in reader.iter_batches(rows, use_threads=False):
             advance(size * (done + len(batch)) // total - size * done // total)
             done += len(batch)
             yield batch

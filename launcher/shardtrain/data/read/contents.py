@@ -7,7 +7,7 @@ import filetype
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import Format, format_of, named
-from shardtrain.data.read.decoding import decode_head, read_head
+from shardtrain.data.read.decoding import encoding_of, read_head
 
 _AGAIN = "The download has probably failed, so download the data again."
 _NOT_A_DATASET = "Name the data in its place, or leave the file out with a glob."
@@ -37,21 +37,8 @@ _BINARY_FORMATS: dict[bytes, Format] = {
     rb"\x93NUMPY": "tokens",
 }
 # Other signatures are as short as two bytes, which the first token or word of real data can match.
-_LONG_SIGNATURES = {
-    "zip",
-    "tar",
-    "7z",
-    "rar",
-    "pdf",
-    "png",
-    "jpg",
-    "sqlite",
-    "docx",
-    "xlsx",
-    "ods",
-    "odt",
-    "epub",
-}
+_NOT_TEXT = "zip", "tar", "7z", "rar", "pdf", "png", "jpg", "sqlite", "docx", "xlsx", "ods", "odt", "epub"
+_COMPRESSED = "gz", "bz2", "xz", "zst"
 _MARKUP_SUFFIXES = {".html", ".htm", ".xhtml", ".xml", ".svg"}
 _WEB_PAGE = re.compile(r"(?is)\s*(<!--.*?-->\s*)?(<!doctype html|<html[\s>]|(<\?xml[^>]*>\s*)?<Error>)")
 _SERVER_ERROR = re.compile(
@@ -83,12 +70,12 @@ def check_content(path: Path, format: Format, encoding: str | None, *, is_chosen
 
 
 def _check_binary(path: Path, head: bytes, format: Format) -> None:
-    kind = filetype.guess(head) if head else None
-    if kind is None:
-        return
-    if format == "tokens" and kind.extension in ("gz", "bz2", "xz", "zst"):
+    kind = filetype.match(
+        head, [kind for kind in filetype.types if kind.extension in _NOT_TEXT + _COMPRESSED]
+    )
+    if kind and format == "tokens" and kind.extension in _COMPRESSED:
         raise Refusal(f"{named(path)} is compressed, but token files are read in place. Unpack it first.")
-    if kind.extension in _LONG_SIGNATURES:
+    if kind and kind.extension in _NOT_TEXT:
         raise Refusal(
             f"{named(path)} is binary data ({kind.extension}, {kind.mime}), not {format}. Unpack an archive, "
             "save a spreadsheet as CSV and a document as text, or leave the file out with a glob."
@@ -97,7 +84,7 @@ def _check_binary(path: Path, head: bytes, format: Format) -> None:
 
 def _check_text(path: Path, head: bytes, format: Format, encoding: str | None) -> None:
     is_binary = format in ("tokens", "Parquet", "Arrow")
-    text = head.decode("utf-8-sig", "replace") if is_binary else decode_head(head, encoding)
+    text = head.decode("utf-8-sig" if is_binary else encoding_of(head, encoding), "replace")
     anyway = " To train on it as it is, set data.format=text." if format == "text" else ""
     is_markup = format == "text" and _MARKUP_SUFFIXES & {suffix.lower() for suffix in path.suffixes}
     if _WEB_PAGE.match(text) and not is_markup:

@@ -3,22 +3,24 @@
 import codecs
 import io
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import charset_normalizer
-import filetype
+import chardet
 from xopen import xopen
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import Advance
 from shardtrain.data.files import FileLocation, named
+from shardtrain.data.read.fields import MAX_RECORD_CHARACTERS, too_long
 
 _CHUNK_CHARACTERS = 1 << 18
 _HEAD_BYTES = 1 << 16
+_MARKED = "utf-8-sig", "utf-16", "utf-32"
+# Legacy encodings look too much alike to be guessed, so the user names them.
+_UNICODE = *_MARKED, "utf-8", "utf-16-le", "utf-16-be"
 # Bytes that do not decode become this lone surrogate, so that the message can give their line.
 _UNDECODED = "\udc80"
 codecs.register_error("shardtrain.mark", lambda error: (_UNDECODED, error.end))
@@ -26,7 +28,7 @@ codecs.register_error("shardtrain.mark", lambda error: (_UNDECODED, error.end))
 
 def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[str]:
     """The file's text in bounded chunks, with no byte-order mark and with every line end as \\n."""
-    encoding = _encoding_of(read_head(path), encoding)
+    encoding = encoding_of(read_head(path), encoding)
     line, done = 1, 0
     with _decompressed(path) as (raw, stream):
         file = io.TextIOWrapper(stream, encoding, "shardtrain.mark")
@@ -38,24 +40,31 @@ def read_text(path: Path, encoding: str | None, advance: Advance) -> Iterator[st
             yield text
 
 
+def read_lines(path: Path, encoding: str | None, advance: Advance) -> Iterator[str]:
+    """Each line with its end. One that is too long for a record is refused before the rest is read."""
+    rest, count = "", 0
+    for chunk in read_text(path, encoding, advance):
+        *whole, last = chunk.split("\n")
+        for line in whole:
+            yield f"{rest}{line}\n"
+            rest, count = "", count + 1
+        rest += last
+        if len(rest) > MAX_RECORD_CHARACTERS:
+            raise too_long(FileLocation(path, count + 1))
+    if rest:
+        yield rest
+
+
 def read_head(path: Path) -> bytes:
-    """The start of the decompressed file. It ends between two characters in every Unicode encoding."""
+    """The start of the decompressed file."""
     with _decompressed(path) as (_, stream):
-        head = stream.read(_HEAD_BYTES)
-    whole = re.match(rb"(?s)(?:.{4})*..[\0-\x7f]{2}", head) if len(head) == _HEAD_BYTES else None
-    return whole[0] if whole else head
+        return stream.read(_HEAD_BYTES)
 
 
-def decode_head(head: bytes, encoding: str | None) -> str:
-    return head.decode(_encoding_of(head, encoding), "replace")
-
-
-def _encoding_of(head: bytes, chosen: str | None) -> str:
-    # Almost any bytes decode as UTF-16, so a file in a legacy encoding would pass for Chinese.
-    candidates = ["utf_8", "utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if b"\0" in head else [])]
-    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=1).best()
-    name = codecs.lookup(found.encoding if found and (found.bom or not chosen) else chosen or "utf-8").name
-    return "utf-8-sig" if name == "utf-8" else name
+def encoding_of(head: bytes, chosen: str | None) -> str:
+    """A byte-order mark overrides `chosen`, which is `data.encoding`."""
+    found = chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
+    return chosen if chosen and found.lower() not in _MARKED else found
 
 
 def _check_text(text: str, start: FileLocation, encoding: str) -> None:
@@ -68,7 +77,7 @@ def _check_text(text: str, start: FileLocation, encoding: str) -> None:
         )
     if _UNDECODED in text:
         line = start.number + text.count("\n", 0, text.index(_UNDECODED))
-        name = encoding.removesuffix("-sig").upper()
+        name = encoding.upper().removesuffix("-SIG")
         raise Refusal(
             f"{FileLocation(start.file, line)}: this is not valid {name}. Save the "
             "file as UTF-8, or name its encoding, as in data.encoding=cp1252 for Western text from Windows."
@@ -82,7 +91,7 @@ def _decompressed(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
         # Opened without its name, or xopen would trust the suffix of a download that was already unpacked.
         with open(os.open(path, os.O_RDONLY), "rb") as raw:
             # xopen alone does not know the frame that pzstd writes first.
-            is_zstd = filetype.guess_extension(raw.peek()) == "zst"
+            is_zstd = raw.peek().startswith(b"\x50\x2a\x4d\x18")
             with xopen(raw, "rb", threads=0, format="zst" if is_zstd else None) as stream:
                 yield raw, stream
     except Refusal:

@@ -52,10 +52,15 @@ class Record(Mapping[str, Any]):
     def __init__(self, where: FileLocation, names: Sequence[str], values: Sequence[Any]) -> None:
         self.where, self._names, self._values = where, names, values
         self.notes: list[str] = []
+        self._read: set[str] = set()
 
     def note(self, kind: str) -> None:
         """Something that the user should hear of, worded to follow a count: "record(s) were cut"."""
         self.notes.append(kind)
+
+    def unread(self) -> list[str]:
+        """The top-level names that nothing has asked for yet."""
+        return [name for name in self if name not in self._read]
 
     def __iter__(self) -> Iterator[str]:
         # A spreadsheet's unused columns have no names.
@@ -79,6 +84,8 @@ class Record(Mapping[str, Any]):
                 if index is None:
                     found = f"The fields{'' if value is self else ' there'} are: {_shown(names) or 'none'}"
                     raise self._missing(name, found, key, other_fix)
+                if value is self:
+                    self._read.add(names[index])
                 value = self._values[index] if value is self else value[names[index]]
             elif isinstance(value, list) and first.isdecimal() and int(first) < len(value):
                 value, rest = value[int(first)], after
@@ -144,10 +151,10 @@ def as_text(where: FileLocation, name: str, value: Any) -> str:
     return text
 
 
-def too_long(where: FileLocation) -> Refusal:
+def too_long(where: FileLocation, fix: str = "Check for an unclosed quote") -> Refusal:
     return Refusal(
         f"{where}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Check for an unclosed quote, split the record, or save it as a .txt file, which has no limit."
+        f"{fix}, split the record, or save it as a .txt file, which has no limit."
     )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from shardtrain.core.progress import Advance
 from shardtrain.data.files import FileLocation, format_of
+from shardtrain.data.read.conll_records import conll_records
 from shardtrain.data.read.csv_records import csv_records
-from shardtrain.data.read.decoding import read_text
+from shardtrain.data.read.decoding import read_lines, read_text
 from shardtrain.data.read.fields import Field
 from shardtrain.data.read.fields import Record as Record
 from shardtrain.data.read.json_records import json_records
@@ -31,12 +32,14 @@ def records_of(
         from shardtrain.data.read.arrow_records import arrow_records
 
         return arrow_records(path, format, advance)
-    chunks = read_text(path, settings.encoding, advance)
     if format == "JSON":
+        chunks = read_text(path, settings.encoding, advance)
         return json_records(path, chunks, expected[0] if expected else "text")
+    lines = read_lines(path, settings.encoding, advance)
+    if format == "CoNLL":
+        return conll_records(path, lines)
     separators = "\t,;|" if format == "TSV" else ",;\t|"
-    quoting = True if settings.version == 1 else settings.quoting
-    return csv_records(path, chunks, expected, separators, quoting, note)
+    return csv_records(path, lines, expected, separators, settings.quoting, note)
 
 
 def class_names(path: Path, settings: TextSettings) -> dict[str, list[str]]:
