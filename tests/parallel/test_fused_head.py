@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from models.hf import tiny
-from shardtrain import Layout, ops
+from shardtrain import Layout, Objective, ops
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import ShardtrainError
@@ -49,6 +49,16 @@ LOSSES = {
     "pairs": lambda output: -F.logsigmoid(output.log_probs().sum(1).diff()).sum(),
     "unused": lambda output: torch.zeros(()),
 }
+# What follows the head, the share that counts, a frozen weight, the loss, and a dry run that saw another.
+CASES = [
+    *product(AFTER_THE_HEAD, [1, 0.6, 0], [False, True], ["plain", "pairs"], [False]),
+    *product(["capped"], [1, 0.6], [False], LOSSES, [False, True]),
+]
+
+
+class Squared(Objective):
+    def loss(self, output, batch):
+        return output.log_probs().square().sum(), {}
 
 
 class Exact:
@@ -115,7 +125,7 @@ def test_the_loss_and_every_gradient_match_autograd(tp):
     def compare():
         use_small_chunks()
         axis = Mesh.build(tp=tp).tensor
-        for case in product(AFTER_THE_HEAD, [1, 0.6, 0], [False, True], LOSSES, [False, True]):
+        for case in CASES:
             after, share_counted, frozen, loss, surprises = case
             losses = LOSSES[loss], LOSSES["plain" if surprises else loss]
             found, wanted = loss_and_gradients(axis, AFTER_THE_HEAD[after], share_counted, frozen, *losses)
@@ -188,9 +198,10 @@ def test_many_chunks_under_every_zero_stage(tmp_path):
         assert_matches_plain(request, results, 2)
 
 
-def test_no_allocation_comes_near_the_size_of_the_logits(tmp_path):
+@pytest.mark.parametrize("objective", ["objective=causal_lm", f"objective._target_={__name__}.Squared"])
+def test_no_allocation_comes_near_the_size_of_the_logits(objective, tmp_path):
     sizes = ["model.num_layers=1", "model.vocab_size=20000", "trainer.micro_batch_size=12"]
-    request = request_for([*small_model(write_tokens(tmp_path)), *SGD, *sizes])
+    request = request_for([*small_model(write_tokens(tmp_path)), *SGD, *sizes, objective])
 
     def largest():
         use_small_chunks()

@@ -1,7 +1,7 @@
 """What the engine must know of a mixture of experts. It does not import torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from shardtrain.core.errors import Refusal, nearest
@@ -10,15 +10,25 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
+ROUTER_LOSS, ROUTER_BIAS_RATE = 0.01, 0.001
+"""For a mixture that is trained from scratch, as in Switch Transformers and in DeepSeek-V3."""
+_BIAS_NAMES = "e_score_correction_bias", "expert_bias"
+
+
 @dataclass(frozen=True)
 class Balance:
-    """A mixture's balance loss (Fedus et al., 2021), as transformers computes it."""
+    """What keeps a mixture's experts evenly used."""
 
-    weight: float
-    routers: Mapping[str, int]
+    weight: float = 0.0
+    """Of the balance loss (Fedus et al., 2021), as transformers computes it. The next three describe that."""
+    routers: Mapping[str, int] = field(default_factory=dict)
     """For each router module, the place of the logits among its outputs."""
-    num_experts: int
-    experts_per_token: int
+    num_experts: int = 0
+    experts_per_token: int = 0
+    bias_rate: float = 0.0
+    """How far each step moves an expert's bias towards an even load (Wang et al., 2024)."""
+    biases: Mapping[str, str] = field(default_factory=dict)
+    """For each layer of experts whose bias moves, that tensor's name."""
 
 
 def plain_balance_loss(logits: "Tensor", experts_per_token: int) -> "Tensor":
@@ -30,9 +40,28 @@ def plain_balance_loss(logits: "Tensor", experts_per_token: int) -> "Tensor":
 
 
 def describe_balance(balance: Balance | None) -> str:
-    if balance is None:
-        return "The experts' balance loss is off. model.router_loss=0.01 turns it on."
-    return f"The experts' balance loss is on, at weight {balance.weight:g}."
+    said = "The experts' balance loss is off. model.router_loss=0.01 turns it on."
+    if balance and balance.weight:
+        said = f"The experts' balance loss is on, at weight {balance.weight:g}."
+    if balance and balance.biases:
+        return f"Each step moves the routers' biases by {balance.bias_rate:g} to balance the experts. {said}"
+    return said
+
+
+def router_biases(model: "nn.Module") -> dict[str, str]:
+    """For each layer of experts that has one, the untrained bias that only helps to choose the experts."""
+    biases = {}
+    for layer_name, layer in expert_layers(model).items():
+        prefix = layer_name.rpartition(".")[0]
+        block = model.get_submodule(prefix)
+        for name, tensor in (*block.named_buffers(prefix), *block.named_parameters(prefix)):
+            if (
+                name.endswith(_BIAS_NAMES)
+                and tensor.numel() == layer.num_experts
+                and not tensor.requires_grad
+            ):
+                biases[layer_name] = name
+    return biases
 
 
 def expert_layers(model: "nn.Module") -> dict[str, Any]:

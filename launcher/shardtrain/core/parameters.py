@@ -1,6 +1,6 @@
 """Naming a model's parameters and changing what they hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -66,6 +66,11 @@ def parameters_on_meta() -> RemovableHandle:
         return None if parameter.is_meta else nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
 
     return nn.modules.module.register_module_parameter_registration_hook(emptied)
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[[Any], Callable[..., Any]]) -> None:
+    """Inside the module's hooks, so that those of ZeRO-3 are neither compiled nor fired again by backward."""
+    module.forward = wrapper(module.forward)
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

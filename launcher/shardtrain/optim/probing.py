@@ -24,7 +24,7 @@ _NOT_ELEMENTWISE = {
 }
 
 
-def _rehearse(
+def _trial_steps(
     optimizer: Optimizer, group: Group, param: torch.Tensor, grads: Sequence[torch.Tensor], seed: int = 0
 ) -> dict[str, Any]:
     """Steps `param` by each of `grads` with a copy of `optimizer`, and returns the state that it kept."""
@@ -49,7 +49,7 @@ def _rehearse(
 def fresh_state(optimizer: Optimizer, group: Group, master: torch.Tensor) -> dict[str, Any]:
     """The state that a lazy optimizer would keep for `master`, with arbitrary values."""
     stand_in = Layout.of(master).attach(master.detach().clone())
-    return _rehearse(optimizer, group, stand_in, [torch.ones_like(master)])
+    return _trial_steps(optimizer, group, stand_in, [torch.ones_like(master)])
 
 
 def refuse_unless_shardable(optimizer: Optimizer) -> None:
@@ -87,7 +87,7 @@ def _depends_on_cut(optimizer: Optimizer) -> bool:
 
     def result(layout: Layout, seed: int) -> torch.Tensor:
         param = layout.attach(layout.take(start))
-        _rehearse(optimizer, group, param, [layout.take(grad) for grad in grads], seed)
+        _trial_steps(optimizer, group, param, [layout.take(grad) for grad in grads], seed)
         return param[:2, :2]
 
     try:

@@ -1,33 +1,28 @@
 """Turns a plain model into this rank's part of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from shardtrain import dropout, lora
+from shardtrain import dropout
 from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import Refusal
-from shardtrain.core.experts import Balance, expert_layers
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.parameters import name_parameters, rebind, repeated_blocks, shardable
+from shardtrain.core.parameters import name_parameters, rebind, shardable
 from shardtrain.core.plan import Plan
 from shardtrain.parallel.context.positions import own_part
-from shardtrain.parallel.expert.balance import BalanceLoss, ExpertUse
-from shardtrain.parallel.expert.dispatch import split_experts
-from shardtrain.parallel.fused_head import FusedHead
+from shardtrain.parallel.expert.balance import ExpertUse
+from shardtrain.parallel.extra_terms import ExtraTerm
 from shardtrain.parallel.fused_wgrad import FusedWeightGradients
 from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.output import Scorer
-from shardtrain.parallel.pipeline.split import block_cost, split_pipeline
+from shardtrain.parallel.passes import PASSES, Options, Split
+from shardtrain.parallel.pipeline.split import block_cost
 from shardtrain.parallel.pipeline.stages import StageBuilder
-from shardtrain.parallel.tensor.loss import Vocabulary
-from shardtrain.parallel.tensor.split import split_tensors
 from shardtrain.parallel.zero.store import Structure
 
 
@@ -49,7 +44,7 @@ class ParallelModel:
     """None for a model with no Plan."""
     masks: dropout.Masks | None
     """None if there is no dropout, or if torch's generators draw it."""
-    balance_loss: BalanceLoss | None
+    extra_terms: Sequence[ExtraTerm]
     expert_use: ExpertUse | None
     splits_sequence: bool
 
@@ -69,20 +64,11 @@ def parallelize(
     source: WeightSource | None,
     mesh: Mesh,
     device: torch.device,
-    *,
-    sequence: bool = False,
-    virtual_stages: int = 1,
-    recompute: bool = False,
-    compiled: bool = False,
-    defers_weight_gradients: bool = False,
-    fuses_head_on: str | None = None,
-    masks: dropout.Masks | None = None,
-    balance: Balance | None = None,
+    options: Options | None = None,
+    **named: Any,
 ) -> ParallelModel:
-    """`model` is on the meta device if there is a `source` of weights, and on the host if not.
-
-    `fuses_head_on` is the kind of device, if the head may do without its logits where the loss can.
-    """
+    """`model` is on the meta device if there is a `source` of weights, and on the host if not."""
+    options = options or Options(**named)
     _check(model, plan, mesh)
     name_parameters(model.named_parameters())
     parameters = [parameter for _, parameter in shardable(model.named_parameters())]
@@ -94,55 +80,16 @@ def parallelize(
         mesh.tensor.broadcast(tensor.data)
         mesh.pipeline.broadcast(tensor.data)
 
-    vocabulary, roots, fused_wgrad = Vocabulary(), {0: model}, FusedWeightGradients(())
-    head, num_multiplied = None, block_cost(model)
-    # Their hooks come first, so that they see a router's logits before tensor parallelism cuts them.
-    balance_loss = BalanceLoss(model, balance, mesh) if balance else None
-    expert_use = ExpertUse(model, mesh) if expert_layers(model) else None
-    builder = None if plan is None else StageBuilder(model, plan)
-    if plan is None:
-        blocks = middle = list(repeated_blocks(model))
-    else:
-        blocks = [model.get_submodule(name) for name in plan.block_names(model)]
-        middle = blocks if plan.own_forward else blocks[1:-1] or blocks
-        # A layer that hands over its own weight gradient would cut a compiled graph in two.
-        compiled_whole = (
-            {m for block in middle for m in block.modules()}
-            if compiled and not defers_weight_gradients
-            else ()
-        )
-        fused_wgrad = FusedWeightGradients(
-            module for module in model.modules() if module not in compiled_whole
-        )
-        with lora.split_like_weights(model, mesh.tensor):
-            vocabulary = split_tensors(model, plan, mesh, sequence=sequence)
-        if masks:
-            masks.follow_split(model, plan, mesh.tensor, sequence=sequence)
-        if fuses_head_on and (layer := _plain_head(model, plan)):
-            head = FusedHead(layer, vocabulary, fuses_head_on)
-            layer.forward = partial(head.forward, layer.forward)  # type: ignore[method-assign]
-    split_experts(model, mesh.expert)
-    if builder and mesh.pipeline.size > 1:
-        stages = split_pipeline(builder.sections, mesh, virtual_stages)
-        roots = {stage: builder.build(numbers) for stage, numbers in stages.items()}
-        # Several passes are under way at once, so ZeRO-3 must gather every module when it is called.
-        blocks = [module for section in builder.sections for module in section]
-    if compiled:
-        # Under tensor parallelism each random draw must stay between the reseedings that surround it.
-        options: Any = {"fallback_random": True} if mesh.tensor.size > 1 else None
-        _wrap(middle or [model], model, "compile", lambda forward: torch.compile(forward, options=options))
-    if masks:
-        masks.name_blocks(model, plan)
-    if recompute:
-        # Around the compiled code, since one graph break inside a checkpoint would stop all compiling.
-        recomputed = partial(partial, checkpoint, use_reentrant=False, context_fn=dropout.replaying)
-        _wrap(middle, model, "recompute", recomputed)
+    num_multiplied, split = block_cost(model), Split(model, plan, mesh, options)
+    for apply_pass in PASSES:
+        apply_pass(split)
 
+    roots = split.roots
     modules = {module for root in roots.values() for module in root.modules()}
     local = {parameter for root in roots.values() for parameter in root.parameters()}
     for parameter in set(parameters) - local:
         rebind(parameter, torch.empty_like(parameter, device="meta"))
-    own_blocks = [block for block in dict.fromkeys(blocks) if block in modules]
+    own_blocks = [block for block in dict.fromkeys(split.blocks) if block in modules]
     # A model's own forward pass may skip blocks, but not where the ranks meet inside or between them.
     ranks_meet = max(mesh.pipeline.size, mesh.context.size, mesh.expert.size) > 1
     same_path = plan is not None and (plan.own_forward is None or ranks_meet)
@@ -161,39 +108,18 @@ def parallelize(
     return ParallelModel(
         roots,
         len(roots) * mesh.pipeline.size,
-        Scorer(vocabulary, head, mesh.context),
-        fused_wgrad,
+        Scorer(split.vocabulary, split.head, mesh.context),
+        split.fused_wgrad,
         local_parameters,
         buffers,
         shapes,
         num_multiplied,
-        builder,
-        masks,
-        balance_loss,
-        expert_use,
-        sequence,
+        split.stage_builder,
+        options.masks,
+        split.extra_terms,
+        split.expert_use,
+        options.sequence,
     )
-
-
-def _plain_head(model: nn.Module, plan: Plan) -> nn.Linear | None:
-    """The Linear that gives the logits, unless something has been added to it, such as an adapter."""
-    layers = [
-        model.get_submodule(name) for name, style in plan.styles(model).items() if style.kind == "vocabulary"
-    ]
-    heads = [layer for layer in layers if isinstance(layer, nn.Linear)]
-    is_plain = len(heads) == 1 and dict(heads[0].named_parameters()).keys() <= {"weight", "bias"}
-    return heads[0] if is_plain else None
-
-
-def _wrap(blocks: Sequence[nn.Module], model: nn.Module, key: str, wrapper: Callable[[Any], Any]) -> None:
-    if not blocks:
-        raise Refusal(
-            f"trainer.{key}=true found no blocks in {type(model).__name__}. "
-            "Keep its layers in an nn.ModuleList or nn.Sequential, or give it a Plan."
-        )
-    for block in dict.fromkeys(blocks):
-        # Inside `forward`, so that ZeRO-3's hooks are neither traced nor fired again during backward.
-        block.forward = wrapper(block.forward)
 
 
 def _check(model: nn.Module, plan: Plan | None, mesh: Mesh) -> None:

@@ -14,6 +14,7 @@ from shardtrain.config.schema import Config
 from shardtrain.core.mesh import expert_shards
 from shardtrain.objectives.base import Objective
 from shardtrain.parallel.apply import parallelize
+from shardtrain.parallel.passes import Options
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
 from shardtrain.planner.meta_model import INNER_AXES, Footprint, MetaModel, Pass, no_values
@@ -79,14 +80,8 @@ class Forecaster:
         ):
             # This split is impossible. Trying it raises the same refusal that training would.
             double, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
-            parallelize(
-                double,
-                config.model.plan(double, 1, sizes.pp),
-                no_values,
-                mesh,
-                META,
-                virtual_stages=sizes.virtual_stages,
-            )
+            plan = config.model.plan(double, 1, sizes.pp)
+            parallelize(double, plan, no_values, mesh, META, Options(virtual_stages=sizes.virtual_stages))
         if stages not in split.shares:
             split.shares[stages] = deal(split.model, *stages)
         return Forecast(config, sizes, split.model, split.sizer, split.shares[stages], self._whole_bytes)

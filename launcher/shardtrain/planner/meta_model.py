@@ -20,6 +20,7 @@ from shardtrain.models.hf.model import is_foreign
 from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
+from shardtrain.parallel.passes import Options
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.parallel.pipeline.split import block_cost
 from shardtrain.planner.stand_ins import META, LoneMesh, meta_copy
@@ -86,17 +87,13 @@ class MetaModel:
         if cp > 1:
             config.model.check_context(config.data.sample_length or 0)
             config.model.isolate(self._model)
-        self._parallel = parallelize(
-            self._model,
-            plan,
-            no_values,
-            mesh,
-            META,
+        options = Options(
             sequence=config.parallel.sequence,
             recompute=config.trainer.recompute,
             fuses_head_on=device if builders.fuses_head(config) else None,
             masks=builders.build_masks(config),
         )
+        self._parallel = parallelize(self._model, plan, no_values, mesh, META, options)
         for module, name in self._parallel.buffers.values():
             setattr(module, name, getattr(module, name).to(META))
         self.parameters, self.num_parameters = (

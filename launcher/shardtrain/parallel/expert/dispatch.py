@@ -17,7 +17,7 @@ from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import expert_layers, uneven_experts
 from shardtrain.core.layout import Layout, even_split
-from shardtrain.core.parameters import rebind
+from shardtrain.core.parameters import rebind, wrap_forward
 
 
 def split_experts(model: nn.Module, axis: Axis) -> None:
@@ -40,12 +40,12 @@ def split_experts(model: nn.Module, axis: Axis) -> None:
             rebind(parameter, parameter.data[mine.start : mine.stop].clone())
             layout.select(0, [mine]).attach(parameter)
         layer.num_experts = len(mine)
-        layer.forward = partial(_dispatch, layer.forward, len(mine), axis)
+        wrap_forward(layer, partial(partial, _dispatch, len(mine), axis))
 
 
 @uncompiled
 def _dispatch(
-    experts: Callable[..., torch.Tensor], per_rank: int, axis: Axis, *args: Any, **kwargs: Any
+    per_rank: int, axis: Axis, experts: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
 ) -> torch.Tensor:
     x, chosen, weights = *args, *kwargs.values()
     tokens, order = x.reshape(-1, x.size(-1)), chosen.flatten().argsort(stable=True)

@@ -13,7 +13,7 @@ from shardtrain.core.batch import hidden_input
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, even_split
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.parameters import rebind
+from shardtrain.core.parameters import rebind, wrap_forward
 from shardtrain.core.plan import Plan, Style, uneven_heads
 from shardtrain.parallel.tensor import hooks
 from shardtrain.parallel.tensor.loss import Vocabulary
@@ -163,7 +163,7 @@ class _Splitter:
         (tokens,) = self._split_weight(name, layer.weight, 0, Style("vocabulary"))
         padding = layer.padding_idx
         layer.padding_idx = padding - tokens.start if padding is not None and padding in tokens else None
-        layer.forward = partial(hooks.look_up_own_tokens, layer.forward, tokens, self._region)  # type: ignore[method-assign]
+        wrap_forward(layer, lambda forward: partial(hooks.look_up_own_tokens, forward, tokens, self._region))
 
     def _split_outputs(self, name: str, layer: Any, style: Style) -> None:
         dim = int(style.acts_as == "transposed")

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardtrain import ops
 from shardtrain.core.axis import Axis
 from shardtrain.core.gradient import Dense, Gradient
-from shardtrain.core.layout import WeightSource
+from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import stays_fp32
 from shardtrain.core.shard import Shard
@@ -266,6 +266,16 @@ class Store:
     def publish_masters(self) -> None:
         for bucket in self.buckets:
             bucket.publish_masters()
+
+    def add_to(self, untrained: torch.Tensor, change: torch.Tensor) -> None:
+        """Changes a buffer or a frozen parameter after an update. Every rank that holds it must call it."""
+        if not isinstance(untrained, nn.Parameter):
+            untrained += change.view_as(untrained)
+            return
+        bucket, index = self._places[untrained]
+        master = bucket.masters[index]
+        master += Layout.of(master).take(change.view(Layout.of(master).shape)).to(master.device)
+        bucket.publish_masters()
 
     def _give_up(self, parameter: nn.Parameter) -> None:
         del self._places[parameter]

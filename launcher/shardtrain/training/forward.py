@@ -1,0 +1,139 @@
+"""The forward pass over this rank's micro-batches, with or without a pipeline. It needs no optimizer."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardtrain.core.batch import MODEL_INPUTS, MicroBatch, as_tuple, call_model, describe, to_device
+from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.seeds import derive_seed, seed_everything
+from shardtrain.objectives.base import Objective
+from shardtrain.objectives.metrics import MetricSums
+from shardtrain.parallel.apply import ParallelModel
+from shardtrain.parallel.pipeline.relay import Activations, relay
+from shardtrain.parallel.zero.store import Store
+
+
+class Forward:
+    def __init__(
+        self,
+        model: ParallelModel,
+        objective: Objective,
+        store: Store,
+        seed: int,
+        heartbeat: Callable[[], object],
+    ) -> None:
+        if model.scorer.vocabulary.size and objective.uses_score and not objective.accepts_split_logits:
+            raise Refusal(
+                f"The objective {type(objective).__name__} needs whole logits, and parallel.tp splits them. "
+                "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
+                "that reads them only through cross_entropy may set accepts_split_logits = True."
+            )
+        self._model, self._objective, self._store = model, objective, store
+        self._seed, self._heartbeat = seed, heartbeat
+        self._mesh, self._device = store.mesh, store.policy.device
+        self._move = partial(to_device, device=self._device, dtype=store.policy.dtype)
+        self._untried_head = model.scorer.head
+
+    def means(self, batches: Iterable[list[MicroBatch]]) -> dict[str, float]:
+        """`loss` and each metric, as means over all counted targets, on every rank."""
+        sums = MetricSums(self._mesh.world, self._device)
+        for batch in batches:
+            for micro in batch:
+                self.evaluate(micro, sums)
+        return {"loss": math.nan} | sums.means()
+
+    def evaluate(
+        self, micro: MicroBatch, sums: MetricSums | None
+    ) -> dict[int, tuple[Activations, Activations]]:
+        """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
+        self._dry_run(micro)
+        micro, boundaries = self._model.own_part(micro), {}
+
+        def forward(stage: int, inputs: Activations) -> Activations:
+            outputs = self._forward(stage, micro, inputs, sums)
+            boundaries[stage] = _examples(inputs), _examples(outputs)
+            return outputs
+
+        self._set_training(False)
+        relay(forward, self._model.roots, self._model.num_stages, self._mesh.pipeline, self._device)
+        return boundaries
+
+    def _forward(
+        self,
+        stage: int,
+        micro: MicroBatch,
+        inputs: Activations,
+        sums: MetricSums | None,
+        loss_factor: float = 0.0,
+    ) -> Activations:
+        """A stage's outputs, and then a tensor for each extra term. The last stage's are summed losses."""
+        self._heartbeat()
+        terms = self._model.extra_terms
+        inputs = inputs or tuple(term.empty(micro, self._device) for term in terms)
+        inputs, carried = inputs[: len(inputs) - len(terms)], inputs[len(inputs) - len(terms) :]
+        with ExitStack() as stack:
+            totals = [stack.enter_context(t.adding_to(x)) for t, x in zip(terms, carried, strict=True)]
+            outputs = self._run_stage(stage, micro, inputs, sums, loss_factor)
+        if stage < self._model.num_stages - 1:
+            return *outputs, *(total for (total,) in totals)
+        losses = {term.name: term.summed(total, micro) for term, (total,) in zip(terms, totals, strict=True)}
+        if sums and self._mesh.tensor.rank == 0:
+            num_records = 0 if self._mesh.context.rank else micro.num_records
+            sums.add({name: (loss, num_records) for name, loss in losses.items()}, 1)
+        return *outputs, *losses.values()
+
+    def _run_stage(
+        self, stage: int, micro: MicroBatch, inputs: Activations, sums: MetricSums | None, loss_factor: float
+    ) -> Activations:
+        place = stage + self._model.num_stages * self._mesh.context.rank
+        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self._device)
+        root, batch = self._model.roots[stage], self._move(micro.entries)
+        args, named = self._objective.inputs(batch)
+
+        def forward() -> Any:
+            if self._model.num_stages > 1:
+                return root(inputs or args, named | {MODEL_INPUTS: args})
+            return call_model(root, args, named)
+
+        if stage < self._model.num_stages - 1:
+            return _activations(forward())
+        loss, metrics, num_targets = self._model.scorer.score(
+            forward, self._objective.loss, micro, batch, self._move, loss_factor
+        )
+        # Every tensor rank has the same values, and they count once.
+        if sums and self._mesh.tensor.rank == 0:
+            sums.add(metrics, num_targets, None if torch.is_grad_enabled() else loss)
+        return (loss,)
+
+    def _dry_run(self, micro: MicroBatch) -> None:
+        """Before its first real pass, a fused head must see what the model and the loss do to the logits."""
+        head, self._untried_head = self._untried_head, None
+        if head:
+            with torch.compiler.set_stance("force_eager"):
+                head.dry_run(lambda: self.evaluate(micro, None))
+            # A model that turns out to need its logits has left its forward pass half done.
+            self._store.free_weights()
+
+    def _set_training(self, training: bool) -> None:
+        for root in self._model.roots.values():
+            if root.training != training:
+                root.train(training)
+
+
+def _activations(output: Any) -> Activations:
+    for value in as_tuple(output) or [output]:
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            raise ShardtrainError(
+                "Each block of a Plan must return one float tensor or a tuple of them, "
+                f"not {describe(value)}."
+            )
+    return as_tuple(output)
+
+
+def _examples(tensors: Activations) -> Activations:
+    return tuple(torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=True) for x in tensors)
