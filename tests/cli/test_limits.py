@@ -79,7 +79,7 @@ def test_the_batch_size_that_is_advised_is_the_nearest_that_fits():
 
 
 def test_a_batch_of_a_billion_is_refused():
-    with pytest.raises(Refusal, match=r"trainer\.batch_size can be 100,000,000 at most"):
+    with pytest.raises(Refusal, match=r"trainer\.batch_size must be .* to 100,000,000"):
         load("trainer.batch_size=1000000000")
 
 

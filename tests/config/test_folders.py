@@ -67,6 +67,5 @@ def test_a_file_that_cannot_be_a_recipe_is_named(tmp_path, content, cause):
         load(tmp_path, "recipe/mine.yaml", content)
 
 
-def test_a_number_in_quotes_is_named_as_text(tmp_path):
-    with pytest.raises(Refusal, match="not the text '3'"):
-        load(tmp_path, "recipe/mine.yaml", "trainer:\n  steps: '3'\n")
+def test_a_number_in_quotes_is_that_number(tmp_path):
+    assert load(tmp_path, "recipe/mine.yaml", "trainer:\n  steps: '3'\n").trainer.steps == 3

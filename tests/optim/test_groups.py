@@ -91,13 +91,13 @@ def test_muon_orthogonalizes_only_hidden_matrices(build, hidden):
         ),
         ({"match": "blocks.0", "frozen": True}, r"Did you mean 'blocks\.0\.\*'"),
         ({"match": "bias", "frozen": True}, r"Did you mean '\*bias'"),
-        ({"match": "*", "lr_scael": 2}, "Did you mean lr_scale"),
-        ({"match": "*", "lr_scale": -1}, "lr_scale of .* 0 or more"),
-        ({"match": "*", "frozen": "no"}, "frozen of .* true or false"),
+        ({"match": "*", "lr_scael": 2}, r"Did you mean param_groups\[0\]\.lr_scale"),
+        ({"match": "*", "lr_scale": -1}, "lr_scale must be .* 0 or more"),
+        ({"match": "*", "frozen": "maybe"}, "frozen must be true or false"),
         ({"match": "*", "frozen": True}, "no parameter to train"),
         ({"match": "*", "weight_decay": 0.1}, "Rprop does not take"),
         ({"match": "*"}, "changes nothing"),
-        ({"frozen": True}, "needs a name pattern"),
+        ({"frozen": True}, "match is missing"),
     ],
 )
 def test_bad_rules_are_refused(rule, message):

@@ -20,11 +20,11 @@ FILES = sorted(
 
 
 def checked(name, *overrides):
-    config = OmegaConf.load(shipped("conf") / f"{name}.yaml")
-    schema = OmegaConf.structured((OPTIMIZERS | SCHEDULES)[config._target_])
-    merged = OmegaConf.merge(schema, config, OmegaConf.from_dotlist(list(overrides)))
-    OmegaConf.to_object(merged).check()
-    return OmegaConf.create(OmegaConf.to_container(merged))
+    config = OmegaConf.merge(
+        OmegaConf.load(shipped("conf") / f"{name}.yaml"), OmegaConf.from_dotlist(list(overrides))
+    )
+    schema = (OPTIMIZERS | SCHEDULES)[config._target_]
+    return OmegaConf.create({"_target_": config._target_, **schema.resolve(config)})
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -44,7 +44,7 @@ def test_every_file_builds_its_target_and_every_number_is_checked(path):
 
 
 def test_constructors_check_too():
-    with pytest.raises(Refusal, match="Did you mean betas"):
+    with pytest.raises(Refusal, match=r"Did you mean optimizer\.betas"):
         AdamW([torch.ones(1)], beta=(0.9, 0.9))
     with pytest.raises(Refusal, match=r"optimizer\.lr must be"):
         AdamW([torch.ones(1)], "fast")

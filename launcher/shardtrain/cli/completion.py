@@ -14,9 +14,9 @@ from omegaconf import OmegaConf
 
 from shardtrain.cli.main import COMMANDS
 from shardtrain.config.compose import Composer, composing, key_of
-from shardtrain.config.parse import GROUPS, parse
-from shardtrain.config.schema import AUTO
-from shardtrain.core.errors import InvalidChoice, Refusal
+from shardtrain.config.parse import GROUPS, schema_of
+from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import choices, types_of
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS
 from shardtrain.report.loggers import LOGGERS
 
@@ -78,21 +78,11 @@ def _overrides(composer: Composer, words: list[str], word: str) -> Iterator[str]
 def _values(settings: dict[str, Any], key: str, typed: str) -> list[str]:
     *path, name = key.split(".")
     section = _select(settings, path)
-    current = section.get(name) if isinstance(section, dict) else None
-    if isinstance(current, bool):
-        return ["true", "false"]
-    if isinstance(section, dict) and name in section and path[:1] != ["hydra"]:
-        # The config's own check knows the choices, so it is asked, with a value that is none of them.
-        section[name] = -1 if isinstance(current, int) else "?"
-        del settings["hydra"]
-        try:
-            parse(settings, os.getcwd(), check_data=path == ["data"])
-        except InvalidChoice as refusal:
-            return refusal.choices
-        except Refusal:
-            pass
-    if isinstance(current, int | float) or current == AUTO:
-        return [str(current)]
+    schema = schema_of(path[0], section) if len(path) == 1 and isinstance(section, dict) else None
+    if schema and (named := choices(types_of(schema).get(name))):
+        return named
+    if isinstance(current := _select(section, [name]), int | float):
+        return ["true", "false"] if isinstance(current, bool) else [str(current)]
     files = glob.glob(f"{glob.escape(typed)}*") if key != "loggers" else []
     return [*_SUGGESTED.get(key, ()), *(file + os.sep if os.path.isdir(file) else file for file in files)]
 

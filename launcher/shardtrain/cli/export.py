@@ -14,11 +14,12 @@ from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.compose import key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.files import drafted
+from shardtrain.core.settings import checked
 from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings
 from shardtrain.launch import signals
 from shardtrain.launch.failures import from_signal
-from shardtrain.precision.options import PRECISIONS, check_choice
+from shardtrain.precision.options import PRECISIONS, Precision
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.saved import SavedRun
 
@@ -33,7 +34,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter for peft, unmerged")
     flags = parser.parse_intermixed_args(arguments)
     if flags.dtype not in (None, *PRECISIONS.values()):
-        check_choice("--dtype", flags.dtype, PRECISIONS)
+        checked(Precision, flags.dtype, "--dtype")
     out = flags.out.expanduser().resolve()
     run, checkpoint = open_run(["export", *arguments], flags, uses=("model", "data.tokenizer"))
     if flags.adapter and not run.config.lora.rank:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.folders import committed
+from shardtrain.config.draft import Draft, absolute, absolute_if_there
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files import hub, peft_format
@@ -19,14 +20,9 @@ from shardtrain.objectives.settings import head_for, settle_objective
 log = logging.getLogger(__name__)
 
 
-def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: str) -> None:
-    """Writes the checkpoint's sizes into `values`, so that a saved config no longer needs the checkpoint.
-
-    `given` is the command line, by key. A recipe's sizes give way, and those of the command line must agree.
-    """
-    before = values.get("model")
-    if not isinstance(before, dict):
-        return
+def adopt_pretrained(draft: Draft) -> None:
+    """Writes the checkpoint's sizes into the draft, so that a saved config no longer needs the checkpoint."""
+    before = draft.section("model")
     # A user's class may have a `pretrained=true` of its own.
     if isinstance(before.get("pretrained"), bool) and before.get("_target_") not in MODELS:
         return
@@ -36,33 +32,26 @@ def adopt_pretrained(values: dict[str, Any], given: Mapping[str, str], folder: s
         if before.get("_target_") not in MODELS:
             return  # The user's own class brings its weights.
         raise Refusal("model.pretrained needs a value. Add model.pretrained=NAME_OR_FOLDER to the command.")
-    path = os.path.normpath(os.path.join(folder, os.path.expanduser(name := str(name))))
-    name = path if os.path.exists(path) else name
+    name = str(absolute_if_there(name, draft.folder))
     config = hub.read_config(name)
-    chosen = {key: before[key] for key in TRAINING_KEYS if key in before}
-    model = _section_for(values, name, config) | {"dropout": 0.0, **chosen, "pretrained": name}
-    if given.get("model", config["model_type"]) != config["model_type"]:
+    if (chosen := draft.given.get("model", config["model_type"])) != config["model_type"]:
         raise Refusal(
-            f"model={given['model']} contradicts model.pretrained={name}, which is a {config['model_type']}. "
+            f"model={chosen} contradicts model.pretrained={name}, which is a {config['model_type']}. "
             "Leave it out: the checkpoint sets the architecture."
         )
-    for key, value in before.items():
-        if f"model.{key}" in given and value is not None and value != model.get(key):
-            has = f", which has {model[key]}" if key in model else ", whose config.json alone sets that"
-            raise Refusal(
-                f"model.{key}={value} contradicts model.pretrained={name}{has}. "
-                "Leave it out: the checkpoint sets the architecture."
-            )
-    values["model"] = model
-    if isinstance(data := values.get("data"), dict) and "_target_" not in data:
-        _adapt_data(data, model, given)
+    facts = _section_for(draft, name, config) | {"dropout": 0.0, "pretrained": name}
+    draft.overlay("model", facts, f"model.pretrained={name}", TRAINING_KEYS)
+    if "_target_" not in (data := draft.section("data")):
+        _adapt_data(data, facts, draft.given)
 
 
-def _section_for(values: dict[str, Any], name: str, config: Mapping[str, Any]) -> dict[str, Any]:
+def _section_for(draft: Draft, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """The objective decides which head the model gets."""
-    settle_objective(values)
-    objective, data = (v if isinstance(v := values.get(key), dict) else {} for key in ("objective", "data"))
-    head = head_for(objective.get("_target_"), "_target_" not in data and data.get("label_field"))
+    settle_objective(draft.values)
+    data = draft.section("data")
+    head = head_for(
+        draft.section("objective").get("_target_"), "_target_" not in data and data.get("label_field")
+    )
     for target, spec in WITH_HEAD.items():
         if spec.head == head:
             return {"_target_": target, **spec.adopted(name, config)}
@@ -88,20 +77,13 @@ def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[s
         data["seq_len"] = context
 
 
-def adopt_adapter(values: dict[str, Any], given: Mapping[str, str], folder: str) -> None:
-    """Writes the settings of the adapter in `lora.init_from` into `values`, as `adopt_pretrained` does."""
-    lora = values.get("lora")
-    if not isinstance(lora, dict) or lora.get("init_from") is None:
-        return
-    lora["init_from"] = os.path.normpath(os.path.join(folder, os.path.expanduser(str(lora["init_from"]))))
-    for key, value in peft_format.read_settings(lora["init_from"]).items():
-        if f"lora.{key}" not in given:
-            lora[key] = value
-        elif key in ("rank", "alpha") and lora.get(key) != value:
-            raise Refusal(
-                f"lora.{key}={lora.get(key)} contradicts lora.init_from={lora['init_from']}, "
-                f"which has {value}. Leave it out."
-            )
+def adopt_adapter(draft: Draft) -> None:
+    """Writes the settings of the adapter in `lora.init_from` into the draft."""
+    lora = draft.section("lora")
+    if lora.get("init_from") is not None:
+        folder = lora["init_from"] = absolute(str(lora["init_from"]), draft.folder)
+        facts = lora | peft_format.read_settings(folder)
+        draft.overlay("lora", facts, f"lora.init_from={folder}", draft.typed("lora") - {"rank", "alpha"})
 
 
 def restores(config: Config, run_dir: Path) -> bool:

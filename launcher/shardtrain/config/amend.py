@@ -1,38 +1,35 @@
-"""Applies overrides to a saved config. Hydra cannot, because it would interpolate the saved text."""
+"""Applies overrides to a saved config, whose own text is never interpolated."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, fields
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from shardtrain.config.alternatives import choose_alternatives
-from shardtrain.config.compose import composing, key_of, unreadable_override
-from shardtrain.config.parse import BUILT_IN, GROUPS, flat_keys, unknown_key
+from shardtrain.config.compose import by_key, composing, key_of, unreadable_override
+from shardtrain.config.draft import Draft, flat_keys
+from shardtrain.config.parse import GROUPS, resolved, schema_of
 from shardtrain.config.schema import Settings
 from shardtrain.core.errors import Refusal
-from shardtrain.data.settings import TextSettings
-from shardtrain.objectives.settings import settle_objective
+from shardtrain.core.settings import types_of, unknown_key
 
 
 def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, Any]]:
-    """Changes `values` in place, and returns each key that the overrides set, with its value."""
+    """Changes `values` in place, and returns each key that the overrides set, with its value as typed."""
     changes = [read_override(text) for text in overrides]
-    for change in changes:
-        if change.key_or_group in GROUPS:
-            _switch(values, change.key_or_group, str(change.input_line))
-    settle_objective(values)
-    _fill(values, asdict(Settings()))
-    for group in GROUPS:
-        if schema := _schema(group, values[group]):
-            _fill(values[group], _defaults(schema))
-    changes = [change for change in changes if change.key_or_group not in GROUPS]
-    for change in changes:
-        _apply(values, change)
-    choose_alternatives(values, set(map(key_of, overrides)))
+    try:
+        config = OmegaConf.create(_escaped(values))
+        for change in sorted(changes, key=lambda change: change.key_or_group not in GROUPS):
+            (_switch if change.key_or_group in GROUPS else _apply)(config, change)
+    except OmegaConfBaseException as error:
+        raise Refusal(f"The saved config cannot be changed so: {str(error).splitlines()[0]}.") from error
+    values.clear()
+    values |= resolved(config)
+    Draft(values, by_key(overrides), "").choose_alternatives()
     return [(change.key_or_group, change.value()) for change in changes if not change.is_delete()]
 
 
@@ -45,83 +42,45 @@ def read_override(text: str) -> Override:
         raise unreadable_override(text) from error
     if override.is_sweep_override():
         raise Refusal(f"{text} gives several values. Give one, or write a list as [a,b].")
-    if "${" in text:
-        raise Refusal(f"{text} has an interpolation, which a saved run does not work out. Give the value.")
     return override
 
 
-def _schema(group: str, section: dict[str, Any]) -> Any:
-    """None for the user's own target."""
-    if group == "data":
-        return None if "_target_" in section else TextSettings
-    return BUILT_IN[group].get(str(section.get("_target_")))
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _defaults(schema: Any) -> dict[str, Any]:
-    return {
-        entry.name: entry.default if entry.default_factory is MISSING else entry.default_factory()
-        for entry in fields(schema)
-        if not entry.default is entry.default_factory is MISSING
-    }
-
-
-def _fill(values: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Adds the keys that releases after the run's own have brought."""
-    for key, default in defaults.items():
-        if isinstance(values.setdefault(key, default), dict) and isinstance(default, dict):
-            _fill(values[key], default)
-
-
-def _switch(values: dict[str, Any], group: str, override: str) -> None:
+def _switch(config: DictConfig, change: Override) -> None:
     """Naming the option that the run already has keeps its settings."""
+    group = change.key_or_group
     with composing() as composer:
-        option: Any = OmegaConf.to_container(composer.compose([override]))
-    if group not in option:
-        raise Refusal(f"{override} would leave the run without its {group}. Leave it out.")
-    if _schema(group, option[group]) is not _schema(group, values[group]) or (
-        option[group].get("_target_") not in ("???", values[group].get("_target_"))
-    ):
-        values[group] = option[group]
+        composed: Any = OmegaConf.to_container(composer.compose([str(change.input_line)]))
+    if (option := composed.get(group)) is None:
+        raise Refusal(f"{change.input_line} would leave the run without its {group}. Leave it out.")
+    has_target = option.get("_target_") in ("???", config[group].get("_target_"))
+    if not has_target or schema_of(group, option) is not schema_of(group, config[group]):
+        config[group] = option
 
 
-def _apply(values: dict[str, Any], change: Override) -> None:
+def _apply(config: DictConfig, change: Override) -> None:
     key = key_of(str(change.input_line))
-    if key.partition(".")[0] in ("recipe", "hydra"):
+    name = key.partition(".")[0]
+    if name in ("recipe", "hydra"):
         raise Refusal(
             f"{change.input_line} is for new runs. A saved run takes single settings, as key=value."
         )
-    adds = change.is_add() or change.is_force_add()
-    node: Any = values
-    *parents, last = key.split(".")
-    for name in parents:
-        node = (
-            node.setdefault(name, {})
-            if adds and isinstance(node, dict)
-            else node[_slot(values, key, node, name)]
-        )
-    slot = last if adds and isinstance(node, dict) else _slot(values, key, node, last)
+    # A run lacks the keys that came after it was saved.
+    schema = schema_of(name, config.get(name))
+    later = [f"{name}.{setting}" for setting in types_of(schema)] if schema else []
+    known = dict.fromkeys([*flat_keys(OmegaConf.to_container(config)), *types_of(Settings), *later])
+    if key not in known and not (change.is_add() or change.is_force_add()):
+        hint = f" To pass a new argument to your own {name}._target_, write +{key}=..."
+        raise Refusal(f"{unknown_key(key, known)}{hint if name in GROUPS and schema is None else ''}")
+    OmegaConf.update(config, key, None if change.is_delete() else change.value())
     if change.is_delete():
-        del node[slot]
-    elif isinstance(change.value(), dict) and not adds and isinstance(node[slot], dict):
-        _merge(node[slot], change.value())
-    else:
-        node[slot] = change.value()
-
-
-def _slot(values: dict[str, Any], key: str, node: Any, name: str) -> Any:
-    if isinstance(node, dict) and name in node:
-        return name
-    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
-        return int(name)
-    refusal, group = unknown_key(key, flat_keys(values)), key.partition(".")[0]
-    if group in GROUPS and _schema(group, values[group]) is None:
-        raise Refusal(f"{refusal} To pass a new argument to your own {group}._target_, write +{key}=...")
-    raise refusal
-
-
-def _merge(node: dict[str, Any], new: Any) -> None:
-    for key, value in new.items():
-        if isinstance(value, dict) and isinstance(node.get(key), dict):
-            _merge(node[key], value)
-        else:
-            node[key] = value
+        parent, _, last = key.rpartition(".")
+        node = OmegaConf.select(config, parent)
+        del node[int(last) if OmegaConf.is_list(node) else last]

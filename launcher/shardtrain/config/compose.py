@@ -27,13 +27,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.adoption import adopt_adapter, adopt_pretrained
-from shardtrain.config.alternatives import choose_alternatives
+from shardtrain.config.draft import Draft, flat_keys
 from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
-from shardtrain.config.parse import GROUPS, flat_keys, parse, resolved, unknown_key
+from shardtrain.config.parse import GROUPS, parse, resolved
 from shardtrain.config.schema import Config, Settings
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.paths import shipped
+from shardtrain.core.settings import unknown_key
 from shardtrain.data.settings import TextSettings
 from shardtrain.launch.external.agreement import agree
 
@@ -42,6 +43,10 @@ log = logging.getLogger(__name__)
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def by_key(overrides: Sequence[str]) -> dict[str, str]:
+    return {key_of(override): override.partition("=")[2] for override in overrides}
 
 
 def unreadable_override(override: str) -> Refusal:
@@ -87,11 +92,11 @@ class Composer:
         for override in overrides:
             if key_of(override) in GROUPS and not override.startswith("~"):
                 self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
-        choose_alternatives(values, set(map(key_of, overrides)))
-        given = {key_of(override): override.partition("=")[2] for override in overrides}
-        if not adopt_earlier_run(values, given, folder):
-            adopt_pretrained(values, given, folder)
-        adopt_adapter(values, given, folder)
+        draft = Draft(values, by_key(overrides), folder)
+        draft.choose_alternatives()
+        if not adopt_earlier_run(draft):
+            adopt_pretrained(draft)
+        adopt_adapter(draft)
         return parse(values, folder)
 
     @contextmanager

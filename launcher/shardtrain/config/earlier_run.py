@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,9 @@ from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.config.draft import Draft, absolute
 from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import Count, Positive, checked
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.hf.files.positions import POSITION_KEYS, has_rotary_settings, set_positions
 from shardtrain.models.specs import MODELS
@@ -21,17 +22,15 @@ from shardtrain.models.specs.built_in import LlamaSpec
 log = logging.getLogger(__name__)
 
 
-def adopt_earlier_run(values: dict[str, Any], given: Mapping[str, str], folder: str) -> bool:
-    """Writes that run's model and tokenizer into `values`, and returns whether it has set the model.
+def adopt_earlier_run(draft: Draft) -> bool:
+    """Writes that run's model and tokenizer into the draft, and returns whether it has set the model.
 
-    `given` is the command line, by key. The user's own model is never taken over, since it is code.
+    The user's own model is never taken over, since it is code.
     """
-    settings, before, data = (values.get(key) for key in ("checkpoint", "model", "data"))
-    if not (isinstance(settings, dict) and isinstance(before, dict) and isinstance(data, dict)):
+    settings, data, given = draft.section("checkpoint"), draft.section("data"), draft.given
+    if settings.get("init_from") is None:
         return False
-    if (source := settings.get("init_from")) is None:
-        return False
-    step = _step_of(Path(os.path.normpath(os.path.join(folder, os.path.expanduser(str(source))))))
+    step = _step_of(Path(absolute(str(settings["init_from"]), draft.folder)))
     # The step, so that every rank reads the same one even if that run goes on.
     settings["init_from"] = str(step)
     if (saved := read_config(Checkpoint.open(step).values.get("config"))) is None:
@@ -46,18 +45,15 @@ def adopt_earlier_run(values: dict[str, Any], given: Mapping[str, str], folder: 
         if "data.seq_len" not in given and data.get("seq_len") == TextSettings.seq_len:
             data["seq_len"] = saved["data"].get("seq_len") or TextSettings.seq_len
     target = str(saved["model"].get("_target_"))
-    if (target not in MODELS or {"model", "model._target_"} & given.keys()) and before.get(
-        "_target_"
-    ) != target:
-        fix = (
-            "Leave out the model"
-            if target in MODELS
-            else "Name it again, with model=custom and its arguments"
-        )
+    is_ours, is_named = target in MODELS, draft.section("model").get("_target_") == target
+    if not is_named and (not is_ours or {"model", "model._target_"} & given.keys()):
+        fix = "Leave out the model" if is_ours else "Name it again, with model=custom and its arguments"
         raise Refusal(f"checkpoint.init_from: {step} holds a model of the class {target}. {fix}.")
-    if target in MODELS:
-        values["model"] = _model(saved["model"], before, data.get("seq_len"), given)
-    return target in MODELS
+    if is_ours:
+        changes = _position_changes(draft, saved["model"])
+        facts = _with_positions(saved["model"], changes) | {"dropout": 0.0}
+        draft.overlay("model", facts, "checkpoint.init_from", TRAINING_KEYS)
+    return is_ours
 
 
 def _step_of(source: Path) -> Path:
@@ -87,46 +83,39 @@ def _adopt_tokenizer(
         )
 
 
-def _model(
-    saved: dict[str, Any], before: dict[str, Any], seq_len: Any, given: Mapping[str, str]
-) -> dict[str, Any]:
-    """A recipe's sizes give way, and those of the command line must agree. Positions may change."""
-    typed = {key.split(".")[1] for key in given if key.startswith("model.")}
-    for key in typed - {*POSITION_KEYS, *TRAINING_KEYS}:
-        if before.get(key) is not None and before[key] != saved.get(key):
-            has = f"has {saved[key]}" if key in saved else "has no such setting"
-            raise Refusal(
-                f"model.{key}={before[key]} contradicts checkpoint.init_from, whose model {has}. Leave it "
-                f"out: only {', '.join([*TRAINING_KEYS, *POSITION_KEYS])} may change."
-            )
-    changes = {key: before[key] for key in POSITION_KEYS if key in typed and key in before}
-    # A recipe may ask for these too.
-    for key, default in ("rope_theta", LlamaSpec.rope_theta), ("rope_scaling", None):
-        if before.get(key, default) != default:
-            changes[key] = before[key]
-    context = saved.get("context_length")
-    if "context_length" not in changes and isinstance(seq_len, int) and seq_len > (context or seq_len):
+def _position_changes(draft: Draft, saved: dict[str, Any]) -> dict[str, Any]:
+    """Takes the settings of positions out of the draft. They alone may differ from the earlier run's."""
+    model, seq_len = draft.section("model"), draft.section("data").get("seq_len")
+    # A recipe may ask for the rotary ones too.
+    defaults = {"rope_theta": LlamaSpec.rope_theta, "rope_scaling": None}
+    asked = {key: model.pop(key) for key in POSITION_KEYS if key in model}
+    changes = {k: v for k, v in asked.items() if k in draft.typed("model") or v != defaults.get(k, v)}
+    for key, kind in ("context_length", Count), ("rope_theta", Positive):
+        if key in changes:
+            changes[key] = checked(kind, changes[key], f"model.{key}")
+    context = changes.get("context_length", saved.get("context_length"))
+    if isinstance(seq_len, int) and seq_len > (context or seq_len):
+        if "context_length" in changes:
+            raise Refusal(f"model.context_length must be at least data.seq_len={seq_len}, not {context}.")
         log.info(f"The model's context grows from {context:,} to data.seq_len={seq_len}.")
         changes["context_length"] = seq_len
-    _check_changes(changes, saved, seq_len)
+    _check_rotary(changes, saved)
+    return changes
 
+
+def _with_positions(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     model = saved | {key: value for key, value in changes.items() if key in saved}
     if "config" in saved and changes:
         set_positions(config := json.loads(saved["config"]), changes)
         model["config"] = json.dumps(config).replace("$", "\\u0024")
-    elif "rope_theta" not in saved and model.get("context_length") != context:
+    elif "rope_theta" not in saved and model.get("context_length") != saved.get("context_length"):
         # With a table of positions of another size, the original's files no longer describe the model.
         model["pretrained"] = None
-    return model | {"dropout": 0.0} | {key: before[key] for key in TRAINING_KEYS if key in before}
+    return model
 
 
-def _check_changes(changes: dict[str, Any], saved: dict[str, Any], seq_len: Any) -> None:
-    length, theta, scaling = (changes.get(key) for key in POSITION_KEYS)
-    least = seq_len if isinstance(seq_len, int) else 1
-    if "context_length" in changes and (type(length) is not int or length < least):
-        raise Refusal(f"model.context_length must be a whole number of at least data.seq_len, not {length}.")
-    if "rope_theta" in changes and not (isinstance(theta, int | float) and theta > 0):
-        raise Refusal(f"model.rope_theta must be a number above 0, not {theta}.")
+def _check_rotary(changes: dict[str, Any], saved: dict[str, Any]) -> None:
+    scaling = changes.get("rope_scaling")
     if scaling is not None and not (isinstance(scaling, dict) and "rope_type" in scaling):
         raise Refusal("model.rope_scaling is written as in transformers, like {rope_type:linear,factor:4.0}.")
     is_rotary = has_rotary_settings(json.loads(saved["config"]) if "config" in saved else saved)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from shardtrain.config.alternatives import choose_alternatives
+from shardtrain.config.draft import Draft
 from shardtrain.config.parse import parse
 from shardtrain.config.schema import Config
 
@@ -23,5 +23,5 @@ def inherit(config: Config, inherited: Mapping[str, Any], typed: Collection[str]
             changed.append(f"{key}={value}")
     if changed:
         log.info(f"This run began under other defaults, and keeps {', '.join(changed)}.")
-    choose_alternatives(values, typed)
+    Draft(values, dict.fromkeys(typed, ""), folder).choose_alternatives()
     return parse(values | {"inherited": list(inherited)}, folder, check_data=False)

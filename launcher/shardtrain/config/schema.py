@@ -2,42 +2,50 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from shardtrain.core.errors import Refusal, check_at_most
+from annotated_types import Interval
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import AUTO as AUTO
+from shardtrain.core.settings import Auto, BelowOne, Count, Positive, Share, Whole
 from shardtrain.core.targets import UserTarget
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.settings import ObjectiveSettings
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
-from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
+from shardtrain.precision.options import ClipLimit, NormType, Offload, Precision
 from shardtrain.precision.scaler import ScalerSettings
 from shardtrain.report.loggers import check_loggers
 
-AUTO = "auto"
-
-
-def _at_least(least: int, section: str, **values: int | str | None) -> None:
-    for key, value in values.items():
-        if isinstance(value, str) and value != AUTO:
-            raise Refusal(f"{section}.{key} must be a whole number or auto, not {value}.")
-        if isinstance(value, int) and value < least:
-            raise Refusal(f"{section}.{key} must be {least} or more, not {value}.")
+# Upper limits lie far beyond any real run, where a size would take hours to check or overflow inside torch.
+_Ranks = Annotated[int, Interval(ge=1, le=2**20)]
 
 
 @dataclass
 class Parallel:
-    dp: int | str = AUTO
-    tp: int = 1
-    pp: int = 1
-    zero: int = 1
-    replicas: int = 1
+    dp: _Ranks | Auto = AUTO
+    """Data-parallel ranks. `auto` uses the ranks that were started, or the GPUs that the batch divides by."""
+    tp: _Ranks = 1
+    """Tensor-parallel ranks."""
+    pp: _Ranks = 1
+    """Pipeline-parallel ranks."""
+    zero: Literal[0, 1, 2, 3] = 1
+    """The ZeRO stage."""
+    replicas: _Ranks = 1
+    """Hybrid sharding: ZeRO shards within each of this many groups of ranks."""
     sequence: bool = False
-    schedule: str = "1f1b"
-    virtual_stages: int | str = AUTO
-    bucket_size: int | str = AUTO
-    cp: int = 1
-    ep: int = 1
+    """Sequence parallelism on the tensor axis."""
+    schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    """The pipeline's schedule."""
+    virtual_stages: Count | Auto = AUTO
+    """Stages on each pipeline rank. `auto` is 2 for `interleaved`, and otherwise 1."""
+    bucket_size: Count | Auto = AUTO
+    """The most elements that are reduced or gathered at once. `auto` follows the model's blocks."""
+    cp: _Ranks = 1
+    """Context-parallel ranks, which split each sample's positions."""
+    ep: _Ranks = 1
+    """How many of the dp × cp ranks share out a mixture's experts."""
 
     @property
     def ranks_per_sample(self) -> int:
@@ -52,105 +60,119 @@ class Parallel:
     def bucket_limit(self) -> int | None:
         return self.bucket_size if isinstance(self.bucket_size, int) else None
 
-    def check(self) -> None:
-        sizes = {key: getattr(self, key) for key in ("dp", "cp", "ep", "tp", "pp", "replicas")}
-        _at_least(1, "parallel", **sizes)
-        _at_least(1, "parallel", virtual_stages=self.virtual_stages, bucket_size=self.bucket_size)
-        check_at_most(2**20, "parallel", **sizes)
-        check_choice("parallel.zero", str(self.zero), tuple("0123"))
-        check_choice("parallel.schedule", self.schedule, ("1f1b", "interleaved", "zero_bubble"))
-
 
 @dataclass
 class TrainerSettings:
-    steps: int | None = 100
-    epochs: float | None = None
-    tokens: int | None = None
-    batch_size: int = 12
-    micro_batch_size: int | str = AUTO
-    precision: str = "fp32"
-    offload: str = "none"
+    steps: Count | None = 100
+    """The number of updates. An attempt that is skipped, as after an overflow, does not count."""
+    epochs: Positive | None = None
+    """Passes over the training data, in place of `steps`. It need not be whole."""
+    tokens: Count | None = None
+    """Tokens to train on, in place of `steps`. Prompts and padding do not count."""
+    batch_size: Annotated[int, Interval(ge=1, le=10**8)] = 12
+    """Samples in a step, over all ranks."""
+    micro_batch_size: Count | Auto = AUTO
+    """Samples in one forward pass. `auto` is the largest divisor of the batch that suits the device."""
+    precision: Literal[Precision, Auto] = "fp32"
+    """Of forward and backward. `auto` is bf16 on GPUs that have it, and otherwise fp32."""
+    offload: Offload = "none"
+    """Where the optimizer's state goes, if it leaves the device."""
     offload_params: bool = False
+    """Keeps ZeRO-3's weight shards on the host too."""
     offload_dir: str | None = None
-    device: str = AUTO
-    kernels: str = AUTO
+    """Where `offload=disk` keeps its files. Unset: the run's folder."""
+    device: Literal[Auto, "cpu", "cuda"] = AUTO
+    """`auto` uses GPUs if any are visible."""
+    kernels: Literal[Auto, "fused", "torch"] = AUTO
+    """`auto` uses the fused kernels if they can run, and `fused` refuses the run if they cannot."""
     recompute: bool = False
+    """Activation checkpointing: computes each layer's activations again in the backward pass."""
     compile: bool = False
+    """Applies `torch.compile` to each layer."""
     deterministic: bool = False
-    attention_dropout: str = "exact"
+    """Uses only kernels that repeat their results, which a bit-identical resume needs on a GPU."""
+    attention_dropout: Literal["exact", "fused"] = "exact"
+    """`fused` keeps a GPU's fused attention under dropout, with masks that depend on the layout."""
     profile: bool = False
-    eval_every: int = 500
-    eval_samples: int | None = 256
-    patience: int | None = None
-    max_skipped: int = 10
-    timeout: float = 1800.0
-    max_restarts: int = 0
+    """Prints where the third step's time went, and writes a trace for each rank."""
+    eval_every: Whole = 500
+    """Steps between validations. The last step is always validated, and with 0 it is the only one."""
+    eval_samples: Count | None = 256
+    """How many held-out samples a validation uses, evenly spaced. Unset: all."""
+    patience: Count | None = None
+    """Ends the run after this many validations in a row with no new best."""
+    max_skipped: Count = 10
+    """Ends the run after this many bad batches in a row."""
+    max_dropped: Share = 0.2
+    """A run that drops a larger share of its batches ends as failed."""
+    timeout: Positive = 1800.0
+    """Seconds that a rank may go without progress."""
+    max_restarts: Whole = 0
+    """How many times the run is restarted after a rank is killed."""
 
     def check(self) -> None:
-        _at_least(1, "trainer", steps=self.steps, batch_size=self.batch_size, max_skipped=self.max_skipped)
-        _at_least(1, "trainer", micro_batch_size=self.micro_batch_size, eval_samples=self.eval_samples)
-        _at_least(1, "trainer", tokens=self.tokens, patience=self.patience)
-        if self.epochs is not None and not 0 < self.epochs < math.inf:
-            raise Refusal(f"trainer.epochs must be a number above 0, not {self.epochs}.")
         if self.steps is self.epochs is self.tokens is None:
             raise Refusal("The run has no length. Give trainer.steps, trainer.epochs or trainer.tokens.")
-        _at_least(0, "trainer", eval_every=self.eval_every, max_restarts=self.max_restarts)
-        check_at_most(10**8, "trainer", batch_size=self.batch_size)
-        check_choice("trainer.precision", self.precision, (*PRECISIONS, AUTO))
-        check_choice("trainer.offload", self.offload, OFFLOADS)
-        check_choice("trainer.device", self.device, (AUTO, "cpu", "cuda"))
-        check_choice("trainer.attention_dropout", self.attention_dropout, ("exact", "fused"))
-        check_choice("trainer.kernels", self.kernels, (AUTO, "fused", "torch"))
-        if not 0 < self.timeout < math.inf:
-            raise Refusal(f"trainer.timeout must be a number of seconds above 0, not {self.timeout}.")
 
 
 @dataclass
 class Clip:
-    max_norm: float | None = 1.0
-    norm_type: float = 2.0
-    value: float | None = None
-
-    def check(self) -> None:
-        check_limit("clip.max_norm", self.max_norm)
-        check_limit("clip.value", self.value)
-        parse_norm_type("clip.norm_type", self.norm_type)
+    max_norm: ClipLimit = 1.0
+    """The limit on the gradients' global norm. Unset: none."""
+    norm_type: NormType = 2.0
+    """The p of that norm, which may be `inf`. It is also the norm that is reported."""
+    value: ClipLimit = None
+    """The limit on each element of a gradient. Unset: none."""
 
 
 @dataclass
 class Lookahead:
-    k: int = 0
-    alpha: float = 0.5
-
-    def check(self) -> None:
-        _at_least(0, "lookahead", k=self.k)
-        if not 0 <= self.alpha <= 1:
-            raise Refusal(f"lookahead.alpha must be from 0 to 1, not {self.alpha}.")
+    k: Whole = 0
+    """Updates between two moves of the slow weights. 0 turns Lookahead off."""
+    alpha: Share = 0.5
+    """How far the slow weights move towards the fast ones."""
 
 
 @dataclass
 class Checkpoints:
-    every: int = 1000
-    keep: int | None = 3
-    keep_best: bool = False
+    every: Whole = 1000
+    """Steps between saves. The last step is saved too. 0 saves nothing."""
+    every_minutes: Positive | None = 30.0
+    """Also saves when this long has passed since the last save."""
+    keep: Count | None = 3
+    """How many of the newest checkpoints stay. Unset: all."""
+    keep_best: bool | None = None
+    """Keeps the best validation's as `checkpoints/best`. Unset: on wherever the run validates and saves."""
+    best_metric: str = "val_loss"
+    """The `val_*` metric that `best` and `trainer.patience` follow."""
+    best_mode: Literal[Auto, "min", "max"] = AUTO
+    """Whether the lowest or the highest value of that metric is the best. `auto` goes by its name."""
     resume: str | None = None
+    """Another run's or step's folder to go on from, or `auto` for this run's own."""
     init_from: str | None = None
+    """A run's or step's folder whose weights start a new run."""
     init_optimizer: bool = False
+    """Takes the optimizer's state from `init_from` too."""
 
     def check(self) -> None:
         if self.init_optimizer and self.init_from is None:
             raise Refusal("checkpoint.init_optimizer needs checkpoint.init_from. Add that, or remove it.")
-        _at_least(0, "checkpoint", every=self.every)
-        _at_least(1, "checkpoint", keep=self.keep)
+        if not self.best_metric.startswith("val_"):
+            raise Refusal(f"checkpoint.best_metric is one of validation's, like val_{self.best_metric}.")
 
 
 @dataclass
 class LoRA:
-    rank: int = 0
-    alpha: float | None = None
-    dropout: float = 0.0
+    rank: Annotated[int, Interval(ge=0, le=2**16)] = 0
+    """Above 0, the model is frozen and adapters of this rank are trained."""
+    alpha: Positive | None = None
+    """An adapter's output is scaled by `alpha / rank`. Unset: twice the rank."""
+    dropout: BelowOne = 0.0
+    """The dropout probability on the adapters' inputs."""
     targets: list[str] | str | None = None
+    """The layers to adapt, such as `[q_proj,v_proj]`. Unset: all but the embeddings and the head."""
     init_from: str | None = None
+    """A folder in peft's format to start from. It sets the other keys."""
 
     @property
     def effective_alpha(self) -> float:
@@ -171,12 +193,6 @@ class LoRA:
         return {"lora.rank": self.rank, "lora.alpha": self.effective_alpha}
 
     def check(self) -> None:
-        _at_least(0, "lora", rank=self.rank)
-        check_at_most(2**16, "lora", rank=self.rank)
-        if self.alpha is not None and not 0 < self.alpha < math.inf:
-            raise Refusal(f"lora.alpha must be a number above 0, not {self.alpha}.")
-        if not 0 <= self.dropout < 1:
-            raise Refusal(f"lora.dropout must be at least 0 and below 1, not {self.dropout}.")
         if self.targets == []:
             raise Refusal("lora.targets is empty. Name layers, like [q_proj,v_proj], or leave it out.")
         if not self.rank and (given := [key for key, value in asdict(self).items() if value]):
@@ -190,6 +206,7 @@ class Settings:
     """All that is not chosen by a config group."""
 
     seed: int = 0
+    """Decides the first weights, the order of the data and dropout, in the same way on every layout."""
     parallel: Parallel = field(default_factory=Parallel)
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     clip: Clip = field(default_factory=Clip)
@@ -198,27 +215,29 @@ class Settings:
     lora: LoRA = field(default_factory=LoRA)
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
     param_groups: list[GroupRule] = field(default_factory=list)
+    """Rules for parameters by name. Where several set one thing, the last wins."""
     loggers: list[str] = field(default_factory=list)
+    """Any of `tensorboard` and `wandb`."""
+    callbacks: list[Any] = field(default_factory=list)
+    """Each is the `_target_` of a `shardtrain.Callback`, with its arguments."""
 
     def check(self) -> None:
-        for part in self.parallel, self.trainer, self.clip, self.scaler, self.lookahead, self.checkpoint:
-            part.check()
-        self.lora.check()
         if self.lora.rank and self.checkpoint.init_from is not None:
             raise Refusal(
                 "LoRA reads its base model again at every resume and export, and a run's steps get deleted. "
                 "In place of checkpoint.init_from, export that run and name the export as model.pretrained."
             )
-        for rule in self.param_groups:
-            rule.check()
         check_loggers(self.loggers)
 
 
 @dataclass
 class UserData(UserTarget):
-    val_fraction: float = 0.1
+    val_fraction: BelowOne = 0.1
+    """The share that is held out for validation."""
     shuffle: bool = True
-    workers: int | None = None
+    """Draws the samples in a new order each epoch."""
+    workers: Annotated[int, Interval(ge=0, le=256)] | None = None
+    """Processes that load ahead, for each rank."""
     val_dataset: Any = None
     """The arguments that differ for validation, or another `_target_` with its own."""
     sample_length: ClassVar[None] = None
@@ -226,12 +245,6 @@ class UserData(UserTarget):
 
     def validates(self) -> bool:
         return self.val_fraction > 0 or self.val_dataset is not None
-
-    def check(self) -> None:
-        _at_least(0, "data", workers=self.workers)
-        check_at_most(256, "data", workers=self.workers)
-        if not 0 <= self.val_fraction < 1:
-            raise Refusal(f"data.val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
 
 
 @dataclass(kw_only=True)
@@ -246,11 +259,7 @@ class Config(Settings):
 
     @property
     def has_user_code(self) -> bool:
-        return any(isinstance(section, UserTarget) for section in vars(self).values())
-
-    @property
-    def continues_first_release(self) -> bool:
-        return not getattr(self.optimizer, "orthogonalize_experts", True)
+        return bool(self.callbacks) or any(isinstance(part, UserTarget) for part in vars(self).values())
 
     @property
     def keys_dropout(self) -> bool:
@@ -269,6 +278,8 @@ class Config(Settings):
 
 
 def _section_dict(section: Any) -> Any:
+    if isinstance(section, list):
+        return list(map(_section_dict, section))
     if not isinstance(section, dict) or "arguments" not in section:
         return section
     return {key: value for key, value in section.items() if key != "arguments"} | section["arguments"]

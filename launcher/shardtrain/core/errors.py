@@ -17,27 +17,12 @@ class Refusal(ShardtrainError, ValueError):
     exit_status = 2
 
 
-class InvalidChoice(Refusal):
-    """A refusal of an unknown value. It carries the valid choices, which shell completion reads."""
-
-    def __init__(self, message: str, choices: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.choices = list(choices)
-
-
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them if none is near."""
     choices = sorted(choices)
     close = difflib.get_close_matches(word.lower(), choices)
     close.sort(key=lambda choice: not choice.startswith(word.lower()))
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
-
-
-def check_at_most(most: int, section: str, **values: int | str | None) -> None:
-    """Refuses sizes far beyond any real run, which would take hours to check or overflow inside torch."""
-    for key, value in values.items():
-        if isinstance(value, int) and value > most:
-            raise Refusal(f"{section}.{key} can be {most:,} at most, not {value:,}.")
 
 
 def nearest(value: int, works: Callable[[int], bool]) -> int:

@@ -14,9 +14,7 @@ HEADS = {CAUSAL_LM: "causal_lm", MASKED_LM: "masked_lm", CLASSIFICATION: "classi
 @dataclass
 class ObjectiveSettings:
     _target_: str
-
-    def check(self) -> None:
-        pass
+    """The class. Name one of your own to replace it."""
 
 
 OBJECTIVES = dict.fromkeys([*HEADS, MODEL_LOSS], ObjectiveSettings)

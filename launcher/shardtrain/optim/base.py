@@ -8,7 +8,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
-from shardtrain.optim.settings import CheckedSettings
+from shardtrain.optim.settings import OptionSettings
 
 Group = dict[str, Any]
 State = dict[str, torch.Tensor]
@@ -45,7 +45,7 @@ class Slot(NamedTuple):
 class ShardOptimizer(Optimizer):
     """A subclass declares its state by layout and updates many parameters at a time."""
 
-    settings: ClassVar[type[CheckedSettings]]
+    settings: ClassVar[type[OptionSettings]]
 
     def __init__(self, params: ParamsT, lr: float | None = None, **options: Any) -> None:
         super().__init__(params, self.settings.resolve(options if lr is None else {"lr": lr, **options}))

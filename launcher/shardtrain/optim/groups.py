@@ -4,16 +4,16 @@ import difflib
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.plan import Plan
+from shardtrain.core.settings import checked
 from shardtrain.optim.base import Group
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.settings import GroupRule
@@ -47,7 +47,10 @@ def parameter_groups(
                 option["orthogonalize"] = len(layout.shape) == 2 and param not in outer
 
     frozen = {}
-    for rule in map(_as_rule, rules):
+    for number, given in enumerate(rules):
+        rule = checked(
+            GroupRule, vars(given) if isinstance(given, GroupRule) else given, f"param_groups[{number}]"
+        )
         if rule.weight_decay and not _takes_weight_decay(optimizer):
             raise Refusal(
                 f"The parameter group {rule.match!r} sets weight_decay, which {optimizer.__name__} "
@@ -73,19 +76,6 @@ def parameter_groups(
             "Narrow the patterns of frozen parameter groups, or add a later one with frozen: false."
         )
     return [{"params": params, **dict(option)} for option, params in members.items()]
-
-
-def _as_rule(rule: GroupRule | Mapping[str, Any]) -> GroupRule:
-    if not isinstance(rule, GroupRule):
-        keys = [entry.name for entry in fields(GroupRule)]
-        for key in rule:
-            if key not in keys:
-                raise Refusal(f"A parameter group has no setting {key}. {suggest(key, keys)}")
-        if not isinstance(rule.get("match"), str):
-            raise Refusal(f"The parameter group {dict(rule)} needs a name pattern, such as match: '*.bias'.")
-        rule = GroupRule(**rule)
-    rule.check()
-    return rule
 
 
 def _matching(pattern: str, named: Mapping[str, nn.Parameter]) -> list[nn.Parameter]:

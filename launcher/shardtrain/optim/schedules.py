@@ -5,10 +5,10 @@ from fractions import Fraction
 from typing import Any, ClassVar
 
 from shardtrain.optim.settings import (
-    CheckedSettings,
     ConstantSettings,
     CosineSettings,
     LinearSettings,
+    OptionSettings,
     WSDSettings,
 )
 
@@ -16,7 +16,7 @@ from shardtrain.optim.settings import (
 class Schedule:
     """Rises linearly through the warm-up. A decay reaches `min_ratio` at `total_steps`, and stays there."""
 
-    settings: ClassVar[type[CheckedSettings]]
+    settings: ClassVar[type[OptionSettings]]
 
     def __init__(self, total_steps: int, **options: Any) -> None:
         self.total_steps = total_steps

@@ -5,200 +5,180 @@ Defaults stand once, in conf/optimizer and conf/lr_schedule.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Annotated, Any, ClassVar, TypeVar, get_type_hints
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 
-from omegaconf import OmegaConf
+import yaml
+from annotated_types import Interval, Len
 
-from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.errors import Refusal
 from shardtrain.core.paths import shipped
-
-Limit = tuple[str, Callable[[Any], bool]]
-POSITIVE: Limit = ("a finite number above 0", lambda value: 0 < value < math.inf)
-NOT_NEGATIVE: Limit = ("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
-BELOW_ONE: Limit = ("at least 0 and below 1", lambda value: 0 <= value < 1)
-SHARE: Limit = ("from 0 to 1", lambda value: 0 <= value <= 1)
-NOT_POSITIVE: Limit = ("a finite number, 0 or less", lambda value: -math.inf < value <= 0)
-ITERATIONS: Limit = ("from 1 to 99", lambda value: 1 <= value <= 99)
-LR_ADJUSTMENT: Limit = ("match_rms_adamw or original", lambda value: value in ("match_rms_adamw", "original"))
-
-
-def _several(count: int, limit: Limit) -> Limit:
-    wording, holds = limit
-    return (
-        f"a list of {count} values, each {wording}",
-        lambda values: len(values) == count and all(map(holds, values)),
-    )
-
-
-def _optional(limit: Limit) -> Limit:
-    wording, holds = limit
-    return wording, lambda value: value is None or holds(value)
-
-
-def _require(key: str, value: Any, limit: Limit) -> None:
-    wording, holds = limit
-    try:
-        allowed = holds(value)
-    except TypeError:
-        allowed = False
-    if not allowed:
-        raise Refusal(f"{key} must be {wording}, not {value!r}.")
+from shardtrain.core.settings import BelowOne, NotNegative, Positive, Share, Whole, checked
 
 
 @dataclass
-class CheckedSettings:
-    """A subclass gives a key its limit as `Annotated[type, limit]`."""
+class OptionSettings:
+    """Of one option of a config group."""
 
     section: ClassVar[str]
-    limits: ClassVar[dict[str, Limit]]
     _target_: str
+    """The class. Name one of your own to replace it."""
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """A constructor's arguments, checked, as plain values, with the defaults filled in."""
-        known = [entry.name for entry in fields(cls) if entry.name != "_target_"]
-        for key in given:
-            if key not in known:
-                name = cls.__name__.removesuffix("Settings")
-                raise Refusal(f"{cls.section}.{key} is not a setting of {name}. {suggest(key, known)}")
-        plain: dict[str, Any] = {key: list(v) if OmegaConf.is_list(v) else v for key, v in given.items()}
-        settings = cls(**plain)
-        settings.check()
-        return {key: value for key, value in asdict(settings).items() if key in known}
-
-    def check(self) -> None:
-        """Raises a Refusal that names the first bad key."""
-        for key, limit in self.limits.items():
-            _require(f"{self.section}.{key}", getattr(self, key), limit)
+        values = asdict(checked(cls, given, cls.section))
+        del values["_target_"]
+        return values
 
 
-SettingsT = TypeVar("SettingsT", bound=type[CheckedSettings])
-OPTIMIZERS: dict[str, type[CheckedSettings]] = {}
-SCHEDULES: dict[str, type[CheckedSettings]] = {}
+SettingsT = TypeVar("SettingsT", bound=type[OptionSettings])
+OPTIMIZERS: dict[str, type["OptimizerSettings"]] = {}
+SCHEDULES: dict[str, type["ScheduleSettings"]] = {}
 
 
-def _defaults_from(name: str) -> Callable[[SettingsT], SettingsT]:
+def _defaults_from(name: str, options: dict[str, Any]) -> Callable[[SettingsT], SettingsT]:
     """Gives a class the values of a shipped config file as its defaults, and lists it by `_target_`."""
 
     def decorate(cls: SettingsT) -> SettingsT:
-        defaults: Any = OmegaConf.to_container(OmegaConf.load(shipped("conf") / cls.section / f"{name}.yaml"))
-        types, annotated = get_type_hints(cls), get_type_hints(cls, include_extras=True)
-        cls.limits = {key: limit for key in defaults for limit in getattr(annotated[key], "__metadata__", ())}
+        defaults = yaml.safe_load((shipped("conf") / cls.section / f"{name}.yaml").read_bytes())
+        types = get_type_hints(cls, include_extras=True)
         cls.__annotations__ = {key: types[key] for key in defaults}
         for key, value in defaults.items():
             setattr(cls, key, field(default_factory=value.copy) if isinstance(value, list) else value)
-        (OPTIMIZERS if cls.section == "optimizer" else SCHEDULES)[defaults["_target_"]] = cls
+        options[defaults["_target_"]] = cls
         return cls
 
     return decorate
 
 
 @dataclass
-class OptimizerSettings(CheckedSettings):
+class OptimizerSettings(OptionSettings):
     section = "optimizer"
-    lr: Annotated[float, NOT_NEGATIVE]
-    weight_decay: Annotated[float, NOT_NEGATIVE]
+    lr: NotNegative
+    """The peak learning rate."""
+    weight_decay: NotNegative
+    """For all but biases, norms and `A_log`."""
 
 
 @dataclass
 class _AdamSettings(OptimizerSettings):
-    betas: Annotated[list[float], _several(2, BELOW_ONE)]
-    eps: Annotated[float, POSITIVE]
+    betas: Annotated[list[BelowOne], Len(2, 2)]
+    """How much the averages of the gradient and of its square keep at each update."""
+    eps: Positive
+    """Added to the denominator."""
 
 
 @dataclass
 class _FactoredSettings(OptimizerSettings):
-    eps: Annotated[list[float], _several(2, POSITIVE)]
-    d: Annotated[float, POSITIVE]
+    d: Positive
+    """The largest RMS of an update."""
 
 
 @dataclass
-@_defaults_from("adamw")
+@_defaults_from("adamw", OPTIMIZERS)
 class AdamWSettings(_AdamSettings):
     bias_correction: bool
+    """False trains as BERT and DeBERTa do."""
 
 
 @dataclass
-@_defaults_from("radam")
+@_defaults_from("radam", OPTIMIZERS)
 class RAdamSettings(_AdamSettings):
     decoupled_weight_decay: bool
+    """False adds the decay to the gradient."""
 
 
 @dataclass
-@_defaults_from("lamb")
+@_defaults_from("lamb", OPTIMIZERS)
 class LAMBSettings(_AdamSettings):
     pass
 
 
 @dataclass
-@_defaults_from("sgd")
+@_defaults_from("sgd", OPTIMIZERS)
 class SGDSettings(OptimizerSettings):
-    momentum: Annotated[float, BELOW_ONE]
+    momentum: BelowOne
+    """How much of the last update the next one keeps."""
     nesterov: bool
+    """Uses Nesterov's momentum."""
 
     def check(self) -> None:
-        super().check()
         if self.nesterov and not self.momentum:
             raise Refusal("optimizer.nesterov=true needs momentum. Add optimizer.momentum=0.9.")
 
 
 @dataclass
-@_defaults_from("adafactor")
+@_defaults_from("adafactor", OPTIMIZERS)
 class AdafactorSettings(_FactoredSettings):
-    beta2_decay: Annotated[float, NOT_POSITIVE]
+    beta2_decay: Annotated[float, Interval(gt=-math.inf, le=0)]
+    """The newest squared gradient weighs the update's number to this power."""
+    eps: Annotated[list[Positive], Len(2, 2)]
+    """Floors for the gradient's RMS and for the parameter's."""
 
 
 @dataclass
-@_defaults_from("came")
+@_defaults_from("came", OPTIMIZERS)
 class CAMESettings(_FactoredSettings):
-    betas: Annotated[list[float], _several(3, BELOW_ONE)]
+    betas: Annotated[list[BelowOne], Len(3, 3)]
+    """How much the averages of the update, the squared gradient and the instability keep."""
+    eps: Annotated[list[Positive], Len(2, 2)]
+    """Added to the squared gradient and to the instability."""
 
 
 @dataclass
-@_defaults_from("muon")
+@_defaults_from("muon", OPTIMIZERS)
 class MuonSettings(_AdamSettings):
-    momentum: Annotated[float, BELOW_ONE]
+    momentum: BelowOne
+    """For the hidden matrices. The other parameters take AdamW, with `betas` and `eps`."""
     nesterov: bool
-    ns_steps: Annotated[int, ITERATIONS]
-    adjust_lr_fn: Annotated[str, LR_ADJUSTMENT]
+    """Uses Nesterov's momentum."""
+    ns_steps: Annotated[int, Interval(ge=1, le=99)]
+    """Newton-Schulz iterations in each update."""
+    adjust_lr_fn: Literal["match_rms_adamw", "original"]
+    """How a matrix's shape scales its rate. The first lets one rate suit both kinds of parameter."""
     orthogonalize_experts: bool
+    """False leaves a mixture's experts to AdamW."""
 
 
 @dataclass
-class ScheduleSettings(CheckedSettings):
+class ScheduleSettings(OptionSettings):
     section = "lr_schedule"
-    warmup_steps: Annotated[int | None, _optional(NOT_NEGATIVE)]
-    warmup_ratio: Annotated[float | None, _optional(SHARE)]
+    warmup_steps: Whole | None
+    """Steps over which the rate rises to its peak."""
+    warmup_ratio: Share | None
+    """A share of the run, in place of `warmup_steps`."""
 
 
 @dataclass
 class _DecaySettings(ScheduleSettings):
-    min_ratio: Annotated[float, SHARE]
+    min_ratio: Share
+    """The share of `optimizer.lr` that is left at the last step."""
 
 
 @dataclass
-@_defaults_from("constant")
+@_defaults_from("constant", SCHEDULES)
 class ConstantSettings(ScheduleSettings):
     pass
 
 
 @dataclass
-@_defaults_from("linear")
+@_defaults_from("linear", SCHEDULES)
 class LinearSettings(_DecaySettings):
     pass
 
 
 @dataclass
-@_defaults_from("cosine")
+@_defaults_from("cosine", SCHEDULES)
 class CosineSettings(_DecaySettings):
     pass
 
 
 @dataclass
-@_defaults_from("wsd")
+@_defaults_from("wsd", SCHEDULES)
 class WSDSettings(_DecaySettings):
-    decay_fraction: Annotated[float, SHARE]
+    decay_fraction: Share
+    """The share of the run, at its end, over which the rate falls."""
 
 
 @dataclass
@@ -206,16 +186,15 @@ class GroupRule:
     """What changes for the parameters whose names fit `match`. None leaves a setting as it is."""
 
     match: str
-    lr_scale: float | None = None
-    weight_decay: float | None = None
+    """A pattern for whole names, such as `*.bias`."""
+    lr_scale: NotNegative | None = None
+    """A factor on the learning rate."""
+    weight_decay: NotNegative | None = None
+    """In place of `optimizer.weight_decay`."""
     frozen: bool | None = None
+    """Whether they are left untrained."""
 
     def check(self) -> None:
-        for key in ("lr_scale", "weight_decay"):
-            if (value := getattr(self, key)) is not None:
-                _require(f"{key} of the parameter group {self.match!r}", value, NOT_NEGATIVE)
-        if not isinstance(self.frozen, bool | None):
-            raise Refusal(f"frozen of the parameter group {self.match!r} must be true or false.")
         if self.lr_scale is None and self.weight_decay is None and self.frozen is None:
             raise Refusal(
                 f"The parameter group {self.match!r} changes nothing. "

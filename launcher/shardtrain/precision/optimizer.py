@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardtrain import ops
 from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import checked
 from shardtrain.core.shard import Shard
 from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.zero.gradients import Measure
@@ -23,7 +24,7 @@ from shardtrain.parallel.zero.packing import DEFAULT_BUCKET_SIZE
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.precision import backward_scale, clipping
 from shardtrain.precision.master_state import MasterState
-from shardtrain.precision.options import OFFLOADS, PRECISIONS, check_choice, check_limit, parse_norm_type
+from shardtrain.precision.options import PRECISIONS, ClipLimit, NormType, Offload, Precision
 from shardtrain.precision.outcome import Outcome, Totals, Verdict, first_nonfinite
 from shardtrain.precision.scaler import LossScaler
 from shardtrain.precision.updater import Updater
@@ -59,9 +60,9 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         lookahead_alpha: float = 0.5,
     ) -> None:
         # No super().__init__(): groups, defaults and state are the inner optimizer's.
-        check_choice("offload", offload, OFFLOADS)
-        check_limit("max_norm", max_norm)
-        check_limit("clip_value", clip_value)
+        checked(Offload, offload, "offload")
+        checked(ClipLimit, max_norm, "max_norm")
+        checked(ClipLimit, clip_value, "clip_value")
         if zero not in range(4) or (offload_params and (zero < 3 or offload == "none")):
             raise Refusal(
                 f"zero must be from 0 to 3, and offload_params needs zero=3 and offload. It is {zero}."
@@ -82,7 +83,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.scaler = scaler or (LossScaler() if dtype == torch.float16 else None)
         self.last_step: Outcome | None = None
         self._max_norm, self._clip_value = max_norm, clip_value
-        self._norm_type = parse_norm_type("norm_type", norm_type)
+        self._norm_type = checked(NormType, norm_type, "norm_type")
         self._updater = Updater(optimizer, lookahead_k, lookahead_alpha)
         self._divisor = local_parameters.mesh.data.size if local_parameters.losses_are_means else 1
         self.masters = MasterState(local_parameters, policy, self._updater, self.scaler)
@@ -159,14 +160,14 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     def get_grad_norm(self, norm_type: float | str = 2.0) -> float | None:
         """The norm of the unscaled gradients of all ranks, as clipped so far. None if there are none."""
-        totals = self._totals(parse_norm_type("norm_type", norm_type))
+        totals = self._totals(checked(NormType, norm_type, "norm_type"))
         return totals.norm * float(self._scaling.clip) if totals.any_gradients else None
 
     def clip_grad_by_norm(
         self, max_norm: float, norm_type: float | str = 2.0, error_if_nonfinite: bool = False
     ) -> float:
         """Returns the norm before clipping. The factor is applied within the update."""
-        totals = self._totals(parse_norm_type("norm_type", norm_type))
+        totals = self._totals(checked(NormType, norm_type, "norm_type"))
         if error_if_nonfinite and totals.nonfinite:
             raise RuntimeError(
                 f"The total norm of order {norm_type} is non-finite, so the gradients cannot be clipped. "
@@ -178,7 +179,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     def clip_grad_by_value(self, clip_value: float) -> None:
         """Clamps the unscaled gradients, within the update. An overflow is still noticed."""
-        check_limit("clip_value", clip_value)
+        checked(ClipLimit, clip_value, "clip_value")
         if factor := float(self._scaling.clip):
             limit = clip_value / factor
             self._scaling = replace(self._scaling, clamp=min(limit, self._scaling.clamp or limit))
@@ -334,7 +335,7 @@ def _working_dtype(precision: str | None, parameters: Sequence[nn.Parameter]) ->
     dtypes = {name: getattr(torch, dtype) for name, dtype in PRECISIONS.items()}
     found = {parameter.dtype for parameter in parameters}
     if precision is not None:
-        check_choice("precision", precision, PRECISIONS)
+        checked(Precision, precision, "precision")
         found = {dtypes[precision]}
     if len(found) > 1 or not found <= set(dtypes.values()):
         raise Refusal(

@@ -1,30 +1,31 @@
 """Dynamic loss scaling."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import Count, Positive, Whole, checked
 
 
 @dataclass
 class ScalerSettings:
-    init_scale: float = 2.0**16
-    growth_interval: int = 1000
-    hysteresis: int = 0
-    min_scale: float = 1.0
-    max_scale: float = 2.0**24
+    init_scale: Positive = 2.0**16
+    """The first loss scale in fp16."""
+    growth_interval: Count = 1000
+    """The scale doubles after this many updates in a row with no overflow."""
+    hysteresis: Whole = 0
+    """This many overflows in a row are tolerated before the scale starts to halve."""
+    min_scale: Positive = 1.0
+    """The lowest scale."""
+    max_scale: Positive = 2.0**24
+    """The highest scale."""
 
     def check(self) -> None:
-        if not 0 < self.min_scale <= self.init_scale <= self.max_scale < math.inf:
+        if not self.min_scale <= self.init_scale <= self.max_scale:
             raise Refusal(
-                "The loss scale needs 0 < scaler.min_scale <= scaler.init_scale <= scaler.max_scale, all "
-                f"finite, but they are {self.min_scale:g}, {self.init_scale:g} and {self.max_scale:g}."
+                "The loss scale needs scaler.min_scale <= scaler.init_scale <= scaler.max_scale, "
+                f"but they are {self.min_scale:g}, {self.init_scale:g} and {self.max_scale:g}."
             )
-        if self.growth_interval < 1:
-            raise Refusal(f"scaler.growth_interval must be 1 or more, not {self.growth_interval}.")
-        if self.hysteresis < 0:
-            raise Refusal(f"scaler.hysteresis must be 0 or more, not {self.hysteresis}.")
 
 
 @dataclass
@@ -34,7 +35,7 @@ class LossScaler(ScalerSettings):
     """
 
     def __post_init__(self) -> None:
-        self.check()
+        checked(ScalerSettings, asdict(self), "scaler")
         self.scale = float(self.init_scale)
         self._clean_updates = 0
         self._overflows = 0

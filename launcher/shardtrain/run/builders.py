@@ -107,9 +107,9 @@ def build_masks(config: Config) -> Masks | None:
 
 
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
-    optimizer, is_new = locate("optimizer", config.optimizer), not config.continues_first_release
-    # Release 0.1's Muon left experts to AdamW, and its checkpoints hold that state.
-    return parameter_groups(model, config.param_groups, optimizer, orthogonalizes_experts=is_new)
+    optimizer = locate("optimizer", config.optimizer)
+    experts = getattr(config.optimizer, "orthogonalize_experts", True)
+    return parameter_groups(model, config.param_groups, optimizer, orthogonalizes_experts=experts)
 
 
 def build_optimizer(config: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -19,7 +19,7 @@ from shardtrain.launch.job_spec import Job
 from shardtrain.launch.local.client import ACCEPTED, JobRequest
 
 # Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
-_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.local.supervisor")
+_PRELOAD = ("torch", "torch._dynamo", "pydantic.main", "shardtrain.launch.local.supervisor")
 
 
 def main() -> NoReturn:

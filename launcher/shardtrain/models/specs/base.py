@@ -1,6 +1,5 @@
 """All that the launcher knows about one kind of model."""
 
-import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -43,10 +42,6 @@ class ModelSpec:
 
     def check(self) -> None:
         """Refuses settings that no layout could use."""
-        if not 0 <= self.dropout < 1:
-            raise Refusal(f"model.dropout must be at least 0 and below 1, not {self.dropout}.")
-        if not 0 <= (self.router_loss or 0) < math.inf:
-            raise Refusal(f"model.router_loss must be null or a number from 0 up, not {self.router_loss}.")
 
     def check_experts(self, ep: int) -> None:
         """Refuses a number of expert ranks that the settings alone show to be impossible."""

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
-from shardtrain.core.errors import Refusal, check_at_most, nearest
+from annotated_types import Interval
+
+from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.experts import Balance, uneven_experts
+from shardtrain.core.settings import BelowOne, Count, NotNegative, Positive
 from shardtrain.models.hf.files.architectures import (
     TRANSLATIONS,
     first_tensors,
@@ -27,6 +30,9 @@ if TYPE_CHECKING:
 _ASSUMED_VOCABULARY = 50_000
 # The weight that Switch Transformer used.
 _ROUTER_LOSS = 0.01
+# Far beyond any real model, where a size would take hours to check or overflow inside torch.
+_Parts = Annotated[int, Interval(ge=1, le=2**14)]
+_Size = Annotated[int, Interval(ge=1, le=2**32)]
 
 
 @dataclass
@@ -34,22 +40,25 @@ class BuiltInSpec(ModelSpec):
     """GPT-2, and what Llama shares with it."""
 
     _target_: str
-    num_layers: int
-    num_heads: int
-    width: int
-    context_length: int
-    vocab_size: int | None = None
-    dropout: float = 0.0
+    """The class."""
+    num_layers: _Parts
+    """Transformer blocks."""
+    num_heads: _Parts
+    """Attention heads in each block."""
+    width: Annotated[int, Interval(ge=1, le=2**24)]
+    """The hidden size."""
+    context_length: _Size
+    """The most positions that the model takes."""
+    vocab_size: _Size | None = None
+    """It also limits how many tokens `bpe` learns. Unset: the tokenizer's size."""
+    dropout: BelowOne = 0.0
+    """The dropout probability."""
     pretrained: str | None = None
-    """Where the first weights come from. The sizes above have been read from there."""
-    router_loss: float | None = None
+    """A Hugging Face name or folder with the first weights. It sets the architecture and the sizes."""
+    router_loss: NotNegative | None = None
+    """The weight of a mixture's balance loss. Unset: it follows the checkpoint."""
 
     def check(self) -> None:
-        self._check_positive("num_layers", "num_heads", "width", "context_length", "vocab_size")
-        check_at_most(2**14, "model", num_layers=self.num_layers, num_heads=self.num_heads)
-        check_at_most(2**24, "model", width=self.width)
-        check_at_most(2**32, "model", context_length=self.context_length, vocab_size=self.vocab_size)
-        super().check()
         if self.router_loss and not self.experts_visited():
             raise Refusal(
                 "model.router_loss weighs the balance loss of a mixture of experts, and this model has none. "
@@ -142,31 +151,29 @@ class BuiltInSpec(ModelSpec):
     def _describe_heads(self) -> str:
         return f"model.num_heads={self.num_heads}"
 
-    def _check_positive(self, *keys: str) -> None:
-        for key in keys:
-            if (value := getattr(self, key)) is not None and not value > 0:
-                raise Refusal(f"model.{key} must be above 0, not {value}.")
-
 
 @dataclass
 class LlamaSpec(BuiltInSpec):
-    num_kv_heads: int | None = None
-    mlp_width: int | None = None
-    rope_theta: float = 10_000.0
-    norm_eps: float = 1e-5
+    num_kv_heads: _Parts | None = None
+    """Key-value heads. Unset: `num_heads`."""
+    mlp_width: _Size | None = None
+    """Unset: 8/3 of `width`, rounded up to a multiple of 64."""
+    rope_theta: Positive = 10_000.0
+    """The base of the rotary frequencies."""
+    norm_eps: Positive = 1e-5
+    """Added to the mean square in each norm."""
     tie_embeddings: bool = False
+    """The head shares the embedding's weights."""
     pad_token_id: int | None = None
     """This token's row of the embedding gets no gradient from the input, as in transformers."""
-    num_experts: int = 0
-    experts_per_token: int = 2
+    num_experts: Annotated[int, Interval(ge=0, le=2**14)] = 0
+    """Above 0, each MLP is a mixture of that many, each `mlp_width` wide."""
+    experts_per_token: Count = 2
+    """How many of them each token visits."""
 
     def check(self) -> None:
         super().check()
-        self._check_positive("num_kv_heads", "mlp_width", "rope_theta", "norm_eps")
-        check_at_most(2**14, "model", num_kv_heads=self.num_kv_heads)
-        check_at_most(2**32, "model", mlp_width=self.mlp_width)
-        check_at_most(2**14, "model", num_experts=self.num_experts)
-        if self.num_experts and not 1 <= self.experts_per_token <= self.num_experts:
+        if self.num_experts and self.experts_per_token > self.num_experts:
             raise Refusal(
                 f"model.experts_per_token={self.experts_per_token} must be from 1 to model.num_experts, "
                 f"which is {self.num_experts}. For a model with no experts, set model.num_experts=0."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.experts import Balance, uneven_experts
 from shardtrain.core.plan import Plan
+from shardtrain.core.settings import BelowOne, NotNegative
 from shardtrain.models.hf.files.architectures import first_tensors
 from shardtrain.models.hf.files.positions import switches_rotary_tables
 from shardtrain.models.hf.probe import shrinking
@@ -32,15 +33,14 @@ class TransformersSpec(ModelSpec):
     """None only for the smaller model with random weights that `verify` may put in its place."""
     vocab_size: int | None
     context_length: int | None
-    dropout: float
+    dropout: BelowOne
     config: str
     """The text of its config.json."""
-    router_loss: float | None = None
+    router_loss: NotNegative | None = None
 
     slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
 
     def check(self) -> None:
-        super().check()
         if self.router_loss and not self.experts_visited():
             raise Refusal(
                 "model.router_loss weighs the balance loss of a mixture of experts, and "
