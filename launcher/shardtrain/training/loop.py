@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from shardtrain.callbacks.best import Best
+from shardtrain.callbacks.profiling import profiled
 from shardtrain.checkpoint import folders
 from shardtrain.checkpoint.saver import INTERIM, Saver
 from shardtrain.checkpoint.stored import Checkpoint
@@ -20,7 +22,6 @@ from shardtrain.report.reporter import Reporter
 from shardtrain.report.run_files import writing
 from shardtrain.run.folder import CHECKPOINTS
 from shardtrain.run.request import Request
-from shardtrain.training.best import Best
 from shardtrain.training.checkpointing import (
     fixed_settings,
     restore,
@@ -28,7 +29,6 @@ from shardtrain.training.checkpointing import (
     saved_tensors,
     saved_values,
 )
-from shardtrain.training.profiling import profiled
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from shardtrain.callbacks.profiling import peak_flops
 from shardtrain.config.parallel_dims import describe
 from shardtrain.data.mixture import DataMix
 from shardtrain.report.records import RunHeader
 from shardtrain.report.sources import source_table
 from shardtrain.run.request import Request
-from shardtrain.training.profiling import peak_flops
 from shardtrain.training.trainer import Trainer
 
 

@@ -1,0 +1,1 @@
+"""What runs between steps: the public Callback, and the built-in ones."""
