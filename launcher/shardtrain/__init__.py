@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shardtrain.callbacks.base import Callback
     from shardtrain.cli.train import train
     from shardtrain.core.layout import Layout
     from shardtrain.core.plan import Plan
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from shardtrain.precision.scaler import LossScaler
 
 __all__ = [
+    "Callback",
     "Layout",
     "LossScaler",
     "MixedPrecisionOptimizer",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help` and refusals never wait for torch.
 _HOMES = {
+    "Callback": "callbacks.base",
     "Layout": "core.layout",
     "LossScaler": "precision.scaler",
     "MixedPrecisionOptimizer": "precision.optimizer",

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import resource
 import shutil
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +20,9 @@ from shardtrain.checkpoint.stored import newest_sound
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.layout import Layout
+from shardtrain.report.records import RunHeader
+from shardtrain.report.reporter import Reporter
+from shardtrain.report.run_files import read_metrics, read_summary, write_summary
 from support.ranks import on_ranks
 
 
@@ -167,3 +172,38 @@ def test_a_failure_on_one_rank_reaches_all_in_the_same_call(tmp_path, capfd):
         assert "step 2" in message and "the disk is full" in message and "checkpoints are whole" in message
         assert (left, x) == (["1"], 1)
     assert (names(tmp_path), newest_x(tmp_path), capfd.readouterr().err) == (["3"], 3, "")
+
+
+def test_a_write_that_fails_at_its_last_byte_leaves_nothing_that_passes_for_sound(tmp_path):
+    """The kernel cuts each write at the limit on a file's size, as a disk does when it fills."""
+
+    def on_rank(folder):
+        def failing_at(size, write):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size - 1, resource.RLIM_INFINITY))
+            with pytest.raises(ShardtrainError, match="File too large"):
+                write()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+        def save(saver, step, size):
+            saver.save(step, {"x": torch.ones(size)}, {}, is_best=True)
+            saver.close()
+
+        # The data file is the larger with 1,000 numbers, and the manifest with 1.
+        for size in 1000, 1:
+            saver = Saver(folder / str(size), Axis(), 1)
+            save(saver, 1, size)
+            largest = max(file.stat().st_size for file in saver.folder.glob("best/*"))
+            failing_at(largest, partial(save, saver, 2, size))
+            assert names(saver.folder) == ["best", "1"] and newest_x(saver.folder, size) == 1
+
+        write_summary(folder, {"steps": 1})
+        failing_at((folder / "summary.json").stat().st_size, partial(write_summary, folder, {"steps": 2}))
+        assert read_summary(folder)["steps"] == 1
+
+        with Reporter(RunHeader("", "", "", "", [], 0, {}, 1, 1, folder), [], {}) as reporter:
+            reporter.log(1, {})
+            failing_at(2 * (folder / "metrics.jsonl").stat().st_size, partial(reporter.log, 2, {}))
+            reporter.log(3, {})
+        assert read_metrics(folder) == [{"step": 1}, {"step": 3}]
+
+    on_ranks(1, on_rank, tmp_path)

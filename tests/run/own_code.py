@@ -1,7 +1,9 @@
 """A user's models, dataset and optimizer. Runs import this file as `own_code` from their working folder."""
 
 import errno
+import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -9,6 +11,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+
+import shardtrain
+from shardtrain.objectives.built_in import CausalLM
+from shardtrain.precision.updater import Updater
+from shardtrain.report.display import Display
+from shardtrain.training.trainer import Trainer
 
 
 class Normed(nn.Module):
@@ -80,6 +88,8 @@ def sync_slowly(descriptor):
 
 
 class Ones(torch.utils.data.Dataset):
+    """Sample number $UNREADABLE cannot be read."""
+
     def __init__(self, size=40, bad=()):
         self.size, self.bad = size, bad
 
@@ -87,9 +97,84 @@ class Ones(torch.utils.data.Dataset):
         return self.size
 
     def __getitem__(self, index):
+        if os.environ.get("UNREADABLE") == str(index):
+            raise OSError("an unreadable sample")
         return {"x": torch.tensor([float("nan") if index in self.bad else 1.0])}
+
+
+class Saboteur(shardtrain.Callback):
+    """Once the step is done, breaks on one rank what $BREAK names, as `what:step:rank`."""
+
+    def after_step(self, state):
+        what, *when = os.environ.get("BREAK", "").split(":")
+        if when != [str(state.step), str(state.rank)]:
+            return
+        if what == "callback":
+            planted()
+        owner, name = {"loss": (CausalLM, "loss"), "logger": (Display, "step"), "update": (Updater, "step")}[
+            what
+        ]
+        setattr(owner, name, planted)
+
+
+def planted(*_, **__):
+    raise KeyError("a planted fault")
+
+
+class SmallDisk(shardtrain.Callback):
+    def __init__(self, free):
+        usage = shutil.disk_usage(".")
+        shutil.disk_usage = lambda path: usage._replace(free=free)
+
+
+class Diary(shardtrain.Callback):
+    """Each rank writes down its calls. The last rank stops the run at step `stop_at`."""
+
+    def __init__(self, stop_at=None):
+        self.stop_at, self.total, self.calls = stop_at, 0.0, []
+
+    def on_start(self, state):
+        self.calls.append(f"start {state.step}")
+
+    def after_step(self, state):
+        self.calls.append(f"step {state.step}")
+        self.total += state.metrics["loss"]
+        state.log(
+            total=torch.tensor(self.total, dtype=torch.float64), **{f"of_rank_{state.rank}": state.rank}
+        )
+        if state.step == self.stop_at and state.rank == dist.get_world_size() - 1:
+            state.stop()
+
+    def after_validation(self, state):
+        self.calls.append(f"validation {state.step}")
+        state.log(val_score=state.step / 2)
+
+    def after_save(self, state):
+        self.calls.append(f"save {json.loads((state.checkpoint / 'manifest.json').read_text())['step']}")
+
+    def on_end(self, state):
+        state.log(last=state.step)
+        (state.run_dir / f"diary{state.rank}").write_text(", ".join([*self.calls, f"end {state.step}"]))
+
+    def state_dict(self):
+        return {"total": self.total, "lowest": float("inf")}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+        assert state["lowest"] == float("inf")
+
+
+class Unsavable(shardtrain.Callback):
+    def state_dict(self):
+        return {"mean": torch.zeros(1)}
 
 
 def touch(path):
     Path(path).touch()
     return nn.Identity()
+
+
+class NoFirstValidation(shardtrain.Callback):
+    def __init__(self):
+        validate = Trainer.validate
+        Trainer.validate = lambda self, most: validate(self, most) if self.step else {"val_loss": 0.0}

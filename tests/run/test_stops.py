@@ -27,12 +27,12 @@ def test_a_signal_saves_and_the_last_line_resumes(command, finished, monkeypatch
     assert_identical(tmp_path / "my run", finished(TWO_RANKS))
 
 
-def test_a_signal_among_overflows_finishes_the_step(command, finished, monkeypatch):
+def test_a_signal_among_overflows_saves_the_last_whole_step(command, finished, monkeypatch):
     overrides = f"{LINE} model._target_=own_code.TroubledLine trainer.steps=3 trainer.precision=fp16"
     overrides += " scaler.init_scale=32768 scaler.growth_interval=1"
     monkeypatch.setenv("TROUBLE", "SIGTERM:2")  # The first attempt at step 2, which overflows.
     output = command(f"{overrides} hydra.run.dir=run", status=143)
-    assert saved_steps("run") == [2]
+    assert saved_steps("run") == [1]
     command.last_line_of(output)
     assert_identical("run", finished(overrides))
 
@@ -68,9 +68,10 @@ def test_bad_batches_stop_the_run_and_a_higher_limit_gets_past_them(command):
     overrides = f"{LINE} +data.bad=[6,8,10] trainer.max_skipped=3 trainer.steps=5 checkpoint.every=2"
     output = command(f"{overrides} hydra.run.dir=run", status=1)
     assert "after 3 bad batches in a row" in output
-    assert (saved_steps("run"), summary("run")["status"], summary("run")["steps"]) == ([2], "failed", 3)
+    assert (saved_steps("run"), summary("run")["status"], summary("run")["steps"]) == ([2, 3], "failed", 3)
     command.last_line_of(f"{output.rstrip()} trainer.max_skipped=4")
     assert [line["step"] for line in updates("run")] == [1, 2, 3, 4, 5]
+    assert (summary("run")["status"], summary("run")["dropped_batches"]) == ("completed", 3)
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(command, died, finished, monkeypatch):

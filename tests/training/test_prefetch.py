@@ -9,6 +9,7 @@ import torch
 
 from shardtrain.core.axis import Axis
 from shardtrain.training.main import build_trainer
+from shardtrain.training.prefetch import Requests
 from support.ranks import on_ranks
 from support.runs import request_for
 from support.user_models import Targets
@@ -39,16 +40,17 @@ def test_a_step_has_one_collective_over_all_ranks_and_fetches_before_it():
             original = getattr(owner, name)
             setattr(owner, name, noted)
 
-        with build_trainer(request, CPU, stop_signal=lambda: stop[0]) as trainer:
+        with build_trainer(request, CPU) as trainer:
+            trainer.batches.own_requests = lambda: Requests(stop=stop[0])
             trainer.attempt()
             noting(Targets, "__getitem__")
             for name in "all_reduce", "all_gather", "all_gather_objects":
                 noting(Axis, name, lambda axis: axis is trainer.mesh.world)
             stop[0] = 15 * trainer.mesh.world.rank
             record, _ = trainer.attempt()
-            return events, record.tokens, record.own_metrics["first"], trainer.batches.stop_requested
+            return events, record.tokens, record.own_metrics["first"], trainer.batches.requests
 
-    expected = ["__getitem__", "all_gather"], 7, pytest.approx(-18 / 7), True
+    expected = ["__getitem__", "all_gather"], 7, pytest.approx(-18 / 7), Requests(stop=15)
     assert on_ranks(2, on_rank, request_with("parallel.dp=2")) == [expected] * 2
 
 

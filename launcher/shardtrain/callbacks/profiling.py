@@ -1,49 +1,62 @@
-"""Where a step's time goes, and how much of the hardware it uses."""
+"""Where a step's time goes."""
 
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
+from shardtrain.callbacks.base import Callback, State
 from shardtrain.core.phases import PREFIX
 
 log = logging.getLogger(__name__)
 
-# Dense 16-bit tensor-core rates in TFLOP/s, from NVIDIA's data sheets. The first name that fits is taken.
-_PEAK_TFLOPS = {
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "V100-SXM": 125,
-}
 _NUM_OPERATIONS_SHOWN = 8
 
 
-def peak_flops(device_name: str, precision: str) -> float | None:
-    if precision == "fp32" or "MIG" in device_name:
-        return None
-    return next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if name in device_name), None)
+class Profiler(Callback):
+    """Writes a Chrome trace of one step, and logs its phases and its slowest operations."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu, self._after = device.type == "cuda", 0
+        self._running: profile | None = None
+        # Or the profiler prints a line of its own at each start and stop.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+    def on_start(self, state: State) -> None:
+        # The first two steps allocate, compile and learn the order of blocks.
+        self._after = min(state.step + 2, state.total_steps - 1)
+        self._start_if_due(state)
+
+    def after_step(self, state: State) -> None:
+        if finished := self._stop():
+            _report(finished, state.run_dir / "profile" / f"rank{state.rank}.json", self._on_gpu)
+        self._start_if_due(state)
+
+    def after_validation(self, state: State) -> None:
+        """Starts again, to leave the validation out."""
+        self._stop()
+        self._start_if_due(state)
+
+    def on_end(self, state: State) -> None:
+        self._stop()
+
+    def _start_if_due(self, state: State) -> None:
+        if state.step == self._after:
+            activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu]
+            self._running = profile(activities=activities, acc_events=True)
+            self._running.start()
+
+    def _stop(self) -> profile | None:
+        running, self._running = self._running, None
+        if running:
+            running.stop()
+        return running
 
 
-@contextmanager
-def profiled(trace: Path, device: torch.device) -> Iterator[None]:
-    """Writes a Chrome trace of the step inside, and logs its phases and its slowest operations."""
-    # Or the profiler prints a line of its own at each start and stop.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
-    with profile(activities=activities, acc_events=True) as profiler:
-        yield
+def _report(profiler: profile, trace: Path, on_gpu: bool) -> None:
     trace.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(trace))
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from shardtrain.core.files import publish, remove, sync
@@ -61,6 +62,20 @@ def keep_as_best(folder: Path, source: Path) -> None:
     if os.path.lexists(target):
         remove(target.with_suffix(_REPLACED))
     _replace(target)
+
+
+def recover_best(folder: Path) -> Path:
+    """The path of `best`. If a kill left it moved aside for a successor, it is put back."""
+    best = folder / BEST
+    if not os.path.lexists(best) and os.path.lexists(best.with_suffix(_REPLACED)):
+        best.with_suffix(_REPLACED).rename(best)
+    return best
+
+
+def retire_best(folder: Path, step: int) -> Path:
+    """Gives `best` a name that no save replaces or deletes."""
+    paths = (folder / f"{BEST}_{step_folder(folder, step).name}{f'_{n}' if n else ''}" for n in count())
+    return (folder / BEST).rename(next(path for path in paths if not os.path.lexists(path)))
 
 
 def _replace(target: Path) -> None:

@@ -4,6 +4,7 @@ Old behaviour becomes ordinary keys. A changed default gets a line in `_kept`, a
 gets one in `_MOVED`. It does not import torch.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -61,7 +62,19 @@ def checkpoint_values(values: Values) -> Values:
     if config is None or not isinstance(fixed, dict) or _version(config) == FORMAT_VERSION:
         return values
     fixed = {"lora.rank": 0} | {key: _moved(value) for key, value in fixed.items()}
+    values = {"samples_trained": values.get("position")} | values
+    if isinstance(best := values.pop("best", None), dict):
+        values["callbacks"] = {"Best": json.dumps(_state_of_best(best))}
     return values | {"fixed": fixed, EARLIER_RULES: "_target_" not in config["data"]}
+
+
+def _state_of_best(best: Values) -> Values:
+    step, loss = best.get("step"), best.get("val_loss")
+    return {
+        "criterion": {"metric": "val_loss", "mode": "min", "eval_samples": best.get("eval_samples")},
+        "score": None if step is None else {"step": step, "value": loss, "val_loss": loss},
+        "since": best.get("validations_since", 0),
+    }
 
 
 def _decoded(text: object) -> Values | None:

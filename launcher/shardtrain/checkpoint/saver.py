@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +26,26 @@ from shardtrain.core.progress import activity
 log = logging.getLogger(__name__)
 
 INTERIM = "interim"
-"""The key that marks a step saved only as the best. It is deleted once a later save is complete."""
+"""Marks a step that was saved out of turn, as the best is. It is deleted once a later save is complete."""
 
 
 class Saver:
     """Every rank builds one and makes the same calls. A failed save raises on all ranks in the same call."""
 
-    def __init__(self, folder: str | os.PathLike[str], world: Axis, keep: int | None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], world: Axis, keep: int | None, spared: Collection[int] = ()
+    ) -> None:
+        """Of the steps that are not `spared`, the newest `keep` stay."""
         if keep is not None and keep < 1:
             raise Refusal(f"checkpoint.keep must be 1 or more, or null to keep all, not {keep}.")
         self.folder = Path(folder).absolute()
-        self._world, self._keep = world, keep
-        self._group = None
+        self._world, self.keep, self.spared = world, keep, set(spared)
+        self.ranks = Axis()
+        """The same ranks, in a group that is free whenever no save is under way."""
         if world.group is not None and world.size > 1:
             # Saves get their own process group, because two threads' collectives on one group could run in a
             # different order on each rank.
-            self._group = dist.new_group(dist.get_process_group_ranks(world.group), backend="gloo")
+            self.ranks = Axis.of(dist.new_group(dist.get_process_group_ranks(world.group), backend="gloo"))
         else:
             warnings.filterwarnings("ignore", "torch.distributed is .*to save in a single process")
         self._running: tuple[threading.Thread, Snapshot] | None = None
@@ -54,13 +58,16 @@ class Saver:
         values: Mapping[str, Any],
         *,
         is_best: bool = False,
+        prunes: bool = True,
     ) -> None:
         """Starts a save, after the last has ended. `tensors` must not change until `release` or `close`."""
         self.close()
         snapshot = Snapshot(tensors)
         writer = Writer(self.folder, step, self._world.rank, snapshot, copy.deepcopy(dict(values)), is_best)
         # The thread is a daemon, so that a rank whose peers have died can still exit.
-        thread = threading.Thread(target=self._write, args=(step, snapshot, writer), name="save", daemon=True)
+        thread = threading.Thread(
+            target=self._write, args=(step, snapshot, writer, prunes), name="save", daemon=True
+        )
         thread.start()
         self._running = thread, snapshot
 
@@ -90,15 +97,15 @@ class Saver:
         if failure is not None:
             raise failure
 
-    def _write(self, step: int, snapshot: Snapshot, writer: Writer) -> None:
+    def _write(self, step: int, snapshot: Snapshot, writer: Writer, prunes: bool) -> None:
         leads = self._world.rank == 0
         try:
             save_with(
                 {},
                 storage_writer=writer,
                 planner=Planner(snapshot),
-                process_group=self._group,
-                no_dist=self._group is None,
+                process_group=self.ranks.group,
+                no_dist=self.ranks.group is None,
             )
         except (CheckpointException, Exception) as error:
             self._failure = _failure(error, step, self.folder)
@@ -107,6 +114,7 @@ class Saver:
         else:
             if leads:
                 log.debug("Saved %s.", folders.step_folder(self.folder, step))
+            if leads and prunes:
                 self._prune(step)
         finally:
             snapshot.forget(snapshot.shapes)
@@ -116,11 +124,13 @@ class Saver:
         num_kept = 1
         try:
             for step, path in folders.committed(self.folder).items():
+                if step in self.spared and step != newest:
+                    continue
                 checkpoint = _if_whole(path) if step <= newest else None
                 is_interim = checkpoint is not None and checkpoint.values.get(INTERIM) is True
                 if step == newest:
                     num_kept -= is_interim
-                elif step < newest and (is_interim or (self._keep is not None and num_kept >= self._keep)):
+                elif step < newest and (is_interim or (self.keep is not None and num_kept >= self.keep)):
                     folders.delete(path)
                 else:
                     num_kept += checkpoint is not None

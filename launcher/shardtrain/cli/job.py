@@ -20,6 +20,7 @@ from shardtrain.config.inherited import inherit
 from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.main_objects import PREFIX, how_to_resume, main_objects
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.agreement import agree, together, was_restarted
@@ -93,6 +94,7 @@ def run_job(
             _fingerprint(request),
             imports_from_cwd=config.has_user_code,
             preload=config.model.slow_imports,
+            main_objects=main_objects(foreign_targets(config.as_dict()), run_dir),
         )
         summary: dict[str, Any] = launch.run(job)
         if is_leader():
@@ -185,8 +187,10 @@ def _stat(file: Path) -> tuple[int, int] | None:
 
 
 def _way_on(run_dir: Path, config: Config, error: ShardtrainError) -> str:
-    targets = [f"{key}={target}" for key, target in foreign_targets(config.as_dict())]
-    command = shlex.join([program(), "resume", str(run_dir), *targets])
+    targets = list(foreign_targets(config.as_dict()))
+    command = shlex.join([program(), "resume", str(run_dir), *map("=".join, targets)])
+    if any(target.startswith(PREFIX) for _, target in targets):
+        command = how_to_resume(run_dir)
     if isinstance(error, Interrupted):
         return f" To go on:\n{command}"
     steps = committed(run_dir / run_folder.CHECKPOINTS)
@@ -212,7 +216,7 @@ def _unfinished_summary(run_dir: Path, error: ShardtrainError) -> dict[str, Any]
     for line in iterate_metrics(run_dir):
         if "val_loss" in line:
             summary |= {name: value for name, value in line.items() if name.startswith("val_")}
-        elif not line.get("skipped"):
+        elif line.get("skipped") is False:
             summary |= {"steps": line["step"], "loss": line.get("loss")}
     return summary
 

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from importlib.metadata import version
 from typing import Any
@@ -18,6 +18,7 @@ from shardtrain.cli.completion import completions
 from shardtrain.cli.hydra_job import run_hydra_job
 from shardtrain.cli.job import check_job
 from shardtrain.cli.main import COMMANDS
+from shardtrain.cli.objects import as_overrides
 from shardtrain.cli.sweep import sweep
 from shardtrain.config.compose import Composer, composing
 from shardtrain.core.errors import Refusal, ShardtrainError
@@ -31,11 +32,15 @@ from shardtrain.report.screen import printing_results
 _TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
-def train(overrides: Sequence[str] | str = ()) -> dict[str, Any]:
+def train(overrides: Mapping[str, Any] | Sequence[str] | str = ()) -> dict[str, Any]:
     """Does what the command does with these overrides, and returns the run's summary.
 
-    A fault raises an exception with the message that the command would print.
+    In a dict, keys are nested or dotted, and a class, a function, a dataset or a callback stands for a
+    `_target_`. A fault raises an exception with the message that the command would print.
     """
+    if isinstance(overrides, Mapping):
+        with as_overrides(overrides) as words:
+            return train(words)
     occupy_standard_streams()
     flags = parse_flags(shlex.split(overrides) if isinstance(overrides, str) else list(overrides))
     with logging_to(None, visible=is_leader()), composing(_folders(flags), flags.config_name) as composer:

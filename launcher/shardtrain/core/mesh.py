@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,8 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.layout import Layout
 
 _ALONE = Axis()
+_groups: WeakSet[dist.ProcessGroup] = WeakSet()
+_UNUSED_TAG = 2**30
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,16 @@ class Mesh:
         )
 
 
+def hang_up() -> None:
+    """Makes every gloo collective with this rank fail, in all meshes. NCCL's go on waiting."""
+    for group in filter(None, (dist.group.WORLD, *_groups)):
+        # gloo has no call for this, but it closes all of a group's connections when a wait times out.
+        for peer in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):
+                nothing = torch.zeros(1, device="cpu")
+                group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
 def expert_shards(shards: int, ep: int) -> int:
     """Over how many ranks ZeRO splits an expert, if it splits every other weight over `shards`."""
     return shards // math.gcd(shards, ep)
@@ -121,4 +135,5 @@ def _connect(groups: Sequence[Sequence[int]], timeout: timedelta | None) -> Axis
             group = dist.new_group(list(ranks), timeout)
             if dist.get_rank() in ranks:
                 mine = Axis.of(group)
+                _groups.add(group)
     return mine

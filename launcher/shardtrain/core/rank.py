@@ -28,6 +28,13 @@ class Interrupted(ShardtrainError):
         return type(self), (self.signal_number, str(self))
 
 
+class PeerFailed(ShardtrainError):
+    """This rank ends because another has met an error, which that one reports."""
+
+    def __str__(self) -> str:
+        return "Another rank has failed."
+
+
 class Pulse:
     """A rank's heartbeat and stop signal, in anonymous memory that its supervisor shares across the fork."""
 
@@ -51,7 +58,7 @@ class Rank:
 
     @property
     def stop_signal(self) -> int:
-        """0, or the number of the SIGTERM, SIGUSR1 or SIGINT that asks the job to stop.
+        """0, or the number of the signal that asks the job to stop.
 
         Reading this turns on graceful shutdown, and the caller must then poll it every step. Until it is
         first read, such a signal ends the job at once.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.rank import Interrupted
+from shardtrain.core.rank import Interrupted, PeerFailed
 
 MEMORY_ADVICE = (
     "Lower trainer.micro_batch_size, set trainer.recompute=true, or shard more with parallel.zero=3. "
@@ -63,7 +63,7 @@ def from_exception(error: BaseException, rank: int, log_file: Path) -> Failure:
         error = error.__cause__
     detail = str(error).strip()
     if isinstance(error, ShardtrainError):
-        return Failure(detail, error.exit_status)
+        return Failure(detail, error.exit_status, secondary=isinstance(error, PeerFailed))
     kind = type(error).__name__
     is_system = isinstance(error, RuntimeError | OSError)
     if (

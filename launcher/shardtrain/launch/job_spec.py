@@ -24,3 +24,5 @@ class Job:
     """Off for a job with no code of the user's, because the working folder may be a stranger's run."""
     preload: tuple[str, ...] = ()
     """Installed modules that the ranks need. The fork server imports them once for all ranks and jobs."""
+    main_objects: Mapping[str, Any] = field(default_factory=dict)
+    """What the ranks need of the caller's `__main__`, by name. Forked ranks get copies, classes included."""

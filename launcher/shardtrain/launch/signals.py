@@ -13,7 +13,7 @@ from shardtrain.launch.failures import signal_name
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 STACK_SIGNAL = signal.SIGUSR2
 
 
@@ -39,7 +39,9 @@ class StopRequests:
 @contextmanager
 def catching(handler: Callable[[int], None]) -> Iterator[None]:
     """Sends the stop signals to `handler`. Python allows that only on the main thread."""
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = set(STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ())
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, the run outlives its terminal.
+        numbers.discard(signal.SIGHUP)
     before = {number: signal.signal(number, lambda number, frame: handler(number)) for number in numbers}
     try:
         yield

@@ -13,8 +13,8 @@ from shardtrain.core.errors import ShardtrainError
 from shardtrain.objectives.base import Metrics, Predictions
 
 # The columns that metrics.jsonl and the loggers have already. A metric of such a name gets a prefix.
-_TAKEN = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
-_TAKEN |= {"tokens_per_second", "samples_per_second", "mfu", "perplexity", "epoch"}
+COLUMNS = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
+COLUMNS |= {"tokens_per_second", "samples_per_second", "mfu", "perplexity", "epoch"}
 
 
 class MetricSums:
@@ -28,7 +28,7 @@ class MetricSums:
 
     def add(self, metrics: Metrics, count: int, loss: torch.Tensor | None = None) -> None:
         """Adds a micro-batch's sums. One with no targets is left out, because its values may be NaN."""
-        named = {f"own_{n}" if n in _TAKEN or n.startswith("val_") else n: v for n, v in metrics.items()}
+        named = {f"own_{n}" if n in COLUMNS or n.startswith("val_") else n: v for n, v in metrics.items()}
         if loss is not None:
             named["loss"] = loss
         for name, value in named.items() if count else ():

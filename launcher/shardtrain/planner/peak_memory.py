@@ -60,7 +60,8 @@ class Step:
         )
         # The copy lives until the disk has caught up, which may take the whole of the next step.
         saving, steps = self.config.checkpoint, self.config.trainer.steps
-        if saving.keep_best or (saving.every and (steps is None or saving.every < steps)):
+        first_save = min(saving.every, self.config.trainer.eval_every or saving.every)
+        if saving.keep_best or (first_save and (steps is None or first_save < steps)):
             update["host", "buffers"] += min(COPY_BYTES, sum(bucket.saved for bucket in self.buckets))
         yield "the update", update
 

@@ -51,6 +51,8 @@ class MasterState:
             _move_buffers(root, policy)
         self._handed_over: set[nn.Parameter] = set()
         self._just_restored = False
+        self.is_updating = False
+        """It stays true after an error that left the update half done."""
         self._hand_over_masters()
 
     def add_group(self, group: dict[str, Any]) -> None:
@@ -80,6 +82,7 @@ class MasterState:
     def update(self, used: Collection[Shard], scaling: GradScaling) -> None:
         """Updates bucket by bucket, so that each upload and gather overlaps the next bucket's update."""
         self.store.prepare_update()
+        self.is_updating = True
         buckets, disk = [bucket for bucket in self.store.buckets if bucket.shards], self.store.disk
         batches = [[shard for shard in bucket.shards if shard in used] for bucket in buckets]
         streaming = (
@@ -94,6 +97,7 @@ class MasterState:
 
             self._updater.step(batches, scaling, publish)
         self.store.end_update()
+        self.is_updating = False
 
     def follow_edited_weights(self) -> None:
         """Copies to the masters what the user wrote into the model, as with `model.load_state_dict`."""

@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.files import open_to_append
 from shardtrain.report.display import Display
 from shardtrain.report.loggers import LOGGERS, check_loggers
 from shardtrain.report.records import RunHeader, StepRecord
@@ -31,7 +32,7 @@ class Reporter:
         with ExitStack() as stack:
             with writing(self._path):
                 self._folder = self._path.parent.stat()
-                self._file = stack.enter_context(self._path.open("ab", buffering=0))
+                self._file = stack.enter_context(open_to_append(self._path))
             self._logs = [stack.enter_context(LOGGERS[n](self._header, self._config)) for n in self._names]
             stack.enter_context(self._display.shown())
             self._stack = stack.pop_all()
@@ -40,8 +41,8 @@ class Reporter:
     def __exit__(self, *exception: Any) -> None:
         self._stack.__exit__(*exception)
 
-    def step(self, record: StepRecord) -> None:
-        metrics = record.metrics()
+    def step(self, record: StepRecord, logged: Mapping[str, float] | None = None) -> None:
+        metrics = record.metrics() | dict(logged or {})
         if self._header.counts_samples:
             metrics["samples_per_second"] = self._header.batch_size / (record.step_seconds or math.inf)
         self._append(metrics)
@@ -56,8 +57,11 @@ class Reporter:
 
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         """`metrics` holds `val_loss`, and `val_NAME` for each of the objective's own."""
-        self._append({"step": step, **metrics})
         self._display.validation(step, metrics)
+        self.log(step, metrics)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._append({"step": step, **metrics})
         for log in self._logs:
             log(step, metrics)
 
@@ -72,5 +76,11 @@ class Reporter:
             # The open file would follow a folder that is moved, but the checkpoints would not.
             if not os.path.samestat(self._folder, self._path.parent.stat()):
                 raise ShardtrainError(f"Another folder has taken the place of {self._path.parent}.")
-            while line:
-                line = line[self._file.write(line) :]
+            end = self._file.tell()
+            try:
+                while line:
+                    line = line[self._file.write(line) :]
+            except OSError:
+                with suppress(OSError):  # Half a line would spoil the next one too.
+                    self._file.truncate(self._file.seek(end))
+                raise

@@ -78,7 +78,7 @@ def rewind_metrics(run_dir: Path, step: int) -> None:
     def kept() -> Iterator[bytes]:
         reached = False
         for record in iterate_metrics(run_dir):
-            attempt = "val_loss" not in record
+            attempt = "skipped" in record
             if step == 0 or record["step"] > step or (reached and attempt):
                 return
             reached |= attempt and record["step"] == step and not record.get("skipped")

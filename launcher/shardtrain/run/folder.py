@@ -103,6 +103,15 @@ def is_completed(run_dir: Path) -> bool:
     return False
 
 
+def finished_steps(run_dir: Path) -> list[int]:
+    """The steps at which the run has ended as completed, before it was extended."""
+    with suppress(Refusal, LookupError, TypeError, ValueError):
+        summary = read_summary(run_dir) or {}
+        last = [summary["steps"]] if summary["status"] == "completed" else []
+        return list(map(int, [*summary.get("finished_steps", []), *last]))
+    return []
+
+
 def has_checkpoint(run_dir: Path) -> bool:
     return bool(committed(run_dir / CHECKPOINTS))
 

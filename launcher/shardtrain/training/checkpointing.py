@@ -29,6 +29,7 @@ _VALUES: dict[str, Any] = {
     "fixed": dict,
     "losses": dict,
     "position": int,
+    "samples_trained": int,
     "updates": int,
     "scaler": dict | None,
 }
@@ -85,7 +86,6 @@ def saved_config(request: Request) -> str:
 
 
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
-    trainer.optimizer.store.finish_gathers()
     # Copies, because the next forward pass may change buffers while they are being written.
     buffers = {key: buffer.clone() for key, buffer in _buffers(trainer).items()}
     return _without_base(trainer, trainer.optimizer.masters.tensors()) | buffers

@@ -1,202 +1,272 @@
-"""The training loop: it takes steps, and reports, validates, saves and stops between them."""
+"""The training loop: it takes steps, and validates, saves, reports and stops between them."""
 
 import logging
 import math
 import signal
-from contextlib import nullcontext, suppress
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import torch
 
-from shardtrain.callbacks.best import Best
-from shardtrain.callbacks.profiling import profiled
+from shardtrain.callbacks.base import Callback, State
+from shardtrain.callbacks.best import Best, Criterion, Patience, keeps_best
+from shardtrain.callbacks.hooks import Hooks, build_callbacks
+from shardtrain.callbacks.profiling import Profiler
 from shardtrain.checkpoint import folders
-from shardtrain.checkpoint.saver import INTERIM, Saver
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.rank import Interrupted, Rank
+from shardtrain.core.rank import Interrupted, PeerFailed, Rank
 from shardtrain.precision.outcome import Outcome, Verdict
+from shardtrain.report import text
+from shardtrain.report.records import StepRecord
 from shardtrain.report.reporter import Reporter
-from shardtrain.report.run_files import writing
-from shardtrain.run.folder import CHECKPOINTS
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import (
-    fixed_settings,
     restore,
-    saved_config,
-    saved_tensors,
-    saved_values,
 )
+from shardtrain.training.disk_space import check_disk
+from shardtrain.training.prefetch import Requests
+from shardtrain.training.saving import Saving
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_FEW_BATCHES = 3
+"""So many dropped batches fail no run, however short it is."""
+
+
+@dataclass
+class Progress:
+    """What a checkpoint keeps of the loop."""
+
+    losses: dict[str, float | None] = field(default_factory=lambda: {"loss": None, "val_loss": None})
+    """The latest training loss and validation results, and those from before the first step."""
+    samples_trained: int = 0
+    dropped_batches: int = 0
+    validation_due: bool = False
+    """The step's validation has not ended, so a run that resumes here begins with it."""
+    callbacks: dict[str, str] = field(default_factory=dict)
 
 
 class Loop:
     def __init__(self, request: Request, trainer: Trainer, rank: Rank) -> None:
         config, world = request.config, trainer.mesh.world
-        self.trainer, self.rank, self.settings = trainer, rank, config.trainer
-        self.saver = Saver(request.run_dir / CHECKPOINTS, world, config.checkpoint.keep)
-        self.save_every, self.saved_step = config.checkpoint.every, 0
-        self.also_saved: dict[str, Any] = {
-            "fixed": fixed_settings(request, trainer),
-            "config": saved_config(request),
-        }
-        self.trace = request.run_dir / "profile" / f"rank{world.rank}.json"
-        self.latest: dict[str, float | None] = {"loss": None, "val_loss": None}
-        """The latest training loss and validation results."""
-        self.best, self.keeps_best = Best(self.settings.eval_samples), config.checkpoint.keep_best
-        self._inherited_best: Path | None = None
-        self._samples_trained, self._runs_user_model = 0, request.model.runs_user_code
-        if trainer.validation_data is None and (self.keeps_best or self.settings.patience):
-            key = "checkpoint.keep_best" if self.keeps_best else "trainer.patience"
-            raise Refusal(f"{key} needs validation data. Set data.val_fraction above 0, or leave {key} out.")
+        self.request, self.trainer, self.rank = request, trainer, rank
+        self.settings, self.saving = config.trainer, Saving(request, trainer)
+        self.saver, self.progress = self.saving.saver, Progress()
+        self._validates, self._save_every = trainer.validation_data is not None, config.checkpoint.every
+        best_folder = self.saver.folder if keeps_best(config, validates=self._validates) else None
+        self.best = Best(Criterion.of(config), best_folder, self.saving.fixed, world)
+        own: list[Callback] = [self.best]
+        own += [Patience(self.best, self.settings.patience)] if self.settings.patience else []
+        own += [Profiler(trainer.device)] if self.settings.profile else []
+        self.state = State(trainer.step, trainer.total_steps, request.run_dir, world.rank)
+        self.hooks = Hooks(build_callbacks(config.callbacks), own, self.state, world)
+        self._reporter: Reporter | None = None
+        self._reporter_fault: Exception | None = None
+        self._bad_in_a_row = self._dropped_in_this_step = 0
+        trainer.batches.own_requests = self._requests
 
     @property
     def results(self) -> dict[str, Any]:
-        """What the run's summary says of its losses."""
-        return self.latest | {"best_step": self.best.step, "best_val_loss": self.best.val_loss}
+        """What the run's summary says of its course."""
+        return (
+            {"initial_val_loss": None}
+            | self.progress.losses
+            | self.best.results
+            | {
+                "dropped_batches": self.progress.dropped_batches + self._dropped_in_this_step,
+                "stopped_by": self.hooks.stopped_by,
+                "finished_steps": sorted(self.saver.spared),
+            }
+        )
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        trainer, key = self.trainer, self.trainer.length.key
-        restore(trainer, checkpoint, self.also_saved["fixed"])
-        self._samples_trained = checkpoint.values.get("samples_trained", trainer.position)
-        total_steps = trainer.length.total_steps(checkpoint.step, self._samples_trained)
+        trainer, key, values = self.trainer, self.trainer.length.key, checkpoint.values
+        restore(trainer, checkpoint, self.saving.fixed)
+        self.progress = Progress(**{f.name: values[f.name] for f in fields(Progress) if f.name in values})
+        total_steps = trainer.length.total_steps(checkpoint.step, self.progress.samples_trained)
         if checkpoint.step > total_steps:
             raise Refusal(
                 f"{checkpoint.path} is past {key}={getattr(self.settings, key.partition('.')[2])}. "
                 f"Set trainer.steps to {checkpoint.step} or more."
             )
         trainer.set_total_steps(total_steps)
-        self.latest = checkpoint.values["losses"]
-        self.saved_step = checkpoint.step if checkpoint.path.parent == self.saver.folder else 0
+        self.saving.note_update()
+        self.saving.saved_step = checkpoint.step if checkpoint.path.parent == self.saver.folder else 0
         log.info(f"Resumed after step {checkpoint.step}, from {checkpoint.path}.")
         if checkpoint.step == total_steps:
             log.info(f"All {checkpoint.step} steps are done. To train on, raise {key}.")
-        self._resume_best(checkpoint)
+        self.best.resumed_from = checkpoint.path
+        self.hooks.load(self.progress.callbacks)
 
-    def _resume_best(self, checkpoint: Checkpoint) -> None:
-        best = Best(**checkpoint.values.get("best", asdict(self.best)))
-        if best.eval_samples != self.best.eval_samples:
-            log.info("trainer.eval_samples has changed, so the search for the best validation starts again.")
-            return
-        if self.keeps_best and best.step is not None:
-            world = self.trainer.mesh.world
-            found = best.find(self.saver.folder, checkpoint.path) if world.rank == 0 else None
-            if world.all_gather_objects(found)[0] is None:
-                log.info(
-                    f"The best step, {best.step}, was not kept, so the search for the best starts again."
-                )
-                return
-            self._inherited_best = None if found == self.saver.folder / folders.BEST else found
-        self.best = best
+    def check(self) -> None:
+        """Refuses a run whose first save would fail."""
+        self.progress.callbacks = self.hooks.states()
+        check_disk(self.trainer, self.saver, self._save_every, keeps_best=self.best.folder is not None)
 
     def run(self, reporter: Reporter | None) -> None:
-        if self._inherited_best is not None:
-            with writing(self.saver.folder):
-                self.saver.folder.mkdir(exist_ok=True)
-                folders.keep_as_best(self.saver.folder, self._inherited_best)
+        self._reporter = reporter
         try:
-            self._train(reporter)
-        except Exception:
-            # Finish the checkpoint that is being written. That fails too if a rank was lost.
-            with suppress(RuntimeError):
-                self.saver.close()
+            self._start()
+            while not self._is_over():
+                self._follow_requests()
+                self._attempt()
+            self.saver.close()
+            self._call("on_end")
+        except Interrupted:
             raise
-        self.saver.close()
-        if self._is_out_of_patience() and self.trainer.step < self.trainer.total_steps:
-            log.info(
-                f"Stopped early at step {self.trainer.step}, after {self.best.validations_since} validations "
-                "with no new best. To train on, resume with a higher trainer.patience."
-            )
-        if self.keeps_best and self.best.step is not None:
-            log.info(
-                f"The best validation loss, {self.best.val_loss:.4f}, came at step {self.best.step}. "
-                f"That model is in {self.saver.folder / folders.BEST}"
-            )
+        except Exception:
+            with suppress(Exception):  # If a callback's state is the cause, the last that it gave is kept.
+                self.progress.callbacks = self.hooks.states()
+            self.saving.rescue(self._values(), is_best=self.best.needs_saving)
+            raise
+        self._conclude()
 
-    def _train(self, reporter: Reporter | None) -> None:
-        trainer, bad_batches, between_steps = self.trainer, 0, True
-        # The first two steps allocate, compile and learn the order of blocks.
-        profile_after = min(trainer.step + 2, trainer.total_steps - 1)
-        while trainer.step < trainer.total_steps and not self._is_out_of_patience():
-            self._stop_if_asked(reporter, between_steps)
-            validates = trainer.validation_data is not None and self._is_due(self.settings.eval_every)
-            saves = self._is_due(self.save_every)
-            profiles = self.settings.profile and trainer.step == profile_after
-            with profiled(self.trace, trainer.device) if profiles else nullcontext():
-                # Validate and save before fetching, so that even a dataset that crashes cannot cost them.
-                record, outcome = trainer.attempt(self.saver.release, prefetch=not (validates or saves))
-            if reporter:
-                reporter.step(record)
-            if outcome.verdict in (Verdict.BAD_BATCH, Verdict.NO_GRADIENTS):
-                bad_batches += 1
-                self._drop(record.step, _fault(outcome, record.tokens), bad_batches)
-            between_steps = not record.skipped
-            if record.skipped:
-                continue
+    def _start(self) -> None:
+        config, losses = self.request.config, self.progress.losses
+        is_trained = config.model.pretrained or config.checkpoint.init_from
+        if self._validates and is_trained and self.trainer.step == 0:
+            results = self.trainer.validate(self.settings.eval_samples)
+            losses |= {f"initial_{name}": value for name, value in results.items()}
+            log.info(f"Before training, the validation loss is {text.loss(results['val_loss'])}.")
+        self.state.metrics |= {name: value for name, value in losses.items() if value is not None}
+        self._call("on_start")
+        if self.progress.validation_due and self._validates:
+            self.saving.saved_step = 0  # It is saved again, with the results.
+            self._validate_and_save(saves=True)
 
-            bad_batches, self.latest["loss"] = 0, record.loss
-            self._samples_trained += self.settings.batch_size
-            is_best = False
-            if validates:
-                self.latest |= (results := trainer.validate(self.settings.eval_samples))
-                if reporter:
-                    reporter.validation(trainer.step, results)
-                is_best = self.best.record(trainer.step, results["val_loss"])
-            if is_best and self.keeps_best:
-                self._save(reporter, is_best=True, is_interim=not (saves and self.save_every))
-            elif (saves or self._is_out_of_patience()) and self._has_unsaved_steps():
-                self._save(reporter)
-
-    def _is_out_of_patience(self) -> bool:
-        return self.settings.patience is not None and self.best.validations_since >= self.settings.patience
-
-    def _is_due(self, every: int) -> bool:
-        """Whether something that is done every so many steps, and after the last, follows the coming one."""
-        step = self.trainer.step + 1
-        return step == self.trainer.total_steps or (every > 0 and step % every == 0)
-
-    def _has_unsaved_steps(self) -> bool:
-        return self.save_every > 0 and self.trainer.step > self.saved_step
-
-    def _save(self, reporter: Reporter | None, *, is_best: bool = False, is_interim: bool = False) -> None:
-        if reporter:
-            reporter.sync()
-        losses = {name: loss if math.isfinite(loss or 0) else None for name, loss in self.latest.items()}
-        values = {**self.also_saved, **saved_values(self.trainer), "losses": losses, INTERIM: is_interim}
-        values |= {"best": asdict(self.best), "samples_trained": self._samples_trained}
-        self.saver.save(self.trainer.step, saved_tensors(self.trainer), values, is_best=is_best)
-        if self._runs_user_model or self.trainer.optimizer.store.edits.were_seen:
-            self.saver.detach()  # Such a model may write to its weights in the next forward pass.
-        self.saved_step = self.trainer.step
-
-    def _drop(self, step: int, fault: str, in_a_row: int) -> None:
-        if in_a_row < self.settings.max_skipped:
-            log.warning(f"Step {step}: dropped a batch, because {fault}.")
+    def _attempt(self) -> None:
+        trainer, progress = self.trainer, self.progress
+        validates = self._validates and self._is_due(self.settings.eval_every, trainer.step + 1)
+        saves = self._is_due(self._save_every, trainer.step + 1)
+        # Validate and save before fetching, so that even a dataset that crashes cannot cost them.
+        record, outcome = trainer.attempt(self.saver.release, prefetch=not (validates or saves))
+        if record.skipped:
+            self._report(Reporter.step, record)
+            self._skip(record, outcome)
             return
-        raise ShardtrainError(
-            f"Stopped at step {step} after {in_a_row} bad batches in a row (trainer.max_skipped). "
-            f"In the last, {fault}. Lower optimizer.lr, try trainer.precision=bf16, "
-            "or look for faults in the data."
+        self.saving.note_update()
+        progress.losses["loss"], progress.validation_due = record.loss, validates
+        progress.samples_trained += self.settings.batch_size
+        progress.dropped_batches += self._dropped_in_this_step
+        self._bad_in_a_row = self._dropped_in_this_step = 0
+        self.state.step = trainer.step
+        self.state.metrics |= record.metrics()
+        try:
+            self.hooks.call("after_step")
+        finally:
+            self._report(Reporter.step, record, self.hooks.take_logged())
+        progress.validation_due |= self._validates and self._is_over()
+        self._validate_and_save(saves=trainer.batches.requests.save > 0)
+
+    def _validate_and_save(self, *, saves: bool) -> None:
+        """Does what is due after this step. With `saves`, it is saved out of turn too."""
+        if self.progress.validation_due:
+            results = self.trainer.validate(self.settings.eval_samples)
+            self.progress.losses |= results
+            self.state.metrics |= results
+            self.hooks.call("after_validation")
+            self.progress.validation_due = False
+            self._report(Reporter.validation, self.trainer.step, results | self.hooks.take_logged())
+        in_turn = self._save_every > 0 and (self._is_over() or self.trainer.step % self._save_every == 0)
+        if self.best.needs_saving or (self.saving.has_unsaved_steps and (saves or in_turn)):
+            self._save(is_interim=not in_turn)
+
+    def _save(self, *, is_interim: bool = False) -> None:
+        self.progress.callbacks = self.hooks.states()
+        self.saving.save(self._values(), is_best=self.best.needs_saving, is_interim=is_interim)
+        self.best.needs_saving = False
+        if self.hooks.waits_for_saves:
+            self.saver.close()
+            self.state.checkpoint = folders.step_folder(self.saver.folder, self.trainer.step)
+            self._call("after_save")
+
+    def _values(self) -> dict[str, Any]:
+        """For a checkpoint, which must not reach the disk before the metrics of its steps."""
+        self._report(Reporter.sync)
+        losses = {
+            name: loss if math.isfinite(loss or 0) else None for name, loss in self.progress.losses.items()
+        }
+        return asdict(self.progress) | {"losses": losses}
+
+    def _requests(self) -> Requests:
+        """This rank's. They reach the others in the step's own collective."""
+        return Requests(
+            stop=self.rank.stop_signal, save=self.saving.is_overdue, fail=self._reporter_fault is not None
         )
 
-    def _stop_if_asked(self, reporter: Reporter | None, between_steps: bool) -> None:
-        """A checkpoint never falls among the attempts at a step, so a resumed run repeats them all."""
+    def _follow_requests(self) -> None:
         self.rank.heartbeat()
         self.trainer.batches.prepare(self.trainer.position)
-        if not self.trainer.batches.stop_requested or (self._has_unsaved_steps() and not between_steps):
+        requests, step = self.trainer.batches.requests, self.trainer.step
+        if requests.stop:
+            number = int(self.trainer.mesh.world.all_reduce(torch.tensor(self.rank.stop_signal), "max"))
+            if self.saving.has_unsaved_steps:
+                self._save()
+            self.saver.close()
+            saved = ", which is saved" if self._save_every else ", and checkpoint.every=0 saves nothing"
+            moment = f"after step {step}{saved}" if step else "before its first step"
+            raise Interrupted(number, f"{signal.Signals(number).name} stopped the run {moment}.")
+        if requests.fail:
+            raise self._reporter_fault or PeerFailed()
+
+    def _skip(self, record: StepRecord, outcome: Outcome) -> None:
+        self._dropped_in_this_step += outcome.verdict is not Verdict.OVERFLOW
+        if outcome.verdict not in (Verdict.BAD_BATCH, Verdict.NO_GRADIENTS):
             return
-        number = int(self.trainer.mesh.world.all_reduce(torch.tensor(self.rank.stop_signal), "max"))
-        if self._has_unsaved_steps():
-            self._save(reporter)
-        self.saver.close()
-        step = self.trainer.step
-        saved = ", which is saved" if self.save_every else ", and checkpoint.every=0 saves nothing"
-        moment = f"after step {step}{saved}" if step else "before its first step"
-        raise Interrupted(number, f"{signal.Signals(number).name} stopped the run {moment}.")
+        self._bad_in_a_row += 1
+        fault = _fault(outcome, record.tokens)
+        if self._bad_in_a_row >= self.settings.max_skipped:
+            raise ShardtrainError(
+                f"Stopped at step {record.step} after {self._bad_in_a_row} bad batches in a row "
+                f"(trainer.max_skipped). In the last, {fault}. Lower optimizer.lr, "
+                "try trainer.precision=bf16, or look for faults in the data."
+            )
+        log.warning(f"Step {record.step}: dropped a batch, because {fault}.")
+
+    def _conclude(self) -> None:
+        """The last lines, and the faults that did not have to stop the run sooner."""
+        if self._reporter_fault:
+            raise self._reporter_fault
+        before, after = (self.progress.losses.get(name) for name in ("initial_val_loss", "val_loss"))
+        if before is not None and after is not None:
+            log.info(f"The validation loss went from {text.loss(before)} to {text.loss(after)}.")
+        if self.hooks.stopped_by not in (None, Patience.__name__):
+            log.info(f"The callback {self.hooks.stopped_by} stopped the run at step {self.trainer.step}.")
+        if dropped := self.progress.dropped_batches:
+            share = dropped / (batches := dropped + self.trainer.step)
+            fact = f"The run dropped {dropped:,} of its {batches:,} batches ({share:.1%})"
+            if dropped > _FEW_BATCHES and share > self.settings.max_dropped:
+                raise ShardtrainError(
+                    f"{fact}, so it has not learnt from all the data. The log gives each cause. "
+                    "Mend that, or accept the result with a higher trainer.max_dropped."
+                )
+            log.warning(f"{fact}.")
+
+    def _call(self, hook: str) -> None:
+        """For a hook that has no line in metrics.jsonl for its values to join."""
+        self.state.step, self.state.total_steps = self.trainer.step, self.trainer.total_steps
+        self.hooks.call(hook)
+        if logged := self.hooks.take_logged():
+            self._report(Reporter.log, self.trainer.step, logged)
+
+    def _report(self, method: Callable[..., None], *arguments: object) -> None:
+        """Only rank 0 reports, so its fault waits until the others have heard of it."""
+        try:
+            if self._reporter:
+                method(self._reporter, *arguments)
+        except Exception as error:
+            self._reporter_fault = self._reporter_fault or error
+
+    def _is_over(self) -> bool:
+        return self.trainer.step >= self.trainer.total_steps or self.hooks.stopped_by is not None
+
+    def _is_due(self, every: int, step: int) -> bool:
+        """Whether something that is done every so many steps, and after the last, follows this one."""
+        return step == self.trainer.total_steps or (every > 0 and step % every == 0)
 
 
 def _fault(outcome: Outcome, num_targets: int) -> str:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from shardtrain import lora, ops
 from shardtrain.core.axis import Axis
-from shardtrain.core.errors import Refusal
+from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.experts import describe_balance
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.progress import activity
@@ -47,7 +47,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
     """The entry point of a rank. It returns the run's summary."""
     config, world = request.config, Axis.of(dist.group.WORLD)
     checkpoint = starting_point(request, world)
-    with build_trainer(request, rank.device, rank.heartbeat, lambda: rank.stop_signal) as trainer:
+    with build_trainer(request, rank.device, rank.heartbeat) as trainer:
         _check_same_data(trainer.batches.loader.num_samples, world)
         loop = Loop(request, trainer, rank)
         if checkpoint is not None:
@@ -57,17 +57,24 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
                 inherit_optimizer(trainer, request)
             state = "weights and the optimizer's state" if config.checkpoint.init_optimizer else "weights"
             log.info(f"Starting from the {state} of {config.checkpoint.init_from}.")
+        loop.check()
 
         # The folder changes only once every rank has accepted the checkpoint.
         summary, reporter = run_summary(request, trainer, loop.results, "running"), None
         if world.rank == 0:
             run_folder.record_request(request)
             keep_original(request)
-            rewind_metrics(request.run_dir, loop.saved_step)
+            rewind_metrics(request.run_dir, loop.saving.saved_step)
             write_summary(request.run_dir, summary)
             reporter = Reporter(run_header(request, trainer), config.loggers, config.as_dict())
-        with reporter or nullcontext():
-            loop.run(reporter)
+        try:
+            with reporter or nullcontext():
+                loop.run(reporter)
+        except Exception:
+            if reporter:
+                with suppress(ShardtrainError):  # The disk may be the cause.
+                    write_summary(request.run_dir, summary | loop.results)
+            raise
         return run_summary(request, trainer, loop.results, "completed")
 
 
@@ -76,7 +83,6 @@ def build_trainer(
     request: Request,
     device: torch.device,
     heartbeat: Callable[[], object] = lambda: None,
-    stop_signal: Callable[[], int] = lambda: 0,
 ) -> Iterator[Trainer]:
     """Builds the mesh, the kernels, the plain objects, this rank's part of the model, and its optimizer."""
     config, sizes, parallel = request.config, request.dims, request.config.parallel
@@ -136,7 +142,7 @@ def build_trainer(
                     heartbeat,
                     training_data.extremes,
                 ),
-                Prefetcher(training_data, mesh, stop_signal),
+                Prefetcher(training_data, mesh),
                 validation_data,
                 type(plain).__name__,
                 kernels,

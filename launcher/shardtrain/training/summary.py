@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from shardtrain.callbacks.profiling import peak_flops
 from shardtrain.config.parallel_dims import describe
 from shardtrain.data.mixture import DataMix
 from shardtrain.report.records import RunHeader
@@ -18,11 +17,24 @@ from shardtrain.report.sources import source_table
 from shardtrain.run.request import Request
 from shardtrain.training.trainer import Trainer
 
+# Dense 16-bit tensor-core rates in TFLOP/s, from NVIDIA's data sheets. The first name that fits is taken.
+_PEAK_TFLOPS = {
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "V100-SXM": 125,
+}
+
 
 def run_header(request: Request, trainer: Trainer) -> RunHeader:
     device, seq_len = trainer.device, request.config.data.sample_length
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    peak = peak_flops(name, request.config.trainer.precision)
+    peak = _peak_flops(name, request.config.trainer.precision)
     loader = trainer.batches.loader
     last_position = trainer.position + (trainer.total_steps - trainer.step) * loader.batch_size
     flops = seq_len and request.model.flops_per_token(trainer.model.num_multiplied, seq_len)
@@ -71,6 +83,12 @@ def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], s
             "python": platform.python_version(),
         },
     }
+
+
+def _peak_flops(device_name: str, precision: str) -> float | None:
+    if precision == "fp32" or "MIG" in device_name:
+        return None
+    return next((rate * 1e12 for name, rate in _PEAK_TFLOPS.items() if name in device_name), None)
 
 
 def _num_trained(trainer: Trainer) -> int:

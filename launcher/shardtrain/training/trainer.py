@@ -44,6 +44,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.mesh, self.device = self.model.local_parameters.mesh, self.model.local_parameters.device
         self._metrics = MetricSums(self.mesh.world, self.device)
+        self._buffers_before: dict[str, torch.Tensor] = {}
         self.set_total_steps(self.length.total_steps())
 
     def set_total_steps(self, total_steps: int) -> None:
@@ -59,7 +60,7 @@ class Trainer:
             group["lr"] = lr * group.get("lr_scale", 1.0)
         batch = self.batches.take(self.position)
         num_targets = batch.num_targets
-        buffers = {name: tensor.clone() for name, tensor in self.buffers().items()}
+        self._buffers_before = {name: tensor.clone() for name, tensor in self.buffers().items()}
 
         # Forward and backward over every micro-batch. Gradients are reduced as their buckets fill.
         if num_targets:
@@ -81,11 +82,10 @@ class Trainer:
         metrics = self._metrics.means(outcome.also_summed[len(facts) :])
 
         if updated:
-            self.step = step
+            self.step, self._buffers_before = step, {}
             self._share_buffers()
         else:
-            for name, (module, attribute) in self.model.buffers.items():
-                setattr(module, attribute, buffers[name])
+            self.undo_attempt()
         # After an overflow, the same batch runs again with a lower loss scale.
         if outcome.verdict is not Verdict.OVERFLOW:
             self.position = next_position
@@ -94,6 +94,12 @@ class Trainer:
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
         seconds, epoch = time.perf_counter() - started, self.batches.loader.epochs(self.position)
         return StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics, epoch), outcome
+
+    def undo_attempt(self) -> None:
+        """Puts back the running statistics that an attempt with no update has changed."""
+        for name, buffer in self._buffers_before.items():
+            setattr(*self.model.buffers[name], buffer)
+        self._buffers_before = {}
 
     def validate(self, max_samples: int | None) -> dict[str, float]:
         """`val_loss` and each `val_METRIC`, as means over all counted targets, on every rank."""

@@ -7,6 +7,7 @@ the moment a rank dies, on any back end.
 import fcntl
 import ipaddress
 import json
+import logging
 import os
 import secrets
 import socket
@@ -27,6 +28,8 @@ from shardtrain.launch.host import raise_open_file_limit
 from shardtrain.launch.store import open_store
 from shardtrain.launch.worker import loopback_interface
 
+logger = logging.getLogger(__name__)
+
 JOIN_SECONDS = 600.0
 LOST = object()
 """Arrives in place of a message from a rank that is gone."""
@@ -44,7 +47,7 @@ def join(given: GivenRanks) -> "ControlChannel":
         raise Refusal(
             f"Rank {given.rank} could not meet the other ranks at {given.address}:{given.port} "
             f"({str(error).splitlines()[0]}). Check that all {given.world_size} have started, that "
-            "every host reaches MASTER_ADDR, and that MASTER_PORT is free."
+            "MASTER_ADDR is an address of rank 0's host that all reach, and that MASTER_PORT is free."
         ) from error
 
 
@@ -135,12 +138,15 @@ class ControlChannel:
                 link.shutdown(socket.SHUT_RDWR)
 
     def _listen(self, port: int) -> socket.socket:
-        if _is_loopback(self._host):
-            family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-            return socket.create_server((self._host, port), family=family, backlog=4096)
-        if socket.has_dualstack_ipv6():
-            return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
-        return socket.create_server(("", port), backlog=4096)
+        """On the one address that the other ranks connect to."""
+        found = socket.getaddrinfo(self._host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda one: (_is_loopback(str(one[4][0])), one[0]))
+        if _is_loopback(str(address[0])) and not _is_loopback(self._host) and not port:
+            logger.warning(
+                f"On this host {self._host} means {address[0]}, which no other host can reach. "
+                "If ranks run elsewhere, set MASTER_ADDR to the IP address at which they reach this one."
+            )
+        return socket.create_server(address, family=family, backlog=4096)
 
     def _open_store(self) -> dist.Store:
         serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"

@@ -15,7 +15,9 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from shardtrain.core.errors import ShardtrainError
+import cloudpickle
+
+from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch import failures, gpus, signals
 from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import allowed_cores
@@ -39,7 +41,7 @@ _READ_ON_IMPORT = (
 @dataclass(frozen=True)
 class JobRequest:
     job: Job
-    """With its payload pickled: only a rank may import what that needs."""
+    """With its objects pickled as the payload: only a rank may import what they need."""
     folder: str
     path: list[str]
     environment: dict[str, str]
@@ -115,7 +117,7 @@ def run(job: Job) -> Any:
         for gpu in used:
             gpus.check_architecture(gpu, gpus.torch_architectures())
     folder = os.getcwd()
-    sent = replace(job, payload=pickle.dumps(job.payload), log_file=job.log_file.absolute())
+    sent = replace(job, payload=_pickled(job), main_objects={}, log_file=job.log_file.absolute())
     import_path = [folder, *sys.path] if job.imports_from_cwd else list(sys.path)
     request = JobRequest(sent, folder, import_path, dict(os.environ))
     for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -133,6 +135,16 @@ def run(job: Job) -> Any:
         logger.debug("The job ends: %s", error)
         raise
     return pickle.loads(outcome)
+
+
+def _pickled(job: Job) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps((job.payload, job.main_objects)))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise Refusal(
+            f"{', '.join(job.main_objects) or 'The job'} cannot be sent to the ranks: {error}. "
+            "Pass a class that opens such things in its constructor, and uses no global that holds one."
+        ) from error
 
 
 def _conditions() -> object:

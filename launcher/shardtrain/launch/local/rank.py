@@ -68,7 +68,9 @@ def run(
         with listener:
             address, port = listener.getsockname()
             store = open_store(address, port, worker.collective_timeout(job), listener if rank == 0 else None)
-        loaded = replace(job, payload=pickle.loads(job.payload))
+        payload, main_objects = pickle.loads(job.payload)
+        vars(sys.modules["__main__"]).update(main_objects)
+        loaded = replace(job, payload=payload)
         return worker.work(
             loaded, store, pulse, rank=rank, gpu=rank, num_sharing_cores=job.world_size, restarts=restarts
         )
