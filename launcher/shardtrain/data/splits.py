@@ -56,19 +56,20 @@ def split_name(name: str) -> SplitName:
 def splits_of(files: Collection[Path]) -> dict[Path, Split]:
     """The split of each file that has one. The paths start below the folder that the user named."""
     names = {file: list(map(split_name, _parts(file))) for file in files}
+    unnamed = [file for file, parts in names.items() if not any(name.split for name in parts)]
+    wholes = {names[file][-1].rest for file in unnamed}
+    # Source code has splits only if all of a language's files are in them, as in train/ and test/.
+    languages = {file.suffix for file in unnamed if _SOURCE_CODE.fullmatch(file.suffix.lower())}
+    code = {file for file in files if file.suffix in languages}
+    names = {file: parts for file, parts in names.items() if file not in code}
     training = {name.rest for parts in names.values() for name in parts if name.split == "train"}
-    unnamed = [parts[-1].rest for parts in names.values() if not any(name.split for name in parts)]
-    code = {file for file in files if _SOURCE_CODE.fullmatch(file.suffix.lower())}
-    wholes = set(unnamed)
 
     def is_meant(file: Path, name: SplitName) -> bool:
-        """Whether it is a split, unlike test_utils.py, requirements-dev.txt or blood_test.txt."""
-        if name.rest in training:
-            return file not in code or not unnamed
+        """Whether it is a split, unlike requirements-dev.txt among code or blood_test.txt among prose."""
+        is_plain = not name.rest or name.rest in wholes
         if format_of(file) == "text":
-            is_prose = file not in code and len(code) <= len(files) / 2
-            return is_prose and (not name.rest or name.rest in wholes)
-        return not name.rest or name.rest in wholes or bool(training) or name.split == "test"
+            return name.rest in training or (is_plain and len(code) <= len(files) / 2)
+        return is_plain or bool(training) or name.split == "test"
 
     splits = {}
     for file, parts in names.items():

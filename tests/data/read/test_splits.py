@@ -32,7 +32,7 @@ SHARDS = "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet"
         ("Train.csv", "DEV.csv", "Test.csv sample_submission.csv all.csv raw/reviews.csv"),
         ("trainData.json", "evalData.json", "testset.json"),
         ("train/a.txt train/blood_test.txt", "val/a.txt", "test/a.txt"),
-        ("train/a.py", "", "test/a.py"),
+        ("train/a.md", "", "test/a.md prepare.py"),
         (SHARDS, "data/valid-00000-of-00001-a09b74b3ef9c3b56.parquet", "data/test-00000-of-00001.parquet"),
         ("train_gen-0.parquet train_sft-0.parquet", "", "test_gen-0.parquet test_sft-0.parquet"),
         ("alpaca.csv gsm_train.csv", "gsm_val.csv", "gsm_test.csv gsm.csv"),
@@ -49,6 +49,7 @@ SHARDS = "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet"
         # Names that only look like splits.
         ("eval.py model.py test.py test/a.py test_utils.py train.py", "", ""),
         ("a.py b.py c.py dev/notes.txt requirements-dev.txt requirements.txt test/a.py", "", ""),
+        ("a.py b.py dev/notes.txt test/input.txt train.py", "", ""),
         ("blood_test.txt latest.txt the_test_of_time.txt training_dogs.txt", "", ""),
         ("contest.jsonl interval.jsonl news.jsonl web_dev.jsonl", "", ""),
         (" ".join(f"{letter}.txt" for letter in "abcdefghijkl") + " train.txt", "", "test.txt"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
@@ -38,20 +39,18 @@ def conll_records(path: Path, lines: Iterable[str]) -> Iterator[Record]:
 
 def _blocks(path: Path, lines: Iterable[str]) -> Iterator[dict[int, str]]:
     """The lines of each sentence, by their numbers."""
-    block: dict[int, str] = {}
-    size = 0
-    for number, line in enumerate(lines, 1):
+    block, size = list[str](), 0
+    for number, line in enumerate(chain(lines, [""]), 1):
         # Files that were joined have a byte-order mark at each joint.
         line = line.rstrip(" \t\n").removeprefix("\ufeff")
         if line and not line.startswith("-DOCSTART-"):
-            block[number] = line
             if (size := size + len(line) + 1) > MAX_RECORD_CHARACTERS:
-                raise too_long(FileLocation(path, min(block)), "Put a blank line after each sentence")
+                where = FileLocation(path, number - len(block))
+                raise too_long(where, "Put a blank line after each sentence")
+            block.append(line)
         elif block:
-            yield block
-            block, size = {}, 0
-    if block:
-        yield block
+            yield dict(enumerate(block, number - len(block)))
+            block, size = [], 0
 
 
 def _cells(line: str) -> list[str]:

@@ -97,10 +97,10 @@ class _JsonStream:
         self._at = end
 
     def _read_more(self) -> bool:
-        """At least doubles what is unread, so that all tries at a long record cost as much as two."""
+        """What is unread grows eightfold, so that a long record is tried only a few times."""
         parts = [self._text[self._at :]]
         size = unread = len(parts[0])
-        while size <= min(2 * unread, MAX_RECORD_CHARACTERS) and (chunk := next(self._chunks, "")):
+        while size <= min(8 * unread, MAX_RECORD_CHARACTERS) and (chunk := next(self._chunks, "")):
             parts.append(chunk)
             size += len(chunk)
         self._text, self._at = "".join(parts), 0
