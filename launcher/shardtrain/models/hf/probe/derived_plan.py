@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import repeated_blocks
 from shardtrain.core.plan import OwnForward, Plan, Style
+from shardtrain.lora import is_adapter
 from shardtrain.models.hf.probe.layer_styles import layer_styles
 from shardtrain.models.hf.probe.tiny_copy import Call, TinyCopy, layer_kind, tiny_copy
 
@@ -28,7 +29,7 @@ def derive_plan(model: nn.Module, config: str, tp: int) -> Plan:
     tiny = tiny_copy(config, max(tp, 2))
     stack = _stack_of_layers(tiny)
     layers = [f"{stack}.{name}" for name, _ in model.get_submodule(stack).named_children()]
-    twins = _twins(model, layers, tiny)
+    twins = _twins(layers, tiny)
     styles = dict(_vocabulary_styles(model)) if tp == 1 or _keeps_all_logits(tiny) else {}
     for layer in layers if tp > 1 else ():
         modules = dict(model.get_submodule(layer).named_modules())
@@ -57,7 +58,8 @@ def _vocabulary_styles(model: Any) -> Iterator[tuple[str, Style]]:
 
 
 def _is_only_a_table(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding) and len(list(module.parameters())) == 1
+    own = [name for name, _ in module.named_parameters() if not is_adapter(name)]
+    return isinstance(module, nn.Embedding) and len(own) == 1
 
 
 def _keeps_all_logits(tiny: TinyCopy) -> bool:
@@ -83,13 +85,13 @@ def _stack_of_layers(tiny: TinyCopy) -> str:
     return max(sizes, key=sizes.__getitem__)
 
 
-def _twins(model: nn.Module, layers: list[str], tiny: TinyCopy) -> dict[str, str]:
+def _twins(layers: list[str], tiny: TinyCopy) -> dict[str, str]:
     """For each layer, the first one of its kind, which the tiny copy has under the same name."""
     firsts: dict[Any, str] = {}
-    twins = {layer: firsts.setdefault(layer_kind(model.get_submodule(layer)), layer) for layer in layers}
+    twins = {name: firsts.setdefault(layer_kind(tiny.real.get_submodule(name)), name) for name in layers}
     if unseen := [twin for twin in firsts.values() if twin not in tiny.calls]:
         raise Refusal(
-            f"{unseen[0]} of {type(model).__name__} does not run on text alone, so parallel.tp and "
+            f"{unseen[0]} of {type(tiny.real).__name__} does not run on text alone, so parallel.tp and "
             "parallel.pp cannot tell how to split it. Use parallel.dp with parallel.zero=3."
         )
     return twins

@@ -18,6 +18,7 @@ _EXPERTS = re.compile(f"{EXPERTS}|zero_expert_num")
 _CHOSEN_EXPERTS = re.compile(f"{EXPERTS_PER_TOKEN}|n_group|topk_group")
 _VOCABULARY = re.compile(r".*vocab_size.*")
 _TOKEN = re.compile(r".*_token_(ids?|index)|(pad|bos|eos|unk|mask)_index")
+_POSITIONS = re.compile(r"max_position_embeddings|n_positions|max_seq_len|max_target_positions")
 _PER_FREQUENCY = ("short_factor", "long_factor")
 _SMALLEST_WIDTH = 2
 
@@ -87,6 +88,11 @@ def with_vocabulary(values: Values, size: int) -> Values:
         return min(value, size - 1) if _TOKEN.fullmatch(key) else value
 
     return edited(values, change)
+
+
+def with_positions(values: Values, length: int) -> Values:
+    """Makes room for rows of this length. RoBERTa and its kin leave their first two positions unused."""
+    return edited(values, lambda key, n: max(n, length + 2) if _POSITIONS.fullmatch(key) and n > 0 else n)
 
 
 def edited(

@@ -40,6 +40,8 @@ class Call:
 
 @dataclass(frozen=True)
 class TinyCopy:
+    real: nn.Module
+    """What it is a copy of, on the meta device and with no adapters."""
     model: nn.Module
     settings: shrinking.Values
     tokens: torch.Tensor
@@ -53,6 +55,7 @@ def tiny_copy(config: str, tp: int) -> TinyCopy:
     real = build(config, 0.0)
     values = shrinking.with_vocabulary(complete_settings(config, real), max(_VOCABULARY, tp))
     tokens = torch.randint(3, _VOCABULARY // 2, (2, 6 * tp), generator=torch.Generator().manual_seed(0))
+    values = shrinking.with_positions(values, tokens.numel())
     try:
         return _smallest_that_runs(real, values, 2, 32 * tp, tokens)
     except ValueError as error:
@@ -81,7 +84,7 @@ def _smallest_that_runs(
     """Not every width or depth suits every architecture, so ever milder cuts are tried."""
     kinds = [layer_kind(block) for block in repeated_blocks(real.get_decoder())]
     depth = max(min_layers, shrinking.layers_for_every_setting(values), *(kinds.index(k) + 1 for k in kinds))
-    cause = None
+    cause, tokens = None, tokens % (setting(real.config.get_text_config(), "vocab_size") or _VOCABULARY)
     for cut in shrinking.shallower(values, depth), values:
         for factor in usable_factors(real):
             settings = shrinking.narrower(cut, factor, mlp_width)
@@ -91,7 +94,7 @@ def _smallest_that_runs(
                     if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
                         break
                     if _parameter_names(real) == _parameter_names(model):
-                        return TinyCopy(model, settings, tokens, _record(randomized(model), tokens))
+                        return TinyCopy(real, model, settings, tokens, _record(randomized(model), tokens))
             except Exception as error:  # Each architecture has checks of its own.
                 log.debug(f"A copy that is {factor} times narrower does not run.", exc_info=True)
                 cause = cause or " ".join(str(error.__cause__ or error).split())[:160]
