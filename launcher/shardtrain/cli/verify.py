@@ -53,11 +53,28 @@ def main(arguments: list[str]) -> int:
         )
         steps: list[Findings] = launch.run(job)
     _print_table(steps)
-    for findings in steps:
-        if mismatches := findings.mismatches(TOLERANCES[config.trainer.precision]):
-            raise ShardtrainError(f"Mismatch at step {findings.step}: {'; '.join(mismatches)}.")
+    _judge(steps, config.trainer.precision)
     screen.print_line("Verified: this layout computes what one plain fp32 process computes.", sys.stdout)
     return 0
+
+
+def _judge(steps: list[Findings], precision: str) -> None:
+    for findings in steps:
+        if mismatches := findings.mismatches(TOLERANCES[precision]):
+            message = f"Mismatch at step {findings.step}: {'; '.join(mismatches)}."
+            if findings.rounding.hides_faults:
+                other = "other data" if precision == "fp32" else "trainer.precision=fp32"
+                message += (
+                    f" Rounding to {precision} alone moves a gradient of this model by "
+                    f"{_most_rounding([findings]):.0%}, so the layout may be sound. Verify it with {other}."
+                )
+            raise ShardtrainError(message)
+    if most := _most_rounding(steps):
+        log.info(f"The limits allow for rounding, which alone moves a gradient of this model by {most:.1e}.")
+
+
+def _most_rounding(steps: list[Findings]) -> float:
+    return max((moved for findings in steps for moved in findings.rounding.gradients.values()), default=0)
 
 
 def _print_table(steps: list[Findings]) -> None:

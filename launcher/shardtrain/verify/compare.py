@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -14,13 +14,15 @@ from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.layout import Layout
 from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank
+from shardtrain.precision.options import PRECISIONS
 from shardtrain.precision.outcome import Verdict
 from shardtrain.report.records import StepRecord
 from shardtrain.run.request import Request
 from shardtrain.training.main import build_trainer
 from shardtrain.training.trainer import Trainer
-from shardtrain.verify.findings import Findings, Pair
+from shardtrain.verify.findings import TOLERANCES, Findings, Pair, Rounding
 from shardtrain.verify.reference import PlainProcess, silence_dropout
+from shardtrain.verify.rounding import rounded_at_random
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ Piece = tuple[Layout, torch.Tensor]
 Tensors = Mapping[str, torch.Tensor]
 # A gradient this far below the model's typical one is judged against that, since it may be only rounding.
 _NOISE_FLOOR = 0.1
+_MOST_ROUNDING_PASSES = 8
 
 
 def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
@@ -49,7 +52,9 @@ def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
                 ]
                 gradients, masters = _gathered(gradients, mesh.world), _gathered(masters, mesh.world)
                 if reference is not None:
-                    findings.append(_compare(reference, position, record, gradients, masters))
+                    found, precision = _joined(gradients), request.config.trainer.precision
+                    passes = _compare_passes(reference, position, record, found, precision, rank.heartbeat)
+                    findings.append(_compare_update(passes, reference, record, found, masters))
                 advance(1)
     return findings
 
@@ -103,12 +108,49 @@ def _joined(pieces: Iterable[Piece]) -> dict[str, torch.Tensor]:
     return wholes
 
 
-def _compare(
-    reference: PlainProcess, position: int, record: StepRecord, gradients: list[Piece], masters: list[Piece]
+def _compare_passes(
+    reference: PlainProcess,
+    position: int,
+    record: StepRecord,
+    found: Tensors,
+    precision: str,
+    heartbeat: Callable[[], object],
 ) -> Findings:
+    """While the layout differs, the plain pass is repeated to see whether rounding moves it as far."""
     loss, expected = reference.loss_and_gradients(position)
-    found, weights = _joined(gradients), _joined(masters)
-    norm, gradient_differences = reference.norm(expected), _gradient_differences(reference, found, expected)
+    norm = reference.norm(expected)
+    findings = Findings(
+        record.step,
+        Pair(record.loss, loss),
+        Pair(record.grad_norm, norm),
+        Pair(record.grad_zeros, sum(int((grad == 0).sum()) for grad in found.values())),
+        _gradient_differences(reference, found, expected),
+    )
+    for seed in range(_MOST_ROUNDING_PASSES):
+        if not findings.mismatches(TOLERANCES[precision]):
+            break
+        heartbeat()
+        with rounded_at_random(reference.model, getattr(torch, PRECISIONS[precision]), seed):
+            other_loss, other = reference.loss_and_gradients(position)
+        most, moved = findings.rounding, _gradient_differences(reference, other, expected)
+        rounding = Rounding(
+            max(most.loss, Pair(other_loss, loss).difference),
+            max(most.norm, Pair(reference.norm(other), norm).difference),
+            {name: max(most.gradients.get(name, 0), difference) for name, difference in moved.items()},
+        )
+        findings = replace(findings, rounding=rounding)
+        # A gradient has so many elements that another pass would move it about as far.
+        allowed = TOLERANCES[precision].gradient
+        if any(gap > allowed + 20 * moved.get(name, 0) for name, gap in findings.gradients.items()):
+            break
+    return findings
+
+
+def _compare_update(
+    findings: Findings, reference: PlainProcess, record: StepRecord, found: Tensors, masters: list[Piece]
+) -> Findings:
+    """The plain process then goes on from the layout's weights, so that differences do not add up."""
+    weights = _joined(masters)
     before = {name: reference.parameters[name].detach().clone() for name in weights}
     reference.update(found, record.step, record.lr)
 
@@ -120,19 +162,8 @@ def _compare(
                 size = max(_size(parameter - before[name]), 1e-4 * _size(parameter), 1e-30)
                 updates[name] = _size(weights[name] - parameter) / size
                 parameter.copy_(weights[name])
-    return Findings(
-        record.step,
-        Pair(record.loss, loss),
-        Pair(record.grad_norm, norm),
-        Pair(record.grad_zeros, sum(int((grad == 0).sum()) for grad in found.values())),
-        gradient_differences,
-        updates,
-        [
-            layout.name
-            for layout, local in masters
-            if not torch.equal(local, layout.take(weights[layout.name]))
-        ],
-    )
+    unequal = [part.name for part, local in masters if not torch.equal(local, part.take(weights[part.name]))]
+    return replace(findings, updates=updates, unequal_copies=unequal)
 
 
 def _gradient_differences(reference: PlainProcess, found: Tensors, expected: Tensors) -> dict[str, float]:
