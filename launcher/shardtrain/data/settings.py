@@ -13,6 +13,7 @@ from typing import Any
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.data.files import FORMATS, Format, format_of, named
+from shardtrain.data.hub import is_hub_name
 from shardtrain.data.listing import Listing, list_files
 
 BUILT_IN_TOKENIZERS = ("bpe", "bytes", "chars")
@@ -256,7 +257,7 @@ def check_tokenizer(name: str) -> None:
     hint = suggest(name, BUILT_IN_TOKENIZERS)
     if "/" not in name and hint.startswith("Did you mean"):
         raise Refusal(f"data.tokenizer={name!r} is not a tokenizer. {hint}")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    if not is_hub_name(name):
         raise Refusal(
             f"data.tokenizer={name!r} is not a folder. "
             "Give bpe, bytes, chars, a Hugging Face name, or a folder with a tokenizer.json."
