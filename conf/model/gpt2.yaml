@@ -6,4 +6,5 @@ context_length: 256
 vocab_size: null  # the tokenizer's
 dropout: 0.0
 pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout
+revision: null  # a branch, tag or commit of that name on the Hub
 router_loss: null  # the weight of the balance loss in a mixture of experts; null follows the checkpoint

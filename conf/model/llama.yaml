@@ -14,4 +14,5 @@ pad_token_id: null  # this token's embedding gets no gradient from the input
 num_experts: 0  # above 0, each MLP is a mixture of that many, each mlp_width wide
 experts_per_token: 2
 pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout
+revision: null  # a branch, tag or commit of that name on the Hub
 router_loss: null  # the weight of the balance loss in a mixture of experts; null follows the checkpoint

@@ -209,8 +209,8 @@ def test_the_saved_folder_serves_only_a_repeated_target_that_is_nowhere_else(
     with pytest.raises(Refusal, match=f"looks for it in {home}"):
         load_run(run, [], ["shardtrain"])
     assert load_run(run, ["model._target_=own_code.Normed"], []).working_folder == home
-    assert load_run(run, ["model._target_=torch.nn.Identity"], []).working_folder == str(tmp_path)
-    assert load_run(run, ["model=gpt2"], []).working_folder == str(tmp_path)
+    assert load_run(run, ["model._target_=torch.nn.Identity"], []).working_folder == ""
+    assert load_run(run, ["model=gpt2"], []).working_folder == ""
     (tmp_path / "own_code.py").touch()
     assert load_run(run, ["model._target_=own_code.Normed"], []).working_folder == str(tmp_path)
 

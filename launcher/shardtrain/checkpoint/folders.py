@@ -10,6 +10,8 @@ from pathlib import Path
 from shardtrain.core.files import publish, remove, sync
 
 BEST = "best"
+TOKENIZER, ORIGINAL = "tokenizer", "original"
+"""Folders of the run that each step has too, so that a step that is copied out by itself lacks nothing."""
 _PARTIAL, _REPLACED, _DELETED = ".partial", ".replaced", ".deleted"
 _NAME = re.compile(r"step_([0-9]{8,})(\.partial|\.replaced|\.deleted)?")
 
@@ -39,6 +41,9 @@ def begin(folder: Path, step: int) -> None:
     # Parent folders are not created: a run that was moved or deleted must not partly reappear.
     folder.mkdir(exist_ok=True)
     partial_folder(folder, step).mkdir()
+    for name in TOKENIZER, ORIGINAL:
+        if (folder.parent / name).is_dir():
+            _link_tree(folder.parent / name, partial_folder(folder, step) / name)
     sync(folder.parent)
 
 
@@ -52,13 +57,7 @@ def keep_as_best(folder: Path, source: Path) -> None:
     target = folder / BEST
     partial = target.with_suffix(_PARTIAL)
     remove(partial)
-    partial.mkdir()
-    for file in source.iterdir():
-        try:
-            os.link(file, partial / file.name)
-        except OSError:
-            # The target is on another file system, or on one with no hard links.
-            shutil.copyfile(file, partial / file.name)
+    _link_tree(source, partial)
     if os.path.lexists(target):
         remove(target.with_suffix(_REPLACED))
     _replace(target)
@@ -76,6 +75,19 @@ def retire_best(folder: Path, step: int) -> Path:
     """Gives `best` a name that no save replaces or deletes."""
     paths = (folder / f"{BEST}_{step_folder(folder, step).name}{f'_{n}' if n else ''}" for n in count())
     return (folder / BEST).rename(next(path for path in paths if not os.path.lexists(path)))
+
+
+def _link_tree(source: Path, target: Path) -> None:
+    """A copy that takes no space, where the file system has hard links."""
+    target.mkdir()
+    for path in source.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            _link_tree(path, target / path.name)
+            continue
+        try:
+            os.link(path, target / path.name, follow_symlinks=False)
+        except OSError:
+            shutil.copyfile(path, target / path.name, follow_symlinks=False)
 
 
 def _replace(target: Path) -> None:

@@ -2,14 +2,15 @@
 
 import argparse
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.overrides import command_parser
 from shardtrain.config.compose import key_of
 from shardtrain.core.errors import Refusal
-from shardtrain.data.settings import BUILT_IN_TOKENIZERS
-from shardtrain.run.folder import open_checkpoint
+from shardtrain.data.settings import BUILT_IN_TOKENIZERS, TextSettings
+from shardtrain.run.folder import TOKENIZER, open_checkpoint
 from shardtrain.run.saved import SavedRun, load_run, locate
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,9 @@ def open_run(
 ) -> tuple[SavedRun, Checkpoint]:
     """`command` is all that was typed. `uses` holds the keys and sections that matter to it."""
     rest = [word for word in command if word not in flags.overrides]
-    run = load_run(flags.run, flags.overrides, ["shardtrain", *rest], check_data=check_data)
+    run = load_run(
+        flags.run, flags.overrides, ["shardtrain", *rest], check_data=check_data, without=["callbacks"]
+    )
     for key in map(key_of, flags.overrides):
         if key not in uses and key.partition(".")[0] not in uses and not key.endswith("._target_"):
             log.warning(f"{key} has no effect: `shardtrain {command[0]}` does not use it.")
@@ -37,7 +40,23 @@ def open_run(
     for key, value in (model | run.config.lora.fixed()).items():
         if (saved := checkpoint.values["fixed"].get(key, value)) != value:
             raise Refusal(f"{key} is {value}, but {checkpoint.path} has {saved}. Leave it as it was.")
-    return run, checkpoint
+    return _as_trained(run, set(map(key_of, flags.overrides))), checkpoint
+
+
+def _as_trained(run: SavedRun, overridden: set[str]) -> SavedRun:
+    """The run's tokenizer has the template and the tokens that it trained with, whatever files say now."""
+    data = run.config.data
+    if not isinstance(data, TextSettings):
+        return run
+    if run.tokenizer_folder is None:
+        if (data.messages_field or data.chat_template) and "data.tokenizer" not in overridden:
+            raise Refusal(
+                f"{run.run_dir} lacks its {TOKENIZER}/, which has the chat template and the stop token that "
+                f"it was trained with. Copy RUN/{TOKENIZER} into it, or add data.tokenizer=RUN/{TOKENIZER}"
+            )
+    elif data.chat_template and "data.chat_template" not in overridden:
+        data = replace(data, chat_template=str(run.tokenizer_folder))
+    return replace(run, config=replace(run.config, data=data))
 
 
 def tokenizer_name(run: SavedRun) -> str | None:

@@ -1,5 +1,6 @@
 """What runs inside one Hydra job, alone or in a sweep."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from shardtrain.config.adoption import restores
 from shardtrain.config.compose import Composer, key_of
 from shardtrain.report.run_files import replace_file
 from shardtrain.run import folder as run_folder
+from shardtrain.run.saved import continued_config
+from shardtrain.run.user_modules import module_folder
+
+log = logging.getLogger(__name__)
 
 
 def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False) -> dict[str, Any]:
@@ -23,9 +28,24 @@ def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False
         )
         run_folder.write_yaml(run_dir / run_folder.HYDRA / "overrides.yaml", overrides)
 
+    _stay_on_commit(job, run_dir)
     config = composer.config(job, overrides, hydra.runtime.cwd)
     if config.lora.rank or not (restores(config, run_dir) or config.checkpoint.init_from):
         config.model.fetch()
+    modules = module_folder(config.as_dict(), hydra.runtime.cwd)
     return run_job(
-        config, run_dir, hydra.runtime.cwd, map(key_of, overrides), requeued=requeued, on_new_run=record_hydra
+        config, run_dir, modules, map(key_of, overrides), requeued=requeued, on_new_run=record_hydra
     )
+
+
+def _stay_on_commit(job: DictConfig, run_dir: Path) -> None:
+    """A command that is given again to continue its run gets the same model, even if the branch has moved."""
+    resume, name, revision = (
+        OmegaConf.select(job, key, throw_on_resolution_failure=False)
+        for key in ("checkpoint.resume", "model.pretrained", "model.revision")
+    )
+    saved = continued_config(resume, run_dir).get("model", {}) if name else {}
+    if (commit := saved.get("revision")) and saved.get("pretrained") == name and revision != commit:
+        log.info(f"This run stays on commit {commit} of {name}.")
+        # The config may be a stranger's, and must not be interpolated.
+        OmegaConf.update(job, "model.revision", str(commit).replace("$", ""), force_add=True)

@@ -31,7 +31,8 @@ from shardtrain.report.page import write_run_page
 from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
 from shardtrain.run import folder as run_folder
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.run.saved import foreign_targets, inherited_settings
+from shardtrain.run.saved import inherited_settings
+from shardtrain.run.user_modules import foreign_targets
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def run_job(
             config.trainer.timeout,
             config.trainer.max_restarts,
             _fingerprint(request),
-            imports_from_cwd=config.has_user_code,
+            imports_from_cwd=working_folder == os.getcwd(),
             preload=config.model.slow_imports,
             main_objects=main_objects(foreign_targets(config.as_dict()), run_dir),
         )

@@ -18,6 +18,7 @@ from shardtrain.core.progress import activity
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.planner.capacity import host_memory, parse_size
 from shardtrain.report import screen, text
+from shardtrain.run.user_modules import module_folder
 
 Answer = tuple[dict[str, Any], Iterable[str]]
 """As JSON, and as lines."""
@@ -58,7 +59,7 @@ def _one_layout(config: Config, flags: argparse.Namespace, memory: int | None) -
     from shardtrain.planner import presenting
     from shardtrain.planner.subject import planner_for
 
-    forecast = planner_for(config, os.getcwd()).forecast(config, sizes)
+    forecast = planner_for(config, module_folder(config.as_dict(), os.getcwd())).forecast(config, sizes)
     values = presenting.as_json(forecast, flags.ranks_per_host)
     lines = [*presenting.forecast_lines(forecast, flags.ranks_per_host), *values["notes"]]
     if memory is not None:
@@ -75,7 +76,9 @@ def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> An
     from shardtrain.planner.subject import planner_for
 
     fixed = set(map(key_of, flags.overrides))
-    wanted = search.Search(planner_for(config, os.getcwd()), config, device, flags.ranks, fixed)
+    wanted = search.Search(
+        planner_for(config, module_folder(config.as_dict(), os.getcwd())), config, device, flags.ranks, fixed
+    )
     candidates = wanted.candidates()
     ranks = f"{flags.ranks:,} {'GPU' if device == 'cuda' else 'CPU rank'}{'s' if flags.ranks > 1 else ''}"
     fitting = search.fitting(candidates, memory, _NUM_SHOWN)

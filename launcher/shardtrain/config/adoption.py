@@ -11,6 +11,7 @@ from shardtrain.checkpoint.folders import committed
 from shardtrain.config.draft import Draft, absolute, absolute_if_there
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
+from shardtrain.data.hub import at_revision, is_hub_name
 from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS, WITH_HEAD
@@ -32,17 +33,33 @@ def adopt_pretrained(draft: Draft) -> None:
         if before.get("_target_") not in MODELS:
             return  # The user's own class brings its weights.
         raise Refusal("model.pretrained needs a value. Add model.pretrained=NAME_OR_FOLDER to the command.")
-    name = str(absolute_if_there(name, draft.folder))
-    config = hub.read_config(name)
+    names = locate_pretrained(str(name), before.pop("revision", None), draft.folder)
+    if os.path.isabs(typed := str(name)) and typed != draft.given.get("model.pretrained", "").strip("'\""):
+        # An interpolation may have made it, and adapters get published.
+        names["pretrained_name"] = Path(typed).name
+    name = names["pretrained"]
+    config = hub.read_config(source := at_revision(name, names["revision"]))
+    facts = _section_for(draft, name, config) | {"dropout": 0.0} | names
     if (chosen := draft.given.get("model", config["model_type"])) != config["model_type"]:
         raise Refusal(
             f"model={chosen} contradicts model.pretrained={name}, which is a {config['model_type']}. "
             "Leave it out: the checkpoint sets the architecture."
         )
-    facts = _section_for(draft, name, config) | {"dropout": 0.0, "pretrained": name}
     draft.overlay("model", facts, f"model.pretrained={name}", TRAINING_KEYS)
     if "_target_" not in (data := draft.section("data")):
         _adapt_data(data, facts, draft.given)
+        data |= {key: source for key in ("tokenizer", "chat_template") if data.get(key) == name}
+
+
+def locate_pretrained(typed: str, revision: object, folder: str) -> dict[str, Any]:
+    """The keys under `model` that say where the weights are: a folder's absolute path, or a commit."""
+    name, commit = str(absolute_if_there(typed, folder)), None
+    if is_hub_name(name):
+        typed, _, in_name = name.partition("@")
+        name, commit = typed, hub.folder_of(at_revision(typed, str(revision or in_name))).name
+    elif revision is not None and os.path.isdir(name):
+        raise Refusal(f"model.revision is for a name on the Hub, and {name} is a folder. Leave it out.")
+    return {"pretrained": name, "revision": commit, "pretrained_name": typed}
 
 
 def _section_for(draft: Draft, name: str, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.draft import Draft, absolute
 from shardtrain.core.errors import Refusal
 from shardtrain.core.settings import Count, Positive, checked
+from shardtrain.data.hub import check_own_file
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.hf.files.positions import POSITION_KEYS, has_rotary_settings, set_positions
 from shardtrain.models.specs import MODELS
@@ -72,8 +73,12 @@ def _step_of(source: Path) -> Path:
 def _adopt_tokenizer(
     data: dict[str, Any], saved: dict[str, Any], step: Path, given: Mapping[str, str]
 ) -> None:
-    kept = step.parent.parent / "tokenizer"
-    is_kept = step.parent.name == "checkpoints" and (kept / "tokenizer.json").is_file()
+    # The run's copy comes first, because it outlasts any one step.
+    is_in_run = step.parent.name == "checkpoints" and (step.parents[1] / "tokenizer").exists()
+    home = step.parents[1] if is_in_run else step
+    is_kept = ((kept := home / "tokenizer") / "tokenizer.json").is_file()
+    if is_kept:
+        check_own_file("checkpoint.init_from", kept, home)
     if "data.tokenizer" not in given or data.get("tokenizer") == (saved.get("tokenizer") or "bpe"):
         data["tokenizer"] = str(kept) if is_kept else saved.get("tokenizer") or data.get("tokenizer")
     elif is_kept:
@@ -110,7 +115,7 @@ def _with_positions(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str,
         model["config"] = json.dumps(config).replace("$", "\\u0024")
     elif "rope_theta" not in saved and model.get("context_length") != saved.get("context_length"):
         # With a table of positions of another size, the original's files no longer describe the model.
-        model["pretrained"] = None
+        model["pretrained"] = model["revision"] = None
     return model
 
 

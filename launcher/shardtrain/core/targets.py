@@ -11,7 +11,7 @@ from hydra.utils import get_object
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 
-_NOT_ARGUMENTS = "_target_", "pretrained", "router_loss"
+_NOT_ARGUMENTS = "_target_", "pretrained", "revision", "pretrained_name", "router_loss"
 
 
 @dataclass
@@ -23,8 +23,8 @@ class UserTarget:
 
 
 def import_from(folder: str) -> None:
-    """Call it only when the user has named their own code: the folder may be a stranger's run."""
-    if folder not in sys.path:
+    """`folder` holds a module that the user named, or is empty if there is no such folder."""
+    if folder and folder not in sys.path:
         sys.path.append(folder)
 
 

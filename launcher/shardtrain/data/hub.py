@@ -32,6 +32,11 @@ def is_hub_name(name: str) -> bool:
     return not re.search(r"^/|\.\.", revision)
 
 
+def at_revision(name: str, revision: str | None) -> str:
+    """A folder, which is named by its absolute path, has no revisions."""
+    return f"{name}@{revision}" if name and revision and not os.path.isabs(name) else name
+
+
 def fetch(key: str, name: str, wanted: Sequence[str]) -> Path:
     """The cache's folder for one commit, which is its name. It has those of the `wanted` files that exist.
 

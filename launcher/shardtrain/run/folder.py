@@ -11,19 +11,22 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from shardtrain.checkpoint import folders
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.migrate import FORMAT_VERSION, stamped
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
+from shardtrain.core.files import read_json
 from shardtrain.report.page import PAGE
 from shardtrain.report.run_files import METRICS, SUMMARY, read_summary, replace_file, writing
+from shardtrain.run.links import check_run_links, check_sweep_links
 from shardtrain.run.request import Request
 
-CHECKPOINTS, TOKENIZER, LOG, HYDRA = "checkpoints", "tokenizer", "shardtrain.log", ".hydra"
+CHECKPOINTS, LOG, HYDRA = "checkpoints", "shardtrain.log", ".hydra"
 CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
-ORIGINAL, SWEEP_RECORDS = "original", ".jobs"
+TOKENIZER, ORIGINAL, SWEEP_RECORDS = folders.TOKENIZER, folders.ORIGINAL, ".jobs"
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
 
@@ -34,6 +37,7 @@ def claimed(run_dir: Path, *, continuing: bool) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
+            check_run_links(run_dir)
             stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
             _check_usable(run_dir, continuing)
         except Timeout:
@@ -83,6 +87,7 @@ def _check_usable(run_dir: Path, continuing: bool) -> None:
 
 
 def check_sweep(folder: Path, *, continuing: bool) -> None:
+    check_sweep_links(folder)
     # Only Hydra's basic sweeper writes multirun.yaml.
     has_sweep = any(os.path.exists(folder / name) for name in ("multirun.yaml", SWEEP_RECORDS))
     is_taken = is_run(folder) or (has_sweep and not continuing)
@@ -122,13 +127,13 @@ def has_progress(run_dir: Path) -> bool:
 
 
 def read_about(run_dir: Path) -> dict[str, Any]:
-    file, about = run_dir / ABOUT, None
+    file, about = run_dir / ABOUT, {}
     try:
-        with suppress(ValueError, RecursionError):
-            about = json.loads(file.read_bytes())
+        with suppress(ValueError):
+            about = read_json(file)
     except OSError as error:
         raise Refusal(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
-    if not isinstance(about, dict) or type(about.get("format_version")) is not int:
+    if type(about.get("format_version")) is not int:
         raise Refusal(
             f"{file} is damaged, or is not a run's. If it is a run's, restore it from a copy, "
             'or write {"format_version": 1} in it.'
@@ -152,7 +157,7 @@ def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
 
 def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
     """Keeps what `shardtrain resume` needs to start the run again."""
-    about = {"format_version": FORMAT_VERSION, "working_folder": working_folder}
+    about = {"format_version": FORMAT_VERSION, "working_folder": working_folder or os.getcwd()}
     replace_file(run_dir / ABOUT, [json.dumps(about, indent=2).encode(), b"\n"])
     with writing(run_dir / HYDRA):
         (run_dir / HYDRA).mkdir(exist_ok=True)

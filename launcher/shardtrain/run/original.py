@@ -22,6 +22,7 @@ from shardtrain.precision.options import PRECISIONS
 from shardtrain.report.run_files import writing
 from shardtrain.run import builders
 from shardtrain.run.folder import ORIGINAL, has_checkpoint
+from shardtrain.run.links import check_run_links
 from shardtrain.run.request import Request
 from shardtrain.run.saved import SavedRun, locate
 
@@ -42,11 +43,12 @@ def keep_original(request: Request) -> None:
         # The weights are an earlier run's, and `model.pretrained` may hold another model by now.
         # Training needs no copy, and the export says what it lacks.
         with suppress(Refusal):
-            earlier = Original.kept_in(locate(Path(source or request.run_dir))[0] / ORIGINAL)
+            check_run_links(home := locate(Path(source or request.run_dir))[0])
+            earlier = Original.kept_in(home / ORIGINAL)
             with writing(folder):
                 earlier.keep(folder, earlier.places)
         return
-    original = Original.of_pretrained(config.model.pretrained)
+    original = Original.of_pretrained(config.model.source)
     with writing(folder):
         # A run with LoRA depends on the whole original anyway.
         original.keep(folder, () if config.lora.rank else _untrained_keys(request, original))
@@ -69,7 +71,7 @@ def _untrained_keys(request: Request, original: Original) -> list[str]:
 def find_original(run: SavedRun) -> Original:
     """It is empty for a model that was not pretrained, or whose folder is lost."""
     config, folder = run.config, run.run_dir / ORIGINAL
-    if not (name := config.model.pretrained):
+    if not (name := config.model.source):
         return Original()
     if folder.exists():
         kept = Original.kept_in(folder)

@@ -1,13 +1,11 @@
 """Reads a run's saved config as data alone, since it may be a stranger's. It does not import torch."""
 
+import logging
 import os
 import shlex
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,20 @@ from shardtrain.checkpoint import migrate
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST, Damaged
 from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.config.adoption import locate_pretrained
 from shardtrain.config.amend import amend
-from shardtrain.config.parse import BUILT_IN, parse
+from shardtrain.config.compose import key_of
+from shardtrain.config.parse import parse
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.models.hf.files import hub
+from shardtrain.models.specs import MODELS
 from shardtrain.objectives.settings import settle_objective
 from shardtrain.run import folder as run_folder
+from shardtrain.run.links import check_run_links
+from shardtrain.run.user_modules import foreign_targets, module_folder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,24 +36,31 @@ class SavedRun:
     run_dir: Path
     """For a step's folder that was copied out of its run, that folder itself."""
     working_folder: str
-    """Where the user's modules are: the saved folder only if a repeated `_target_` is nowhere else."""
+    """Where the user's modules are. It is empty if the config names none that is not installed."""
     tokenizer_folder: Path | None
 
 
 def load_run(
-    path: Path, overrides: Sequence[str], command: Sequence[str], *, check_data: bool = True
+    path: Path,
+    overrides: Sequence[str],
+    command: Sequence[str],
+    *,
+    check_data: bool = True,
+    without: Collection[str] = (),
 ) -> SavedRun:
     """`path` is a run's folder or a step's. `command` is what the user typed before `overrides`.
 
-    Without `check_data`, the data's files and module need not exist.
+    Without `check_data`, the data's files and module need not exist. The keys in `without` are not read.
     """
     run_dir, step = locate(path)
+    check_run_links(run_dir)
     about = run_folder.read_about(run_dir) if run_dir != step else {}
     checkpoint = Checkpoint.open(step) if step else _newest_readable(run_dir / run_folder.CHECKPOINTS)
     if step and checkpoint:
         values = _decode(checkpoint.values.get("config"), step / MANIFEST)
     else:
         values = _decode(_read(run_dir / run_folder.CONFIG), run_dir / run_folder.CONFIG)
+    values = {key: value for key, value in values.items() if key not in without}
     tokenizer = run_dir / run_folder.TOKENIZER
     has_tokenizer = (tokenizer / "tokenizer.json").is_file()
     if checkpoint:
@@ -58,14 +71,14 @@ def load_run(
     typed = {override.lstrip("+") for override in overrides}
     for key, value in amend(values, changes):
         typed |= {f"{inner}={target}" for inner, target in foreign_targets({key: value})}
-    targets = list(foreign_targets(values))
-    folder = _module_folder([target for _, target in targets], about.get("working_folder"))
-    if missing := [word for key, target in targets if (word := f"{key}={target}") not in typed]:
-        where = "" if folder == os.getcwd() else f", and looks for it in {folder}"
+    folder = module_folder(values, os.getcwd(), about.get("working_folder"))
+    if missing := [word for word in map("=".join, foreign_targets(values)) if word not in typed]:
+        where = f", and looks for it in {folder}" if folder else ""
         raise Refusal(
             f"{path} names code that is not part of shardtrain{where}. It runs only if you name it yourself. "
             f"If you trust it:\n{shlex.join([*command, *overrides, *missing])}"
         )
+    _find_pretrained(values, run_dir, is_named="model.pretrained" in map(key_of, overrides))
     config = parse(values, os.getcwd(), modules=folder, check_data=check_data)
     return SavedRun(config, run_dir, folder, tokenizer if has_tokenizer else None)
 
@@ -89,17 +102,6 @@ def locate(path: Path) -> tuple[Path, Path | None]:
     elif steps := committed(path / run_folder.CHECKPOINTS) if path.is_dir() else {}:
         fix = f"Restore that file, or name a step's folder, like {steps[max(steps)]}."
     raise Refusal(f"{path} is not a run's folder: it has no {run_folder.ABOUT}. {fix}")
-
-
-def foreign_targets(values: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each `_target_`, at any depth, that is not exactly one of ours, with its dotted key."""
-    if isinstance(values, Mapping | list):
-        for name, value in values.items() if isinstance(values, Mapping) else enumerate(values):
-            key = f"{prefix}{name}"
-            if key.rpartition(".")[2] != "_target_":
-                yield from foreign_targets(value, f"{key}.")
-            elif not any(str(value) in ours for ours in BUILT_IN.values()):
-                yield key, str(value)
 
 
 def _read(file: Path) -> str:
@@ -126,9 +128,13 @@ def _decode(text: Any, file: Path) -> dict[str, Any]:
 
 def inherited_settings(config: Config, run_dir: Path) -> dict[str, Any]:
     """Those that stand for earlier defaults, in the checkpoint that a command goes on from."""
-    source = Path(config.checkpoint.resume or run_dir)
-    if run_folder.has_checkpoint(run_dir) or config.checkpoint.resume == AUTO:
-        source = run_dir
+    saved = continued_config(config.checkpoint.resume, run_dir)
+    return migrate.inherited(saved) if saved else {}
+
+
+def continued_config(resume: str | None, run_dir: Path) -> dict[str, Any]:
+    """That of the checkpoint that a command with this `checkpoint.resume` goes on from. It may be empty."""
+    source = run_dir if resume in (None, AUTO) or run_folder.has_checkpoint(run_dir) else Path(str(resume))
     # A checkpoint that is missing or damaged is reported by whoever loads the tensors.
     with suppress(ShardtrainError):
         is_step = run_folder.is_step_folder(source)
@@ -136,7 +142,7 @@ def inherited_settings(config: Config, run_dir: Path) -> dict[str, Any]:
             Checkpoint.open(source) if is_step else _newest_readable(run_folder.checkpoints_folder(source))
         )
         if found:
-            return migrate.inherited(_decode(found.values.get("config"), found.path / MANIFEST))
+            return _decode(found.values.get("config"), found.path / MANIFEST)
     return {}
 
 
@@ -159,13 +165,19 @@ def _settle(values: dict[str, Any], checkpoint: Checkpoint, tokenizer: Path | No
         values["data"]["tokenizer"] = str(tokenizer)
 
 
-def _module_folder(targets: list[str], saved: object) -> str:
-    """A folder on sys.path can answer any optional import, so the saved one is the last resort."""
-    here = os.getcwd()
-    for module in (target.partition(".")[0] for target in targets):
-        if not module.isidentifier() or not isinstance(saved, str) or not os.path.isdir(saved):
-            continue
-        at_hand = module in sys.modules or PathFinder.find_spec(module, [here]) or find_spec(module)
-        if not at_hand and PathFinder.find_spec(module, [saved]):
-            return os.path.abspath(saved)
-    return here
+def _find_pretrained(values: dict[str, Any], run_dir: Path, *, is_named: bool) -> None:
+    """Follows a base model that has moved. A run with LoRA checks its weights, so it can afford to guess."""
+    model, lora = values["model"], values.get("lora")
+    if str(model.get("_target_")) not in MODELS or not isinstance(name := model.get("pretrained"), str):
+        return
+    if is_named:
+        # Of a copy on the Hub or in a folder, the saved commit says nothing.
+        is_same = name == model.get("pretrained_name")
+        model |= locate_pretrained(name, model.get("revision") if is_same else None, os.getcwd())
+    elif isinstance(lora, dict) and lora.get("rank") and os.path.isabs(name) and not os.path.exists(name):
+        # If it moved together with the run, the end of its path is the same, from a folder above the run.
+        parts = Path(name).parts
+        places = (folder.joinpath(*parts[n:]) for n in range(1, len(parts)) for folder in run_dir.parents)
+        if found := next((place for place in places if os.path.isfile(place / hub.CONFIG)), None):
+            log.info(f"{name} is gone, so the base model is read from {found}.")
+            model["pretrained"] = str(found)

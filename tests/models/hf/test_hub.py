@@ -9,13 +9,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
+import torch
 from huggingface_hub import constants
 
-from models.hf.tiny import save_tiny
+from models.hf.tiny import fine_tuning, load, run_in, save_tiny, write_text
+from shardtrain.cli import export
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.original import companion_files
+from support.runs import request_for
 
 
 def described(path):
@@ -25,7 +28,10 @@ def described(path):
 
 @pytest.fixture
 def requests(tmp_path, monkeypatch):
-    """Serves tmp_path/models/NAME as owner/NAME, and yields the files that were downloaded."""
+    """Serves tmp_path/models/NAME as owner/NAME, and yields the files that were downloaded.
+
+    Its main branch is commit a...a. A folder NAME.b beside it is commit b...b, with the tag v2.
+    """
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -33,7 +39,11 @@ def requests(tmp_path, monkeypatch):
             parts = urlsplit(self.path).path.split("/")[1:]
             is_api = parts[0] == "api"
             folder, body, file = tmp_path / "models" / parts[3 if is_api else 1], b"", None
-            if folder.name == "gated":
+            commit = "b" * 40 if {"v2", "b" * 40} & set(parts) else "a" * 40
+            folder = folder.with_suffix(".b") if commit[0] == "b" else folder
+            if "v3" in parts:
+                status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+            elif folder.name == "gated":
                 status, headers = 401, {"X-Error-Code": "GatedRepo"}
             elif not folder.exists():
                 status, headers = 404, {"X-Error-Code": "RepoNotFound"}
@@ -43,10 +53,10 @@ def requests(tmp_path, monkeypatch):
                 elif "tree" in parts:
                     body = json.dumps([described(path) for path in folder.iterdir()]).encode()
                 else:
-                    body = json.dumps({"id": f"owner/{folder.name}", "sha": "a" * 40}).encode()
+                    body = json.dumps({"id": f"owner/{folder.name}", "sha": commit}).encode()
                 status, headers = 200, {"ETag": hashlib.sha1(body).hexdigest()}
             self.send_response(status)
-            for key, value in (headers | {"X-Repo-Commit": "a" * 40, "Content-Length": len(body)}).items():
+            for key, value in (headers | {"X-Repo-Commit": commit, "Content-Length": len(body)}).items():
                 self.send_header(key, value)
             self.end_headers()
             return file, body
@@ -108,6 +118,29 @@ def test_a_cached_model_needs_no_model_card_offline(tmp_path, requests, monkeypa
     assert (folder / "config.json").is_symlink()
     assert companion_files(str(folder)) == companion_files("owner/tiny")
     assert hub.stored_tensors(str(folder)) and load_tokenizer(folder).digest == tokenizer.digest
+
+
+def test_a_run_stays_on_its_commit_when_the_branch_moves(tmp_path, requests, monkeypatch):
+    save_tiny(tmp_path / "models/tiny", "llama", rms_norm_eps=0.5, initializer_range=0.1)
+    tagged = save_tiny(tmp_path / "models/tiny.b", "llama")
+    (tmp_path / "models/tiny/chat_template.jinja").write_text("main")
+    (tmp_path / "models/tiny.b/chat_template.jinja").write_text("tagged")
+    settings = [*fine_tuning("owner/tiny", write_text(tmp_path)), "lora.rank=2", "optimizer.lr=1e-30"]
+    assert request_for(settings).config.model.revision == "a" * 40
+    with pytest.raises(Refusal, match="has no branch, tag or commit v3"):
+        request_for([*settings, "model.revision=v3"])
+    with pytest.raises(Refusal, match="is a folder"):
+        request_for([*settings, "model.revision=v2", f"model.pretrained={tmp_path}/models/tiny"])
+
+    # The ranks are other processes, which stay offline and find the files in the cache.
+    monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
+    run = run_in(tmp_path / "run", *settings, "model.revision=v2", "trainer.steps=1")
+    (tmp_path / "cache/models--owner--tiny/refs/v2").write_text("a" * 40)
+    run_in(run, *settings, "model.revision=v2", "trainer.steps=2", "checkpoint.resume=auto")
+    export.main([str(run), str(tmp_path / "out")])
+    torch.testing.assert_close(load(tmp_path / "out").state_dict(), tagged.state_dict())
+    assert load(tmp_path / "out").config.rms_norm_eps == 1e-3
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "tagged"
 
 
 def test_no_network_is_refused_without_waiting(requests, monkeypatch):

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn, Self
 
+from shardtrain.core.files import open_to_append
 from shardtrain.core.rank import Pulse, bounded_wait
 from shardtrain.launch import failures, signals
 from shardtrain.launch.external.control_channel import LOST, ControlChannel
@@ -49,7 +50,7 @@ class Watcher:
     def watching(self) -> Iterator[Self]:
         self._channel.round += 1
         with ExitStack() as stack:
-            self._log = stack.enter_context(self._job.log_file.open("ab", buffering=0))
+            self._log = stack.enter_context(open_to_append(self._job.log_file))
             # Python's handlers wait for the main thread, which may be in C. This socket is told at once.
             self._signals, alarm = map(stack.enter_context, socket.socketpair())
             self._signals.setblocking(False)

@@ -1,5 +1,6 @@
 """All that the launcher knows about one kind of model."""
 
+import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from shardtrain.core.errors import Refusal
 from shardtrain.core.plan import Plan
 from shardtrain.core.targets import instantiate, locate
+from shardtrain.data.hub import at_revision
 from shardtrain.models.hf.files.translation import Translation
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class ModelSpec:
     context_length: int | None
     dropout: float
     router_loss: float | None = None
+    revision: str | None = None
+    pretrained_name: str | None = None
 
     head: ClassVar[str | None] = "causal_lm"
     """The objective that its last layers are for, or None if only its author knows."""
@@ -39,6 +43,17 @@ class ModelSpec:
     """If so, the model may return its own loss, and may not be safe to run on the meta device."""
     slow_imports: ClassVar[tuple[str, ...]] = ()
     """Modules that building the model needs, and that are worth loading before the ranks are forked."""
+
+    @property
+    def source(self) -> str:
+        """The folder that `pretrained` names, or its name on the Hub with the run's commit."""
+        return at_revision(self.pretrained or "", self.revision)
+
+    @property
+    def base_name(self) -> str | None:
+        """What an adapter calls its base. It is never an absolute path that the user did not type."""
+        name = self.pretrained
+        return self.pretrained_name or (os.path.basename(name) if name and os.path.isabs(name) else name)
 
     def check(self) -> None:
         """Refuses settings that no layout could use."""
@@ -139,7 +154,9 @@ class ModelSpec:
     def saved_settings(self) -> dict[str, Any]:
         """The settings that a checkpoint records, so that it can say which model it holds."""
         spec: Any = self
-        return asdict(spec)
+        # A copy of the same model may have any name, and a copy in a folder has no revision.
+        unsaved = ["pretrained_name"] if self.revision else ["pretrained_name", "revision"]
+        return {key: value for key, value in asdict(spec).items() if key not in unsaved}
 
     def translation(self) -> Translation | None:
         """The model's Hugging Face names, if they differ from those of its own parameters."""

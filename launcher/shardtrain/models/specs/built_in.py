@@ -55,10 +55,16 @@ class BuiltInSpec(ModelSpec):
     """The dropout probability."""
     pretrained: str | None = None
     """A Hugging Face name or folder with the first weights. It sets the architecture and the sizes."""
+    revision: str | None = None
+    """A branch, tag or commit of `pretrained` on the Hub. A run saves the commit, and stays on it."""
+    pretrained_name: str | None = None
+    """How an exported adapter names its base. It is filled in with `pretrained` as you typed it."""
     router_loss: NotNegative | None = None
     """The weight of a mixture's balance loss. Unset: it follows the checkpoint."""
 
     def check(self) -> None:
+        if self.revision and not self.pretrained:
+            raise Refusal("model.revision is a revision of model.pretrained. Name that too, or leave it out.")
         if self.router_loss and not self.experts_visited():
             raise Refusal(
                 "model.router_loss weighs the balance loss of a mixture of experts, and this model has none. "
@@ -98,13 +104,13 @@ class BuiltInSpec(ModelSpec):
         raise Refusal("With data=custom, a built-in model needs model.vocab_size. Give it a value.")
 
     def fetch(self) -> None:
-        if self.pretrained and (tensors := first_tensors(self.pretrained, announce=True)):
+        if self.pretrained and (tensors := first_tensors(self.source, announce=True)):
             warn_of_unused(unused_tensors(asdict(self), tensors))
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
         from shardtrain.models.hf.weights.importing import imported_weights
 
-        if not self.pretrained or not (tensors := first_tensors(self.pretrained)):
+        if not self.pretrained or not (tensors := first_tensors(self.source)):
             return super().first_weights(model, seed)
         head = model.get_parameter("head.output.weight")
         return model, imported_weights(model, tensors, locate_parameters(asdict(self), tensors), head=head)
@@ -143,7 +149,7 @@ class BuiltInSpec(ModelSpec):
             yield shallow._narrowed(width), f"{weights}model.width={width}"
 
     def _narrowed(self, width: int) -> Self:
-        return replace(self, width=width, pretrained=None)
+        return replace(self, width=width, pretrained=None, revision=None)
 
     def _splits_into(self, tp: int) -> bool:
         return self.num_heads % tp == 0

@@ -37,6 +37,8 @@ class TransformersSpec(ModelSpec):
     config: str
     """The text of its config.json."""
     router_loss: NotNegative | None = None
+    revision: str | None = None
+    pretrained_name: str | None = None
 
     slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
 
@@ -103,7 +105,7 @@ class TransformersSpec(ModelSpec):
 
     def fetch(self) -> None:
         if self.pretrained:
-            first_tensors(self.pretrained, announce=True)
+            first_tensors(self.source, announce=True)
 
     def build(self) -> "nn.Module":
         from shardtrain.models.hf.model import build
@@ -115,7 +117,7 @@ class TransformersSpec(ModelSpec):
         from shardtrain.models.hf.weights.fresh_weights import fresh_weights
 
         fresh = fresh_weights(self.build, seed)
-        if self.pretrained and (tensors := first_tensors(self.pretrained)):
+        if self.pretrained and (tensors := first_tensors(self.source)):
             return model, converted_weights(model, self.pretrained, tensors, fresh)
         return model, fresh
 
