@@ -4,11 +4,12 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEER ?= .venv-deepspeed
 TRL ?= .venv-trl
+TEMPLATES ?= .venv-templates
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run test test-layouts test-families test-faults test-plugins test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run test test-layouts test-families test-faults test-plugins test-templates test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -31,6 +32,9 @@ test-simulated-gpu: $(DEVELOPER)
 
 test-plugins: $(DEVELOPER)
 	$(BIN)/pytest -q -m plugins $(ARGS)
+
+test-templates: $(DEVELOPER) $(TEMPLATES)/.trl
+	TRL_FILES=$(abspath $(TEMPLATES)) $(BIN)/pytest -q -m templates $(ARGS)
 
 test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)
@@ -77,4 +81,9 @@ $(TRL)/.trl:
 	$(PYTHON) -m venv $(TRL)
 	$(TRL)/bin/pip install -q torch==2.13.0
 	$(TRL)/bin/pip install -q "trl==1.20.*" peft
+	touch $@
+
+# Only the chat templates in the package are needed, and none of its dependencies.
+$(TEMPLATES)/.trl: | $(READY)
+	$(BIN)/pip install -q --no-deps --upgrade --target $(TEMPLATES) "trl==1.20.*"
 	touch $@

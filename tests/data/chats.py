@@ -3,8 +3,15 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+from shardtrain.data.files import FileLocation
+from shardtrain.data.read.conversations import conversation_of
+from shardtrain.data.read.fields import Record
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.data.text.vocabularies import bytes_tokenizer
 
 SPECIAL = ["<s>", "</s>", "<|", "|>", "<think>", "</think>", "<call>"]
 
@@ -49,3 +56,30 @@ def chat(*texts, roles=("user", "assistant")):
 
 def write_lines(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def byte_tokenizer(template, special=SPECIAL, stops=("</s>",)):
+    """It has no merges, and needs no files. The first of `stops` ends a text."""
+    base = bytes_tokenizer().with_new_tokens([*special, *stops])
+    extras = {"chat_template": template, "bos_token": "<s>"}
+    return Tokenizer(base.definition, stops[0], extras, model_stops=tuple(stops))
+
+
+def call(name, **arguments):
+    return {"id": f"{name:_<9}"[:9], "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def encoded(encoder, record, notes=None):
+    """The sequences of a record that has `messages`, and perhaps a `prompt`."""
+    record = Record(FileLocation(Path("a.jsonl"), 1), list(record), list(record.values()))
+    conversation = conversation_of(record, record["messages"], record.get("prompt"))
+    return encoder.encode(conversation, ([] if notes is None else notes).append)
+
+
+def turns_in(sequences, tokenizer):
+    """For each run of counted tokens, the text before it and its own."""
+    turns = []
+    for ids, counts in sequences:
+        edges = np.flatnonzero(np.diff(counts, prepend=False, append=False)).reshape(-1, 2)
+        turns += [(tokenizer.decode(ids[:start]), tokenizer.decode(ids[start:end])) for start, end in edges]
+    return turns

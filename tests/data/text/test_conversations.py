@@ -59,7 +59,14 @@ def test_random_conversations_get_transformers_tokens_and_masks(stored):
     for _ in range(60):
         roles = ["system"] * rng.randrange(2) + rng.choices(["user", "assistant"], k=rng.randrange(6))
         roles += ["assistant", "user"][: rng.randrange(1, 3)]
-        chats.append([{"role": r, "content": "".join(rng.choices(words, k=rng.randrange(5)))} for r in roles])
+        texts = ("".join(rng.choices(words, k=rng.randrange(5))) for _ in roles)
+        # An empty answer is refused.
+        chats.append(
+            [
+                {"role": r, "content": t + "." * (r == "assistant" and not t.strip())}
+                for r, t in zip(roles, texts, strict=True)
+            ]
+        )
     samples = stored([{"messages": messages} for messages in chats])
     marked = PLAIN.replace(
         "{{ m.content }}{{ '|>\\n' }}",
@@ -76,72 +83,6 @@ def test_random_conversations_get_transformers_tokens_and_masks(stored):
     assert stored(None, marked) == samples
 
 
-THINKING = chat("one?", "<think>hm</think>yes", "two?", "<think>so</think>no")
-DROPS_REASONING = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
-INSTRUCT = (
-    "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
-    "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
-    "{% for m in messages %}{% if m.role == 'user' %}[{{ system if m is sameas last }}{{ m.content | trim }}]"
-    "{% elif m.role == 'assistant' %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("template", "messages", "expected"),
-    [
-        pytest.param(
-            chat_ml(DROPS_REASONING), THINKING, ["yes|>", "<think>so</think>no|>"], id="drops reasoning"
-        ),
-        pytest.param(
-            chat_ml(DROPS_REASONING, "{% if add_generation_prompt %}<|assistant\n<think>{% endif %}"),
-            chat("one?", "<think>hm</think><b>yes |> yes", "two?", "<think>so</think>no"),
-            ["<b>yes |> yes|>", "so</think>no|>"],
-            id="prompts with a tag",
-        ),
-        pytest.param(
-            INSTRUCT,
-            [*chat("be brief", roles=["system"]), *chat(" one? ", "yes", "two?", "no")],
-            [" yes</s>", " no</s>"],
-            id="moves the system prompt",
-        ),
-        pytest.param(chat_ml(prompt=""), TWO_TURNS, ["yes|>", "no|>"], id="has no generation prompt"),
-        pytest.param(chat_ml(prompt="<|assistant\n"), TWO_TURNS, ["yes|>", "no|>"], id="always prompts"),
-        pytest.param(
-            chat_ml(prompt="{{ '<|assistant\\n' if add_generation_prompt else eos_token }}"),
-            TWO_TURNS,
-            ["yes|>", "no|>"],
-            id="ends the text",
-        ),
-        pytest.param(
-            PLAIN.replace(
-                "{{ '|>\\n' }}", "{{ eos_token if loop.last and m.role == 'assistant' else '|>' }}"
-            ),
-            TWO_TURNS,
-            ["yes|>", "no</s>"],
-            id="ends the last turn differently",
-        ),
-        pytest.param(
-            chat_ml(before="{{ messages | length }}"), TWO_TURNS, ["yes|>", "no|>"], id="counts turns"
-        ),
-        pytest.param(
-            chat_ml("{% for part in m.content %}{{ part.text }}{% endfor %}"),
-            TWO_TURNS,
-            ["yes|>", "no|>"],
-            id="takes only parts",
-        ),
-        pytest.param(
-            chat_ml(DROPS_REASONING),
-            [*THINKING[:2], *THINKING[3:], *TWO_TURNS[:2]],
-            ["yes|>", "no|>", "yes|>"],
-            id="two answers in a row",
-        ),
-    ],
-)
-def test_masks_for_a_template_that(template, messages, expected, stored):
-    (sample,) = stored([{"messages": messages}], template)
-    assert learnt(sample) == expected
-
-
 def test_every_spelling_of_a_conversation_gives_the_same_tokens(stored):
     system = {"role": "system", "content": "be brief"}
     messages = [system, *TWO_TURNS]
@@ -155,6 +96,8 @@ def test_every_spelling_of_a_conversation_gives_the_same_tokens(stored):
         {"messages": messages},
         {"conversations": share_gpt},
         {"conversations": share_gpt[1:], "system": "be brief"},
+        {"messages": TWO_TURNS, "system": "be brief"},
+        {"messages": messages, "system": "be brief"},
         {"messages": parts, "text": None},
         {"Messages": json.dumps(messages)},
         {"messages": [m | {"tool_calls": None} for m in messages], "tools": []},
@@ -163,7 +106,7 @@ def test_every_spelling_of_a_conversation_gives_the_same_tokens(stored):
     assert learnt(expected[0]) == ["yes|>", "no|>"]
     assert stored(records) == expected * len(records)
     assert stored([{"text": "x", "a": {"b": messages}}], messages_field="a.b") == expected
-    for record in records[:4]:
+    for record in records[:6]:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), "a.parquet")
         assert stored(None, path="a.parquet") == expected
 
@@ -229,74 +172,6 @@ def test_only_the_completion_counts_and_no_answer_of_weight_0(stored):
         assert (ids_of(sample), learnt(sample)) == (ids_of(whole), ["no|>"])
     one_turn = stored([{"messages": TWO_TURNS[:2]}])
     assert stored([{"q": "one?", "a": "yes"}], chat_template="model", **pair) == one_turn
-
-
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]
-STRICT = chat_ml("{{ raise_exception('No system role.') if m.role == 'system' else m.content }}")
-
-
-@pytest.mark.parametrize(
-    ("messages", "template", "message"),
-    [
-        (
-            chat("a", "b", roles=["user", "asistant"]),
-            PLAIN,
-            "message 2 has the unknown role .*mean assistant",
-        ),
-        (chat("a"), PLAIN, "no assistant turn.*Add one"),
-        ([], PLAIN, "no assistant turn"),
-        (None, PLAIN, "no list of messages"),
-        (["hello"], PLAIN, "message 1 has no role"),
-        ([{"role": "assistant"}], PLAIN, "message 1 has no content"),
-        ([*IMAGE, TWO_TURNS[1]], PLAIN, "a part of type 'image_url'"),
-        (chat("a", "\ud83d"), PLAIN, "half of a character"),
-        ([{"role": "assistant", "tool_calls": [{"function": {}}]}], WITH_TOOLS, "tool call with no name"),
-        (
-            chat("a", "b", roles=["system", "assistant"]),
-            STRICT,
-            "raised .*No system role.*data.chat_template",
-        ),
-        (TOOL_USE, PLAIN, "message 2 .*leaves out its tool call"),
-        (
-            chat(*"abcdef"),
-            chat_ml("{{ m.content if m.role == 'user' or loop.revindex < 4 else '...' }}"),
-            "leaves out its text",
-        ),
-        (
-            chat("a" * 9, "b", "c", "d"),
-            chat_ml("{{ m.content[:8] }}", before="{{ messages | length }}"),
-            "renders what comes before it differently",
-        ),
-    ],
-    ids=lambda value: value[:30] if isinstance(value, str) and "{" not in value else "",
-)
-def test_a_faulty_conversation_is_refused_with_its_line(messages, template, message, stored):
-    with pytest.raises(Refusal, match=rf"a\.jsonl, line 2.*{message}"):
-        stored([{"messages": TWO_TURNS[:2]}, {"messages": messages}], template)
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, "no chat template.*Set data.chat_template"),
-        ("{% for m in messages %}", "not valid Jinja .line 1"),
-        ("{{ messages[-1].content }}|>", "does not render every message"),
-        (PLAIN.replace("|>", "<end>"), "no special token that ends the turn"),
-        (chat_ml(before="{{ messages.__class__.__base__ }}"), "SecurityError"),
-        (chat_ml(before="{{ messages.append(1) }}"), "SecurityError"),
-    ],
-    ids=lambda value: (value or "")[:30],
-)
-def test_a_template_that_cannot_serve_is_refused(template, message, stored):
-    with pytest.raises(Refusal, match=message):
-        stored([{"messages": TWO_TURNS}], template)
-
-
-def test_what_a_template_leaves_out_is_reported(stored, caplog):
-    template = PLAIN.replace("in messages", "in messages if m.role != 'system'")
-    stored([{"messages": [{"role": "system", "content": "x"}, *TWO_TURNS], "tools": TOOLS}] * 2, template)
-    assert "2 system message(s) are left out by the chat template (first: a.jsonl, line 1)" in caplog.text
-    assert "2 conversation(s) have tools that the chat template leaves out" in caplog.text
 
 
 def test_cut_conversations_are_counted_and_keep_a_target(stored, caplog):

@@ -52,14 +52,13 @@ def added(number):
     ],
     ids=lambda settings: list(settings)[-1],
 )
-def test_settings_outside_tokenizer_json_count_except_in_version_1(settings, prepared, tokens_of):
+def test_settings_outside_tokenizer_json_count(settings, prepared, tokens_of):
     write_model(**settings)
     expected = AutoTokenizer.from_pretrained("model")(TEXT)["input_ids"]
-    released = tokenizers.Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids
-    assert expected != released
+    bare = tokenizers.Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids
+    assert expected != bare
     corpus = prepared("a.txt", tokenizer="model")
     assert tokens_of(corpus.train) == expected
-    assert tokens_of(prepared("a.txt", tokenizer="model", version=1).train) == released
     corpus.save_tokenizer("run")
     assert (
         load_tokenizer("run").encode(TEXT)
@@ -79,7 +78,7 @@ def test_a_tokenizers_own_code_is_never_run(caplog):
     write_model("novel", tokenizer_class="Novel", auto_map={"AutoTokenizer": ["novel.Novel", None]})
     Path("model/novel.py").write_text("open('ran', 'w')")
     assert load_tokenizer("model").end_of_text == "<eos>"
-    assert "AutoTokenizer cannot be used" in caplog.text
+    assert "comes with code, which is not run" in caplog.text
     assert not Path("ran").exists()
 
 
@@ -120,8 +119,9 @@ def test_an_export_has_the_original_files_or_else_the_same_settings(exported_typ
         assert {name: Path("out", name).read_bytes() for name in files} == files
 
 
-def test_the_launching_process_imports_neither_transformers_nor_torch():
+def test_a_tokenizer_that_was_loaded_before_needs_neither_transformers_nor_torch():
     write_model(**added(999))
+    load_tokenizer("model")
     script = (
         "import sys; from shardtrain.data.corpus import load_tokenizer\n"
         f"print(load_tokenizer('model').encode({TEXT!a}))\n"

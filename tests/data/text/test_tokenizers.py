@@ -128,7 +128,7 @@ def test_each_document_gets_the_tokenizers_start_token(prepared, tokens_of):
     ("file", "content"),
     [
         ("tokenizer_config.json", {"eos_token": "<s>"}),
-        ("tokenizer_config.json", {"eos_token": {"content": "<s>", "lstrip": False}}),
+        ("tokenizer_config.json", {"eos_token": {"__type": "AddedToken", "content": "<s>", "lstrip": False}}),
         ("special_tokens_map.json", {"eos_token": "<s>"}),
         ("config.json", {"eos_token_id": [0, 1]}),
     ],

@@ -1,6 +1,7 @@
 """Turns a record in OpenAI's or ShareGPT's form into the messages that chat templates take."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,11 +10,15 @@ from typing import Any, Literal
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.data.files import FileLocation, format_of
-from shardtrain.data.read.fields import Field, Record, as_text
+from shardtrain.data.read.fields import Field, Record, as_text, folded
+from shardtrain.data.read.json_records import parse_json
 from shardtrain.data.read.records import read_records
 from shardtrain.data.settings import TextSettings
 
 Message = dict[str, Any]
+
+MAX_MESSAGES = 10_000
+REASONING = "reasoning_content"
 
 _USUAL_FIELDS = ("messages", "conversations")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")} | {
@@ -23,6 +28,17 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     "observation": "tool",
     "function": "tool",
 }
+_MESSAGES_AS_TEXT = re.compile(
+    rf"""(?is)\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']"""
+)
+_REASONING_NAMES = (REASONING, "reasoning", "thinking", "thought")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+# For each flag that other trainers put on a message, the value which means that it is learnt.
+_FLAGS = {"masked": False} | dict.fromkeys(
+    ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable"), True
+)
+# "mask" is in use with both meanings, and the others choose characters within a message.
+_UNCLEAR_FLAGS = ("mask", "train_detail", "training_detail")
 
 
 @dataclass(frozen=True)
@@ -77,142 +93,225 @@ def _first_record(files: Sequence[Path], names: list[str], settings: TextSetting
     return [None] * len(names)
 
 
-def conversation_of(record: Record, messages: Any, prompt: Any = None) -> Conversation:
-    """Both are a list of messages, JSON text of one, or one turn's text. No turn of `prompt` counts."""
-    extras = [record.get(name) for name in ("tools", "system", "chat_template_kwargs")]
-    return _conversation(record.where, messages, prompt, *extras)
-
-
 def read_conversation(where: FileLocation, row: list[Any], settings: TextSettings) -> Conversation:
     """`row` has the values of `conversation_fields`."""
     first, second, *extras = row
+    record = Record(where, ["tools", "system", "chat_template_kwargs"], extras)
     if settings.prompt_field is not None:
-        return _conversation(where, second, first, *extras)
-    return _conversation(where, second if first is None else first, None, *extras)
+        return conversation_of(record, second, first)
+    return conversation_of(record, second if first is None else first)
 
 
-def _conversation(
-    where: FileLocation, answer: Any, prompt: Any, tools: Any, system: Any, variables: Any
+def conversation_of(
+    record: Record, messages: Any, prompt: Any = None, *, allow_empty: bool = False
 ) -> Conversation:
-    try:
-        context = [] if prompt is None else _turns(where, "user", prompt)
-        turns = [*context, *_turns(where, "assistant", answer)]
-        tools, variables = _decoded(tools), _decoded(variables)
-    except RecursionError:
-        raise Refusal(f"{where}: the record is nested too deeply. Mend or remove it.") from None
+    """Both are a list of messages or JSON text of one. No turn of `prompt` counts.
 
-    messages = [_message(f"{where}, message {number}", turn) for number, turn in enumerate(turns, 1)]
-    # OpenAI's format gives a weight of 0 to an answer that is only context.
-    counted = [
-        index
-        for index, message in enumerate(messages)
-        if message["role"] == "assistant" and index >= len(context) and message.get("weight") != 0
-    ]
+    Where there is a prompt, either may also be the plain text of one turn.
+    """
+    where = record.where
+    context = [] if prompt is None else _turns(where, prompt, "user")
+    turns = [*context, *_turns(where, messages, None if prompt is None else "assistant")]
+    if len(turns) > MAX_MESSAGES:
+        raise Refusal(
+            f"{where}: the conversation has {len(turns):,} messages, and the limit is {MAX_MESSAGES:,}. "
+            "Split it into several records."
+        )
+    fields = {folded(name): value for name in record if (value := record[name])}
+    _refuse_media(where, fields)
+    read = [_message(where, number, turn) for number, turn in enumerate(turns, 1)]
+    for name in "message_loss_mask", "loss_mask":
+        if name in fields:
+            if not isinstance(flags := _decoded(where, fields[name]), list) or len(flags) != len(read):
+                raise Refusal(f"{where}: {name!r} must hold a 0 or a 1 for each message. Mend or remove it.")
+            read = [message | {"loss_mask": flag} for message, flag in zip(read, flags, strict=True)]
+
+    counted = []
+    for index, message in enumerate(read):
+        place = f"{where}, message {index + 1}"
+        flag = _pop_flags(place, message)
+        if message["role"] == "assistant" and index >= len(context) and flag is not False:
+            if not (
+                allow_empty or text_of(message).strip() or "tool_calls" in message or REASONING in message
+            ):
+                raise Refusal(
+                    f"{place} is an empty answer, which would teach the model to stop at once. "
+                    'Remove it, give it "weight": 0, or set data.allow_empty=true if that is meant.'
+                )
+            counted.append(index)
+        elif flag and message["role"] != "assistant":
+            record.note(
+                "message(s) are flagged to be learnt, but are context, as they are not the assistant's"
+            )
     if not counted:
         part = "completion" if context else "conversation"
         raise Refusal(
             f"{where}: the {part} has no assistant turn to learn from. Add one, or remove the record."
         )
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": as_text(where, "system", system)})
-        counted = [index + 1 for index in counted]
-    return Conversation(where, messages, counted, _variables(where, tools, variables))
-
-
-def _turns(where: FileLocation, role: str, value: Any) -> list[Any]:
-    if value is None:
-        raise Refusal(f"{where}: there is no list of messages.")
-    if isinstance(value, list):
-        return list(map(_decoded, value))
-    turns = _decoded(value)
-    if isinstance(turns, list) and turns and isinstance(turns[0], dict) and {"role", "from"} & set(turns[0]):
-        return turns
-    return _as_turn(role, as_text(where, f"the {role}'s turn", value))
+    system = _system_message(where, fields, read[0])
+    return Conversation(
+        where, [*system, *read], [len(system) + index for index in counted], _variables(where, fields)
+    )
 
 
 def text_of(message: Message) -> str:
-    content = message.get("content", "")
+    content = message["content"]
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-def _as_turn(role: str, text: str) -> list[Message]:
-    return [{"role": role, "content": text}]
+def function_of(call_or_tool: dict[str, Any]) -> dict[str, Any]:
+    function = call_or_tool.get("function")
+    return function if isinstance(function, dict) else call_or_tool
 
 
-def _message(where: str, turn: Any) -> Message:
-    if not isinstance(turn, dict) or not (turn.get("role") or turn.get("from")):
-        raise Refusal(f'{where} has no role. Write it as {{"role": "user", "content": "..."}}.')
-    message = {key: value for key, value in turn.items() if value is not None}
-    given = str(message.pop("role", None) or message.pop("from"))
-    if (role := _ROLES.get(given.strip().lower())) is None:
+def with_function(call_or_tool: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    function = function_of(call_or_tool)
+    return call_or_tool | (changes if function is call_or_tool else {"function": function | changes})
+
+
+def _turns(where: FileLocation, value: Any, role_of_text: str | None) -> list[Any]:
+    if isinstance(value, str) and (role_of_text is None or _MESSAGES_AS_TEXT.match(value)):
+        value = _decoded(where, value)
+    if isinstance(value, dict) and {"role", "from"} & set(value):
+        return [value]
+    if isinstance(value, list):
+        return [_decoded(where, turn) for turn in value]
+    if role_of_text is None:
         raise Refusal(
-            f"{where} has the unknown role {given[:40]!r}. Rename it. "
+            f"{where}: there is no list of messages. Write it as "
+            '[{"role": "user", "content": "..."}, ...], or name its field in data.messages_field.'
+        )
+    return [{"role": role_of_text, "content": as_text(where, f"the {role_of_text}'s turn", value)}]
+
+
+def _message(where: FileLocation, number: int, turn: Any) -> Message:
+    """With a role, a content, and any reasoning and tool calls, each under its usual name."""
+    place = f"{where}, message {number}"
+    if not isinstance(turn, dict) or not (turn.get("role") or turn.get("from")):
+        raise Refusal(f'{place} has no role. Write it as {{"role": "user", "content": "..."}}.')
+    message = {key: value for key, value in turn.items() if value is not None}
+    _refuse_media(place, message)
+    given = str(message.pop("role", None) or message.pop("from"))
+    if (role := _ROLES.get(folded(given))) is None:
+        raise Refusal(
+            f"{place} has the unknown role {given[:40]!r}. Rename it. "
             + suggest(given, ("system", "user", "assistant", "tool"))
         )
-    if "content" not in message and "value" in message:
-        message["content"] = message.pop("value")
-    if given == "function_call":
-        calls = _decoded(message.pop("content", None))
-        message["tool_calls"] = [
-            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    elif "function_call" in message:
-        message.setdefault("tool_calls", [{"type": "function", "function": message.pop("function_call")}])
-    _check_calls(where, message)
-    if "content" in message:
-        message["content"] = _content(where, role, message["content"])
-    elif "tool_calls" not in message:
-        raise Refusal(f'{where} has no content. Give it a "content", or remove it.')
-    if message.get("weight", 1) not in (0, 1):
-        raise Refusal(f"{where} has the weight {message['weight']!r}. Make it 1 to learn it, or 0 not to.")
-    return {"role": role} | message
+    content = next(
+        (message.pop(key) for key in ("content", "value", "text", "refusal") if key in message), None
+    )
+    calls = _as_list(_decoded(where, message.pop("tool_calls", None)))
+    bare_calls = message.pop("function_call", None)
+    if folded(given) == "function_call":
+        bare_calls, content = content, None
+    calls += [{"type": "function", "function": call} for call in _as_list(_decoded(where, bare_calls))]
+    if calls:
+        message["tool_calls"] = [_call(where, place, _decoded(where, call)) for call in calls]
+    reasoning = [message.pop(key) for key in _REASONING_NAMES if key in message]
+    if content is None and not calls and not any(reasoning):
+        raise Refusal(f'{place} has no content. Give it a "content", or remove it.')
+    content, thoughts = _content(place, role, "" if content is None else content)
+    texts = [as_text(where, "the reasoning", each) for each in [*reasoning, *thoughts] if each]
+    # Some APIs return the same reasoning under two names.
+    if text := "\n\n".join(dict.fromkeys(filter(str.strip, texts))):
+        message[REASONING] = text
+    return {"role": role, "content": content} | message
 
 
-def _check_calls(where: str, message: Message) -> None:
-    if not (calls := _decoded(message.pop("tool_calls", None))):
-        return
-    calls = list(map(_decoded, calls)) if isinstance(calls, list) else [None]
-    for call in calls:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise Refusal(
-                f'{where} has a tool call with no name. Write "tool_calls" as '
-                '[{"type": "function", "function": {"name": "...", "arguments": {...}}}].'
-            )
-    message["tool_calls"] = calls
+def _call(where: FileLocation, place: str, call: Any) -> dict[str, Any]:
+    if not isinstance(call, dict) or not isinstance(function_of(call).get("name"), str):
+        raise Refusal(
+            f'{place} has a tool call with no name. Write "tool_calls" as '
+            '[{"type": "function", "function": {"name": "...", "arguments": {...}}}].'
+        )
+    function = function_of(call)
+    arguments = function.get("arguments") or function.get("parameters") or function.get("args") or {}
+    if isinstance(arguments, str):
+        # The text is kept, because some templates write it as it is.
+        parse_json(where, arguments)
+    return with_function(call, arguments=arguments)
 
 
-def _content(where: str, role: str, content: Any) -> str | list[Message]:
+def _content(place: str, role: str, content: Any) -> tuple[str | list[Message], list[Any]]:
+    """The text, and the reasoning that was among its parts."""
     if isinstance(content, str):
-        return content
+        return content, []
     parts = content if isinstance(content, list) else [content]
-    if role in ("tool", "ipython") and not all(isinstance(part, dict) and "type" in part for part in parts):
-        return json.dumps(content, ensure_ascii=False)
-    if not isinstance(content, list | dict):
-        return json.dumps(content)
-    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    is_typed = bool(parts) and all(isinstance(part, dict) and "type" in part for part in parts)
+    if not isinstance(content, list | dict) or (role in ("tool", "ipython") and not is_typed):
+        return json.dumps(content, ensure_ascii=False, default=str), []
+    texts, thoughts = [], []
     for part in parts:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        part = {"text": part} if isinstance(part, str) else part
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        if kind in _REASONING_NAMES and (thought := part.get(kind) or part.get("text")):
+            thoughts.append(thought)
+        elif not isinstance(part, dict) or not isinstance(part.get("text"), str):
             raise Refusal(
-                f"{where} has a part of type {kind!r} with no text, and only text can be trained on. "
+                f"{place} has a part of type {kind!r} with no text, and only text can be trained on. "
                 "Remove that part or the record."
             )
-    return [part | {"type": "text"} for part in parts]
+        elif flag := next((key for key in (*_FLAGS, *_UNCLEAR_FLAGS) if part.get(key) is not None), None):
+            raise Refusal(
+                f"{place} has {flag!r} on a part, but a message is learnt whole. Put it on the message."
+            )
+        else:
+            texts.append(part | {"type": "text"})
+    return texts, thoughts
 
 
-def _variables(where: FileLocation, tools: Any, variables: Any) -> dict[str, Any]:
-    if variables and not isinstance(variables, dict):
+def _pop_flags(place: str, message: Message) -> bool | None:
+    """Whether the message's flags ask for it to be learnt, or None if it has none."""
+    fix = 'Give the message "weight": 1 to learn it, or 0 to make it context.'
+    if unclear := [key for key in _UNCLEAR_FLAGS if message.pop(key, []) != []]:
+        raise Refusal(f"{place} has {unclear[0]!r}, which does not say clearly whether to learn it. {fix}")
+    flags = {key: message.pop(key) for key in _FLAGS if key in message}
+    for key, value in flags.items():
+        if value not in (0, 1):
+            raise Refusal(f"{place} has the {key} {value!r:.40}, which is neither 0 nor 1. {fix}")
+    return all(value == _FLAGS[key] for key, value in flags.items()) if flags else None
+
+
+def _refuse_media(place: object, fields: dict[str, Any]) -> None:
+    if found := [name for name in _MEDIA if fields.get(name)]:
+        raise Refusal(f"{place} has {found[0]!r}, and only text can be trained on. Remove it, or the record.")
+
+
+def _system_message(where: FileLocation, fields: dict[str, Any], first: Message) -> list[Message]:
+    """The one that the record keeps beside its turns, unless they begin with it."""
+    texts = [as_text(where, name, fields[name]) for name in ("system", "system_prompt") if name in fields]
+    has_own = first["role"] in ("system", "developer")
+    if len({text.strip() for text in [*texts, *[text_of(first)] * has_own]}) > 1:
+        raise Refusal(
+            f"{where}: the record's system field differs from its system message. Remove one of them."
+        )
+    return [{"role": "system", "content": texts[0]}] if texts and not has_own else []
+
+
+def _variables(where: FileLocation, fields: dict[str, Any]) -> dict[str, Any]:
+    variables = _decoded(where, fields.get("chat_template_kwargs", {}))
+    if not isinstance(variables, dict):
         raise Refusal(f"{where}: 'chat_template_kwargs' is not an object. Make it one, or remove it.")
-    tools = list(map(_decoded, tools)) if isinstance(tools, list) else tools
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+    tools, functions = (
+        [_decoded(where, tool) for tool in _as_list(_decoded(where, fields.get(name)))]
+        for name in ("tools", "functions")
+    )
+    if not all(isinstance(tool, dict) for tool in [*tools, *functions]):
         raise Refusal(f"{where}: 'tools' is not a list of JSON schemas. Make it one, or remove it.")
-    return dict(variables or {}) | ({"tools": tools} if tools else {})
+    tools += [{"type": "function", "function": function_of(function)} for function in functions]
+    # A table writes null for a variable that only other records set.
+    return {
+        key: value
+        for key, value in (variables | {"tools": tools or variables.get("tools")}).items()
+        if value is not None
+    }
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(where: FileLocation, value: Any) -> Any:
     """Tables keep nested values as JSON text. Other text is left for the caller to refuse."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
+    is_json = isinstance(value, str) and (value.lstrip().startswith(("[", "{")) or value == "null")
+    return parse_json(where, value) if is_json else value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list) else [value] if value else []

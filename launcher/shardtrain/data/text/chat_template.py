@@ -11,6 +11,7 @@ from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import named
+from shardtrain.data.hub import is_hub_name
 from shardtrain.data.read.conversations import Conversation, Message, text_of
 from shardtrain.data.read.decoding import read_text
 from shardtrain.data.text.tokenizer import CHAT_TEMPLATE, Tokenizer
@@ -29,12 +30,12 @@ def with_chat_template(tokenizer: Tokenizer, source: str | None) -> Tokenizer:
     if source is None or (is_applied and not os.path.isfile(source)):
         return tokenizer
     template = _read_template(source)
-    default = template if isinstance(template, str) else _by_name(template).get("default", "")
+    default = template if isinstance(template, str) else templates_by_name(template).get("default", "")
     if is_applied and tokenizer.original.get(CHAT_TEMPLATE) == default.encode():
         return tokenizer
     original = {name: content for name, content in tokenizer.original.items() if "chat_template" not in name}
     original[CHAT_TEMPLATE] = default.encode()
-    for name, text in _by_name(template).items():
+    for name, text in templates_by_name(template).items():
         if name != "default":
             original[f"additional_chat_templates/{Path(name).name}.jinja"] = text.encode()
     extras = tokenizer.extras | {"chat_template": template}
@@ -63,9 +64,7 @@ def _read_template(source: str) -> Any:
         path /= CHAT_TEMPLATE
     if path.is_file() and path.suffix != ".json":
         template: Any = "".join(read_text(path, None, lambda _: None))
-    elif not path.exists() and (
-        path.suffix in (".jinja", ".j2", ".txt") or not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", source)
-    ):
+    elif not path.exists() and (path.suffix in (".jinja", ".j2", ".txt") or not is_hub_name(source)):
         raise Refusal(
             f"data.chat_template={named(source[:200])} does not exist. "
             "Name a Jinja file, or a model's name or folder."
@@ -83,7 +82,7 @@ def _read_template(source: str) -> Any:
     return template
 
 
-def _by_name(template: Any) -> dict[str, str]:
+def templates_by_name(template: Any) -> dict[str, str]:
     return (
         {"default": template}
         if isinstance(template, str)
@@ -100,7 +99,7 @@ class ChatTemplate:
                 "The data holds conversations, but the tokenizer has no chat template, as is usual for a "
                 "base model. Set data.chat_template to a Jinja file, or to a chat model's name or folder."
             )
-        self._templates = _by_name(tokenizer.extras["chat_template"])
+        self._templates = templates_by_name(tokenizer.extras["chat_template"])
         self._special_tokens = {
             key: token for key, token in tokenizer.extras.items() if key.endswith("_token")
         }

@@ -1,14 +1,12 @@
-"""Has transformers load a tokenizer, and saves the result in the plain form. It also runs as a program."""
+"""Has transformers load a tokenizer, and gives the result in the plain form."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from shardtrain.data.cache import Facts
-from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, END_OF_TEXT, Tokenizer
+from shardtrain.data.text.tokenizer import DEFINITION, END_OF_TEXT, Tokenizer
 
 MODEL_FILES = ("config.json", "generation_config.json")
 """These belong to the model, but they choose the tokenizer's class and name its stop tokens."""
@@ -16,44 +14,27 @@ MODEL_FILES = ("config.json", "generation_config.json")
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
 
-def convert(source: str, destination: str, hub_name: str = "", revision: str = "") -> Facts:
-    """`source` has the files. transformers treats some models on the Hub specially, so it gets their name."""
+def convert(folder: Path, hub_name: str | None = None, revision: str | None = None) -> Tokenizer:
+    """`folder` has the files. transformers treats some models on the Hub specially, so it gets their name."""
     import transformers
 
-    verbosity, folder, problem = transformers.logging.get_verbosity(), Path(source), None
+    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        try:
-            loaded = transformers.AutoTokenizer.from_pretrained(
-                hub_name or folder, revision=revision or None, local_files_only=True, trust_remote_code=False
-            )
-            if not hasattr(loaded, "backend_tokenizer"):
-                raise ValueError(
-                    f"{type(loaded).__name__} is written in Python, not with the tokenizers library"
-                )
-        except Exception as error:  # transformers lets through whatever its parsers raise.
-            if not (folder / DEFINITION).exists():
-                raise
-            problem = _cause(error)
-            special = {
-                key: token["content"]
-                for key, token in _read_json(folder / CONFIG).items()
-                if isinstance(token, dict) and "content" in token
-            }
-            loaded = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **special)
-        tokenizer = _from_transformers(loaded, folder)
-    except Exception as error:
-        return {"error": _cause(error)}
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            hub_name or folder, revision=revision, local_files_only=True, trust_remote_code=False
+        )
     finally:
         transformers.logging.set_verbosity(verbosity)
-    tokenizer.save(destination)
-    return {"digest": tokenizer.digest, "identity": tokenizer.identity, "problem": problem}
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise ValueError(f"{type(loaded).__name__} is written in Python, not with the tokenizers library")
+    return _from_transformers(loaded, folder)
 
 
 def _from_transformers(loaded: Any, folder: Path) -> Tokenizer:
     backend = loaded.backend_tokenizer
     definition = backend.to_str()
-    # Where transformers changed nothing, the file's own text keeps the cache's earlier entries valid.
+    # Where transformers changed nothing, the file's own text is kept, so the digest is that of the file.
     text = (folder / DEFINITION).read_bytes().decode() if (folder / DEFINITION).exists() else ""
     if text and tokenizers.Tokenizer.from_str(text).to_str() == definition:
         definition = text
@@ -83,13 +64,3 @@ def _from_transformers(loaded: Any, folder: Path) -> Tokenizer:
 
 def _read_json(file: Path) -> Any:
     return json.loads(file.read_bytes()) if file.exists() else {}
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split()).partition(". ")[0][:300]
-
-
-if __name__ == "__main__":
-    # Told that there is no torch, transformers starts in a third of the time.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    print(json.dumps(convert(*sys.argv[1:])))

@@ -4,8 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import subprocess
-import sys
 import tempfile
 from codecs import BOM_UTF8
 from collections.abc import Sequence
@@ -19,9 +17,8 @@ from shardtrain.core.progress import activity
 from shardtrain.data.cache import Facts, cached
 from shardtrain.data.hub import check_own_file, fetch
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS, check_tokenizer
-from shardtrain.data.text import tokenizer_conversion
 from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, Tokenizer, write_files
-from shardtrain.data.text.tokenizer_conversion import MODEL_FILES
+from shardtrain.data.text.tokenizer_conversion import MODEL_FILES, convert
 from shardtrain.data.text.vocabularies import bytes_tokenizer
 
 log = logging.getLogger(__name__)
@@ -75,10 +72,6 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int 
             "(transformers' save_pretrained writes it), or use bpe, bytes or chars."
         )
     tokenizer = _converted(name, None if path.exists() else folder.name, original | model)
-    if data_version == 1 and DEFINITION in original:
-        # Release 0.1 read this one file, and none of the settings that transformers adds to it.
-        extras = {key: value for key, value in tokenizer.extras.items() if key != "split_special_tokens"}
-        tokenizer = replace(tokenizer, definition=original[DEFINITION].decode("utf-8-sig"), extras=extras)
     return replace(tokenizer, original=original)
 
 
@@ -94,43 +87,33 @@ def _read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
 
 
 def is_sound(folder: Path, facts: Facts) -> bool:
-    """Whether a tokenizer in the cache is the one that was put there. Release 0.1 recorded only a digest."""
-    tokenizer = Tokenizer.load(folder)
-    return bool(tokenizer.digest == facts["digest"] and facts.get("identity") in (None, tokenizer.identity))
+    """Whether a tokenizer in the cache is the one that was put there."""
+    return bool(Tokenizer.load(folder).identity == facts.get("identity"))
 
 
 def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Tokenizer:
-    """What transformers makes of the files is cached, because importing it takes seconds."""
+    """What transformers makes of the files is cached, because it imports torch, which takes seconds."""
+    files = {file: content.removeprefix(BOM_UTF8) for file, content in files.items()}
     on_hub = [name.partition("@")[0], revision] if revision else []
+    if "auto_map" in (settings := json.loads(files.get(CONFIG, b"{}"))):
+        log.warning(f"The tokenizer of {name} comes with code, which is not run. Only its files are used.")
+        del settings["auto_map"]
+        files[CONFIG], on_hub = json.dumps(settings).encode(), []
 
     def build(folder: Path) -> Facts:
         # The copy holds just the bytes that the key covers, and a lone file under its usual name.
         with activity(f"Loading the tokenizer of {name}"), tempfile.TemporaryDirectory() as copy:
-            write_files(Path(copy), {file: content.removeprefix(BOM_UTF8) for file, content in files.items()})
-            facts = _convert([copy, str(folder), *on_hub])
-        if "error" in facts:
-            raise _broken(name, facts["error"])
-        return facts
+            write_files(Path(copy), files)
+            try:
+                tokenizer = convert(Path(copy), *on_hub)
+            except Exception as error:  # transformers lets through whatever its parsers raise.
+                raise _broken(name, " ".join(str(error).split()).partition(". ")[0][:300]) from None
+        tokenizer.save(folder)
+        return {"identity": tokenizer.identity}
 
     digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
-    folder, facts = cached("autotokenizer", [digests, on_hub[:1], version("transformers")], build, is_sound)
-    if facts["problem"]:
-        log.warning(f"AutoTokenizer cannot be used for {name} ({facts['problem']}), so its {DEFINITION} is.")
+    folder, _ = cached("autotokenizer", [digests, on_hub[:1], version("transformers")], build, is_sound)
     return Tokenizer.load(folder)
-
-
-def _convert(arguments: list[str]) -> Facts:
-    """A launching process stays free of torch, which transformers imports, so it leaves this to a child."""
-    if "torch" in sys.modules:
-        return tokenizer_conversion.convert(*arguments)
-    command = [sys.executable, "-P", "-m", tokenizer_conversion.__name__, *arguments]
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
-        raise Refusal(
-            f"data.tokenizer: transformers failed ({cause}). Check that it is installed and imports."
-        )
-    return dict(json.loads(child.stdout.splitlines()[-1]))
 
 
 def _broken(name: str, cause: object) -> Refusal:

@@ -1,0 +1,115 @@
+"""Refuses a conversation if a part of it would be neither learnt nor context."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from shardtrain.core.errors import Refusal
+from shardtrain.data.read.conversations import (
+    REASONING,
+    Conversation,
+    Message,
+    function_of,
+    text_of,
+    with_function,
+)
+
+_MARK = re.compile(r"(?i)zqm(\d+)mqz")
+# Templates cut a text at these tags, and may keep one side only.
+_TAGS = re.compile(r"(</?(?:think|tool_response)>)")
+_KNOWN_KEYS = {"role", "content", REASONING, "tool_calls", "tool_call_id", "id"}
+_CONTENT_KEYS = {"value", "text", "refusal", "tool_plan", "tool_responses", "function_calls", "functions"}
+_CONTENT_KEYS |= {"tools", "documents", "attachments", "files", "content_blocks", "reasoning_details"}
+_SENTENCE = re.compile(r"\s*(\S+\s+){5}\S")
+_FIX = "Set data.chat_template to a template that writes it, or take it out of the record."
+
+
+def check_keys(conversation: Conversation, source: str, note: Callable[[str], None]) -> None:
+    """Of the keys that the template never names, those with content are refused, and the rest are noted."""
+    unread = {key: None for key in conversation.variables if key != "tools" and key not in source}
+    for number, message in enumerate(conversation.messages, 1):
+        for key, value in message.items():
+            is_implied = key == "name" and message["role"] == "tool"
+            is_copy = key == "reasoning_details" and REASONING in message
+            if key in _KNOWN_KEYS or is_implied or is_copy or not value:
+                continue
+            if re.search(rf"""[.'"]{re.escape(key)}\b""", source):
+                continue
+            if key in _CONTENT_KEYS or (isinstance(value, str) and _SENTENCE.match(value)):
+                raise Refusal(
+                    f"{conversation.where}: the chat template leaves out the {key[:40]!r} of "
+                    f"message {number}. {_FIX}"
+                )
+            unread[key] = None
+    for key in unread:
+        note(f"conversation(s) have the key {key[:40]!r}, which the chat template does not read")
+
+
+def check_rendered(
+    conversation: Conversation,
+    first: int,
+    render: Callable[[Conversation], str],
+    note: Callable[[str], None],
+) -> None:
+    """Puts a mark in each part of the messages from `first` on, and looks for it in what `render` gives."""
+    parts: list[str | None] = []
+    """What each mark stands for. None is the reasoning of an answer that is only context."""
+
+    def marked(text: str, part: str | None) -> str:
+        if not (kept := text.rstrip()):
+            return text
+        parts.append(part)
+        return f"{kept}zqm{len(parts) - 1}mqz{text[len(kept) :]}"
+
+    def with_marked_name(call_or_tool: dict[str, Any], part: str) -> dict[str, Any]:
+        return with_function(call_or_tool, name=marked(str(function_of(call_or_tool).get("name", "")), part))
+
+    def with_marks(index: int, message: Message) -> Message:
+        name = f"the {message['role']} message {index + 1}"
+        is_context = message["role"] == "assistant" and index not in counted
+        reasoning = None if is_context else f"the reasoning of {name}"
+
+        def marked_text(text: str) -> str:
+            pieces = _TAGS.split(text)
+            for at in range(0, len(pieces), 2):
+                is_reasoning = pieces[at + 1 : at + 2] == ["</think>"]
+                pieces[at] = marked(pieces[at], reasoning if is_reasoning else f"the text of {name}")
+            return "".join(pieces)
+
+        message, content = dict(message), message["content"]
+        if isinstance(content, str):
+            message["content"] = marked_text(content)
+        else:
+            message["content"] = [part | {"text": marked_text(part["text"])} for part in content]
+        if REASONING in message:
+            message[REASONING] = marked(message[REASONING], reasoning)
+        if "tool_calls" in message:
+            calls = enumerate(message["tool_calls"], 1)
+            message["tool_calls"] = [
+                with_marked_name(call, f"tool call {at} of {name}") for at, call in calls
+            ]
+        return message
+
+    counted, messages, variables = set(conversation.counted), conversation.messages, conversation.variables
+    if first == 0 and not _lists_tools_itself(conversation):
+        variables = variables | {
+            "tools": [with_marked_name(tool, "the tools") for tool in variables["tools"]]
+        }
+    messages = [with_marks(index, each) if index >= first else each for index, each in enumerate(messages)]
+    found = set(
+        map(int, _MARK.findall(render(replace(conversation, messages=messages, variables=variables))))
+    )
+    missing = [part for number, part in enumerate(parts) if number not in found]
+    if part := next(filter(None, missing), None):
+        raise Refusal(f"{conversation.where}: the chat template leaves out {part}. {_FIX}")
+    if missing:
+        note("conversation(s) lose the reasoning of answers that are only context, as they do at inference")
+
+
+def _lists_tools_itself(conversation: Conversation) -> bool:
+    """Datasets made for templates that take no tools repeat them in the system message."""
+    first = conversation.messages[0]
+    system = text_of(first) if first["role"] == "system" else ""
+    names = (function_of(tool).get("name") for tool in conversation.variables.get("tools", ()))
+    return all(f'"{name}"' in system or f"'{name}'" in system for name in names)
