@@ -8,8 +8,10 @@ from typing import Any
 from shardtrain.config.schema import Config
 from shardtrain.core.files import read_json, write_json
 from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.models.hf.files.architectures import grown_config
 from shardtrain.models.hf.files.hub import CONFIG, GENERATION_CONFIG
 from shardtrain.models.hf.files.positions import copy_positions, set_positions
+from shardtrain.models.hf.files.quantization import without_scheme
 from shardtrain.models.hf.model import quiet_transformers
 from shardtrain.models.hf.weights.stored_names import is_transformers_model
 from shardtrain.models.specs.base import ModelSpec
@@ -30,6 +32,10 @@ def write_config(
         _write_new(spec, model, tokenizer, folder)
     elif config.checkpoint.init_from is not None:
         _set_positions(file, spec)
+    if spec.pretrained:
+        stored = read_json(file)
+        if (trained := grown_config(without_scheme(stored), spec.vocab_size)) != stored:
+            write_json(file, trained)
     if dtype is not None and file.exists():
         _set_dtype(file, dtype)
 

@@ -119,6 +119,7 @@ def index_with(shard):
         (lambda f: (f / "config.json").write_text("{"), "config.json is broken"),
         (lambda f: (f / "config.json").write_text("{}"), "no model_type"),
         (lambda f: edit_config(f, num_hidden_layers=3), "lacks model.layers.2"),
+        (lambda f: edit_config(f, num_hidden_layers=1), "9 tensors .* such as model.layers.1."),
         (lambda f: edit_config(f, num_attention_heads=0), "a size in config.json"),
         (lambda f: edit_config(f, intermediate_size=32), r"\[40, 24\].*needs \[32, 24\]"),
         (lambda f: edit_config(f, quantization_config={"bits": 4}), "quantized"),
@@ -132,13 +133,6 @@ def test_a_faulty_checkpoint_is_refused(llama, damage, message):
     damage(llama)
     with pytest.raises(Refusal, match=message):
         start(llama)
-
-
-def test_unused_tensors_are_reported(llama, capsys):
-    edit_config(llama, num_hidden_layers=1)
-    with logging_to(None, visible=True):
-        start(llama)
-    assert "9 of its tensors are not used (first: model.layers.1." in capsys.readouterr().err
 
 
 def test_a_checkpoints_own_code_is_never_run(llama):

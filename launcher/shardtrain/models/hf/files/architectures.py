@@ -9,8 +9,15 @@ from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files.gpt2_names import GPT2
-from shardtrain.models.hf.files.hub import StoredTensor, stored_tensors
+from shardtrain.models.hf.files.hub import read_config, stored_tensors
 from shardtrain.models.hf.files.llama_names import LLAMA
+from shardtrain.models.hf.files.quantization import (
+    Weight,
+    check_is_float,
+    check_scheme,
+    with_scales,
+    without_scheme,
+)
 from shardtrain.models.hf.files.translation import HEAD, Stored
 
 log = logging.getLogger(__name__)
@@ -23,12 +30,18 @@ _NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|M
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|npz|cache|git)\b")
 _STD = 0.02
 """Of the built-in models' first weights."""
-_FLOATS = ("F64", "F32", "F16", "BF16")
+# Stored parts that have no bearing on the logits: layers that predict further tokens, other tasks' heads,
+# and two tables that DeBERTa-v3 stores and never reads.
+_SPARE_PARTS = re.compile(
+    r"(^|\.)(mtp\w*|nextn\w*|pooler|cls|classifier|score|(?!lm_)\w+_head)\."
+    r"|^deberta\.embeddings\.(position_embeddings\.weight|word_embeddings\._weight)$"
+)
 
 
 def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """The `model` section for a config.json: one of ours if that computes the same, else transformers'."""
     _check_trainable(name, config)
+    config = without_scheme(config)
     reason = f"{config['model_type']} is not a built-in model"
     for translation in TRANSLATIONS.values():
         if translation.model_type == config["model_type"]:
@@ -53,18 +66,33 @@ def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def grown_config(config: Mapping[str, Any], vocab_size: int | None) -> dict[str, Any]:
+    """With at least that many tokens."""
+    grown = dict(config)
+    if config.get("text_config"):
+        grown["text_config"] = grown_config(config["text_config"], vocab_size)
+    if vocab_size and isinstance(config.get("vocab_size"), int):
+        grown["vocab_size"] = max(config["vocab_size"], vocab_size)
+    return grown
+
+
 def as_setting(value: object) -> str:
     """As JSON with no `$`, so that nothing in it is taken for a `_target_` or an interpolation."""
     return json.dumps(value).replace("$", "\\u0024")
 
 
-def first_tensors(name: str, *, announce: bool = False) -> dict[str, StoredTensor]:
+def first_tensors(name: str, *, announce: bool = False) -> dict[str, Weight]:
     """The checkpoint's tensors, or none for a folder that describes a model to be trained from scratch."""
-    if not has_only_settings(name):
-        return stored_tensors(name)
-    if announce:
-        log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
-    return {}
+    if has_only_settings(name):
+        if announce:
+            log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
+        return {}
+    config = read_config(name)
+    vocab_size = (config.get("text_config") or config).get("vocab_size")
+    weights = with_scales(name, config, stored_tensors(name))
+    return {
+        key: weight._replace(by_token=weight.shape[:1] == (vocab_size,)) for key, weight in weights.items()
+    }
 
 
 def has_only_settings(name: str) -> bool:
@@ -72,30 +100,39 @@ def has_only_settings(name: str) -> bool:
     return os.path.isdir(name) and not any(_WEIGHTS.search(file) for file in os.listdir(name))
 
 
-def locate_parameters(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Stored]:
+def locate_parameters(settings: Mapping[str, Any], tensors: Mapping[str, Weight]) -> dict[str, Stored]:
     """Where each parameter of a built-in model is among `tensors`."""
     translation, places = TRANSLATIONS[settings["_target_"]], {}
     for ours, place in translation.parameters(settings).items():
         key = place.name if place.name in tensors else place.name.removeprefix(translation.prefix)
-        if key not in tensors or tensors[key].dtype not in _FLOATS:
-            fault = f"holds {key} as {tensors[key].dtype}" if key in tensors else f"lacks {place.name}"
+        if key not in tensors:
             raise Refusal(
-                f"model.pretrained={settings['pretrained']} {fault}. Name a whole {translation.architecture} "
-                "that is not quantized."
+                f"model.pretrained={settings['pretrained']} lacks {place.name}. "
+                f"Name a whole {translation.architecture}."
             )
+        check_is_float(settings["pretrained"], key, tensors[key])
         places[ours] = place._replace(name=key)
     return places
 
 
-def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> list[str]:
+def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, Weight]) -> list[str]:
     used = {HEAD, *(place.name for place in locate_parameters(settings, tensors).values())}
     leftovers = TRANSLATIONS[settings["_target_"]].leftovers
     return [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
 
 
 def warn_of_unused(keys: list[str]) -> None:
-    if keys:
-        log.warning(f"model.pretrained: {len(keys)} of its tensors are not used (first: {keys[0]}).")
+    refuse_unused(keys)
+
+
+def refuse_unused(keys: list[str]) -> None:
+    """Such a tensor, be it a layer, a bias or a scale, may be what makes the stored model work."""
+    if unknown := [key for key in keys if not _SPARE_PARTS.search(key)]:
+        raise Refusal(
+            f"model.pretrained has {len(unknown)} tensors that its config.json has no place for, such as "
+            f"{unknown[0]}. Use the config that it was saved with. If they are not needed, load the model "
+            "with transformers' from_pretrained and save it again, which leaves them out."
+        )
 
 
 def not_causal(kind: str) -> Refusal:
@@ -109,8 +146,7 @@ def not_causal(kind: str) -> Refusal:
 def check_model(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(config.get("model_type"), str):
         raise Refusal(f"model.pretrained={name}: config.json has no model_type. Name a transformers model.")
-    if config.get("quantization_config"):
-        raise Refusal(f"model.pretrained={name} is quantized, so it cannot be trained. Name the original.")
+    check_scheme(name, config)
 
 
 def _check_trainable(name: str, config: Mapping[str, Any]) -> None:

@@ -22,6 +22,8 @@ from shardtrain.data.hub import fetch, is_hub_name, is_own_file
 from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
 from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.architectures import first_tensors
+from shardtrain.models.hf.files.quantization import Weight
+from shardtrain.models.hf.files.reading import read_weight
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +56,14 @@ class Original:
     """All but the weights: the config, the generation config, the tokenizer's and the processor's files."""
     formats: Mapping[str, Format] = field(default_factory=dict)
     """Of every stored tensor."""
-    places: Mapping[str, Path] = field(default_factory=dict)
-    """The file of each tensor whose values are at hand."""
+    places: Mapping[str, Weight] = field(default_factory=dict)
+    """The tensors whose values are at hand."""
 
     @classmethod
     def of_pretrained(cls, name: str) -> Self:
         tensors = first_tensors(name)
         formats = {key: Format(tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-        return cls(companion_files(name), formats, {key: tensor.file for key, tensor in tensors.items()})
+        return cls(companion_files(name), formats, tensors)
 
     @classmethod
     def kept_in(cls, folder: Path) -> Self:
@@ -71,10 +73,10 @@ class Original:
             files = [folder / _FILES / Path(name).name for name in stored["files"]]
             for file in files:
                 file.stat()
-            places: dict[str, Path] = {}
+            places: dict[str, Weight] = {}
             for file in folder.glob(f"{_UNTRAINED}*.safetensors"):
                 with safe_open(file, "pt") as opened:
-                    places |= dict.fromkeys(opened.keys(), file)
+                    places |= {key: Weight(file, *formats[key]) for key in opened.keys()}  # noqa: SIM118
         except (OSError, SafetensorError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise damaged(folder, error) from error
         return cls(_companions_among(files, folder), formats, places)
@@ -92,9 +94,7 @@ class Original:
             shutil.copyfile(file, folder / file.name)
 
     def read(self, key: str) -> torch.Tensor:
-        with safe_open(self.places[key], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor
+        return read_weight(key, self.places[key])
 
 
 def companion_files(name: str) -> list[Path]:

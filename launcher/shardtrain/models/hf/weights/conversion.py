@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from torch import nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.models.hf.files.architectures import warn_of_unused
-from shardtrain.models.hf.files.hub import StoredTensor
+from shardtrain.models.hf.files.architectures import refuse_unused
+from shardtrain.models.hf.files.quantization import Weight, check_is_float
+from shardtrain.models.hf.files.reading import read_weight
 from shardtrain.models.hf.files.translation import Stored
+from shardtrain.models.hf.weights.fresh_weights import mark_as_new
 from shardtrain.models.hf.weights.importing import imported_weights
 
 _LEFTOVERS = r"\.(inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$|^lm_head\.weight$"
@@ -51,11 +53,11 @@ class _Group:
 
 
 def converted_weights(
-    model: Any, name: str, tensors: Mapping[str, StoredTensor], fresh: WeightSource
+    model: Any, name: str, tensors: Mapping[str, Weight], fresh: WeightSource
 ) -> WeightSource:
     """Also fills the model's buffers. `fresh` is for tensors that transformers lets a checkpoint lack."""
     wanted = model.state_dict(keep_vars=True)
-    renamed, groups = _sorted_out(model, wanted, tensors)
+    renamed, groups = _sorted_out(model, name, wanted, tensors)
     # A tied tensor may be stored under any of its names.
     aliases: dict[torch.Tensor, list[str]] = {}
     for key, tensor in wanted.items():
@@ -67,6 +69,8 @@ def converted_weights(
     missing = sorted(key for key, found in stored_as.items() if found is None)
     if required := [key for key in missing if not may_be_missing(model, key)]:
         raise Refusal(f"model.pretrained={name} lacks {required[0]}. Name a whole model.")
+    for key in missing:
+        mark_as_new(wanted[key])
     places = {key: Stored(renamed[found]) for key, found in stored_as.items() if found in renamed}
     head = getattr(model.get_output_embeddings(), "weight", None)
     read_rectangles = imported_weights(model, tensors, places, head=head)
@@ -106,24 +110,25 @@ def may_be_missing(model: Any, name: str) -> bool:
 
 
 def _sorted_out(
-    model: Any, wanted: dict[str, torch.Tensor], tensors: Mapping[str, StoredTensor]
+    model: Any, name: str, wanted: dict[str, torch.Tensor], tensors: Mapping[str, Weight]
 ) -> tuple[dict[str, str], dict[str, _Group]]:
     """By the model's names: the stored name of each tensor that needs no conversion, and the groups."""
     matches, rules = match_keys(model, wanted, tensors)
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    renamed, groups, unused = dict[str, str](), dict[str, _Group](), []
+    renamed, groups, unused = dict[str, str](), dict[str, _Group](), {}
     for key, (target, pattern) in matches.items():
         if target not in wanted:
-            unused.append(key)
-        elif pattern is None:
+            unused[key] = target
+            continue
+        if isinstance(wanted[target], nn.Parameter) and wanted[target].is_floating_point():
+            check_is_float(name, key, tensors[key])
+        if pattern is None:
             renamed[target] = key
         else:
             group = groups.setdefault(target, _Group(target, by_pattern[pattern]))
             group.sources.setdefault(pattern, []).append(key)
-    ignored = [_LEFTOVERS, *(model._keys_to_ignore_on_load_unexpected or ())]
-    buffers = dict(model.named_buffers())
-    warn_of_unused([key for key in unused if key not in buffers and not _matches(ignored, key)])
+    refuse_unused(_unexplained(model, tensors, unused))
 
     # A conversion of tensors with no values shows which of the model's it makes.
     made = {}
@@ -146,13 +151,30 @@ def _sorted_out(
     return renamed, made
 
 
+def _unexplained(model: Any, stored: Iterable[str], unused: Mapping[str, str]) -> list[str]:
+    """`unused` has, for each stored name, the one that it would have in the model."""
+    text = model.config.get_text_config()
+    ignored = [_LEFTOVERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    # The layers that predict further tokens follow the model's own.
+    for number in range(getattr(text, "num_nextn_predict_layers", 0) or 0):
+        ignored.append(rf"layers\.{text.num_hidden_layers + number}\.")
+    # Of a model with towers, the text model may be all that is built.
+    has_towers = any(re.search(r"(language|text)_model\.", key) for key in stored)
+    parts = tuple({".".join(key.split(".")[:2]) for key in model.state_dict()})
+    buffers = dict(model.named_buffers())
+    return [
+        key
+        for key, target in unused.items()
+        if (not has_towers or target.startswith(parts))
+        and not any(name in buffers or _matches(ignored, name) for name in (key, target))
+    ]
+
+
 def _read_converted(
-    model: Any, group: _Group, target: str, layout: Layout, tensors: Mapping[str, StoredTensor]
+    model: Any, group: _Group, target: str, layout: Layout, tensors: Mapping[str, Weight]
 ) -> torch.Tensor:
     def read(key: str) -> torch.Tensor:
-        with safe_open(tensors[key].file, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor
+        return read_weight(key, tensors[key])
 
     if not group.goes_by_expert:
         return layout.take(group.convert(model, read, slice(None))[target]).float()

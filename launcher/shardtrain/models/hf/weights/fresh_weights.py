@@ -11,6 +11,17 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed
 
+_IS_NEW = "shardtrain_is_new"
+
+
+def mark_as_new(parameter: torch.Tensor) -> None:
+    """Notes that a pretrained checkpoint lacks it."""
+    vars(parameter)[_IS_NEW] = True
+
+
+def is_new(parameter: torch.Tensor) -> bool:
+    return _IS_NEW in vars(parameter)
+
 
 def fresh_weights(build: Callable[[], nn.Module], seed: int) -> WeightSource:
     """They depend on the seed and the name alone. `build` makes the model on the meta device."""
