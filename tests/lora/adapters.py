@@ -1,15 +1,22 @@
 """Adapters made by peft, and the comparison of a layout with peft's own training."""
 
+import warnings
+from contextlib import contextmanager
+
 import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 from models.hf.tiny import fine_tuning, load, loss_of, samples_of, save_tiny, write_text
+from shardtrain.cli import export
+from shardtrain.run.builders import build_model
 from support.ranks import on_ranks
 from support.runs import TOLERANCES, request_for, train_here
 
 STEPS = 3
+IDS = torch.arange(40, 80)[None]
 # transformers runs the last two. An option that the built-in GPT-2 lacks brings its Conv1D layers.
 MODELS = {
     "llama": ("llama", {"num_hidden_layers": 4, "num_key_value_heads": 1}),
@@ -48,13 +55,39 @@ def train_with_peft(model, text, steps=STEPS):
 class Case:
     """A tiny model with an adapter to start from, and what peft makes of them."""
 
-    def __init__(self, folder, name):
-        kind, options = MODELS[name]
+    def __init__(self, folder, name, **settings):
+        kind, options = MODELS.get(name, (name, {}))
         self.base, self.text, self.adapter = folder / "base", write_text(folder), folder / "adapter"
         save_tiny(self.base, kind, **options)
-        self.trained = save_adapter(self.base, self.adapter)
+        self.trained = save_adapter(self.base, self.adapter, **settings)
         self.curve = train_with_peft(self.trained, self.text)
         self.overrides = [*fine_tuning(self.base, self.text), f"lora.init_from={self.adapter}"]
+
+
+def trained_shapes(case, *overrides):
+    model, _ = build_model(request_for([*fine_tuning(case.base, case.text), *overrides]))
+    return {name: p.shape for name, p in model.named_parameters() if p.requires_grad}
+
+
+@contextmanager
+def strictly():
+    """peft only warns of a tensor that is missing or that it has no place for."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+def assert_exports_agree(run, base, auto=transformers.AutoModelForCausalLM, ids=IDS):
+    """Exports a run as `merged` and `adapter`, beside its folder. Returns the merged model."""
+    assert export.main([str(run), str(run.parent / "merged")]) == 0
+    assert export.main([str(run), str(run.parent / "adapter"), "--adapter"]) == 0
+    merged, frozen = (auto.from_pretrained(f, dtype=torch.float32) for f in (run.parent / "merged", base))
+    before = frozen(ids).logits
+    with strictly():
+        adapted = peft.PeftModel.from_pretrained(frozen, run.parent / "adapter")
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(before, merged(ids).logits, atol=1e-3)
+    return merged
 
 
 def train_each(requests):

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from examples.own_models import Classifier
-from lora.adapters import STEPS
+from lora.adapters import IDS, STEPS
 from models.hf.tiny import fine_tuning, load, loss_of, run_in, samples_of
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli import eval as evaluate
@@ -22,8 +22,6 @@ from shardtrain.verify.findings import TOLERANCES
 from shardtrain.verify.shrink import rehearsal
 from support.ranks import on_ranks
 from support.runs import request_for
-
-IDS = torch.arange(40, 80)[None]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from models.hf.tiny import fine_tuning
 from shardtrain import lora
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
+from shardtrain.lora.targets import Candidates
 from shardtrain.run.builders import build_model
 from shardtrain.training.main import build_trainer
 from support.runs import request_for
@@ -49,13 +50,13 @@ def test_targets_answer_to_our_names_and_to_transformers(case):
         ("lora.rank=2 lora.targets=head.output", "tied to another"),
         ("lora.rank=2 lora.targets=[]", "is empty"),
         ("lora.alpha=8", "no effect while lora.rank is 0"),
-        ("lora.rank=-1", "0 or more"),
+        ("lora.rank=-1", "from 0 to"),
         ("lora.rank=2 lora.alpha=0", "above 0"),
         ("lora.rank=2 lora.dropout=1", "below 1"),
         ("lora.init_from=nowhere", "cannot be read"),
         ("lora.init_from={gpt2} lora.rank=8", "which has 3"),
         ("lora.init_from={gpt2} lora.targets=c_fc", "has no adapter here"),
-        ("lora.init_from={llama}", "names no Linear layer"),
+        ("lora.init_from={llama}", "is for another model"),
     ],
 )
 def test_bad_settings_are_refused(case, overrides, message):
@@ -84,7 +85,7 @@ def test_pefts_options_are_followed_or_refused(case, tmp_path):
 def test_the_fused_layer_is_the_formula(dropout):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 7)).double()
-    lora.add_adapters(model, ["0"], 3, 1.7, dropout)
+    lora.add_adapters(model, {"0.weight": 3}, 1.7, dropout)
     layer, x = model[0], torch.randn(2, 4, 5, dtype=torch.float64, requires_grad=True)
     a, b, upstream = layer.lora_A, layer.lora_B, torch.randn(2, 4, 7, dtype=torch.float64)
     a.data.normal_(), b.data.normal_()
@@ -104,9 +105,9 @@ def test_the_fused_layer_is_the_formula(dropout):
 
 def test_torchs_own_transformer_uses_its_adapters_in_validation_too():
     block, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), torch.randn(2, 3, 8)
-    names = lora.target_layers(block, None, {}, ())
-    assert names == ["linear1", "linear2"]
-    lora.add_adapters(block, names, 2, 1.0, 0.0)
+    ranks = Candidates(block, {}).by_default(2, ())
+    assert list(ranks) == ["linear1.weight", "linear2.weight"]
+    lora.add_adapters(block, ranks, 1.0, 0.0)
     lora.first_weights(block, None, 0, {"linear2.lora_B": torch.randn(8, 2)})
     with torch.no_grad():
         torch.testing.assert_close(block.train()(x), block.eval()(x))

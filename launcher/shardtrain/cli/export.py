@@ -44,7 +44,8 @@ def main(arguments: list[str]) -> int:
     tokenizer = _tokenizer(run, is_named="data.tokenizer" in map(key_of, flags.overrides))
     with _all_or_nothing(out) as folder:
         # Only now, so that refusals do not wait for torch.
-        from shardtrain.inference.exporting import export, export_adapter
+        from shardtrain.inference.adapter_export import export_adapter
+        from shardtrain.inference.exporting import export
 
         write = export_adapter if flags.adapter else export
         write(run, checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)

@@ -153,6 +153,8 @@ class Checkpoints:
     """A run's or step's folder whose weights start a new run."""
     init_optimizer: bool = False
     """Takes the optimizer's state from `init_from` too."""
+    from_scratch: bool | None = None
+    """Whether `model.pretrained` may be a config.json with no weights. Unset: not for LoRA or answers."""
 
     def check(self) -> None:
         if self.init_optimizer and self.init_from is None:
@@ -170,9 +172,11 @@ class LoRA:
     dropout: BelowOne = 0.0
     """The dropout probability on the adapters' inputs."""
     targets: list[str] | str | None = None
-    """The layers to adapt, such as `[q_proj,v_proj]`. Unset: all but the embeddings and the head."""
+    """The layers to adapt, such as `[q_proj,v_proj]`. Unset: every Linear but the head."""
+    tokens: Literal["unlearnt", "special", "new"] = "unlearnt"
+    """Rows train for the data's special tokens that the base never learnt, for all, or only for new ones."""
     init_from: str | None = None
-    """A folder in peft's format to start from. It sets the other keys."""
+    """A folder in peft's format to start from. It sets the rank, alpha, dropout and layers."""
 
     @property
     def effective_alpha(self) -> float:
@@ -190,12 +194,15 @@ class LoRA:
 
     def fixed(self) -> dict[str, Any]:
         """What gives a saved adapter its meaning, by config key."""
-        return {"lora.rank": self.rank, "lora.alpha": self.effective_alpha}
+        chosen = {"lora.targets": self.target_list, "lora.tokens": self.tokens} if self.rank else {}
+        return {"lora.rank": self.rank, "lora.alpha": self.effective_alpha, **chosen}
 
     def check(self) -> None:
         if self.targets == []:
             raise Refusal("lora.targets is empty. Name layers, like [q_proj,v_proj], or leave it out.")
-        if not self.rank and (given := [key for key, value in asdict(self).items() if value]):
+        if not self.rank and (
+            given := [key for key, value in asdict(self).items() if value != getattr(LoRA, key)]
+        ):
             raise Refusal(
                 f"lora.{given[0]} has no effect while lora.rank is 0. Add lora.rank=16, or remove it."
             )

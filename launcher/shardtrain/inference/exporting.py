@@ -4,22 +4,21 @@ import logging
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_export import export_tokenizer
 from shardtrain.inference.export_config import remove_paths, write_config
-from shardtrain.inference.trained import TrainedWeights, saved_names, saved_weight
-from shardtrain.models.hf.files import hub, peft_format
+from shardtrain.inference.trained import TrainedWeights
+from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.original import FLOATS, Format, Original, damaged, write_tensors
 from shardtrain.models.hf.weights.fp32 import fp32_names
 from shardtrain.models.hf.weights.stored_names import Origin, Tensors, is_transformers_model, own_origins
-from shardtrain.run.builders import bare_model
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
@@ -56,36 +55,6 @@ def export(
     remove_paths(folder)
 
 
-def export_adapter(
-    run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
-) -> None:
-    """Writes the adapter alone, as peft does. That needs none of the base model's weights."""
-    spec, settings, names = run.config.model, run.config.lora, saved_names(checkpoint)
-    model, translation = bare_model(spec, run.config.seed, run.working_folder), spec.translation()
-    whole = spec.adapter_modules(model)
-    prefixes = tuple(f"{module}." for module in whole)
-    if others := [name for name in names if not (lora.is_adapter(name) or name.startswith(prefixes))]:
-        raise Refusal(
-            f"This run also trained {others[0]}, which an adapter does not hold. Export it without --adapter."
-        )
-    places = translation.parameters(spec.saved_settings()).values() if translation else ()
-    config = {
-        "task_type": spec.peft_task,
-        **({"modules_to_save": whole} if whole else {}),
-        "base_model_name_or_path": spec.pretrained,
-        "r": settings.rank,
-        "lora_alpha": settings.effective_alpha,
-        "lora_dropout": settings.dropout,
-        "fan_in_fan_out": any(p.transposed for p in places) or any(map(lora.is_transposed, model.modules())),
-    }
-    stored = FLOATS[_STORED_AS[dtype or "float32"]]
-    adapter = {name: _rounded(name, saved_weight(checkpoint, name), stored) for name in names}
-    peft_format.write_adapter(folder, adapter, spec.layer_names(model), config)
-    if tokenizer is not None:
-        export_tokenizer(tokenizer, folder)
-    remove_paths(folder)
-
-
 def _write_weights(
     run: SavedRun,
     weights: TrainedWeights,
@@ -97,6 +66,7 @@ def _write_weights(
     """Writes the original's tensors and those in `found`. Returns the dtype for the config, if it is new."""
     _check_complete(run, weights, original, found)
     formats = dict(original.formats) | _formats(weights.model, found, found.keys() - original.formats.keys())
+    formats |= _grown_tables(weights.model, found, formats, run.config.model.vocab_size)
     if dtype is not None:
         exempt = fp32_names(weights.model, dtype)
         for key, stored in formats.items():
@@ -117,7 +87,7 @@ def _write_weights(
         return tensor
 
     def as_stored(key: str, tensor: torch.Tensor) -> torch.Tensor:
-        return _rounded(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
+        return rounded_to(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
 
     def loses_its_update(key: str) -> bool:
         tensor = exact(key)
@@ -152,6 +122,20 @@ def _formats(model: nn.Module, found: Mapping[str, Origin], keys: Collection[str
     return {key: formats[key] for key in sorted(keys)}
 
 
+def _grown_tables(
+    model: nn.Module, found: Mapping[str, Origin], formats: Mapping[str, Format], vocab_size: int | None
+) -> dict[str, Format]:
+    """`data.new_tokens` may have given them more rows than the original's have."""
+    tables: dict[Any, tuple[int, ...]] = {
+        (name,): tuple(p.shape) for name, p in model.named_parameters() if p.shape[:1] == (vocab_size,)
+    }
+    return {
+        key: formats[key]._replace(shape=shape)
+        for key, origin in found.items()
+        if (shape := tables.get(origin.names)) and formats[key].shape[1:] == shape[1:]
+    }
+
+
 def _check_complete(
     run: SavedRun, weights: TrainedWeights, original: Original, found: Mapping[str, Origin]
 ) -> None:
@@ -176,7 +160,7 @@ def _is_unchanged(trained: torch.Tensor, before: torch.Tensor) -> bool:
     return any(torch.equal(before.to(precision).to(trained.dtype), trained) for precision in precisions)
 
 
-def _rounded(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def rounded_to(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     rounded = tensor.to(dtype) if tensor.is_floating_point() else tensor
     if dtype == torch.float16 and rounded.isinf().sum() > tensor.isinf().sum():
         raise Refusal(f"{name} has values too large for {dtype}. Use --dtype bf16 or fp32.")

@@ -10,7 +10,9 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.parameters import rebind
+from shardtrain.lora.names import weight_of
 from shardtrain.precision.master_state import WEIGHTS
+from shardtrain.run.adapters import saved_adapter
 from shardtrain.run.builders import bare_model
 from shardtrain.run.earlier_weights import BUFFERS
 from shardtrain.run.saved import SavedRun
@@ -25,14 +27,15 @@ class TrainedWeights:
         self._settings = config.lora
         self.model = bare_model(config.model, config.seed, run.working_folder)
         """It has no adapters, and its parameters may have no values."""
-        self._base: WeightSource | None = None
+        self.base: WeightSource | None = None
+        """With LoRA, the source of the frozen weights."""
+        self.adapter = saved_adapter(checkpoint)
         if config.lora.rank:
-            self.model, self._base = config.model.first_weights(self.model, config.seed)
-            check_base(checkpoint, lora.base_hash(self.model, self._base, Axis()))
+            self.model, self.base = config.model.first_weights(self.model, config.seed)
+            check_base(checkpoint, lora.base_hash(self.model, self.base, Axis()))
         self._parameters = dict(self.model.named_parameters())
         for name in saved_names(checkpoint):
-            adapted = f"{name.rpartition('.')[0]}.weight"
-            if (adapted if lora.is_adapter(name) else name) not in self._parameters:
+            if (weight_of(name) if lora.is_adapter(name) else name) not in self._parameters:
                 raise Refusal(
                     f"{checkpoint.path} is of another model: it holds {WEIGHTS}/{name}, which this one "
                     "lacks. Use the model settings that it was saved with."
@@ -48,15 +51,14 @@ class TrainedWeights:
             return parameter.data
         if f"{WEIGHTS}/{name}" in self._checkpoint.entries or not self._settings.rank:
             weight = self._loaded(f"{WEIGHTS}/{name}", torch.empty(parameter.shape))
-        elif self._base is not None:
-            weight = self._base(Layout.whole(name, parameter.shape)).float().view(parameter.shape)
+        elif self.base is not None:
+            weight = self.base(Layout.whole(name, parameter.shape)).float().view(parameter.shape)
         else:
             weight = parameter.data.float()
-        layer, _, kind = name.rpartition(".")
-        if kind != "weight" or f"{WEIGHTS}/{layer}.{lora.A}" not in self._checkpoint.entries:
+        if not self.adapter:
             return weight
-        a, b = (saved_weight(self._checkpoint, f"{layer}.{matrix}") for matrix in (lora.A, lora.B))
-        return lora.merged(self.model.get_submodule(layer), weight, a, b, self._settings.scale)
+        layer = self.model.get_submodule(name.rpartition(".")[0])
+        return lora.merged(layer, name, weight, self.adapter, self._settings.scale)
 
     def whole_model(self) -> nn.Module:
         """Fills `model`, on the host and with dropout off. Nothing can be read after that."""

@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from shardtrain import ops
+from shardtrain import lora, ops
 from shardtrain.core import scratch
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import ALIGNMENT, Gradient, Product, aligned_parts
@@ -108,7 +108,8 @@ class FusedHead:
             log_probs = input.new_zeros(input.shape[:-1], dtype=torch.float32)
         elif targets is not None and self.transform is not None:
             early = targets.loss_factor if self.expects_plain_loss and torch.is_grad_enabled() else 0.0
-            log_probs = _log_probs(self, targets, early, input, weight, self.layer.bias)
+            places, added = lora.own_rows(self.layer) if lora.has_rows(self.layer) else (None, None)
+            log_probs = _log_probs(self, targets, early, input, weight, self.layer.bias, places, added)
         else:
             return unfused(input)
         # It has one element, because the planner counts every meta tensor as memory.
@@ -119,14 +120,24 @@ class _Sweep:
     """One pass over the chunks, and the gradients that it adds up."""
 
     def __init__(
-        self, head: FusedHead, targets: Targets, x: torch.Tensor, weight: torch.Tensor, bias: Any
+        self,
+        head: FusedHead,
+        targets: Targets,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: Any,
+        places: Any,
+        added: Any,
     ) -> None:
+        """`added` are LoRA's rows for some tokens, or None. They add to the weight's rows at `places`."""
         self._head, self._targets, self._weight, self._bias = head, targets, weight, bias
+        self._places, self._added = places, added
         self._inputs = targets.of_counted(x.reshape(-1, x.size(-1)))  # [N, C]
         self.columns = targets.of_counted(head.vocabulary.columns(targets.tokens.flatten()))
         self._parts, self._input_needs_grad = aligned_parts(len(weight), x), x.requires_grad
         self._input_grads: torch.Tensor | None = None
         self._bias_grad: torch.Tensor | None = None
+        self._added_grad: torch.Tensor | None = None
 
     def chunks(self, *, with_gradients: bool) -> Iterator[tuple[slice, torch.Tensor]]:
         """Each chunk's rows and logits. `with_gradients`, the caller writes their gradient over them."""
@@ -135,6 +146,8 @@ class _Sweep:
             self._input_grads = torch.empty_like(inputs)
         if with_gradients and bias is not None and bias.requires_grad:
             self._bias_grad = torch.zeros_like(bias, dtype=torch.float32)
+        if with_gradients and self._added is not None:
+            self._added_grad = torch.zeros_like(self._added, dtype=torch.float32)
         num_chunks = max(-(-len(inputs) // self._head.chunk_rows), 1)
         height, width = max(-(-len(inputs) // num_chunks), 1), len(weight)
         # Matmuls are fastest when each row of their result starts on an aligned address.
@@ -146,13 +159,16 @@ class _Sweep:
                 torch.mm(inputs[rows], weight[part].T, out=logits[:, part])
             if bias is not None:
                 logits += bias
+            if self._added is not None:
+                logits.index_add_(1, self._places, inputs[rows] @ self._added.T)
             yield rows, logits
             if with_gradients:
                 self._pass_back(rows, logits)
 
-    def gradients(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        """Of the input and the bias."""
-        return None if self._input_grads is None else self._targets.of_all(self._input_grads), self._bias_grad
+    def gradients(self) -> tuple[torch.Tensor | None, ...]:
+        """Of the input, the bias and the added rows."""
+        input_grads = None if self._input_grads is None else self._targets.of_all(self._input_grads)
+        return input_grads, self._bias_grad, self._added_grad
 
     def _pass_back(self, rows: slice, logit_grads: torch.Tensor) -> None:
         if self._input_grads is not None:
@@ -164,6 +180,11 @@ class _Sweep:
             )
         if self._bias_grad is not None:
             self._bias_grad += logit_grads.sum(0, dtype=torch.float32)
+        if self._added_grad is not None:
+            own = logit_grads.index_select(1, self._places)
+            self._added_grad += own.T @ self._inputs[rows]
+            if self._input_grads is not None:
+                self._input_grads[rows].addmm_(own, self._added)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -188,18 +209,18 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        *operands, log_totals, input_grads, bias_grad = ctx.saved_tensors
+        *operands, log_totals, input_grads, bias_grad, added_grad = ctx.saved_tensors
         if not (ctx.early and ctx.targets.is_plain):
             sweep = _Sweep(ctx.head, ctx.targets, *operands)
             weights = -ctx.targets.of_counted(grads[0].flatten()) - ctx.early
             for rows, logits in sweep.chunks(with_gradients=True):
                 columns, transform = sweep.columns[rows], ctx.head.transform
                 ops.softmax_gradient_(logits, columns, transform, weights[rows], log_totals[rows])
-            input_grads, bias_grad = (
+            input_grads, bias_grad, added_grad = (
                 late if early is None else early + late
-                for early, late in zip((input_grads, bias_grad), sweep.gradients(), strict=True)
+                for early, late in zip((input_grads, bias_grad, added_grad), sweep.gradients(), strict=True)
             )
-        return None, None, None, input_grads, None, bias_grad
+        return None, None, None, input_grads, None, bias_grad, None, added_grad
 
 
 _log_probs: Callable[..., torch.Tensor] = _LogProbs.apply

@@ -27,7 +27,7 @@ class FusedWeightGradients:
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:
         for layer in layers:
-            if not isinstance(layer._parameters.get("weight"), nn.Parameter):
+            if not isinstance(layer._parameters.get("weight"), nn.Parameter) or lora.has_rows(layer):
                 continue
             if lora.is_adapted(layer):
                 layer.forward = partial(lora.fused_forward, layer, self._hand_over)

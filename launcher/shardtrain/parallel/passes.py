@@ -89,13 +89,13 @@ def split_by_tensor(split: Split) -> None:
 
 
 def fuse_head(split: Split) -> None:
-    """Only a single Linear, with nothing added to it such as an adapter."""
+    """Only a single Linear, with no adapter. It may have LoRA's rows for some tokens."""
     if split.plan is None or split.options.fuses_head_on is None:
         return
     styles = split.plan.styles(split.model)
     layers = [split.model.get_submodule(name) for name, style in styles.items() if style.kind == "vocabulary"]
     heads = [layer for layer in layers if isinstance(layer, nn.Linear)]
-    if len(heads) == 1 and dict(heads[0].named_parameters()).keys() <= {"weight", "bias"}:
+    if len(heads) == 1 and dict(heads[0].named_parameters()).keys() <= {"weight", "bias", lora.ROWS}:
         split.head = FusedHead(heads[0], split.vocabulary, split.options.fuses_head_on)
         wrap_forward(heads[0], partial(partial, split.head.forward))
 

@@ -10,6 +10,7 @@ from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.data.text.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
 from shardtrain.planner.forecast import Forecaster
 from shardtrain.run import builders
+from shardtrain.run.adapters import adapt_for_planning
 from shardtrain.run.request import prepare_corpus
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def planner_for(config: Config, working_folder: str) -> Forecaster:
             "peak_memory_bytes in summary.json."
         ) from error
     if config.lora.rank:
-        builders.add_adapters(config.lora, spec, model)
+        adapt_for_planning(config.lora, spec, model)
     built_whole = spec.runs_user_code and not hasattr(model, "initial_distribution")
     return Forecaster(model, builders.build_objective(config, working_folder), built_whole=built_whole)
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtrain import lora
 from shardtrain.config.adoption import restores
-from shardtrain.config.schema import Config, LoRA, UserData
+from shardtrain.config.schema import Config, UserData
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
@@ -22,12 +21,12 @@ from shardtrain.data.sample.samples import text_datasets
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.dropout import Masks
-from shardtrain.models.hf.files import peft_format
 from shardtrain.models.hf.weights.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.objectives.base import Objective
-from shardtrain.optim.groups import embeddings_and_head, parameter_groups
+from shardtrain.optim.groups import parameter_groups
 from shardtrain.precision.options import PRECISIONS
+from shardtrain.run.adapters import adapt
 from shardtrain.run.earlier_weights import earlier_weights
 from shardtrain.run.request import Request
 from shardtrain.run.user_data import user_datasets
@@ -49,22 +48,9 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     else:
         model, source = (model, _zeros) if skips_reading else spec.first_weights(model, config.seed)
     if config.lora.rank:
-        add_adapters(config.lora, spec, model)
-        folder = None if restoring else config.lora.init_from
-        given = peft_format.read_adapter(folder, model, spec.layer_names(model)) if folder else {}
-        source = lora.first_weights(model, source, config.seed, given)
+        source = adapt(request, model, source, is_resumed=restoring)
     mark_fp32_tensors(model, PRECISIONS[config.trainer.precision])
     return model.train(), source
-
-
-def add_adapters(settings: LoRA, spec: ModelSpec, model: nn.Module) -> None:
-    names = spec.layer_names(model)
-    layers = lora.target_layers(model, settings.target_list, names, embeddings_and_head(model))
-    whole = spec.trained_whole(model)
-    layers = [layer for layer in layers if f"{layer}.weight" not in whole]
-    lora.add_adapters(model, layers, settings.rank, settings.scale, settings.dropout)
-    for name in whole:
-        model.get_parameter(name).requires_grad_(True)
 
 
 def bare_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:

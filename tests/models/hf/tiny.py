@@ -41,6 +41,7 @@ _SIZES = {
     | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
     "gpt_oss": _LLAMA | {"num_local_experts": 4, "head_dim": 6},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
+    "falcon_mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
     "bert": _LLAMA,
 }
 

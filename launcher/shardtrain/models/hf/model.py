@@ -53,6 +53,21 @@ def build(config: str, dropout: float) -> nn.Module:
     return model
 
 
+def vision_language_model(config: str) -> nn.Module | None:
+    """The checkpoint's own architecture, if it is one. `build` may give only its text model."""
+    values = json.loads(config, object_hook=_without_unsafe_keys)
+    if "vision_config" not in values:
+        return None
+    with _loading() as transformers, parameters_on_meta():
+        settings = transformers.AutoConfig.for_model(**values)
+        if type(settings) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return None
+        whole: nn.Module = transformers.AutoModelForImageTextToText.from_config(
+            settings, trust_remote_code=False
+        )
+    return whole
+
+
 def setting(config: Any, key: str) -> Any:
     """None if the config lacks it. Where it varies by layer, transformers raises and this does not."""
     return vars(config)[key] if key in vars(config) else getattr(config, key, None)

@@ -24,3 +24,16 @@ def freeze_all_but_text(model: Any) -> None:
     text = {parameter for part in parts for parameter in part.parameters()}
     for parameter in set(model.parameters()) - text:
         parameter.requires_grad_(False)
+
+
+def names_in_whole(model: Any, whole: Any) -> dict[str, str]:
+    """Each module's name in the vision-language model `whole`, of which `model` may be the text alone.
+
+    The modules that `model` lacks are listed too, under their names there.
+    """
+    ours, theirs = ({module: name for name, module in each.named_modules()} for each in (model, whole))
+    names: dict[str, str] = {}
+    for part in "get_decoder", "get_output_embeddings":
+        here, there = getattr(model, part)(), getattr(whole, part)()
+        names |= {ours[m]: f"{theirs[there]}.{name}".strip(".") for name, m in here.named_modules()}
+    return {name: name for name in set(theirs.values()) - set(names.values())} | names

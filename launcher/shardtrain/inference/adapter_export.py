@@ -1,0 +1,88 @@
+"""Writes a run's adapter alone, as peft does."""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain import lora
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.core.errors import Refusal
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.data.text.tokenizer_export import export_tokenizer
+from shardtrain.inference.export_config import remove_paths
+from shardtrain.inference.exporting import rounded_to
+from shardtrain.inference.trained import TrainedWeights, saved_names, saved_weight
+from shardtrain.lora.linear import is_linear
+from shardtrain.lora.names import ranks_in, tokens_in
+from shardtrain.lora.targets import peft_refuses
+from shardtrain.models.hf.files.hub import GENERATION_CONFIG
+from shardtrain.models.hf.files.original import Original, is_kept_in
+from shardtrain.models.hf.weights.peft_tensors import write_adapter
+from shardtrain.run.adapters import base_rows, peft_names, saved_adapter, whole_architecture
+from shardtrain.run.builders import bare_model
+from shardtrain.run.folder import ORIGINAL
+from shardtrain.run.original import find_original
+from shardtrain.run.saved import SavedRun
+
+
+def export_adapter(
+    run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
+) -> None:
+    """It reads the base model's weights only if some tokens have rows."""
+    spec, adapter = run.config.model, saved_adapter(checkpoint)
+    model = bare_model(spec, run.config.seed, run.working_folder)
+    whole = [name for name in saved_names(checkpoint) if name not in adapter]
+    prefixes = tuple(f"{module}." for module in spec.adapter_modules(model))
+    others = [name for name in whole if not name.startswith(prefixes)]
+    if others := others + [name for name in ranks_in(adapter) if peft_refuses(model, name)]:
+        raise Refusal(
+            f"This run also trained {others[0]}, which an adapter for peft cannot hold. "
+            "Export it without --adapter."
+        )
+    if tokens_in(adapter):
+        frozen = base_rows(model, TrainedWeights(run, checkpoint).base, adapter)
+        adapter |= {name: adapter[name] + rows for name, rows in frozen.items()}
+    adapter |= {name: saved_weight(checkpoint, name) for name in whole}
+    stored = getattr(torch, dtype or "float32")
+    adapter = {name: rounded_to(name, tensor, stored) for name, tensor in adapter.items()}
+    write_adapter(folder, model, peft_names(spec, model), adapter, _settings(run, model))
+    if tokenizer is not None:
+        export_tokenizer(tokenizer, folder)
+        if spec.head == "causal_lm":
+            _write_generation_config(run, tokenizer, folder)
+    remove_paths(folder)
+
+
+def _settings(run: SavedRun, model: nn.Module) -> dict[str, Any]:
+    spec, settings, translation = run.config.model, run.config.lora, run.config.model.translation()
+    places = translation.parameters(spec.saved_settings()).values() if translation else ()
+    has_conv1d = any(is_linear(layer) and lora.is_transposed(layer) for layer in model.modules())
+    config: dict[str, Any] = {
+        "task_type": spec.peft_task,
+        "modules_to_save": spec.adapter_modules(model) or None,
+        "base_model_name_or_path": spec.pretrained,
+        "r": settings.rank,
+        "lora_alpha": settings.effective_alpha,
+        "lora_dropout": settings.dropout,
+        "fan_in_fan_out": has_conv1d or any(place.transposed for place in places),
+    }
+    if (whole := whole_architecture(spec)) is not None:
+        # For the task CAUSAL_LM, peft would build the text model alone, whose layers have other names.
+        built = {"base_model_class": type(whole).__name__, "parent_library": type(whole).__module__}
+        config |= {"task_type": None, "auto_mapping": built}
+    return config
+
+
+def _write_generation_config(run: SavedRun, tokenizer: Tokenizer, folder: Path) -> None:
+    """The merged export's, which knows the token that ends a turn even if the base model's does not."""
+    kept = run.run_dir / ORIGINAL
+    with TemporaryDirectory(dir=folder) as name:
+        merged = Path(name)
+        (Original.kept_in(kept) if is_kept_in(kept) else find_original(run)).copy_files(merged)
+        export_tokenizer(tokenizer, merged)
+        if (merged / GENERATION_CONFIG).exists():
+            shutil.move(merged / GENERATION_CONFIG, folder)

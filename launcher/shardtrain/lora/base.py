@@ -1,0 +1,37 @@
+"""The frozen model that a run's adapters belong to."""
+
+import hashlib
+from dataclasses import dataclass
+
+from torch import nn
+
+from shardtrain.core.axis import Axis
+from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.progress import activity
+from shardtrain.lora.names import is_adapter
+
+
+@dataclass(frozen=True)
+class Base:
+    hash: str
+    frozen: frozenset[str]
+    """The parameters that checkpoints leave out."""
+
+    @classmethod
+    def of(cls, model: nn.Module, source: WeightSource | None, world: Axis) -> "Base":
+        frozen = (name for name, p in model.named_parameters() if not (p.requires_grad or is_adapter(name)))
+        return cls(base_hash(model, source, world), frozenset(frozen))
+
+
+def base_hash(model: nn.Module, source: WeightSource | None, world: Axis) -> str:
+    """Of the names, shapes and fp32 values of all that is not an adapter. The ranks share the reading."""
+    base = sorted((n, p) for n, p in model.named_parameters() if p.is_floating_point() and not is_adapter(n))
+    mine, lines = base[world.rank :: world.size], []
+    with activity("Hashing the base model", len(mine)) as advance:
+        for name, parameter in mine:
+            values = source(Layout.whole(name, parameter.shape)) if source else parameter.detach()
+            digest = hashlib.sha256(values.float().contiguous().numpy().data).hexdigest()
+            lines.append(f"{name} {list(parameter.shape)} {digest}\n")
+            advance(1)
+    lines = sorted(line for some in world.all_gather_objects(lines) for line in some)
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
