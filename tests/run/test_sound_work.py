@@ -39,6 +39,7 @@ def test_a_closed_terminal_saves_the_run(command):
                 os.read(terminal, 65536)
         os.close(theirs)
         os.close(terminal)
+        os.killpg(process.pid, signal.SIGHUP)  # A shell passes it on to all of the command's processes.
         assert process.wait(120) == 128 + signal.SIGHUP
     finally:
         process.kill()

@@ -81,7 +81,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(command, died, finished, m
     assert "Could not save step 4" in output
     assert "the disk is full on rank 1" in output
     assert "The checkpoint of step 2 is kept" in output
-    assert [path.name for path in run.glob("checkpoints/*")] == ["step_00000002"]
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["best", "step_00000002"]
     Checkpoint.open(run / "checkpoints/step_00000002").verify()
     monkeypatch.delenv("DISK")
     command.last_line_of(output)

@@ -1,5 +1,6 @@
 """Where a step's time goes."""
 
+import json
 import logging
 import os
 from collections import Counter
@@ -59,6 +60,11 @@ class Profiler(Callback):
 def _report(profiler: profile, trace: Path, on_gpu: bool) -> None:
     trace.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(trace))
+    try:
+        json.loads(trace.read_bytes())  # The profiler does not notice a write that fails.
+    except (OSError, ValueError):
+        trace.unlink(missing_ok=True)
+        log.warning(f"The trace could not be written to {trace}. Check the free space.")
 
     phases: Counter[str] = Counter()
     operations: Counter[str] = Counter()

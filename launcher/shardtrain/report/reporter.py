@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,9 +12,13 @@ from shardtrain.core.files import open_to_append
 from shardtrain.report.display import Display
 from shardtrain.report.loggers import LOGGERS, check_loggers
 from shardtrain.report.records import RunHeader, StepRecord
-from shardtrain.report.run_files import METRICS, strict_json, writing
+from shardtrain.report.run_files import METRICS, read_summary, strict_json, write_summary, writing
 
-__all__ = ["Reporter", "check_loggers"]
+__all__ = ["FolderLost", "Reporter", "check_loggers"]
+
+
+class FolderLost(ShardtrainError):
+    """The run's path may now be another run's, so nothing more is written there."""
 
 
 class Reporter:
@@ -67,15 +71,24 @@ class Reporter:
 
     def sync(self) -> None:
         """Lets the lines so far outlast a crash of the host, as a checkpoint does."""
-        with writing(self._path):
+        with self._writing():
             os.fsync(self._file.fileno())
 
-    def _append(self, metrics: Mapping[str, float]) -> None:
-        line = f"{strict_json(metrics)}\n".encode()
+    def amend_summary(self, results: Mapping[str, Any]) -> None:
+        with self._writing():
+            write_summary(self._path.parent, {**(read_summary(self._path.parent) or {}), **results})
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         with writing(self._path):
             # The open file would follow a folder that is moved, but the checkpoints would not.
             if not os.path.samestat(self._folder, self._path.parent.stat()):
-                raise ShardtrainError(f"Another folder has taken the place of {self._path.parent}.")
+                raise FolderLost(f"Another folder has taken the place of {self._path.parent}.")
+            yield
+
+    def _append(self, metrics: Mapping[str, float]) -> None:
+        line = f"{strict_json(metrics)}\n".encode()
+        with self._writing():
             end = self._file.tell()
             try:
                 while line:

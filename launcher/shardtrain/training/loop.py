@@ -21,7 +21,7 @@ from shardtrain.core.rank import Interrupted, PeerFailed, Rank
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report import text
 from shardtrain.report.records import StepRecord
-from shardtrain.report.reporter import Reporter
+from shardtrain.report.reporter import FolderLost, Reporter
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import (
     restore,
@@ -116,13 +116,16 @@ class Loop:
                 self._attempt()
             self.saver.close()
             self._call("on_end")
-        except Interrupted:
+        except (Interrupted, FolderLost):
             raise
         except Exception:
             with suppress(Exception):  # If a callback's state is the cause, the last that it gave is kept.
                 self.progress.callbacks = self.hooks.states()
             self.saving.rescue(self._values(), is_best=self.best.needs_saving)
             raise
+        finally:
+            # The launcher closes the summary of a run that ends early, and cannot know these.
+            self._report(Reporter.amend_summary, self.results)
         self._conclude()
 
     def _start(self) -> None:
@@ -258,6 +261,8 @@ class Loop:
         try:
             if self._reporter:
                 method(self._reporter, *arguments)
+        except FolderLost:
+            raise
         except Exception as error:
             self._reporter_fault = self._reporter_fault or error
 
