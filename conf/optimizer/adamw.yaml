@@ -1,5 +1,5 @@
 _target_: shardtrain.optim.adamw.AdamW
-lr: 1.0e-3
+lr: ${from_scratch:1.0e-3}  # a pretrained model gets a lower rate
 weight_decay: 0.1
 betas: [0.9, 0.95]
 eps: 1.0e-8

@@ -1,5 +1,5 @@
 _target_: shardtrain.optim.muon.Muon
-lr: 3.0e-3
+lr: ${from_scratch:3.0e-3}
 weight_decay: 0.1
 momentum: 0.95
 nesterov: true

@@ -15,7 +15,6 @@ trainer:
 checkpoint:
   every: 100
 optimizer:
-  lr: 1.0e-4
   weight_decay: 0.0
 lr_schedule:
   warmup_ratio: 0.03

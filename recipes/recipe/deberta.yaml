@@ -6,7 +6,7 @@ trainer:
   steps: 1000
   precision: fp16
 optimizer:
-  lr: 5.0e-5
+  lr: ${from_scratch:5.0e-5}
   betas: [0.9, 0.999]
   eps: 1.0e-6
   weight_decay: 0.01

@@ -7,14 +7,13 @@ data:
 parallel:
   zero: 2
 trainer:
-  steps: 200
+  epochs: 3
   batch_size: 16
   precision: auto  # bf16 on a GPU that has it, and otherwise fp32
   eval_every: 50
 checkpoint:
   every: 100
 optimizer:
-  lr: 5.0e-5
   weight_decay: 0.0
 lr_schedule:
   warmup_steps: 5

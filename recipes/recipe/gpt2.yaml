@@ -16,6 +16,6 @@ trainer:
   precision: fp16
   eval_samples: 32
 optimizer:
-  lr: 6.0e-4
+  lr: ${from_scratch:6.0e-4}
 lr_schedule:
   warmup_steps: 5

@@ -19,7 +19,7 @@ trainer:
 checkpoint:
   every: 2000
 optimizer:
-  lr: 6.0e-4
+  lr: ${from_scratch:6.0e-4}
   weight_decay: 0.1
 lr_schedule:
   warmup_steps: 700

@@ -23,7 +23,7 @@ trainer:
   precision: bf16
   recompute: true
 optimizer:
-  lr: 3.0e-4
+  lr: ${from_scratch:3.0e-4}
   weight_decay: 0.1
   eps: 1.0e-5
 lr_schedule:

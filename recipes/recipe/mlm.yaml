@@ -18,7 +18,6 @@ trainer:
 checkpoint:
   every: 200
 optimizer:
-  lr: 5.0e-5
   betas: [0.9, 0.999]
   weight_decay: 0.01
 lr_schedule:

@@ -17,6 +17,6 @@ trainer:
   steps: 200
   batch_size: 16
 optimizer:
-  lr: 3.0e-3
+  lr: ${from_scratch:3.0e-3}
 lr_schedule:
   warmup_steps: 20

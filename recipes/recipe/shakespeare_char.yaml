@@ -14,7 +14,7 @@ trainer:
   batch_size: 12
   eval_samples: null
 optimizer:
-  lr: 1.0e-3
+  lr: ${from_scratch:1.0e-3}
   betas: [0.9, 0.99]
   weight_decay: 0.1
 lr_schedule:

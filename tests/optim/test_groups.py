@@ -103,3 +103,25 @@ def test_muon_orthogonalizes_only_hidden_matrices(build, hidden):
 def test_bad_rules_are_refused(rule, message):
     with pytest.raises(Refusal, match=message):
         parameter_groups(Net(), [rule], torch.optim.Rprop)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "spared"),
+    [
+        ("mamba", {}, {"A_log"}),
+        ("cohere", {"use_qk_norm": True}, {"q_norm.weight", "k_norm.weight"}),
+        ("gpt_oss", {"num_local_experts": 4}, {"gate_up_proj_bias", "down_proj_bias"}),
+    ],
+)
+def test_biases_norms_and_a_log_are_not_decayed_whatever_their_shape(kind, sizes, spared):
+    import transformers
+
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    groups = parameter_groups(model, [], torch.optim.AdamW)
+    found = {param for group in groups if group.get("weight_decay") == 0 for param in group["params"]}
+    named = dict(model.named_parameters())
+    expected = {name for name in named if name.endswith(tuple(spared))}
+    assert len(expected) == len(spared)
+    assert {name for name, param in named.items() if param in found and param.ndim > 1} == expected

@@ -23,6 +23,9 @@ def checked(name, *overrides):
     config = OmegaConf.merge(
         OmegaConf.load(shipped("conf") / f"{name}.yaml"), OmegaConf.from_dotlist(list(overrides))
     )
+    if str(rate := OmegaConf.to_container(config).get("lr")).startswith("${"):
+        config.lr = OPTIMIZERS[config._target_].lr
+        assert float(rate.partition(":")[2][:-1]) == config.lr
     schema = (OPTIMIZERS | SCHEDULES)[config._target_]
     return OmegaConf.create({"_target_": config._target_, **schema.resolve(config)})
 

@@ -51,8 +51,8 @@ def inherited(config: Values) -> Values:
     found = {}
     for key, _ in _kept(config, 1):
         name, setting = key.split(".")
-        if isinstance(listed, list) and key in listed and isinstance(config.get(name), dict):
-            found[key] = config[name].get(setting)
+        if isinstance(listed, list) and key in listed:
+            found[key] = _section(config, name).get(setting)
     return found
 
 
@@ -115,6 +115,10 @@ def _upgrade(config: Values, version: int) -> None:
             config[name].pop(setting, None)
 
 
+def _section(config: Values, name: str) -> Values:
+    return section if isinstance(section := config.get(name), dict) else {}
+
+
 def _moved(value: Any) -> Any:
     return _MOVED.get(value, value) if isinstance(value, str) else value
 
@@ -122,6 +126,12 @@ def _moved(value: Any) -> Any:
 def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
     """Each key whose default has changed since this format, with the value that gives what the run had."""
     data, is_text = config["data"], "_target_" not in config["data"]
+    trainer, lora, checkpoint = (_section(config, name) for name in ("trainer", "lora", "checkpoint"))
+    is_tuned = config["model"].get("pretrained") or lora.get("rank") or checkpoint.get("init_from")
+    if is_tuned and "lr" in config["optimizer"]:
+        yield "optimizer.lr", config["optimizer"]["lr"]
+    if is_tuned and trainer.get("steps") == 200:  # The length of the recipe `finetune`.
+        yield from (("trainer.steps", 200), ("trainer.epochs", None))
     if version == 1 and is_text:
         yield "data.isolate", bool(data.get("isolate"))
         yield "data.pad", data.get("pad") is not False

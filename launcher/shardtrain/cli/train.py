@@ -12,7 +12,7 @@ from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.cli.completion import completions
 from shardtrain.cli.hydra_job import run_hydra_job
@@ -21,6 +21,7 @@ from shardtrain.cli.main import COMMANDS
 from shardtrain.cli.objects import as_overrides
 from shardtrain.cli.sweep import sweep
 from shardtrain.config.compose import Composer, composing
+from shardtrain.config.draft import flat_items
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.external.agreement import together
 from shardtrain.launch.external.environment import is_leader
@@ -118,7 +119,9 @@ def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
     elif flags.hydra_help:
         hydra.hydra_help(name, _parser(), flags)
     elif flags.cfg:
-        hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
+        hydra.show_cfg(
+            name, [*flags.overrides, *_default_rate(composer, flags)], flags.cfg, flags.package, flags.resolve
+        )
     elif flags.shell_completion:
         action = re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", " ".join(flags.overrides))
         if action is None:
@@ -135,6 +138,13 @@ def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
     else:
         return False
     return True
+
+
+def _default_rate(composer: Composer, flags: argparse.Namespace) -> list[str]:
+    """An override that shows the rate which the run would get, in place of the rule for it."""
+    composed = composer.compose(flags.overrides)
+    written = dict(flat_items(OmegaConf.to_container(composed))).get("optimizer.lr")
+    return [f"optimizer.lr={composed.optimizer.lr}"] if str(written).startswith("${from_scratch:") else []
 
 
 def _parser() -> argparse.ArgumentParser:

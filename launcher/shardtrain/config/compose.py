@@ -6,7 +6,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
@@ -31,6 +31,7 @@ from shardtrain.config.draft import Draft, flat_keys
 from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
 from shardtrain.config.parse import GROUPS, parse, resolved
+from shardtrain.config.rates import from_scratch
 from shardtrain.config.schema import Config, Settings
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.paths import shipped
@@ -39,6 +40,9 @@ from shardtrain.data.settings import TextSettings
 from shardtrain.launch.external.agreement import agree
 
 log = logging.getLogger(__name__)
+
+# On import, since a sweep's launcher may resolve a job's config in a fresh process.
+OmegaConf.register_new_resolver("from_scratch", from_scratch, replace=True)
 
 
 def key_of(override: str) -> str:
@@ -88,7 +92,8 @@ class Composer:
         return job.return_value
 
     def config(self, job: DictConfig, overrides: Sequence[str], folder: str) -> Config:
-        values = resolved(job)
+        with chdir(folder):  # Hydra may have entered the run's folder, and `from_scratch` follows a path.
+            values = resolved(job)
         for override in overrides:
             if key_of(override) in GROUPS and not override.startswith("~"):
                 self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)

@@ -68,9 +68,13 @@ def absolute_if_there(name: Any, folder: str) -> Any:
     return path if name and os.path.exists(path := absolute(str(name), folder)) else name
 
 
-def flat_keys(values: Any, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, at any depth. The items of a list have numbers."""
+def flat_items(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key, at any depth, with its value. The items of a list have numbers."""
     if isinstance(values, Mapping | list):
         for key, value in values.items() if isinstance(values, Mapping) else enumerate(values):
-            yield f"{prefix}{key}"
-            yield from flat_keys(value, f"{prefix}{key}.")
+            yield f"{prefix}{key}", value
+            yield from flat_items(value, f"{prefix}{key}.")
+
+
+def flat_keys(values: Any) -> list[str]:
+    return [key for key, _ in flat_items(values) if not key.startswith("references.")]

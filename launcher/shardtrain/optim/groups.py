@@ -2,8 +2,9 @@
 
 import difflib
 import inspect
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -17,6 +18,9 @@ from shardtrain.core.settings import checked
 from shardtrain.optim.base import Group
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.settings import GroupRule
+
+_NORM = re.compile(r"(layer|rms|group|batch|instance)norm|norm$", re.IGNORECASE)
+_NOT_A_WEIGHT = re.compile(r"(^|_)(bias|biases|norm|A_log)(_|$)")
 
 
 def parameter_groups(
@@ -33,9 +37,8 @@ def parameter_groups(
     optimizer = optimizer.func if isinstance(optimizer, partial) else optimizer
     named = dict(model.named_parameters(remove_duplicate=False))
     options: dict[nn.Parameter, Group] = {param: {"lr_scale": 1.0} for param in named.values()}
-    for param, option in options.items():
-        if len(Layout.of(param).shape) < 2:
-            option["weight_decay"] = 0.0
+    for param in _never_decayed(model):
+        options[param]["weight_decay"] = 0.0
     if isinstance(optimizer, type) and issubclass(optimizer, Muon):
         outer = embeddings_and_head(model)
         for param, option in options.items():
@@ -76,6 +79,15 @@ def parameter_groups(
             "Narrow the patterns of frozen parameter groups, or add a later one with frozen: false."
         )
     return [{"params": params, **dict(option)} for option, params in members.items()]
+
+
+def _never_decayed(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Vectors, and at any shape the biases, the norms and the decay rates of state-space layers."""
+    for module in model.modules():
+        is_norm = any(_NORM.search(kind.__name__) for kind in type(module).__mro__)
+        for name, param in module.named_parameters(recurse=False):
+            if is_norm or _NOT_A_WEIGHT.search(name) or len(Layout.of(param).shape) < 2:
+                yield param
 
 
 def _matching(pattern: str, named: Mapping[str, nn.Parameter]) -> list[nn.Parameter]:

@@ -42,6 +42,8 @@ def _defaults_from(name: str, options: dict[str, Any]) -> Callable[[SettingsT], 
 
     def decorate(cls: SettingsT) -> SettingsT:
         defaults = yaml.safe_load((shipped("conf") / cls.section / f"{name}.yaml").read_bytes())
+        if "lr" in defaults:  # A constructor knows nothing of its model, so it takes the rate from scratch.
+            defaults["lr"] = float(defaults["lr"].removeprefix("${from_scratch:").removesuffix("}"))
         types = get_type_hints(cls, include_extras=True)
         cls.__annotations__ = {key: types[key] for key in defaults}
         for key, value in defaults.items():
@@ -56,9 +58,13 @@ def _defaults_from(name: str, options: dict[str, Any]) -> Callable[[SettingsT], 
 class OptimizerSettings(OptionSettings):
     section = "optimizer"
     lr: NotNegative
-    """The peak learning rate."""
+    """The peak learning rate. Its default depends on whether the model is pretrained, and on LoRA."""
     weight_decay: NotNegative
     """For all but biases, norms and `A_log`."""
+    finetune_lr: ClassVar[float] = 5e-5
+    """The default rate for all the weights of a pretrained model."""
+    lora_lr: ClassVar[float] = 2e-4
+    """The default rate for adapters, which start with no effect."""
 
 
 @dataclass
@@ -87,12 +93,13 @@ class AdamWSettings(_AdamSettings):
 class RAdamSettings(_AdamSettings):
     decoupled_weight_decay: bool
     """False adds the decay to the gradient."""
+    finetune_lr, lora_lr = 1e-4, 5e-4
 
 
 @dataclass
 @_defaults_from("lamb", OPTIMIZERS)
 class LAMBSettings(_AdamSettings):
-    pass
+    finetune_lr, lora_lr = 1e-3, 1e-2
 
 
 @dataclass
@@ -102,6 +109,7 @@ class SGDSettings(OptimizerSettings):
     """How much of the last update the next one keeps."""
     nesterov: bool
     """Uses Nesterov's momentum."""
+    finetune_lr, lora_lr = 1e-2, 1e-1
 
     def check(self) -> None:
         if self.nesterov and not self.momentum:
@@ -115,6 +123,7 @@ class AdafactorSettings(_FactoredSettings):
     """The newest squared gradient weighs the update's number to this power."""
     eps: Annotated[list[Positive], Len(2, 2)]
     """Floors for the gradient's RMS and for the parameter's."""
+    finetune_lr, lora_lr = 1e-3, 2e-2
 
 
 @dataclass
@@ -124,6 +133,7 @@ class CAMESettings(_FactoredSettings):
     """How much the averages of the update, the squared gradient and the instability keep."""
     eps: Annotated[list[Positive], Len(2, 2)]
     """Added to the squared gradient and to the instability."""
+    finetune_lr, lora_lr = 1.5e-5, 6e-5
 
 
 @dataclass
@@ -139,6 +149,7 @@ class MuonSettings(_AdamSettings):
     """How a matrix's shape scales its rate. The first lets one rate suit both kinds of parameter."""
     orthogonalize_experts: bool
     """False leaves a mixture's experts to AdamW."""
+    finetune_lr, lora_lr = 1e-4, 5e-4
 
 
 @dataclass

@@ -63,3 +63,9 @@ def test_a_strangers_list_of_inherited_keys_reaches_no_other_key():
 def test_a_newer_format_is_refused():
     with pytest.raises(Refusal, match=r"format 99.*Upgrade"):
         migrate.read_config(f"format_version: 99\n{first_format()}")
+
+
+def test_a_fine_tune_keeps_the_rate_and_the_length_of_its_recipe():
+    saved = first_format(model={"pretrained": "base"}, trainer={"steps": 200}, optimizer={"lr": 1e-3})
+    inherited = migrate.inherited(migrate.read_config(saved))
+    assert inherited.items() >= {"optimizer.lr": 1e-3, "trainer.steps": 200, "trainer.epochs": None}.items()

@@ -1,0 +1,34 @@
+"""`${from_scratch:RATE}`, by which shipped configs keep their learning rates from pretrained models."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from shardtrain.checkpoint.migrate import read_config
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.config.earlier_run import _step_of
+from shardtrain.core.errors import Refusal
+from shardtrain.optim.settings import OPTIMIZERS, AdamWSettings
+
+
+def from_scratch(rate: float, *, _parent_: DictConfig, _root_: DictConfig) -> float:
+    """`rate` for a model that starts from random weights, and otherwise the optimizer's rate for tuning."""
+    # An optimizer of the user's own, such as torch.optim.SGD, is taken for ours of the same name.
+    by_name = {target.rpartition(".")[2]: settings for target, settings in OPTIMIZERS.items()}
+    optimizer = by_name.get(str(_parent_.get("_target_")).rpartition(".")[2], AdamWSettings)
+
+    def setting(key: str) -> Any:
+        return OmegaConf.select(_root_, key, throw_on_resolution_failure=False)
+
+    if setting("lora.rank") not in (None, 0, "0") or setting("lora.init_from"):
+        return optimizer.lora_lr
+    pretrained = setting("model.pretrained")
+    if pretrained is None and (source := setting("checkpoint.init_from")) is not None:
+        with suppress(Refusal):  # Whoever takes the model from that run reports its faults.
+            saved = read_config(
+                Checkpoint.open(_step_of(Path(str(source)).expanduser())).values.get("config")
+            )
+            pretrained = saved and saved["model"].get("pretrained")
+    return rate if pretrained in (None, False) else optimizer.finetune_lr
