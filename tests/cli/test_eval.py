@@ -38,9 +38,21 @@ def test_it_repeats_the_runs_validation(trained, evaluate):
     assert evaluate(trained[0], "model.dropout=0.5") == result
 
 
+def test_a_layout_changes_nothing_and_a_precision_only_the_rounding(trained, evaluate):
+    plain = evaluate(trained[0])
+    sharded = evaluate(trained[0], "parallel.dp=2", "parallel.zero=3", "parallel.pp=2")
+    assert sharded == pytest.approx(plain, rel=1e-5)
+    rounded = evaluate(trained[0], "parallel.cp=2", "parallel.tp=2", "trainer.precision=bf16")
+    assert rounded["tokens"] == plain["tokens"]
+    assert rounded["loss"] != plain["loss"] and rounded["loss"] == pytest.approx(plain["loss"], rel=1e-2)
+
+
 def test_other_data_is_scored_whole_at_the_step_named(trained, evaluate, tmp_path):
     (run, model), text = trained, write_text(tmp_path, seed=1)
-    result = evaluate(run / "checkpoints/step_00000002", "--data", text)
+    (splits := tmp_path / "splits").mkdir()
+    shutil.copy(text, splits / "test.txt")
+    (splits / "train.txt").write_text("Not this one. " * 50)
+    result = evaluate(run / "checkpoints/step_00000002", "--data", splits)
     assert result["loss"] == pytest.approx(loss_of(model, samples_of(text)).item(), rel=1e-5)
     assert result["tokens"] == len(samples_of(text)) * 12
 

@@ -4,17 +4,21 @@ import logging
 import math
 import os
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
+from shardtrain.cli.job import check_job
+from shardtrain.cli.side_job import run_side_job
 from shardtrain.config.compose import key_of
-from shardtrain.config.parallel_dims import arrange
-from shardtrain.config.schema import Config, Parallel
+from shardtrain.config.schema import AUTO, Config, Parallel
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import format_of
-from shardtrain.data.listing import list_files
+from shardtrain.data.listing import list_files, names_of
 from shardtrain.data.settings import TextSettings
+from shardtrain.launch import job as launch
+from shardtrain.launch.external.environment import given_ranks, is_leader
 from shardtrain.objectives.settings import CAUSAL_LM
 from shardtrain.report import screen, text
 from shardtrain.report.run_files import strict_json
@@ -23,7 +27,15 @@ from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
-_USES = ("model", "data", "objective", "trainer.device", "trainer.eval_samples", "trainer.micro_batch_size")
+_PLAIN = {"precision": "fp32", "offload": "none", "offload_params": False, "compile": False}
+"""The keys under `trainer` that are these unless the command sets them, whatever the run had."""
+_USES = (
+    *("model", "data", "objective", "parallel"),
+    *(
+        f"trainer.{key}"
+        for key in ("device", "eval_samples", "micro_batch_size", "kernels", "timeout", *_PLAIN)
+    ),
+)
 
 
 def main(arguments: list[str]) -> int:
@@ -34,15 +46,15 @@ def main(arguments: list[str]) -> int:
     run, checkpoint = open_run(["eval", *arguments], flags, uses=_USES, check_data=flags.data is None)
     keys = set(map(key_of, flags.overrides))
     config = run.config if flags.data is None else _on_other_data(run, flags.data, keys)
-    request = _request(config, run, checkpoint)
+    request = _request(_with_layout(config, keys), run, checkpoint)
     changed = flags.data is not None or any(key.startswith("data.") for key in keys)
     if request.corpus and not changed and checkpoint.values["fixed"].get("data") != request.corpus.hash:
         log.warning("The data has changed since training, so this is not the run's own validation set.")
 
-    # Only now, so that refusals do not wait for torch.
-    from shardtrain.inference.scoring import score
-
-    metrics, count = score(run, checkpoint, request, held_out=flags.data is None)
+    target, is_held_out = "shardtrain.inference.scoring:score_rank", flags.data is None
+    metrics, count = run_side_job("eval", target, request, is_held_out)
+    if not is_leader():
+        return 0
     loss, is_text = metrics.pop("loss"), config.objective._target_ == CAUSAL_LM
     perplexity = math.exp(loss) if is_text and loss < 700 else None
     if flags.json:
@@ -63,10 +75,11 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
         raise Refusal(
             "--data takes text, and this run has data=custom. Change its arguments: data.NAME=VALUE."
         )
-    path = os.path.abspath(os.path.expanduser(path))
-    data = replace(data, path=path, val_path=None, val_fraction=0, sources=None)
+    files = list_files("--data", os.path.abspath(os.path.expanduser(path)), validates=True).files
+    if not os.path.isfile(path):
+        log.info(f"Scoring {names_of(files)}.")
+    data = replace(data, path=list(map(str, files)), val_path=None, val_fraction=0, sources=None)
     data = replace(data, dataset=None, subset=None, split=None, val_split=None, revision=None)
-    files = list_files("--data", path).files
     # The run's data.format described other files, so it holds only for those whose suffix says nothing.
     if "data.format" not in overridden and any(
         format_of(file) != "text" or file.suffix == ".txt" for file in files
@@ -82,8 +95,22 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
     return replace(run.config, data=data, trainer=trainer)
 
 
+def _with_layout(config: Config, overridden: set[str]) -> Config:
+    """One process in fp32, unless the command says otherwise. Its micro-batches are as large as the run's."""
+    typed = {key: value for key, value in asdict(config.parallel).items() if f"parallel.{key}" in overridden}
+    parallel = Parallel(**typed)
+    if "dp" not in typed and given_ranks() is None:
+        parallel = replace(parallel, dp=parallel.smallest_dp)
+    # A run that trained on a GPU can be scored where there is none.
+    plain: dict[str, Any] = _PLAIN | ({} if config.trainer.device == "cpu" else {"device": AUTO})
+    trainer = replace(config.trainer, **{k: v for k, v in plain.items() if f"trainer.{k}" not in overridden})
+    # No result depends on the batch size here, so it is raised to one that suits the layout.
+    unit = math.prod(n for n in (parallel.dp, parallel.pp, trainer.micro_batch_size) if isinstance(n, int))
+    trainer = replace(trainer, batch_size=-(-trainer.batch_size // unit) * unit)
+    return replace(config, parallel=parallel, trainer=trainer)
+
+
 def _request(config: Config, run: SavedRun, checkpoint: Checkpoint) -> Request:
-    """For one process. Its micro-batches are no larger than the run's own."""
     if (
         isinstance(data := config.data, TextSettings)
         and tokenizer_name(run) is None
@@ -93,6 +120,7 @@ def _request(config: Config, run: SavedRun, checkpoint: Checkpoint) -> Request:
             f"{checkpoint.path} has no tokenizer beside it. "
             "Name the one that it was trained with: data.tokenizer=NAME_OR_FOLDER."
         )
-    trainer = replace(config.trainer, offload_params=False)
-    config = replace(config, parallel=Parallel(dp=1), trainer=replace(trainer, device="cpu"))
-    return Request(config, arrange(config, 0), prepare_corpus(config), run.run_dir, run.working_folder)
+    config = replace(config, checkpoint=replace(config.checkpoint, resume=str(checkpoint.path)))
+    dims = check_job(config)
+    launch.warm_up()
+    return Request(config, dims, prepare_corpus(config), run.run_dir, run.working_folder)

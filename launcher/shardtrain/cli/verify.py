@@ -7,14 +7,13 @@ import tempfile
 from pathlib import Path
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
+from shardtrain.cli.side_job import run_side_job
 from shardtrain.config.parallel_dims import describe
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.paths import cache_root
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.report import screen, text
-from shardtrain.report.run_files import writing
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.verify.findings import TOLERANCES, Findings
 from shardtrain.verify.shrink import rehearsal
@@ -34,24 +33,11 @@ def main(arguments: list[str]) -> int:
     if config.checkpoint.resume is not None:
         log.info("Starting from the initial weights, not from checkpoint.resume.")
     launch.warm_up()
-    log_file = cache_root() / "verify.log"
-    with writing(log_file):
-        log_file.parent.mkdir(parents=True, exist_ok=True)
-        log_file.unlink(missing_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         request = Request(config, sizes, prepare_corpus(config), Path(folder), os.getcwd())
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
-        target, payload = "shardtrain.verify.compare:verify_rank", (request, flags.steps)
-        job = launch.Job(
-            target,
-            payload,
-            sizes.world_size,
-            sizes.device,
-            log_file,
-            config.trainer.timeout,
-            preload=config.model.slow_imports,
-        )
-        steps: list[Findings] = launch.run(job)
+        target = "shardtrain.verify.compare:verify_rank"
+        steps: list[Findings] = run_side_job("verify", target, request, flags.steps)
     _print_table(steps)
     _judge(steps, config.trainer.precision)
     screen.print_line("Verified: this layout computes what one plain fp32 process computes.", sys.stdout)

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
-ROUTER_LOSS, ROUTER_BIAS_RATE = 0.01, 0.001
-"""For a mixture that is trained from scratch, as in Switch Transformers and in DeepSeek-V3."""
+ROUTER_LOSS = 0.01
+"""For a mixture that is trained from scratch, as in Switch Transformer."""
+ROUTER_BIAS_RATE = 0.01
+"""For one whose routers have a bias. DeepSeek-V3's 0.001 needs many hundreds of steps to even the loads."""
 _BIAS_NAMES = "e_score_correction_bias", "expert_bias"
 
 

@@ -1,59 +1,61 @@
-"""The mean loss of a checkpoint on a dataset, in one process and in fp32."""
+"""What each rank of `shardtrain eval` does: the mean loss of a checkpoint on a dataset."""
 
 import logging
+from collections.abc import Iterator
+from pathlib import Path
 
-import torch
-
+from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.core.axis import Axis
-from shardtrain.core.batch import call_model, to_device
+from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import Refusal
-from shardtrain.core.output import Output
 from shardtrain.core.progress import activity
+from shardtrain.core.rank import Rank
 from shardtrain.data.sample.loader import Loader
-from shardtrain.inference.trained import device_for, trained_model
-from shardtrain.objectives.metrics import MetricSums
+from shardtrain.ops.overrides import faster_cpu_kernels
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders
 from shardtrain.run.request import Request
-from shardtrain.run.saved import SavedRun
+from shardtrain.training.checkpointing import restore_weights
+from shardtrain.training.forward import Forward
+from shardtrain.training.frozen import freeze
+from shardtrain.training.sharding import build_mesh, select_kernels
 
 log = logging.getLogger(__name__)
 
 
-@torch.no_grad()
-def score(
-    run: SavedRun, checkpoint: Checkpoint, request: Request, *, held_out: bool
-) -> tuple[dict[str, float], int]:
-    """The mean loss and metrics, and the number of targets, on validation or training data."""
-    device = device_for(run)
-    model = trained_model(run, checkpoint).to(device)
-    objective = builders.build_objective(run.config, run.working_folder)
-    loader = build_loaders(request, model, objective, Axis())[held_out]
-    if loader is None:
-        raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")
-    counts = []
+def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, float], int]:
+    """The mean loss and metrics of `checkpoint.resume`, and the number of targets."""
+    request, is_held_out = payload
+    config, mesh = request.config, build_mesh(request)
+    select_kernels(request, rank.device)
+    with activity("Building the model"):
+        plain, weights = builders.build_model(request)
+        objective = builders.build_objective(config, request.working_folder)
+        data = build_loaders(request, plain, objective, mesh.samples)[is_held_out]
+        if data is None:
+            raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")
+        base = lora.Base.of(plain.requires_grad_(False), weights, mesh.world) if config.lora.rank else None
+        frozen = freeze(request, plain, weights, mesh, rank.device)
+    restore_weights(frozen, base, Checkpoint.open(Path(str(config.checkpoint.resume))))
+    forward, counts = Forward(frozen.model, objective, frozen.store, config.seed, rank.heartbeat), []
 
-    def means_of(loader: Loader) -> dict[str, float]:
-        num_samples = min(request.config.trainer.eval_samples or loader.num_samples, loader.num_samples)
+    def batches_of(loader: Loader) -> Iterator[list[MicroBatch]]:
+        num_samples = min(config.trainer.eval_samples or loader.num_samples, loader.num_samples)
         if num_samples < loader.num_samples:
             log.info(
                 f"Scoring {num_samples:,} of {loader.num_samples:,} samples. "
                 "For all: trainer.eval_samples=null"
             )
-        sums, count = MetricSums(Axis(), device), 0
+        count = 0
         with activity("Evaluating", -(-num_samples // loader.batch_size)) as advance:
-            for micro_batches in loader.evaluation(num_samples):
-                for micro in (micro for micro in micro_batches if micro.num_targets):
-                    batch = to_device(micro.entries, device, torch.float32)
-                    output = call_model(model, *objective.inputs(batch))
-                    loss, metrics = objective.loss(Output(output, batch, micro.num_targets), batch)
-                    sums.add(metrics, micro.num_targets, loss)
-                    count += micro.num_targets
+            for batch in loader.evaluation(num_samples):
+                yield batch
+                count += sum(micro.num_targets for micro in batch)
                 advance(1)
-        if not count:
+        # The context ranks have the same samples.
+        counts.append(sum(mesh.data.all_gather_objects(count)) // mesh.context.size)
+        if not counts[-1]:
             raise Refusal("Every target in this data is masked. Raise data.seq_len, or give other data.")
-        counts.append(count)
-        return sums.means()
 
-    return loader.measure(means_of), sum(counts)
+    with faster_cpu_kernels(frozen.store.policy.dtype, rank.device):
+        return data.measure(lambda loader: forward.means(batches_of(loader))), sum(counts)

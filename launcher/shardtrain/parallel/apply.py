@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -53,6 +52,13 @@ class ParallelModel:
         mesh = self.local_parameters.mesh
         return own_part(micro, mesh.context, mesh.tensor.size if self.splits_sequence else 1)
 
+    def buffer_values(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
+        return {
+            name: getattr(module, attribute)
+            for name, (module, attribute) in self.buffers.items()
+            if not (saved_only and attribute in module._non_persistent_buffers_set)
+        }
+
     @property
     def num_parameters(self) -> int:
         return sum(torch.Size(shape).numel() for shape in self.shapes.values())
@@ -64,11 +70,9 @@ def parallelize(
     source: WeightSource | None,
     mesh: Mesh,
     device: torch.device,
-    options: Options | None = None,
-    **named: Any,
+    options: Options,
 ) -> ParallelModel:
     """`model` is on the meta device if there is a `source` of weights, and on the host if not."""
-    options = options or Options(**named)
     _check(model, plan, mesh)
     name_parameters(model.named_parameters())
     parameters = [parameter for _, parameter in shardable(model.named_parameters())]

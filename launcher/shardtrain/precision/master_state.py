@@ -47,8 +47,6 @@ class MasterState:
         # Two optimizers may each train a part of one model.
         parameters = [p for p in local_parameters.parameters if p in trainable or not is_trained_elsewhere(p)]
         self.store = Store(parameters, trainable, local_parameters.structure, mesh, policy, source)
-        for root in local_parameters.structure.roots:
-            _move_buffers(root, policy)
         self._handed_over: set[nn.Parameter] = set()
         self._just_restored = False
         self.is_updating = False
@@ -237,14 +235,3 @@ class MasterState:
 def join(layout: Layout, local: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The whole tensor in fp32 on the host, from the ranks of one pipeline stage."""
     return Layout.sum([(layout, layout.place(local.to(device, torch.float32)))])[0].cpu()
-
-
-def _move_buffers(root: nn.Module, policy: Policy) -> None:
-    for parameter in root.parameters():
-        if not parameter.is_floating_point():
-            parameter.data = parameter.data.to(policy.device)
-    for module in root.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            follows = buffer.is_floating_point() and name not in getattr(module, "fp32_buffers", ())
-            dtype = policy.dtype if follows else buffer.dtype
-            setattr(module, name, buffer.to(policy.device, dtype))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +15,15 @@ from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import AUTO
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout
+from shardtrain.lora import Base
 from shardtrain.models.specs.base import TRAINING_KEYS
+from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import folder as run_folder
 from shardtrain.run.earlier_weights import BUFFERS
 from shardtrain.run.request import Request
+from shardtrain.training.frozen import Frozen
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -87,13 +92,13 @@ def saved_config(request: Request) -> str:
 
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
     # Copies, because the next forward pass may change buffers while they are being written.
-    buffers = {key: buffer.clone() for key, buffer in _buffers(trainer).items()}
-    return _without_base(trainer, trainer.optimizer.masters.tensors()) | buffers
+    buffers = {key: buffer.clone() for key, buffer in _buffers(trainer.model).items()}
+    return _without_base(trainer.base, trainer.optimizer.masters.tensors()) | buffers
 
 
-def _without_base(trainer: Trainer, tensors: Mapping[str, T]) -> dict[str, T]:
+def _without_base(base: Base | None, tensors: Mapping[str, T]) -> dict[str, T]:
     """LoRA's frozen weights are read from the base model again, and never saved."""
-    frozen = {f"{WEIGHTS}/{name}" for name in trainer.base.frozen} if trainer.base else ()
+    frozen = {f"{WEIGHTS}/{name}" for name in base.frozen} if base else ()
     return {key: tensor for key, tensor in tensors.items() if key not in frozen}
 
 
@@ -128,10 +133,23 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
             f"{key} is {value}, but was {saved} when {checkpoint.path} was saved, so this would not be the "
             "same run. Put it back, or start a new run. checkpoint.init_from starts one from these weights."
         )
-    _check_shapes(trainer, checkpoint)
+    _check_shapes(trainer.model, trainer.base, checkpoint)
     _restore_optimizer(trainer, checkpoint)
-    load(checkpoint, _buffers(trainer))
+    load(checkpoint, _buffers(trainer.model))
     trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
+
+
+def restore_weights(frozen: Frozen, base: Base | None, checkpoint: Checkpoint) -> None:
+    """Each rank reads its own shards. With LoRA, `base` has every weight that is not an adapter."""
+    if base:
+        check_base(checkpoint, base.hash)
+        unsaved = (name for name in base.frozen if f"{WEIGHTS}/{name}" not in checkpoint.entries)
+        base = replace(base, frozen=frozenset(unsaved))
+    _check_shapes(frozen.model, base, checkpoint)
+    shards = {f"{WEIGHTS}/{Layout.of(shard).name}": shard for shard in frozen.store.masters.values()}
+    frozen.store.prepare_update()
+    load(checkpoint, _without_base(base, shards) | _buffers(frozen.model))
+    frozen.store.publish_masters()
 
 
 def inherit_optimizer(trainer: Trainer, request: Request) -> None:
@@ -149,19 +167,17 @@ def inherit_optimizer(trainer: Trainer, request: Request) -> None:
 def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
     entries = {key: (entry.shape, entry.dtype) for key, entry in checkpoint.entries.items()}
     trainer.optimizer.masters.restore(
-        entries, checkpoint.values, lambda tensors: load(checkpoint, _without_base(trainer, tensors))
+        entries, checkpoint.values, lambda tensors: load(checkpoint, _without_base(trainer.base, tensors))
     )
     trainer.optimizer.zero_grad()
 
 
-def _buffers(trainer: Trainer) -> dict[str, torch.Tensor]:
-    return {f"{BUFFERS}/{name}": buffer for name, buffer in trainer.buffers(saved_only=True).items()}
+def _buffers(model: ParallelModel) -> dict[str, torch.Tensor]:
+    return {f"{BUFFERS}/{name}": buffer for name, buffer in model.buffer_values(saved_only=True).items()}
 
 
-def _check_shapes(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    ours = _without_base(
-        trainer, {f"{WEIGHTS}/{name}": shape for name, shape in trainer.model.shapes.items()}
-    )
+def _check_shapes(model: ParallelModel, base: Base | None, checkpoint: Checkpoint) -> None:
+    ours = _without_base(base, {f"{WEIGHTS}/{name}": shape for name, shape in model.shapes.items()})
     saved = {key: tuple(e.shape) for key, e in checkpoint.entries.items() if key.startswith(f"{WEIGHTS}/")}
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):

@@ -1,7 +1,6 @@
 """What each rank of a training run does, from building the model to the last step."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
@@ -11,16 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardtrain import lora, ops
+from shardtrain import lora
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.experts import describe_balance
-from shardtrain.core.mesh import Mesh
 from shardtrain.core.progress import activity
-from shardtrain.core.rank import Rank, bounded_wait
+from shardtrain.core.rank import Rank
 from shardtrain.ops.overrides import faster_cpu_kernels
-from shardtrain.parallel.apply import ParallelModel, parallelize
-from shardtrain.parallel.split_check import check_split
+from shardtrain.parallel.apply import ParallelModel
 from shardtrain.planner.memory_warning import warn_if_short
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.scaler import LossScaler
@@ -37,6 +33,7 @@ from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
 from shardtrain.training.loop import Loop
 from shardtrain.training.prefetch import Prefetcher
+from shardtrain.training.sharding import build_mesh, select_kernels, split_model
 from shardtrain.training.summary import run_header, run_summary
 from shardtrain.training.trainer import Trainer
 
@@ -85,12 +82,7 @@ def build_trainer(
     heartbeat: Callable[[], object] = lambda: None,
 ) -> Iterator[Trainer]:
     """Builds the mesh, the kernels, the plain objects, this rank's part of the model, and its optimizer."""
-    config, sizes, parallel = request.config, request.dims, request.config.parallel
-    # Longer than the launcher's own limit, which can say where each rank is stuck.
-    timeout = bounded_wait(2 * config.trainer.timeout + 60)
-    axes = {"cp": sizes.cp, "ep": sizes.ep, "zero": parallel.zero, "replicas": parallel.replicas}
-    mesh = Mesh.build(sizes.dp, sizes.tp, sizes.pp, **axes, timeout=timeout)
-    kernels = _select_kernels(request, device)
+    config, mesh, kernels = request.config, build_mesh(request), select_kernels(request, device)
 
     with ExitStack() as stack:
         with activity("Building the model"):
@@ -101,28 +93,8 @@ def build_trainer(
             # Before the shards exist, since a forked process keeps a copy of each page that the rank changes.
             stack.enter_context(workers_for(config, training_data, validation_data))
             groups = builders.build_groups(config, plain)
-            plan = request.model.plan(plain, sizes.tp, sizes.pp)
-            if tiny := request.model.tiny_copy(sizes.tp, sizes.pp):
-                check_split(*tiny, mesh, sequence=parallel.sequence)
-            balance = request.model.balance(plain)
-            if request.model.experts_visited():
-                log.info(describe_balance(balance))
             base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
-            model = parallelize(
-                plain,
-                plan,
-                weights,
-                mesh,
-                device,
-                sequence=parallel.sequence,
-                virtual_stages=sizes.virtual_stages,
-                recompute=config.trainer.recompute,
-                compiled=config.trainer.compile,
-                defers_weight_gradients=sizes.pp > 1 and parallel.schedule == "zero_bubble",
-                fuses_head_on=device.type if builders.fuses_head(config) else None,
-                masks=builders.build_masks(config),
-                balance=balance,
-            )
+            model = split_model(request, plain, weights, mesh, device, trains=True)
             # This allocates the shards, and fills them with the first weights.
             optimizer = _sharded_optimizer(request, model, groups)
         heartbeat()
@@ -137,7 +109,7 @@ def build_trainer(
                     model,
                     objective,
                     optimizer,
-                    parallel.schedule,
+                    config.parallel.schedule,
                     config.seed,
                     heartbeat,
                     training_data.extremes,
@@ -148,30 +120,6 @@ def build_trainer(
                 kernels,
                 base=base,
             )
-
-
-def _select_kernels(request: Request, device: torch.device) -> list[str]:
-    trainer = request.config.trainer
-    if trainer.precision == "fp32" and device.type == "cuda":
-        # cuDNN would otherwise round the operands of convolutions to 10 bits.
-        torch.backends.cudnn.allow_tf32 = False
-    if trainer.deterministic:
-        # cuBLAS needs a fixed workspace to repeat its results. It reads this at its first product.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        # We never read memory before writing it, so torch need not fill every new tensor.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    has_exact_masks = request.config.keys_dropout and trainer.attention_dropout == "exact"
-    if has_exact_masks and request.config.model.dropout and device.type == "cuda":
-        log.info(
-            "With dropout, attention keeps a weight for every pair of positions, so that no layout changes "
-            "its mask. trainer.attention_dropout=fused is faster and smaller, and gives that up."
-        )
-    if trainer.offload == "cpu" and device.type == "cpu":
-        log.info("There is no GPU here, so all state is on the host already, and offload frees no memory.")
-    return ops.select(
-        trainer.kernels, [device] if trainer.offload == "none" else [device, torch.device("cpu")]
-    )
 
 
 def _sharded_optimizer(

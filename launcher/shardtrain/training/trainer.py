@@ -83,6 +83,7 @@ class Trainer:
 
         if updated:
             self.step, self._buffers_before = step, {}
+            self.passes.after_update()
             self._share_buffers()
         else:
             self.undo_attempt()
@@ -104,22 +105,11 @@ class Trainer:
     def validate(self, max_samples: int | None) -> dict[str, float]:
         """`val_loss` and each `val_METRIC`, as means over all counted targets, on every rank."""
         assert self.validation_data is not None
-        means = self.validation_data.measure(lambda data: self._evaluate(data, max_samples))
+        means = self.validation_data.measure(lambda data: self.passes.means(data.evaluation(max_samples)))
         return {f"val_{name}": mean for name, mean in means.items()}
 
-    def _evaluate(self, data: Loader, max_samples: int | None) -> dict[str, float]:
-        sums = MetricSums(self.mesh.world, self.device)
-        for batch in data.evaluation(max_samples):
-            for micro in batch:
-                self.passes.evaluate(micro, sums)
-        return {"loss": math.nan} | sums.means()
-
     def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
-        return {
-            name: getattr(module, attribute)
-            for name, (module, attribute) in self.model.buffers.items()
-            if not (saved_only and attribute in module._non_persistent_buffers_set)
-        }
+        return self.model.buffer_values(saved_only=saved_only)
 
     def _share_buffers(self) -> None:
         """Running statistics follow data rank 0, as in DDP, so that one saved copy restores every rank."""

@@ -23,6 +23,7 @@ from shardtrain.training.trainer import Trainer
 from shardtrain.verify.findings import TOLERANCES, Findings, Pair, Rounding
 from shardtrain.verify.reference import PlainProcess, silence_dropout
 from shardtrain.verify.rounding import rounded_at_random
+from shardtrain.verify.router_biases import biases_of
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +52,14 @@ def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
                     _piece(shard.layout, shard.master) for shard in trainer.optimizer.store.shards.values()
                 ]
                 gradients, masters = _gathered(gradients, mesh.world), _gathered(masters, mesh.world)
+                biases = biases_of(trainer)
                 if reference is not None:
                     found, precision = _joined(gradients), request.config.trainer.precision
                     passes = _compare_passes(reference, position, record, found, precision, rank.heartbeat)
                     findings.append(_compare_update(passes, reference, record, found, masters))
+                    findings[-1].updates.update(
+                        reference.biases.compare(biases, TOLERANCES[precision].gradient)
+                    )
                 advance(1)
     return findings
 

@@ -12,7 +12,7 @@ from torch import nn
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import Batch, MicroBatch, TokenCoordinates, as_tuple, call_model, to_device
 from shardtrain.core.errors import Refusal
-from shardtrain.core.experts import plain_balance_loss
+from shardtrain.core.experts import Balance, plain_balance_loss
 from shardtrain.core.layout import Layout
 from shardtrain.core.output import Output
 from shardtrain.core.parameters import rebind
@@ -20,6 +20,7 @@ from shardtrain.data.sample.loader import Loader
 from shardtrain.run import builders
 from shardtrain.run.loaders import datasets_for
 from shardtrain.run.request import Request
+from shardtrain.verify.router_biases import PlainBiases
 
 _HOST = torch.device("cpu")
 
@@ -38,8 +39,9 @@ class PlainProcess:
             self._masks.name_blocks(model, request.model.plan(model))
         else:
             silence_dropout(model)
-        self._balance, self._router_logits = request.model.balance(model), list[torch.Tensor]()
-        for name, place in self._balance.routers.items() if self._balance else ():
+        self._balance, self._router_logits = request.model.balance(model) or Balance(), list[torch.Tensor]()
+        self.biases = PlainBiases(model, self._balance)
+        for name, place in self._balance.routers.items():
             model.get_submodule(name).register_forward_hook(partial(self._keep_router_logits, place))
         self.parameters = dict(self.model.named_parameters())
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
@@ -57,6 +59,7 @@ class PlainProcess:
 
     def loss_and_gradients(self, position: int) -> tuple[float, dict[str, torch.Tensor]]:
         (whole,) = self._loader.batch(position)
+        self.biases.loads.clear()
         batch, random_state = (
             to_device(whole.entries, _HOST, torch.float32),
             torch.get_rng_state(),
@@ -83,6 +86,8 @@ class PlainProcess:
     ) -> tuple[Any, list[torch.Tensor]]:
         """The model's output, and each router's logits for the tokens that are not padding."""
         self._router_logits.clear()
+        if places is not None:
+            self.biases.is_real = places.records.flatten() >= 0
         with self._masks.drawing(places, position, _HOST) if self._masks and places else nullcontext():
             output = call_model(self.model, *self._objective.inputs(batch))
         if places is None:
@@ -115,7 +120,7 @@ class PlainProcess:
         self._router_logits.append(as_tuple(output)[place].flatten(0, -2))
 
     def _balance_loss(self, routed: list[torch.Tensor], whole: MicroBatch) -> torch.Tensor | float:
-        if not self._balance or not whole.places:
+        if not self._balance.weight or not whole.places:
             return 0.0
         logits, records = torch.stack(routed), whole.places.records[whole.places.records >= 0]
         chosen = self._balance.experts_per_token

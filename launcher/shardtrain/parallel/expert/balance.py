@@ -77,7 +77,7 @@ class ExpertUse:
     """Counts the tokens that each expert of this rank's layers gets in a step. Create it before any split."""
 
     def __init__(self, model: nn.Module, balance: Balance | None, mesh: Mesh) -> None:
-        self._model, self._balance, self._mesh = model, balance or Balance(), mesh
+        self._model, self.balance, self._mesh = model, balance or Balance(), mesh
         self._is_real: torch.Tensor | None = None
         self._counts: dict[str, torch.Tensor] = {}
         self.loads: dict[str, torch.Tensor] = {}
@@ -85,7 +85,7 @@ class ExpertUse:
         for name, layer in expert_layers(model).items():
             layer.register_forward_pre_hook(partial(self._count, name, layer.num_experts), with_kwargs=True)
         # 16 bits would round a step of the bias away.
-        for name in self._balance.biases.values():
+        for name in self.balance.biases.values():
             owner, attribute = self._home(name)
             if isinstance(bias := getattr(owner, attribute), nn.Parameter):
                 keep_in_fp32(bias)
@@ -116,9 +116,9 @@ class ExpertUse:
     def bias_steps(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each bias of this rank's layers, and what the last step's loads add to it."""
         for layer, load in self.loads.items():
-            if name := self._balance.biases.get(layer):
+            if name := self.balance.biases.get(layer):
                 # In whole numbers, so that no layout can round a comparison with the mean another way.
-                step = (load.sum() - len(load) * load).sign().float() * self._balance.bias_rate
+                step = (load.sum() - len(load) * load).sign().float() * self.balance.bias_rate
                 yield getattr(*self._home(name)), step
 
     def _home(self, name: str) -> tuple[nn.Module, str]:
@@ -133,7 +133,7 @@ class ExpertUse:
         if chosen.numel() == len(self._is_real) * chosen.size(-1):
             counts = self._counts.setdefault(name, self._is_real.new_zeros(num_experts))
             counts.index_add_(0, chosen.flatten(), self._is_real.expand(-1, chosen.size(-1)).flatten())
-        elif name in self._balance.biases:
+        elif name in self.balance.biases:
             raise ShardtrainError(
                 f"{name} does not get every token of the micro-batch at once, which balancing by the "
                 "router's bias needs. Set parallel.sequence=false, or model.router_bias_rate=0."

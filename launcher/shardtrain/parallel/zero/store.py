@@ -94,6 +94,8 @@ class Store:
         self._publisher = Publisher(overlaps_forward=overlaps_forward)
         if overlaps_forward:
             self._publisher.watch(self._buckets_by(structure.roots), self._buckets_by(structure.blocks))
+        for root in structure.roots:
+            _move_buffers(root, policy)
 
     def add(
         self,
@@ -332,3 +334,14 @@ class Store:
         # A model with no Plan may do anything, such as update an EMA through `.data`.
         if not self._structure.has_plan:
             bucket.weights.write_back()
+
+
+def _move_buffers(root: nn.Module, policy: Policy) -> None:
+    for parameter in root.parameters():
+        if not parameter.is_floating_point():
+            parameter.data = parameter.data.to(policy.device)
+    for module in root.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            follows = buffer.is_floating_point() and name not in getattr(module, "fp32_buffers", ())
+            dtype = policy.dtype if follows else buffer.dtype
+            setattr(module, name, buffer.to(policy.device, dtype))

@@ -1,0 +1,86 @@
+"""From a request to this rank's mesh, its kernels and its part of a model."""
+
+import logging
+import os
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from shardtrain import ops
+from shardtrain.core.experts import describe_balance
+from shardtrain.core.layout import WeightSource
+from shardtrain.core.mesh import Mesh
+from shardtrain.core.rank import bounded_wait
+from shardtrain.parallel.apply import ParallelModel, parallelize
+from shardtrain.parallel.passes import Options
+from shardtrain.parallel.split_check import check_split
+from shardtrain.run import builders
+from shardtrain.run.request import Request
+
+log = logging.getLogger(__name__)
+
+
+def build_mesh(request: Request) -> Mesh:
+    sizes, parallel = request.dims, request.config.parallel
+    # Longer than the launcher's own limit, which can say where each rank is stuck.
+    timeout = bounded_wait(2 * request.config.trainer.timeout + 60)
+    axes = {"cp": sizes.cp, "ep": sizes.ep, "zero": parallel.zero, "replicas": parallel.replicas}
+    return Mesh.build(sizes.dp, sizes.tp, sizes.pp, **axes, timeout=timeout)
+
+
+def select_kernels(request: Request, device: torch.device) -> list[str]:
+    trainer = request.config.trainer
+    if trainer.precision == "fp32" and device.type == "cuda":
+        # cuDNN would otherwise round the operands of convolutions to 10 bits.
+        torch.backends.cudnn.allow_tf32 = False
+    if trainer.deterministic:
+        # cuBLAS needs a fixed workspace to repeat its results. It reads this at its first product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        # We never read memory before writing it, so torch need not fill every new tensor.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    has_exact_masks = request.config.keys_dropout and trainer.attention_dropout == "exact"
+    if has_exact_masks and request.config.model.dropout and device.type == "cuda":
+        log.info(
+            "With dropout, attention keeps a weight for every pair of positions, so that no layout changes "
+            "its mask. trainer.attention_dropout=fused is faster and smaller, and gives that up."
+        )
+    if trainer.offload == "cpu" and device.type == "cpu":
+        log.info("There is no GPU here, so all state is on the host already, and offload frees no memory.")
+    return ops.select(
+        trainer.kernels, [device] if trainer.offload == "none" else [device, torch.device("cpu")]
+    )
+
+
+def split_model(
+    request: Request,
+    plain: nn.Module,
+    weights: WeightSource | None,
+    mesh: Mesh,
+    device: torch.device,
+    *,
+    trains: bool,
+) -> ParallelModel:
+    """`plain` is `request.model`, built. Its shards are allocated later, by a Store."""
+    config, sizes, spec = request.config, request.dims, request.model
+    plan = spec.plan(plain, sizes.tp, sizes.pp)
+    if tiny := spec.tiny_copy(sizes.tp, sizes.pp):
+        check_split(*tiny, mesh, sequence=config.parallel.sequence)
+    options = Options(
+        sequence=config.parallel.sequence,
+        virtual_stages=sizes.virtual_stages,
+        compiled=config.trainer.compile,
+        fuses_head_on=device.type if builders.fuses_head(config) else None,
+    )
+    if trains:
+        options = replace(
+            options,
+            recompute=config.trainer.recompute,
+            defers_weight_gradients=sizes.pp > 1 and config.parallel.schedule == "zero_bubble",
+            masks=builders.build_masks(config),
+            balance=spec.balance(plain),
+        )
+        if spec.experts_visited():
+            log.info(describe_balance(options.balance))
+    return parallelize(plain, plan, weights, mesh, device, options)
