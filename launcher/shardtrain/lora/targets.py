@@ -136,7 +136,7 @@ def _only_read(kind: type) -> set[str]:
     except (OSError, TypeError):  # A class from a notebook has no source.
         return set()
     # Anything but defining a layer or reading one of its attributes may be a call.
-    used = re.findall(r"self\.(\w+)\b(?!\.| =|:)", source)
+    used = re.findall(r"self\.(\w+)\b(?!\.|:|[\w., ]* = )", source)
     return set(re.findall(r"self\.(\w+)\.weight", source)) - set(used)
 
 
