@@ -13,6 +13,7 @@ trainer:
   precision: auto  # bf16 on a GPU that has it, and otherwise fp32
   eval_every: 50
 checkpoint:
+  from_scratch: false  # refuses a model whose weights are missing
   every: 100
 optimizer:
   weight_decay: 0.0

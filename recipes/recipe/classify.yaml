@@ -18,6 +18,7 @@ trainer:
   eval_every: 200
   eval_samples: null  # all of them
 checkpoint:
+  from_scratch: false  # refuses a model whose weights are missing
   every: 200
 optimizer:
   betas: [0.9, 0.999]

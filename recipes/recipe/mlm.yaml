@@ -16,6 +16,7 @@ trainer:
   precision: auto  # bf16 on a GPU that has it, and otherwise fp32
   eval_every: 200
 checkpoint:
+  from_scratch: false  # refuses a model whose weights are missing
   every: 200
 optimizer:
   betas: [0.9, 0.999]

@@ -10,6 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from shardtrain.cli.job import run_job
 from shardtrain.config.adoption import restores
 from shardtrain.config.compose import Composer, key_of
+from shardtrain.config.schema import Config
+from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files.architectures import has_only_settings
 from shardtrain.report.run_files import replace_file
 from shardtrain.run import folder as run_folder
 from shardtrain.run.saved import continued_config
@@ -30,12 +33,34 @@ def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False
 
     _stay_on_commit(job, run_dir)
     config = composer.config(job, overrides, hydra.runtime.cwd)
-    if config.lora.rank or not (restores(config, run_dir) or config.checkpoint.init_from):
+    reads_first_weights = not (restores(config, run_dir) or config.checkpoint.init_from)
+    if reads_first_weights:
+        _check_has_weights(config)
+    if reads_first_weights or config.lora.rank:
         config.model.fetch()
     modules = module_folder(config.as_dict(), hydra.runtime.cwd)
     return run_job(
         config, run_dir, modules, map(key_of, overrides), requeued=requeued, on_new_run=record_hydra
     )
+
+
+def _check_has_weights(config: Config) -> None:
+    """A folder with only a config.json describes a model to pre-train, and is no base for a fine-tune."""
+    name, is_asked = config.model.pretrained, config.checkpoint.from_scratch
+    if not (name and has_only_settings(name)):
+        if is_asked and name:
+            raise Refusal(
+                f"checkpoint.from_scratch=true, but model.pretrained={name} has weights. "
+                "Name a folder with only its config.json and its tokenizer."
+            )
+        return
+    has_answers = any(getattr(config.data, key, None) for key in ("completion_field", "label_field"))
+    if is_asked is False or (is_asked is None and (config.lora.rank or has_answers)):
+        raise Refusal(
+            f"model.pretrained={name} has a config.json and no weights, so there is nothing to fine-tune. "
+            "Copy or download it again. To train from random weights, add checkpoint.from_scratch=true."
+        )
+    log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
 
 
 def _stay_on_commit(job: DictConfig, run_dir: Path) -> None:

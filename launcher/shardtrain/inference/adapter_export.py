@@ -64,7 +64,8 @@ def _settings(run: SavedRun, model: nn.Module) -> dict[str, Any]:
     config: dict[str, Any] = {
         "task_type": spec.peft_task,
         "modules_to_save": spec.adapter_modules(model) or None,
-        "base_model_name_or_path": spec.pretrained,
+        "base_model_name_or_path": spec.base_name,
+        "revision": spec.revision,
         "r": settings.rank,
         "lora_alpha": settings.effective_alpha,
         "lora_dropout": settings.dropout,

@@ -13,8 +13,8 @@ from shardtrain.models.hf.files.architectures import (
     TRANSLATIONS,
     first_tensors,
     locate_parameters,
+    refuse_unused,
     unused_tensors,
-    warn_of_unused,
 )
 from shardtrain.models.hf.files.llama_names import MIXTRAL
 from shardtrain.models.hf.files.translation import Translation
@@ -103,9 +103,12 @@ class BuiltInSpec(ModelSpec):
             return replace(self, vocab_size=size)
         raise Refusal("With data=custom, a built-in model needs model.vocab_size. Give it a value.")
 
+    def grown_to(self, vocab_size: int) -> Self:
+        return replace(self, vocab_size=max(self.vocab_size or 0, vocab_size))
+
     def fetch(self) -> None:
-        if self.pretrained and (tensors := first_tensors(self.source, announce=True)):
-            warn_of_unused(unused_tensors(asdict(self), tensors))
+        if self.pretrained and (tensors := first_tensors(self.source)):
+            refuse_unused(unused_tensors(asdict(self), tensors))
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
         from shardtrain.models.hf.weights.importing import imported_weights

@@ -11,7 +11,7 @@ from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.experts import Balance, uneven_experts
 from shardtrain.core.plan import Plan
 from shardtrain.core.settings import BelowOne, NotNegative
-from shardtrain.models.hf.files.architectures import first_tensors
+from shardtrain.models.hf.files.architectures import as_setting, first_tensors, grown_config
 from shardtrain.models.hf.files.positions import switches_rotary_tables
 from shardtrain.models.hf.probe import shrinking
 from shardtrain.models.specs.base import ModelSpec
@@ -103,9 +103,15 @@ class TransformersSpec(ModelSpec):
         is_asked = bool(self._text().get("output_router_logits"))
         return balance_of(model, self.config, self.router_loss, self.experts_visited(), is_asked=is_asked)
 
+    def grown_to(self, vocab_size: int) -> Self:
+        if vocab_size <= (self.vocab_size or vocab_size):
+            return self
+        config = grown_config(json.loads(self.config), vocab_size)
+        return replace(self, vocab_size=vocab_size, config=as_setting(config))
+
     def fetch(self) -> None:
         if self.pretrained:
-            first_tensors(self.source, announce=True)
+            first_tensors(self.source)
 
     def build(self) -> "nn.Module":
         from shardtrain.models.hf.model import build

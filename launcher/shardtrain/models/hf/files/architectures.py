@@ -81,11 +81,9 @@ def as_setting(value: object) -> str:
     return json.dumps(value).replace("$", "\\u0024")
 
 
-def first_tensors(name: str, *, announce: bool = False) -> dict[str, Weight]:
+def first_tensors(name: str) -> dict[str, Weight]:
     """The checkpoint's tensors, or none for a folder that describes a model to be trained from scratch."""
     if has_only_settings(name):
-        if announce:
-            log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
         return {}
     config = read_config(name)
     vocab_size = (config.get("text_config") or config).get("vocab_size")
@@ -119,10 +117,6 @@ def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, Weight]) -
     used = {HEAD, *(place.name for place in locate_parameters(settings, tensors).values())}
     leftovers = TRANSLATIONS[settings["_target_"]].leftovers
     return [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
-
-
-def warn_of_unused(keys: list[str]) -> None:
-    refuse_unused(keys)
 
 
 def refuse_unused(keys: list[str]) -> None:
