@@ -67,7 +67,7 @@ loggers: []
 model:
   _target_: shardtrain.models.foreign.build
   pretrained: ./decoder
-  vocab_size: 9
+  vocab_size: 256
   context_length: 32
   dropout: 0.0
   config: '{"architectures": ["MistralForCausalLM"], "attention_dropout": 0.0, "bos_token_id":
@@ -76,7 +76,7 @@ model:
     32, "model_type": "mistral", "num_attention_heads": 2, "num_hidden_layers": 1,
     "num_key_value_heads": 1, "pad_token_id": null, "rms_norm_eps": 1e-06, "rope_parameters":
     {"rope_theta": 10000.0, "rope_type": "default"}, "sliding_window": 16, "tie_word_embeddings":
-    true, "transformers_version": "5.27.1", "use_cache": true, "vocab_size": 9}'
+    true, "transformers_version": "5.27.1", "use_cache": true, "vocab_size": 256}'
   router_loss: null
 data:
   path: ./chats.jsonl
