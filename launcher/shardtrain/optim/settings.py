@@ -99,7 +99,7 @@ class RAdamSettings(_AdamSettings):
 @dataclass
 @_defaults_from("lamb", OPTIMIZERS)
 class LAMBSettings(_AdamSettings):
-    finetune_lr, lora_lr = 1e-3, 1e-2
+    finetune_lr, lora_lr = 3e-4, 1e-3
 
 
 @dataclass
@@ -133,7 +133,7 @@ class CAMESettings(_FactoredSettings):
     """How much the averages of the update, the squared gradient and the instability keep."""
     eps: Annotated[list[Positive], Len(2, 2)]
     """Added to the squared gradient and to the instability."""
-    finetune_lr, lora_lr = 1.5e-5, 6e-5
+    finetune_lr, lora_lr = 3e-6, 2e-5
 
 
 @dataclass
