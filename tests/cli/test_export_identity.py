@@ -59,7 +59,9 @@ def exported(run, *arguments):
 
 
 def test_nothing_private_leaves(trained, project):
-    exports = exported("runs/full"), exported("runs/lora")
+    adapter = exported("runs/lora", "--adapter")
+    assert json.loads(adapter["adapter_config.json"])["base_model_name_or_path"] == "models/base"
+    exports = exported("runs/full"), exported("runs/lora"), adapter
     for name, content in (item for files in exports for item in files.items()):
         assert b"PRIVATE" not in content and bytes(trained.parent) not in content, name
     assert not any(b"PRIVATE" in file.read_bytes() for file in Path("runs").rglob("*") if file.is_file())

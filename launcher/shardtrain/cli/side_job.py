@@ -1,5 +1,6 @@
 """Starts the ranks of a command that has no run's folder to write to."""
 
+import os
 from typing import Any
 
 from shardtrain.core.paths import cache_root
@@ -21,7 +22,7 @@ def run_side_job(command: str, target: str, request: Request, option: object) ->
         request.dims.device,
         log_file,
         config.trainer.timeout,
-        imports_from_cwd=config.has_user_code,
+        imports_from_cwd=request.working_folder == os.getcwd(),
         preload=config.model.slow_imports,
     )
     return launch.run(job)

@@ -15,6 +15,7 @@ from shardtrain.launch.external.environment import given_ranks
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.report import screen, text
 from shardtrain.run.request import Request, prepare_corpus
+from shardtrain.run.user_modules import module_folder
 from shardtrain.verify.findings import TOLERANCES, Findings
 from shardtrain.verify.shrink import rehearsal
 
@@ -34,7 +35,8 @@ def main(arguments: list[str]) -> int:
         log.info("Starting from the initial weights, not from checkpoint.resume.")
     launch.warm_up()
     with tempfile.TemporaryDirectory() as folder:
-        request = Request(config, sizes, prepare_corpus(config), Path(folder), os.getcwd())
+        modules = module_folder(config.as_dict(), os.getcwd())
+        request = Request(config, sizes, prepare_corpus(config), Path(folder), modules)
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
         target = "shardtrain.verify.compare:verify_rank"
         steps: list[Findings] = run_side_job("verify", target, request, flags.steps)

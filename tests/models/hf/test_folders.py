@@ -8,7 +8,7 @@ import pytest
 from models.hf.tiny import save_tiny
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer_files import load_tokenizer
-from shardtrain.models.hf.files import hub
+from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.original import Original, companion_files
 
 JSON_FILES = "config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", hub.INDEX
@@ -58,3 +58,12 @@ def test_deep_or_huge_json_is_refused(folder, name):
     os.truncate(folder / name, 10**10)
     with pytest.raises(Refusal, match=f"{name} has 10,000,000,000 bytes, and the limit is"):
         read_all(folder)
+
+
+def test_an_adapters_folder_is_read_by_the_same_rules(tmp_path):
+    (tmp_path / peft_format.CONFIG).write_text("[" * 100_000)
+    with pytest.raises(Refusal, match="nested more than 64 deep"):
+        peft_format.read_config(str(tmp_path))
+    (tmp_path / peft_format.WEIGHTS).symlink_to("../private.safetensors")
+    with pytest.raises(Refusal, match="is a link to"):
+        peft_format.read_config(str(tmp_path))

@@ -1,6 +1,5 @@
 """The settings of a LoRA adapter in the folder that peft reads and writes. It does not import torch."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -10,6 +9,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.files import read_json
+from shardtrain.data.hub import check_own_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX, NESTED, TOKEN_ROWS = "base_model.model.", ".base_layer", "token_adapter.trainable_tokens_delta"
@@ -41,8 +42,10 @@ def read_settings(folder: str) -> dict[str, Any]:
 
 
 def read_config(folder: str) -> dict[str, Any]:
+    for name in CONFIG, WEIGHTS:
+        check_own_file("lora.init_from", Path(folder, name), Path(folder))
     try:
-        config = dict(json.loads(Path(folder, CONFIG).read_bytes()))
+        config = read_json(Path(folder, CONFIG))
         with safe_open(Path(folder, WEIGHTS), "numpy") as file:
             keys = list(file.keys())
         config |= {"r": int(config["r"]), "lora_alpha": float(config["lora_alpha"])}
