@@ -48,6 +48,15 @@ def test_a_requeued_job_goes_on(command, finished):
     assert_identical("run", finished(TWO_RANKS))
 
 
+def test_an_error_in_one_task_saves_first(command, finished):
+    status, output = srun(f"{TWO_RANKS} hydra.run.dir=run", TROUBLE="bug:2")
+    assert (status, output.count("error: Rank 1 failed with KeyError"), saved_steps("run")) == (1, 1, [1]), (
+        output
+    )
+    command.last_line_of(output)
+    assert_identical("run", finished(TWO_RANKS))
+
+
 def test_hosts_with_different_data_are_refused(command, tmp_path):
     (other := tmp_path / "other host").mkdir()
     furnish(other)

@@ -88,9 +88,10 @@ def test_an_error_on_one_rank_saves_first(command, finished, monkeypatch, layout
     assert_identical("run", finished(f"{SABOTAGED} {layout}"))
 
 
-def test_an_update_that_failed_on_one_rank_is_not_saved(command, monkeypatch):
-    monkeypatch.setenv("BREAK", "update:1:1")
-    assert "a planted fault" in command(f"{SABOTAGED} parallel.dp=2 hydra.run.dir=run", status=1)
+@pytest.mark.parametrize("dp", [1, 2])
+def test_an_update_that_failed_on_one_rank_is_not_saved(command, monkeypatch, dp):
+    monkeypatch.setenv("BREAK", f"update:1:{dp - 1}")
+    assert "a planted fault" in command(f"{SABOTAGED} parallel.dp={dp} hydra.run.dir=run", status=1)
     assert saved_steps("run") == []
 
 
