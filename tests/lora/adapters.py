@@ -36,6 +36,8 @@ def save_adapter(base, folder, **options):
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.1)
+        elif "trainable_tokens_delta" in name:
+            parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model.eval()
 

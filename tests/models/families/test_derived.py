@@ -16,7 +16,6 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.models.hf.weights import conversion
 from shardtrain.planner.subject import planner_for
-from shardtrain.report.console import logging_to
 from shardtrain.run.builders import build_model
 from support.ranks import on_ranks
 from support.runs import plain_model, request_for, train_here
@@ -71,16 +70,13 @@ def test_experts_that_do_not_match_the_config_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "gpt2", "llama"])
-def test_a_config_alone_starts_as_transformers_would(tmp_path, capsys, kind):
+def test_a_config_alone_starts_as_transformers_would(tmp_path, kind):
     sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 256}
     sizes |= {} if kind == "gpt2" else {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 32}
     config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.05)
     config.save_pretrained(folder := tmp_path / "model")
     overrides = [o for o in overrides_for(folder, write_tokens(tmp_path)) if "tokenizer" not in o]
     request = request_for(overrides)
-    with logging_to(None, visible=True):
-        request.model.fetch()
-    assert "starts from random ones" in capsys.readouterr().err
     ours, again = plain_model(request), plain_model(request)
     for name, expected in transformers.AutoModelForCausalLM.from_config(config).named_parameters():
         found = ours.get_parameter(name)

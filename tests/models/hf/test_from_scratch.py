@@ -14,7 +14,7 @@ def accept(*arguments, **options):
     raise Accepted
 
 
-def test_which_runs_may_start_from_random_weights(tmp_path, monkeypatch):
+def test_which_runs_may_start_from_random_weights(tmp_path, monkeypatch, caplog, capsys):
     monkeypatch.setattr("shardtrain.cli.hydra_job.run_job", accept)
     save_tiny(base := tmp_path / "base", "qwen2")
 
@@ -24,9 +24,12 @@ def test_which_runs_may_start_from_random_weights(tmp_path, monkeypatch):
     with pytest.raises(Refusal, match="has weights"):
         start("checkpoint.from_scratch=true")
     (base / "model.safetensors").unlink()
-    for words in "lora.rank=2", "+recipe=finetune", "data.prompt_field=q data.completion_field=a":
+    (pairs := tmp_path / "pairs.jsonl").write_text('{"q": "one", "a": "two"}\n')
+    answers = f"data.path={pairs} data.prompt_field=q data.completion_field=a"
+    for words in "lora.rank=2", "+recipe=finetune", answers:
         with pytest.raises(Refusal, match="nothing to fine-tune"):
             start(words)
     for words in "", "+recipe=finetune lora.rank=2 checkpoint.from_scratch=true":
         with pytest.raises(Accepted):
             start(words)
+    assert "starts from random ones" in caplog.text + capsys.readouterr().err

@@ -126,8 +126,9 @@ def write_adapter(
             parameters.append(f"{layer}.{key}")
     for name in tokens:
         stored[f"{theirs(name)[0]}.{TOKEN_ROWS}"] = rest.pop(beside(name, ROWS))
-        del rest[beside(name, TOKEN_IDS)]
-    stored |= {".".join(theirs(name)): tensor for name, tensor in rest.items()}
+    stored |= {
+        ".".join(theirs(name)): tensor for name, tensor in rest.items() if not name.endswith(TOKEN_IDS)
+    }
     save_file({PREFIX + key: t.contiguous() for key, t in stored.items()}, folder / WEIGHTS, {"format": "pt"})
 
     config = {"peft_type": "LORA", **settings, "target_modules": _target_modules(model, names, linears)}
