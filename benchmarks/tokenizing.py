@@ -20,8 +20,10 @@ import numpy as np
 import tokenizers
 
 from shardtrain.data.corpus import prepare
+from shardtrain.data.examples import ModelInfo
 from shardtrain.data.files import standard_library
 from shardtrain.data.settings import TextSettings
+from shardtrain.tasks.causal_lm import CausalLM
 
 FORMATS = ("txt", "jsonl", "json", "csv", "parquet")
 MAX_MEMORY_GROWTH = 1.2
@@ -65,7 +67,7 @@ def write_input(path: Path, megabytes: int) -> None:
 def peak_of_preparing(path: Path, tokenizer: str) -> tuple[float, float]:
     """Peak resident megabytes, and CPU seconds."""
     os.environ["SHARDTRAIN_CACHE"] = str(path.parent / "cache")
-    prepare(TextSettings(path=path, tokenizer=tokenizer), 50257)
+    prepare(TextSettings(path=path, tokenizer=tokenizer), CausalLM(), ModelInfo(50257))
     # Unlike ru_maxrss, this does not start from the parent's figure.
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
     return int(peak.split()[1]) * 1024 / 1e6, time.process_time()
@@ -99,12 +101,12 @@ def speed(rounds: int) -> bool:
     texts = [file.read_text("utf-8", "replace") for file in standard_library()]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SHARDTRAIN_CACHE"] = folder
-        prepare(TextSettings(), 50257).save_tokenizer(folder)
+        prepare(TextSettings(), CausalLM(), ModelInfo(50257)).save_tokenizer(folder)
         ours, bare = [], []
         for number in range(rounds):
             os.environ["SHARDTRAIN_CACHE"] = f"{folder}/{number}"
             start = time.process_time()
-            prepare(TextSettings(tokenizer=folder), None)
+            prepare(TextSettings(tokenizer=folder), CausalLM(), ModelInfo())
             middle = time.process_time()
             library = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
             np.concatenate([encoding.ids for encoding in library.encode_batch_fast(texts)])

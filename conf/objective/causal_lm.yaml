@@ -1,1 +1,1 @@
-_target_: shardtrain.objectives.built_in.CausalLM
+_target_: shardtrain.tasks.causal_lm.CausalLM

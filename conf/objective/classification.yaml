@@ -1,2 +1,2 @@
-# Predicts the class or the number in data.label_field from one text or a pair. See docs/encoders.md.
-_target_: shardtrain.objectives.classification.Classification
+# Predicts the class or the number in data.label_field from one text or a pair.
+_target_: shardtrain.tasks.classification.Classification

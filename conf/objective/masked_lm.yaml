@@ -1,2 +1,2 @@
-# Predicts hidden tokens with an encoder. See docs/encoders.md.
-_target_: shardtrain.objectives.masked_lm.MaskedLM
+# Predicts hidden tokens with an encoder.
+_target_: shardtrain.tasks.masked_lm.MaskedLM

@@ -13,6 +13,7 @@ data:
   size: 4096
   past: 32
   future: 8
+  val_split: tail  # a forecast is judged on what comes after its training data
 trainer:
   steps: 200
   batch_size: 32

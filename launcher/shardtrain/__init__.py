@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from shardtrain.callbacks.base import Callback
     from shardtrain.cli.train import train
     from shardtrain.core.layout import Layout
+    from shardtrain.core.output import Output
     from shardtrain.core.plan import Plan
-    from shardtrain.objectives.base import Objective
     from shardtrain.ops import count_zeros, grad_stats
     from shardtrain.precision.clipping import clip_grad_norm_, clip_grad_value_
     from shardtrain.precision.optimizer import MixedPrecisionOptimizer
     from shardtrain.precision.scaler import LossScaler
+    from shardtrain.tasks.base import Task
+    from shardtrain.tasks.objective import Objective
 
 __all__ = [
     "Callback",
@@ -20,7 +22,9 @@ __all__ = [
     "LossScaler",
     "MixedPrecisionOptimizer",
     "Objective",
+    "Output",
     "Plan",
+    "Task",
     "clip_grad_norm_",
     "clip_grad_value_",
     "count_zeros",
@@ -34,8 +38,10 @@ _HOMES = {
     "Layout": "core.layout",
     "LossScaler": "precision.scaler",
     "MixedPrecisionOptimizer": "precision.optimizer",
-    "Objective": "objectives.base",
+    "Objective": "tasks.objective",
+    "Output": "core.output",
     "Plan": "core.plan",
+    "Task": "tasks.base",
     "clip_grad_norm_": "precision.clipping",
     "clip_grad_value_": "precision.clipping",
     "count_zeros": "ops",

@@ -4,7 +4,8 @@
 model:
   pretrained: ""  # required; ??? would not replace the base's null
 data:
-  seq_len: 1024
+  chat: true
+  window: 1024
 parallel:
   zero: 2
 trainer:

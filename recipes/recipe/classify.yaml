@@ -7,8 +7,6 @@ defaults:
 model:
   pretrained: ""  # required; ??? would not replace the base's null
   dropout: 0.1
-data:
-  seq_len: 128
 parallel:
   zero: 2
 trainer:

@@ -3,7 +3,7 @@
 model:
   pretrained: ""  # required; ??? would not replace the base's null
 data:
-  seq_len: 512
+  window: 512
 parallel:
   zero: 2
 trainer:

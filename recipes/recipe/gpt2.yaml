@@ -7,7 +7,7 @@ model:
   context_length: 1024
   vocab_size: 50257
 data:
-  seq_len: 128
+  window: 128
 parallel:
   zero: 2
 trainer:

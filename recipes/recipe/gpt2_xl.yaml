@@ -7,7 +7,7 @@ model:
   context_length: 1024
   vocab_size: 50257
 data:
-  seq_len: 1024
+  window: 1024
 parallel:
   zero: 1
 trainer:

@@ -10,7 +10,7 @@ model:
   context_length: 4096
   vocab_size: 32000
 data:
-  seq_len: 4096
+  window: 4096
 parallel:
   dp: 2
   tp: 2

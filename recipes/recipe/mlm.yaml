@@ -7,7 +7,7 @@ model:
   pretrained: ""  # required; ??? would not replace the base's null
   dropout: 0.1
 data:
-  seq_len: 512
+  window: 512
 parallel:
   zero: 2
 trainer:

@@ -11,7 +11,7 @@ model:
   experts_per_token: 2
   context_length: 128
 data:
-  seq_len: 128
+  window: 128
   tokenizer: bytes
 trainer:
   steps: 200

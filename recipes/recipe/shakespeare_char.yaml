@@ -7,7 +7,8 @@ model:
   context_length: 64
 data:
   tokenizer: chars
-  seq_len: 64
+  window: 64
+  val_split: tail
   val_fraction: 0.1
 trainer:
   steps: 2000

@@ -7,7 +7,7 @@ model:
   context_length: 256
   vocab_size: 1024
 data:
-  seq_len: 64
+  window: 64
 parallel:
   zero: 2
 trainer:

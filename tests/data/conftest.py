@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from shardtrain.data.arrays import Joined
-from shardtrain.data.corpus import prepare
 from shardtrain.data.settings import TextSettings
+from support.corpora import prepare_text, stream_of, train_of
 
 
 @pytest.fixture(autouse=True)
@@ -19,14 +18,16 @@ def prepared():
 
     def call(path, vocab_size=None, **settings):
         settings = {"tokenizer": "bytes", "val_fraction": 0, "seq_len": 2} | settings
-        return prepare(TextSettings(path=path, **settings), vocab_size)
+        # The tests of reading look at a stream's two parts, and test_holdout.py has the default.
+        settings = ({"val_split": "tail"} if settings["val_fraction"] else {}) | settings
+        return prepare_text(TextSettings(path=path, **settings), vocab_size)
 
     return call
 
 
 @pytest.fixture
 def tokens_of():
-    return lambda split: Joined(split.tokens).read(split.span.start, split.span.stop).tolist()
+    return stream_of
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def documents_in(prepared, tokens_of):
     """A file's documents, read back from its byte tokens without the product's tokenizer."""
 
     def call(path, **settings):
-        stream = bytes(tokens_of(prepared(path, **settings).train))
+        stream = bytes(tokens_of(train_of(prepared(path, **settings))))
         return [document.decode() for document in stream.split(b"\xff")]
 
     return call

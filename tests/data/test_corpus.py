@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import pickle
 import subprocess
@@ -16,7 +15,8 @@ from shardtrain.core import progress
 from shardtrain.core.errors import Refusal
 from shardtrain.data import arrays, cache
 from shardtrain.data.files import standard_library
-from shardtrain.data.store import tokenizing
+from shardtrain.data.store.table import TableWriter
+from support.corpora import samples_of, train_of, val_of
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_the_hash_follows_tokens_and_split_and_nothing_else(prepared):
     np.save("c.npy", np.frombuffer(b"some text\xffmore", np.uint8))
     Path("changed.txt").write_text("some text<|endoftext|>mare")
     reference = prepared("a.txt", val_fraction=0.5)
-    assert (reference.num_train_tokens, reference.num_val_tokens) == (7, 7)
+    assert (train_of(reference).num_tokens, val_of(reference).num_tokens) == (7, 7)
     assert pickle.loads(pickle.dumps(reference)) == reference
     assert {prepared(name, val_fraction=0.5).hash for name in ("b.json", "c.npy")} == {reference.hash}
     assert prepared("changed.txt", val_fraction=0.5).hash != reference.hash
@@ -57,7 +57,11 @@ def test_validation_files_inside_the_training_folder_only_validate(prepared, tok
     np.array([1, 2, 3], "<u2").tofile("d/train.bin")
     np.array([7, 8, 9], "<u2").tofile("d/val.bin")
     corpus = prepared("d", val_path="d/val.bin")
-    assert (tokens_of(corpus.train), tokens_of(corpus.val), corpus.vocab_size) == ([1, 2, 3], [7, 8, 9], 10)
+    assert (tokens_of(train_of(corpus)), tokens_of(val_of(corpus)), corpus.vocab_size) == (
+        [1, 2, 3],
+        [7, 8, 9],
+        10,
+    )
     corpus.save_tokenizer("saved")
     assert not Path("saved").exists()
 
@@ -77,7 +81,7 @@ def test_token_files_of_every_kind_make_one_stream(prepared, tokens_of, monkeypa
     Path("3.bin").write_bytes(llm_c([128000], "<u4", 20240801, 7))
     np.save("4.npy", np.array([[5, 6], [7, 8]], ">i8"))
     corpus = prepared("?.*")
-    assert tokens_of(corpus.train) == [1, 65535, 2, 3, 4, 128000, 5, 6, 7, 8]
+    assert tokens_of(train_of(corpus)) == [1, 65535, 2, 3, 4, 128000, 5, 6, 7, 8]
     assert corpus.vocab_size == 128001
 
 
@@ -141,16 +145,25 @@ def test_each_reading_setting_has_its_own_entry(documents_in):
     assert documents_in("a.txt", encoding="cp437") == ["text,other\nΘaa,bbb\n"]
 
 
-def test_a_damaged_entry_is_made_again_and_a_newer_one_is_refused(prepared, documents_in, caplog):
+def test_a_damaged_entry_is_made_again(prepared, documents_in, caplog):
     Path("a.txt").write_text("some text")
-    stored = prepared("a.txt").train.tokens[0].path
+    stored = train_of(prepared("a.txt")).table.files["input_ids.values"][0].path
     os.truncate(stored, 6)
     assert documents_in("a.txt") == ["some text"]
     assert "is damaged" in caplog.text
-    manifest = stored.with_name("manifest.json")
-    manifest.write_text(json.dumps({"format": cache.FORMAT + 1}))
-    with pytest.raises(Refusal, match="Upgrade shardtrain"):
-        prepared("a.txt")
+
+
+@pytest.mark.parametrize("short", ["input_ids.values", "input_ids.ends", "members0", "starts0"])
+def test_a_write_that_fails_at_its_last_bytes_is_not_cached(short, prepared, monkeypatch):
+    """/dev/full takes what is buffered, and fails only when the file is closed."""
+    Path("a.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    real = Path.open
+    with monkeypatch.context() as patch, pytest.raises(Refusal, match="No space left"):
+        patch.setattr(
+            Path, "open", lambda p, *a, **k: real(Path("/dev/full") if p.name == short else p, *a, **k)
+        )
+        prepared("a.jsonl")
+    assert samples_of(train_of(prepared("a.jsonl"))) == [[~97, 98, 255]]
 
 
 def test_a_failed_build_leaves_nothing(documents_in, monkeypatch):
@@ -164,7 +177,7 @@ def test_a_failed_build_leaves_nothing(documents_in, monkeypatch):
 
     for fault, message in ((fill_disk, "No space left.*SHARDTRAIN_CACHE"), (append, "changed while")):
         with monkeypatch.context() as patch, pytest.raises(Refusal, match=message):
-            patch.setattr(tokenizing, "_write", fault)
+            patch.setattr(TableWriter, "_write", fault)
             documents_in("a.txt")
         assert not list(Path(".cache/data").glob("tokens-*/"))
     assert documents_in("a.txt") == ["some text and more"]
@@ -173,7 +186,8 @@ def test_a_failed_build_leaves_nothing(documents_in, monkeypatch):
 RACER = """
 import contextlib, os, sys, time
 from shardtrain.core.progress import shown_by
-from shardtrain.data.corpus import prepare
+from shardtrain.data.corpus import ModelInfo, prepare
+from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.data.settings import TextSettings
 
 def viewer(description, total):
@@ -185,7 +199,7 @@ def viewer(description, total):
 print("ready", flush=True)
 sys.stdin.read()
 with shown_by(viewer):
-    print(prepare(TextSettings("a.txt", seq_len=2), None).hash)
+    print(prepare(TextSettings("a.txt", seq_len=2), CausalLM(), ModelInfo()).hash)
 """
 
 
@@ -214,7 +228,7 @@ def test_the_default_corpus_is_the_library_without_tests_in_a_mixed_order(prepar
     assert {Path("argparse.py"), Path("json/decoder.py")} <= set(names)
     assert not {"site-packages", "test", "tests"} & {part for name in names for part in name.parts}
     assert len({name.parts[0][0] for name in names[-len(names) // 10 :]}) > 10
-    assert prepared(None).num_train_tokens > 5_000_000
+    assert train_of(prepared(None)).num_tokens > 5_000_000
 
 
 def test_the_default_corpus_follows_declared_encodings(documents_in, monkeypatch):

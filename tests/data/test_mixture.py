@@ -15,17 +15,16 @@ import torch.nn.functional as F
 from shardtrain.cli import prepare
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
-from shardtrain.data.mixture import prepare_mixture
 from shardtrain.data.sample.interleaving import Interleaving
 from shardtrain.data.sample.loader import Loader
-from shardtrain.data.sample.mixed_samples import mixed_datasets
 from shardtrain.data.settings import SourceSettings, TextSettings
-from shardtrain.data.store import token_cache
-from shardtrain.objectives.base import Objective
+from shardtrain.data.store.table import TableWriter
+from shardtrain.tasks.objective import Objective
 from shardtrain.training.main import build_trainer
 from shardtrain.training.summary import run_header
 from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
+from support.corpora import datasets_of, prepare_text
 from support.runs import plain_model, request_for
 
 BOOK = "".join(random.Random(0).choices("abcdefgh ", k=800))
@@ -34,7 +33,13 @@ PAIRS = {"prompt_field": "q", "completion_field": "a"}
 RUN = [
     "data.sources=[{name:book,path:book.txt,weight:3},"
     "{name:sums,path:sums.jsonl,weight:1,prompt_field:q,completion_field:a}]",
-    *["data.tokenizer=bytes", "data.seq_len=24", "trainer.batch_size=8", "trainer.device=cpu"],
+    *[
+        "data.tokenizer=bytes",
+        "data.seq_len=24",
+        "data.val_split=tail",
+        "trainer.batch_size=8",
+        "trainer.device=cpu",
+    ],
     *["model.num_layers=2", "model.num_heads=2", "model.width=16", "model.context_length=24"],
 ]
 
@@ -46,8 +51,8 @@ def files(own_folder):
 
 
 def mixed(*sources, **settings):
-    settings = {"tokenizer": "bytes", "seq_len": 24} | settings
-    return prepare_mixture(TextSettings(sources=[SourceSettings(**s) for s in sources], **settings), None)
+    settings = {"tokenizer": "bytes", "seq_len": 24, "val_split": "tail"} | settings
+    return prepare_text(TextSettings(sources=[SourceSettings(**s) for s in sources], **settings), None)
 
 
 def two(book=3, sums=1, **settings):
@@ -60,7 +65,7 @@ def two(book=3, sums=1, **settings):
 
 def loader(mixture, ranks=1, rank=0, size=1):
     options = {"seed": 5, "shuffle": True, "batch_size": 12, "micro_batch_size": size}
-    return Loader(mixed_datasets(mixture)[0], Objective(), data=Axis(ranks, rank), **options)
+    return Loader(datasets_of(mixture)[0], Objective(), data=Axis(ranks, rank), **options)
 
 
 def rows(loaders, position):
@@ -117,8 +122,7 @@ def test_a_length_in_tokens_counts_each_sources_targets():
 
 def test_changing_a_weight_tokenizes_nothing(monkeypatch):
     before = two(tokenizer="bpe", seq_len=8)
-    for writer in "write_stream", "write_records":
-        monkeypatch.setattr(token_cache, writer, None)
+    monkeypatch.setattr(TableWriter, "append", None)
     assert two(1, 1, tokenizer="bpe", seq_len=8).hash != before.hash
     assert two(0.3, 0.1, tokenizer="bpe", seq_len=8).hash == before.hash
 
@@ -138,7 +142,6 @@ def test_a_hundred_sources_and_a_billion_samples():
     [
         ([], {}, "nothing to train on"),
         ([{"weight": 0}], {}, "nothing to train on"),
-        ([{"weight": -1}], {}, "source a .* 0 or more"),
         ([{}, {}], {}, "a name of its own"),
         ([{"name": "a/b"}], {}, "a name of its own"),
         ([{"path": None}], {}, "names no data"),

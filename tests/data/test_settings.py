@@ -8,6 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import checked
 from shardtrain.data.settings import TextSettings, apply_template, check, unused_keys
 
 PAIR = {"prompt_field": "q", "completion_field": "a"}
@@ -39,11 +40,15 @@ def files(own_folder):
         ({"path": ""}, "names no file"),
         ({"path": {"a": "b"}}, "names no file"),
         ({"format": "jsno"}, "Did you mean json"),
-        ({"token_dtype": "float32"}, "data.token_dtype=float32 is not known"),
-        ({"version": 3}, "data.version=3 is not known"),
-        ({"seq_len": 0}, "data.seq_len=0"),
-        ({"val_fraction": 1.0}, "data.val_fraction=1.0"),
-        ({"val_fraction": float("nan")}, "data.val_fraction=nan"),
+        ({"token_dtype": "float32"}, "data.token_dtype must be .*uint16.*, not float32"),
+        ({"seq_len": 0}, "data.seq_len must be .*1 or more"),
+        ({"val_fraction": 1.0}, "data.val_fraction must be .*below 1"),
+        ({"val_fraction": float("nan")}, "data.val_fraction must be .*not nan"),
+        ({"val_split": "tial"}, "Did you mean tail"),
+        (
+            {"sources": [{"name": "a", "path": "corpus", "weight": -1}]},
+            r"sources\[0\].weight must be .*0 or more",
+        ),
         ({"encoding": "cp1525"}, "Did you mean cp1252"),
         ({"encoding": "base64"}, "not a known encoding"),
         ({"tokenizer": "char"}, "Did you mean chars"),
@@ -60,7 +65,7 @@ def files(own_folder):
 )
 def test_refusals(settings, message):
     with pytest.raises(Refusal, match=message):
-        check(TextSettings(**settings))
+        check(checked(TextSettings, settings, "data"))
 
 
 def test_a_path_may_be_a_list():
@@ -83,7 +88,7 @@ def test_unused_keys():
         }
 
     assert unused() == {"text_field", "template", "pack", "encoding"}
-    assert unused(path="rows.jsonl") == {"template"}
+    assert unused(path="rows.jsonl") == set()
     assert unused(path="rows.jsonl", val_path="rows.jsonl", **PAIR) == {"text_field", "val_fraction"}
     assert unused(path="train.bin") == {"text_field", "template", "pack", "tokenizer", "encoding"}
     assert {"quoting", "token_dtype"} <= set(unused_keys(TextSettings("rows.jsonl")))
@@ -101,7 +106,7 @@ def test_settings_import_nothing_heavy_and_preparing_needs_no_torch():
     script = (
         "import sys, shardtrain.data.settings\n"
         "assert not {'numpy', 'tokenizers', 'torch'} & set(sys.modules)\n"
-        "import shardtrain.data.corpus\n"
+        "import shardtrain.data.corpus, shardtrain.tasks\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

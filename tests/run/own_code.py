@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import shardtrain
-from shardtrain.objectives.built_in import CausalLM
 from shardtrain.precision.updater import Updater
 from shardtrain.report.display import Display
+from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.training.trainer import Trainer
 
 

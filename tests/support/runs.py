@@ -34,6 +34,7 @@ def small_model(tokens):
         f"data.path={tokens}",
         f"data.seq_len={SEQ_LEN}",
         "data.shuffle=false",
+        "data.val_split=tail",
         f"model.vocab_size={VOCAB_SIZE}",
         "model.context_length=16",
         "model.num_layers=4",

@@ -10,35 +10,44 @@ import torch
 from shardtrain.config.advice import warnings_for
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
-from shardtrain.data.labelled import prepare_labelled
-from shardtrain.data.labels import Classifier
-from shardtrain.data.sample.labelled_samples import labelled_datasets
+from shardtrain.data.corpus import prepare
+from shardtrain.data.examples import ModelInfo
 from shardtrain.data.settings import TextSettings
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders
+from shardtrain.tasks.classification import Classification
+from support.corpora import datasets_of, padded
 from support.runs import request_for
 from tasks.tiny import VOCABULARY, plain_sgd, records, save_tiny, write_csv
 
-NEW = Classifier(None, 0, False, None, False)
+NEW = ModelInfo()
 
 
 def prepared(tmp_path, labels, val=None, model=NEW, **settings):
     def write(name, values):
-        return str(write_csv(tmp_path / name, [("a b", value) for value in values], ("text", "label")))
+        return str(
+            write_csv(
+                tmp_path / name, [(f"a {n}", value) for n, value in enumerate(values)], ("text", "label")
+            )
+        )
 
     paths = write("train.csv", labels), val and write("val.csv", val)
-    return prepare_labelled(TextSettings(*paths, tokenizer="bytes", label_field="label", **settings), model)
+    return prepare(TextSettings(*paths, tokenizer="bytes", **settings), Classification(), model)
 
 
 def targets(corpus, which):
-    samples = labelled_datasets(corpus, 8)[which]
-    return samples.rows(range(len(samples)), len(samples))["targets"]
+    return padded(datasets_of(corpus, Classification())[which])["targets"]
 
 
 @pytest.mark.parametrize(
     ("labels", "classes"),
     [
-        (["10", "2", "2.0", " 10 ", "-1"], ("-1", "2", "10")),
+        (["10", "2", "2.0", " 10 ", "-3"], ("-3", "2", "10")),
+        (["0", "1", "2", "-1"], ("0", "1", "2")),
+        ([*"01" * 10, "-1"], ("0", "1")),
+        (["-1", "1"], ("-1", "1")),
+        (["-1", "0", "1"], ("-1", "0", "1")),
+        (["a, b", "c"], ("a, b", "c")),
         (["TRUE", "false", "True"], ("false", "true")),
         (["b", "a", "b "], ("a", "b")),
         (["1", "2.5", "1e-3"], ("label",)),
@@ -50,12 +59,12 @@ def test_classes(tmp_path, labels, classes):
 
 def test_whole_numbers_can_be_regressed_exactly(tmp_path):
     corpus = prepared(tmp_path, [3, 16777217], val_fraction=0, regression=True)
-    assert targets(corpus, 0).view(torch.float64).tolist() == [3, 16777217]
+    assert targets(corpus, 0).tolist() == [3, 16777217]
 
 
 def test_a_pretrained_head_keeps_its_classes_by_name_or_number(tmp_path):
     model = replace(NEW, classes=("yes", "no"))
-    for labels in ["no", "yes"], [1, 0]:
+    for labels in ["no", "yes"], ["NO", "Yes"], [1, 0]:
         corpus = prepared(tmp_path, labels, model=model, val_fraction=0)
         assert (corpus.classes, targets(corpus, 0).tolist()) == (("yes", "no"), [1, 0])
 
@@ -69,7 +78,7 @@ def test_a_pretrained_head_keeps_its_classes_by_name_or_number(tmp_path):
         (["0.5", "1.5", "N/A"], None, "line 4: the label 'N/A' is not a number"),
         (["1", "0,5", "1"], None, "line 3: the label '0,5' may be a number with a comma"),
         (range(200), None, "200 different values"),
-        ("ab", None, "second record"),
+        (["a", "b", "a,b"], None, "line 4: the label 'a,b' joins other labels. Use objective=multi_label"),
     ],
 )
 def test_label_faults_are_named(tmp_path, labels, val, message):
@@ -87,12 +96,51 @@ def test_a_sorted_file_validates_on_every_class(tmp_path):
     assert [targets(corpus, which).bincount().tolist() for which in (0, 1)] == [[54, 27, 2], [6, 3, 1]]
 
 
+def test_copies_of_a_text_fall_on_one_side_whatever_their_labels(tmp_path):
+    rows = [(f"text {n % 60}", "ab"[n * n % 7 % 2]) for n in range(300)]
+    settings = TextSettings(str(write_csv(tmp_path / "a.csv", rows, ("text", "label"))), tokenizer="bytes")
+    sides = datasets_of(prepare(settings, Classification(), NEW), Classification())
+    train, val = ({tuple(row) for row in padded(side)["input_ids"].tolist()} for side in sides)
+    assert not train & val and len(train | val) == 60 and 4 <= len(val) <= 6
+
+
+def test_a_datasets_class_names_meet_the_models_own_order(tmp_path, caplog):
+    import datasets
+
+    features = datasets.Features(
+        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=[*"rgb"])}
+    )
+    rows = [{"text": "a", "label": label} for label in (0, 1, -1, 2, 0)]
+    datasets.Dataset.from_list(rows, features=features).to_parquet(path := str(tmp_path / "a.parquet"))
+    for known, classes, expected in (None, "rgb", [0, 1, 2, 0]), (tuple("bgr"), "bgr", [2, 1, 0, 2]):
+        settings = TextSettings(path, tokenizer="bytes", val_fraction=0)
+        corpus = prepare(settings, Classification(), ModelInfo(classes=known))
+        assert (corpus.classes, targets(corpus, 0).tolist()) == (tuple(classes), expected)
+    assert "1 record(s) with the label -1 were left out as unlabelled (first: " in caplog.text
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_text_is_cut_at_the_context_on_its_tokenizers_side(tmp_path, side):
+    import transformers
+
+    tokenizer = transformers.BertTokenizer(
+        vocab={w: n for n, w in enumerate(VOCABULARY)}, truncation_side=side
+    )
+    tokenizer.save_pretrained(tmp_path / "words")
+    texts = ["good " + "the film " * 10**6 + "bad", "a plot"]
+    path = write_csv(tmp_path / "a.csv", zip(texts, "ab", strict=True), ("text", "label"))
+    settings = TextSettings(str(path), tokenizer=str(tmp_path / "words"), val_fraction=0)
+    corpus = prepare(settings, Classification(), ModelInfo(context_length=300))
+    expected = tokenizer(["good " + "the film " * 999 + "bad", texts[1]], truncation=True, max_length=300)
+    assert [corpus.parts[0].train[n][0]["input_ids"].tolist() for n in (0, 1)] == expected["input_ids"]
+
+
 def test_json_gives_what_csv_gives(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(
-        "\n".join(json.dumps({"text": "a b", "label": n % 2}) for n in range(6))
+        "\n".join(json.dumps({"text": f"a {n}", "label": n % 2}) for n in range(6))
     )
     settings = TextSettings(str(path), tokenizer="bytes", label_field="label")
-    assert prepare_labelled(settings, NEW).hash == prepared(tmp_path, ["0.0", "1.0"] * 3).hash
+    assert prepare(settings, Classification(), NEW).hash == prepared(tmp_path, ["0.0", "1.0"] * 3).hash
 
 
 @pytest.fixture(scope="module")

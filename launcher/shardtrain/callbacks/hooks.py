@@ -9,7 +9,7 @@ from shardtrain.callbacks.base import Callback, State
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.targets import UserTarget, instantiate
-from shardtrain.objectives.metrics import COLUMNS
+from shardtrain.tasks.metrics import COLUMNS
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,15 @@ FORMAT_VERSION = 3
 EARLIER_RULES = "tokens_by_earlier_rules"
 """The checkpoint value that is true if today's rules may correct the tokens or masks that the run had."""
 
-_MOVED = {"shardtrain.models.foreign.build": "shardtrain.models.hf.model.build"}
+_MOVED = {
+    "shardtrain.models.foreign.build": "shardtrain.models.hf.model.build",
+    "shardtrain.models.specs.heads.ClassifierSpec": "shardtrain.models.specs.heads.HeadSpec",
+    "shardtrain.models.specs.heads.MaskedLMSpec": "shardtrain.models.specs.heads.HeadSpec",
+    "shardtrain.objectives.built_in.CausalLM": "shardtrain.tasks.causal_lm.CausalLM",
+    "shardtrain.objectives.built_in.ModelLoss": "shardtrain.tasks.model_loss.ModelLoss",
+    "shardtrain.objectives.classification.Classification": "shardtrain.tasks.classification.Classification",
+    "shardtrain.objectives.masked_lm.MaskedLM": "shardtrain.tasks.masked_lm.MaskedLM",
+}
 _REMOVED = ("data.version",)
 _SECTIONS = "model", "data", "optimizer", "lr_schedule"
 
@@ -104,6 +112,10 @@ def _upgrade(config: Values, version: int) -> None:
     for section in config.values():
         if isinstance(section, dict) and "_target_" in section:
             section["_target_"] = _moved(section["_target_"])
+    if "_target_" in (data := config["data"]):
+        # These were arguments of the user's dataset before they became keys.
+        taken = "val_split", "val_samples", "arguments", *(("workers", "val_dataset") if version == 1 else ())
+        data["arguments"] = {key: data.pop(key) for key in taken if key in data}
     kept = dict(_kept(config, version))
     for key, value in kept.items():
         name, setting = key.split(".")
@@ -132,6 +144,15 @@ def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
         yield "optimizer.lr", config["optimizer"]["lr"]
     if is_tuned and trainer.get("steps") == 200:  # The length of the recipe `finetune`.
         yield from (("trainer.steps", 200), ("trainer.epochs", None))
+    if data.get("val_split") in (None, "tail", "stratified") or not is_text:
+        yield "data.val_split", "stratified" if is_text and data.get("label_field") else "tail"
+    yield "data.val_fraction", data.get("val_fraction", 0.1)
+    yield "data.val_samples", None
+    if is_text:
+        yield "data.seq_len", data.get("seq_len", 256)
+        yield "data.chat", False
+        if data.get("prompt_field") or data.get("sources"):
+            yield "data.allow_empty", True
     if version == 1 and is_text:
         yield "data.isolate", bool(data.get("isolate"))
         yield "data.pad", data.get("pad") is not False

@@ -19,11 +19,11 @@ from shardtrain.data.listing import list_files, names_of
 from shardtrain.data.settings import TextSettings
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks, is_leader
-from shardtrain.objectives.settings import CAUSAL_LM
 from shardtrain.report import screen, text
 from shardtrain.report.run_files import strict_json
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.run.saved import SavedRun
+from shardtrain.tasks.causal_lm import CausalLM
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def main(arguments: list[str]) -> int:
     metrics, count = run_side_job("eval", target, request, is_held_out)
     if not is_leader():
         return 0
-    loss, is_text = metrics.pop("loss"), config.objective._target_ == CAUSAL_LM
+    loss, is_text = metrics.pop("loss"), type(config.objective) is CausalLM
     perplexity = math.exp(loss) if is_text and loss < 700 else None
     if flags.json:
         line = strict_json(
@@ -79,7 +79,7 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
     if not os.path.isfile(path):
         log.info(f"Scoring {names_of(files)}.")
     data = replace(data, path=list(map(str, files)), val_path=None, val_fraction=0, sources=None)
-    data = replace(data, dataset=None, subset=None, split=None, val_split=None, revision=None)
+    data = replace(data, dataset=None, subset=None, split=None, val_split="spread", revision=None)
     # The run's data.format described other files, so it holds only for those whose suffix says nothing.
     if "data.format" not in overridden and any(
         format_of(file) != "text" or file.suffix == ".txt" for file in files
@@ -123,4 +123,4 @@ def _request(config: Config, run: SavedRun, checkpoint: Checkpoint) -> Request:
     config = replace(config, checkpoint=replace(config.checkpoint, resume=str(checkpoint.path)))
     dims = check_job(config)
     launch.warm_up()
-    return Request(config, dims, prepare_corpus(config), run.run_dir, run.working_folder)
+    return Request(config, dims, prepare_corpus(config, run.working_folder), run.run_dir, run.working_folder)

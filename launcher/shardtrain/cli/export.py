@@ -15,8 +15,9 @@ from shardtrain.config.compose import key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.files import drafted
 from shardtrain.core.settings import checked
-from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.settings import TextSettings
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.launch import signals
 from shardtrain.launch.failures import from_signal
 from shardtrain.precision.options import PRECISIONS, Precision

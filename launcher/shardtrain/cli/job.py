@@ -83,7 +83,7 @@ def run_job(
                 if not resuming:
                     run_folder.record_config(run_dir, config, working_folder)
                     on_new_run()
-            request = Request(config, dims, prepare_corpus(config), run_dir, working_folder)
+            request = Request(config, dims, prepare_corpus(config, working_folder), run_dir, working_folder)
         job = launch.Job(
             "shardtrain.training.main:train_rank",
             request,

@@ -15,9 +15,11 @@ from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
+from shardtrain.data.corpus import Corpus
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.planner.capacity import host_memory, parse_size
 from shardtrain.report import screen, text
+from shardtrain.run.request import records_to_plan_for, settled
 from shardtrain.run.user_modules import module_folder
 
 Answer = tuple[dict[str, Any], Iterable[str]]
@@ -39,16 +41,19 @@ def main(arguments: list[str]) -> int:
         raise Refusal(f"--ranks must be from 1 to {_MAX_RANKS:,}, not {flags.ranks}.")
     if flags.ranks_per_host is not None and flags.ranks_per_host < 1:
         raise Refusal(f"--ranks-per-host must be 1 or more, not {flags.ranks_per_host}.")
-    config = load_config(flags)
+    corpus = records_to_plan_for(config := load_config(flags))
+    config = settled(config, corpus)
     # A user's model may print, and the answer must stay readable by a program.
     with activity("Planning"), redirect_stdout(sys.stderr):
-        values, lines = (_one_layout if flags.ranks is None else _search)(config, flags, memory)
+        values, lines = (_one_layout if flags.ranks is None else _search)(config, corpus, flags, memory)
     for line in [json.dumps(values)] if flags.json else lines:
         screen.print_line(line, sys.stdout)
     return 0
 
 
-def _one_layout(config: Config, flags: argparse.Namespace, memory: int | None) -> Answer:
+def _one_layout(
+    config: Config, corpus: Corpus | None, flags: argparse.Namespace, memory: int | None
+) -> Answer:
     parallel, num_gpus = config.parallel, num_visible_gpus() if config.trainer.device != "cpu" else 0
     ranks = parallel.ranks_per_sample * (1 if parallel.dp == AUTO else int(parallel.dp))
     if ranks > _MAX_RANKS:
@@ -59,7 +64,9 @@ def _one_layout(config: Config, flags: argparse.Namespace, memory: int | None) -
     from shardtrain.planner import presenting
     from shardtrain.planner.subject import planner_for
 
-    forecast = planner_for(config, module_folder(config.as_dict(), os.getcwd())).forecast(config, sizes)
+    forecast = planner_for(config, module_folder(config.as_dict(), os.getcwd()), corpus).forecast(
+        config, sizes
+    )
     values = presenting.as_json(forecast, flags.ranks_per_host)
     lines = [*presenting.forecast_lines(forecast, flags.ranks_per_host), *values["notes"]]
     if memory is not None:
@@ -68,7 +75,7 @@ def _one_layout(config: Config, flags: argparse.Namespace, memory: int | None) -
     return values, lines
 
 
-def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> Answer:
+def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace, memory: int | None) -> Answer:
     device, memory = _hardware(config, flags.ranks, memory)
 
     from shardtrain.planner import presenting, search
@@ -77,7 +84,11 @@ def _search(config: Config, flags: argparse.Namespace, memory: int | None) -> An
 
     fixed = set(map(key_of, flags.overrides))
     wanted = search.Search(
-        planner_for(config, module_folder(config.as_dict(), os.getcwd())), config, device, flags.ranks, fixed
+        planner_for(config, module_folder(config.as_dict(), os.getcwd()), corpus),
+        config,
+        device,
+        flags.ranks,
+        fixed,
     )
     candidates = wanted.candidates()
     ranks = f"{flags.ranks:,} {'GPU' if device == 'cuda' else 'CPU rank'}{'s' if flags.ranks > 1 else ''}"

@@ -1,6 +1,7 @@
 """`shardtrain prepare [OVERRIDES] [--show N]`."""
 
 import math
+import os
 import sys
 from itertools import groupby
 
@@ -8,15 +9,16 @@ from rich.text import Text
 
 from shardtrain.cli.overrides import load_config, parser_with_overrides
 from shardtrain.config.schema import TrainerSettings
+from shardtrain.config.tasks import data_task
 from shardtrain.core.errors import Refusal
-from shardtrain.data.arrays import Joined
-from shardtrain.data.corpus import Corpus, Tokenizer
-from shardtrain.data.labelled import shown_records
-from shardtrain.data.mixture import DataMix
-from shardtrain.data.settings import TextSettings
+from shardtrain.data.corpus import Corpus
+from shardtrain.data.examples import joined
+from shardtrain.data.store.splits import Records, Split
+from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.report import screen, text
 from shardtrain.report.sources import source_table
 from shardtrain.run.request import prepare_corpus
+from shardtrain.tasks.base import Task
 
 _OPEN, _CLOSE = "[[", "]]"
 
@@ -36,54 +38,52 @@ def main(arguments: list[str]) -> int:
     config = load_config(flags)
     if (corpus := prepare_corpus(config)) is None:
         raise Refusal("data=custom has nothing to tokenize. Give text as data.path, or just start training.")
-    assert isinstance(config.data, TextSettings)
-    if isinstance(corpus, DataMix):
+    if corpus.is_mixture:
         screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))), sys.stdout)
-        for part in corpus.parts if flags.show else ():
+    task = data_task(config, os.getcwd())
+    task.classes = corpus.classes
+    for part in corpus.parts if flags.show else ():
+        if part.name:
             screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)
-            _show(part.corpus, config.data.sample_length, flags.show)
-    elif flags.show and config.data.label_field is not None:
-        for line in shown_records(corpus, flags.show):
-            screen.print_line(text.inert(line), sys.stdout)
-    elif flags.show:
-        _show(corpus, config.data.sample_length, flags.show)
+        _show(part.train, task, corpus, flags.show)
     return 0
 
 
-def _epochs(mixture: DataMix, trainer: TrainerSettings) -> dict[str, float] | None:
+def _epochs(corpus: Corpus, trainer: TrainerSettings) -> dict[str, float] | None:
     """Of each source, in a run with these settings. Only the run counts the targets of records."""
-    parts = [part for part in mixture.parts if part.share]
+    parts = [part for part in corpus.parts if part.share]
     if trainer.epochs is not None:
-        samples = trainer.epochs * sum(part.num_samples for part in parts)
+        samples = trainer.epochs * sum(len(part.train) for part in parts)
     elif trainer.tokens is None:
         samples = (trainer.steps or 0) * trainer.batch_size
-    elif all(part.corpus.train.starts is None for part in parts):
-        samples = trainer.tokens / parts[0].settings.seq_len
+    elif not any(isinstance(part.train, Records) for part in parts):
+        samples = trainer.tokens / corpus.settings.sample_length
     else:
         return None
     samples = math.ceil(round(samples / trainer.batch_size, 9)) * trainer.batch_size
-    return {part.name: float(samples * part.share / part.num_samples) for part in parts}
+    return {part.name: float(samples * part.share / len(part.train)) for part in parts}
 
 
-def _show(corpus: Corpus, seq_len: int, count: int) -> None:
-    split, total = corpus.train, corpus.train.num_samples(seq_len)
+def _show(split: Split, task: Task, corpus: Corpus, count: int) -> None:
     tokenizer = Tokenizer.load(corpus.tokenizer_folder) if corpus.tokenizer_folder else None
-    tokens, starts = Joined(split.tokens), Joined([split.starts] if split.starts else [])
-    screen.print_line(f"What lies between {_OPEN} and {_CLOSE} counts in the loss.", sys.stdout)
-    for index in range(min(count, total)):
-        if split.starts:
-            start, stop = starts.read(split.span[index], split.span[index] + 2).tolist()
-        else:
-            start, stop = split.span[index * seq_len], split.span[index * seq_len] + seq_len + 1
-        stored = tokens.read(start, stop).tolist()
-        # A masked token is stored as its complement, and the first token of a sample is never a target.
-        ids, counted = (
-            [max(token, ~token) for token in stored],
-            [False, *(token >= 0 for token in stored[1:])],
+    if "loss_mask" in split[0][0]:
+        screen.print_line(f"What lies between {_OPEN} and {_CLOSE} counts in the loss.", sys.stdout)
+    for index in range(min(count, len(split))):
+        examples = split[index]
+        # Packed examples share a row, and an example's own sequences have one each.
+        rows = [joined(sequences) for sequences in zip(*map(task.split, examples), strict=True)]
+        title = (
+            f"\nSample {index + 1:,} of {len(split):,}: {sum(len(row['input_ids']) for row in rows):,} tokens"
         )
-        title = f"\nSample {index + 1:,} of {total:,}: {len(ids):,} tokens, {sum(counted):,} counted"
+        if "loss_mask" in rows[0]:
+            title += f", {sum(row['loss_mask'].sum() for row in rows):,} counted"
         screen.print_line(Text(title, "bold"), sys.stdout)
-        screen.print_line(_marked(ids, counted, tokenizer), sys.stdout)
+        for row in rows:
+            ids = row["input_ids"].tolist()
+            counted = row["loss_mask"].tolist() if "loss_mask" in row else [False] * len(ids)
+            screen.print_line(_marked(ids, counted, tokenizer), sys.stdout)
+        for about in filter(None, map(task.describe, examples)):
+            screen.print_line(text.inert(about), sys.stdout)
 
 
 def _marked(ids: list[int], counted: list[bool], tokenizer: Tokenizer | None) -> Text:

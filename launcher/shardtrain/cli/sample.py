@@ -11,11 +11,12 @@ from itertools import islice, takewhile
 from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
-from shardtrain.data.corpus import Tokenizer, load_tokenizer
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.settings import TextSettings, apply_template
 from shardtrain.data.text.assistant_turns import TurnFinder
 from shardtrain.data.text.chat_template import with_chat_template
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.report import screen, text
 
 log = logging.getLogger(__name__)
@@ -94,8 +95,6 @@ def _plain_prompt(data: TextSettings, flags: argparse.Namespace) -> str:
                 f"--field takes NAME=TEXT for a field that data.template names ({known}), not {entry!r}."
             )
         fields[name] = value
-    if data.prompt_field is None:
-        return str(flags.prompt)
     if data.template.count("{completion}") != 1:
         raise Refusal(f"data.template={data.template!r} must hold {{prompt}} and then {{completion}}.")
     return apply_template(data.template, flags.prompt, fields=fields)[0]

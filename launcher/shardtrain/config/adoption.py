@@ -10,13 +10,14 @@ from typing import Any
 from shardtrain.checkpoint.folders import committed
 from shardtrain.config.draft import Draft, absolute, absolute_if_there
 from shardtrain.config.schema import AUTO, Config
+from shardtrain.config.tasks import head_of, settle_objective
 from shardtrain.core.errors import Refusal
 from shardtrain.data.hub import at_revision, is_hub_name
 from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.architectures import has_only_settings, model_settings
-from shardtrain.models.specs import MODELS, WITH_HEAD
+from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.base import TRAINING_KEYS
-from shardtrain.objectives.settings import head_for, settle_objective
+from shardtrain.models.specs.heads import HeadSpec
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +66,12 @@ def locate_pretrained(typed: str, revision: object, folder: str) -> dict[str, An
 def _section_for(draft: Draft, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """The objective decides which head the model gets."""
     settle_objective(draft.values)
-    data = draft.section("data")
-    head = head_for(
-        draft.section("objective").get("_target_"), "_target_" not in data and data.get("label_field")
+    head = head_of(draft.section("objective").get("_target_"), draft.section("data"), draft.folder)
+    return (
+        model_settings(name, config)
+        if head in (None, "causal_lm")
+        else HeadSpec.adopted(name, config, str(head))
     )
-    for target, spec in WITH_HEAD.items():
-        if spec.head == head:
-            return {"_target_": target, **spec.adopted(name, config)}
-    return model_settings(name, config)
 
 
 def _adapt_data(data: dict[str, Any], model: Mapping[str, Any], given: Mapping[str, str]) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.data.settings import TextSettings, unused_keys
-from shardtrain.objectives.settings import MASKED_LM
 from shardtrain.optim.settings import ScheduleSettings
 
 
@@ -52,8 +51,8 @@ def _idle_keys(config: Config, dims: ParallelDims) -> dict[str, str]:
     idle = {key: reason for applies, reason, keys in cases if applies for key in keys}
     if isinstance(data, TextSettings):
         idle |= {f"data.{key}": reason for key, reason in unused_keys(data).items()}
-        if config.objective._target_ == MASKED_LM:
-            # This objective takes its mask token from the tokenizer, even when the data is token files.
+        if "tokenizer" in getattr(config.objective, "data_keys", ()):
+            # Such a task takes a token of its own from the tokenizer, even when the data is token files.
             idle.pop("data.tokenizer", None)
     elif data.val_dataset is not None:
         idle["data.val_fraction"] = "data.val_dataset gives the validation data"

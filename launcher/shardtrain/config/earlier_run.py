@@ -43,8 +43,10 @@ def adopt_earlier_run(draft: Draft) -> bool:
         )
     if "_target_" not in data:
         _adopt_tokenizer(data, saved["data"], step, given)
-        if "data.seq_len" not in given and data.get("seq_len") == TextSettings.seq_len:
-            data["seq_len"] = saved["data"].get("seq_len") or TextSettings.seq_len
+        if "data.window" not in given and data.get("window") == TextSettings.window:
+            data["window"] = (
+                saved["data"].get("seq_len") or saved["data"].get("window") or TextSettings.window
+            )
     target = str(saved["model"].get("_target_"))
     is_ours, is_named = target in MODELS, draft.section("model").get("_target_") == target
     if not is_named and (not is_ours or {"model", "model._target_"} & given.keys()):
@@ -90,7 +92,8 @@ def _adopt_tokenizer(
 
 def _position_changes(draft: Draft, saved: dict[str, Any]) -> dict[str, Any]:
     """Takes the settings of positions out of the draft. They alone may differ from the earlier run's."""
-    model, seq_len = draft.section("model"), draft.section("data").get("seq_len")
+    model, data = draft.section("model"), draft.section("data")
+    seq_len = data.get("seq_len") or data.get("window")
     # A recipe may ask for the rotary ones too.
     defaults = {"rope_theta": LlamaSpec.rope_theta, "rope_scaling": None}
     asked = {key: model.pop(key) for key in POSITION_KEYS if key in model}

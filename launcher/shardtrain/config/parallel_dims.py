@@ -1,12 +1,12 @@
 """Settles what `auto` means, and refuses sizes that do not fit together."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.data.sample.batching import MICRO_BATCHES_PER_STAGE
-from shardtrain.objectives.settings import MODEL_LOSS
+from shardtrain.tasks.model_loss import ModelLoss
 
 # Enough work to fill the device, and little enough that activations stay a small part of memory.
 _TOKENS_PER_MICRO_BATCH = {"cpu": 1024, "cuda": 8192}
@@ -58,6 +58,11 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Pa
     return ParallelDims(device, *sizes, idle_gpus, parallel.cp, parallel.ep)
 
 
+def with_micro_batch(dims: ParallelDims, config: Config) -> ParallelDims:
+    """Once the data has decided how long a sample is."""
+    return replace(dims, micro_batch_size=_micro_batch_size(config, dims.dp, dims.device))
+
+
 def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> str:
     """`by_tokens` says that micro-batches are filled with records by their tokens."""
     parallel, trainer = config.parallel, config.trainer
@@ -90,7 +95,7 @@ def _check_policies(config: Config) -> None:
         raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
     if config.trainer.tokens and not config.data.sample_length:
         raise Refusal("trainer.tokens cannot count the tokens of data=custom. Give trainer.epochs or .steps.")
-    if config.objective._target_ == MODEL_LOSS and not config.model.runs_user_code:
+    if isinstance(config.objective, ModelLoss) and not config.model.runs_user_code:
         raise Refusal(
             "With data=custom the model must return its own loss, and the built-in ones return logits. "
             "Add model=custom model._target_=..., name an objective, or give token files as data.path."

@@ -12,7 +12,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from shardtrain.config.draft import absolute, absolute_if_there, flat_keys
 from shardtrain.config.schema import AUTO, Config, Settings, UserData
-from shardtrain.config.tasks import check_task
+from shardtrain.config.tasks import check_task, settle_objective
 from shardtrain.core.errors import Refusal
 from shardtrain.core.settings import checked, types_of, unknown_key
 from shardtrain.core.targets import UserTarget
@@ -20,12 +20,12 @@ from shardtrain.data import settings as text
 from shardtrain.launch.gpus import visible_gpus
 from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.user import UserSpec
-from shardtrain.objectives.settings import OBJECTIVES, settle_objective
 from shardtrain.optim.settings import OPTIMIZERS, SCHEDULES
+from shardtrain.tasks import TASKS
 
 BUILT_IN: dict[str, Mapping[str, Any]] = {
     "model": MODELS,
-    "objective": OBJECTIVES,
+    "objective": TASKS,
     "optimizer": OPTIMIZERS,
     "lr_schedule": SCHEDULES,
 }
@@ -75,7 +75,10 @@ def parse(
         data=_data(values["data"], folder, modules, check_data),
         inherited=checked(list[str], values.get("inherited", []), "inherited"),
     )
-    check_task(config)
+    config.data.hold_out_at_most(config.trainer.eval_samples)
+    if isinstance(config.data, text.TextSettings):
+        config.data.window = min(config.data.window, config.model.context_length or config.data.window)
+    check_task(config, modules)
     return config
 
 
@@ -123,6 +126,8 @@ def _data(values: Mapping[str, Any], folder: str, modules: str, check: bool) -> 
         ours = {
             key: arguments.pop(key) for key in types_of(UserData) if key in arguments.keys() - {"arguments"}
         }
+        if isinstance(arguments.get("arguments"), Mapping):
+            arguments |= arguments.pop("arguments")
         return checked(UserData, {"_target_": target, "arguments": arguments, **ours}, "data")
     settings = checked(text.TextSettings, values, "data")
     for corpus in settings, *(settings.sources or ()):

@@ -10,13 +10,13 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.settings import AUTO as AUTO
 from shardtrain.core.settings import Auto, BelowOne, Count, Positive, Share, Whole
 from shardtrain.core.targets import UserTarget
-from shardtrain.data.settings import TextSettings
+from shardtrain.data.settings import HoldOut, TextSettings
 from shardtrain.models.specs.base import ModelSpec
-from shardtrain.objectives.settings import ObjectiveSettings
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
 from shardtrain.precision.options import ClipLimit, NormType, Offload, Precision
 from shardtrain.precision.scaler import ScalerSettings
 from shardtrain.report.loggers import check_loggers
+from shardtrain.tasks.base import BuiltInTask
 
 # Upper limits lie far beyond any real run, where a size would take hours to check or overflow inside torch.
 _Ranks = Annotated[int, Interval(ge=1, le=2**20)]
@@ -238,9 +238,7 @@ class Settings:
 
 
 @dataclass
-class UserData(UserTarget):
-    val_fraction: BelowOne = 0.1
-    """The share that is held out for validation."""
+class UserData(UserTarget, HoldOut):
     shuffle: bool = True
     """Draws the samples in a new order each epoch."""
     workers: Annotated[int, Interval(ge=0, le=256)] | None = None
@@ -251,14 +249,21 @@ class UserData(UserTarget):
     """Its samples need not be sequences."""
 
     def validates(self) -> bool:
-        return self.val_fraction > 0 or self.val_dataset is not None
+        return self.val_fraction != 0 or self.val_dataset is not None
+
+    def check(self) -> None:
+        if self.val_split not in ("spread", "tail"):
+            raise Refusal(
+                f"data.val_split must be spread or tail with data=custom, not {self.val_split}. "
+                "To pass your class an argument of this name, write +data.arguments.val_split=..."
+            )
 
 
 @dataclass(kw_only=True)
 class Config(Settings):
     model: ModelSpec
     data: TextSettings | UserData
-    objective: ObjectiveSettings | UserTarget
+    objective: BuiltInTask | UserTarget
     optimizer: OptimizerSettings | UserTarget
     lr_schedule: ScheduleSettings | UserTarget
     inherited: list[str] = field(default_factory=list)
@@ -289,4 +294,11 @@ def _section_dict(section: Any) -> Any:
         return list(map(_section_dict, section))
     if not isinstance(section, dict) or "arguments" not in section:
         return section
-    return {key: value for key, value in section.items() if key != "arguments"} | section["arguments"]
+    # An argument stays apart only where it has the name of a key of ours.
+    own = {key: value for key, value in section.items() if key != "arguments"}
+    alike = {key: value for key, value in section["arguments"].items() if key in section}
+    return (
+        own
+        | {k: v for k, v in section["arguments"].items() if k not in alike}
+        | ({"arguments": alike} if alike else {})
+    )

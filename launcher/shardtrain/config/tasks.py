@@ -1,43 +1,73 @@
-"""Checks that the objective, the model's head and the data's settings belong together."""
+"""Finds the task that a config names, and checks that it suits the model's head and the data's settings."""
 
-from dataclasses import fields
+import sys
+from collections.abc import Mapping
+from copy import copy
+from importlib.util import find_spec
+from typing import Any
 
 from shardtrain.config.schema import Config
-from shardtrain.core.errors import Refusal
-from shardtrain.data.settings import BUILT_IN_TOKENIZERS, TextSettings
-from shardtrain.objectives.settings import head_for
-
-_FOR_CAUSAL_MODELS = ("prompt_field", "completion_field", "messages_field", "chat_template", "template")
-_UNUSED = {
-    "causal_lm": ("label_field", "regression"),
-    "masked_lm": ("label_field", "regression", "pack", "isolate", *_FOR_CAUSAL_MODELS),
-    "classification": ("pack", "isolate", "sources", *_FOR_CAUSAL_MODELS),
-}
+from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.targets import UserTarget, import_from, instantiate, locate
+from shardtrain.data.settings import TextSettings
+from shardtrain.tasks import BY_HEAD, TASKS
+from shardtrain.tasks.base import Task
+from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.model_loss import ModelLoss
 
 
-def check_task(config: Config) -> None:
+def settle_objective(values: dict[str, Any]) -> None:
+    """Lets the data choose where a config names no objective."""
+    section, data = values.get("objective", {}), values.get("data")
+    if isinstance(section, dict) and section.get("_target_") is None:
+        data = data if isinstance(data, dict) else {}
+        task = ModelLoss if "_target_" in data else Classification if data.get("label_field") else CausalLM
+        values["objective"] = section | {"_target_": task.target()}
+
+
+def head_of(target: object, data: Mapping[str, Any], folder: str) -> str | None:
+    """A user's Objective that names no head gets a classifier if the data has labels, and else takes any."""
+    head = getattr(_class_of(str(target), folder), "head", None)
+    if head not in (None, *BY_HEAD):
+        raise Refusal(f"objective._target_={target} names the head {head!r}. {suggest(str(head), BY_HEAD)}")
+    return head or (Classification.head if "_target_" not in data and data.get("label_field") else None)
+
+
+def data_task(config: Config, folder: str) -> Task:
+    """What reads the data: the objective if it is a Task, and otherwise the built-in one for its head."""
+    if isinstance(config.objective, Task):
+        return copy(config.objective)
+    kind = _class_of(config.objective._target_, folder)
+    if isinstance(kind, type) and issubclass(kind, Task):
+        task: Task = instantiate("objective", config.objective)
+        return task
+    return BY_HEAD[head_of(config.objective._target_, vars(config.data), folder) or "causal_lm"]()
+
+
+def check_task(config: Config, folder: str) -> None:
     data, model = config.data, config.model
-    head = head_for(config.objective._target_, getattr(data, "label_field", None))
-    if head is None:
-        return
+    head = head_of(config.objective._target_, vars(data), folder)
     if not isinstance(data, TextSettings):
-        if head != "causal_lm":
+        if isinstance(config.objective, Task) and type(config.objective) not in (CausalLM, ModelLoss):
             raise Refusal(
-                f"objective={head} reads text from data.path, and not data=custom. For a dataset of your "
-                "own, leave the objective out and have the model return its loss."
+                f"{config.objective.title()} reads records from data.path, and not data=custom. For a "
+                "dataset of your own, leave the objective out and have the model return its loss."
             )
-        return
-    for entry in fields(data):
-        value = getattr(data, entry.name)
-        if entry.name in _UNUSED[head] and value != entry.default and (value or entry.name == "regression"):
-            raise Refusal(f"data.{entry.name} does not apply to objective={head}. Leave one of them out.")
-    if model.head != head and (model.head is not None or head == "classification"):
+    else:
+        data_task(config, folder).check_data(data)
+    if head and model.head != head and (model.head is not None or BY_HEAD[head].has_classes()):
         fix = "Name one of transformers' models in model.pretrained, such as google-bert/bert-base-uncased"
         if model.head not in (None, "causal_lm"):
             fix = f"Keep objective={model.head}, or export its run and name the result in model.pretrained"
         raise Refusal(f"This model has no head for objective={head}. {fix}.")
-    if head == "masked_lm" and data.tokenizer in (None, *BUILT_IN_TOKENIZERS):
-        raise Refusal(
-            f"objective=masked_lm needs a mask token, which data.tokenizer={data.tokenizer or 'bpe'} lacks. "
-            "Name an encoder's tokenizer, such as data.tokenizer=google-bert/bert-base-uncased."
-        )
+
+
+def _class_of(target: str, folder: str) -> Any:
+    """The user's own is imported, since only it can say which head it needs and how it reads a record."""
+    if target in TASKS:
+        return TASKS[target]
+    # A folder on sys.path can answer any other import too, so it goes there only if it is needed.
+    if (module := target.partition(".")[0]) not in sys.modules and not (module and find_spec(module)):
+        import_from(folder)
+    return locate("objective", UserTarget(target, {}))

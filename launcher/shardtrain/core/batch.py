@@ -10,17 +10,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from shardtrain.core.columns import IGNORED as IGNORED
 from shardtrain.core.documents import Documents
 
-IGNORED = -100
-"""A target that does not count in the loss."""
-
 Batch = dict[str, Any]
-"""A user's collated samples, or for text the entries below, each an int64 tensor of shape [B, T].
+"""A user's collated samples, or for text `input_ids`, `targets`, `token_positions` and `document_ids`.
 
 Text for a model that keeps documents apart also has `documents`, which is a `Documents`.
 """
-TEXT_ENTRIES = "input_ids", "targets", "token_positions", "document_ids"
 MODEL_INPUTS = "model_inputs"
 """The key under which a pipeline stage's batch entries hold the whole model's positional arguments."""
 
@@ -63,16 +60,16 @@ class GlobalBatch(NamedTuple):
     """Of its first sample in the run's stream."""
 
 
-def to_device(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Copies every tensor without waiting for the device, and casts the float ones to `dtype`."""
+def to_device(tree: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Copies every tensor without waiting for the device, and casts the float ones to any `dtype`."""
 
     def copied(tensor: torch.Tensor) -> torch.Tensor:
         # A copy from pageable memory would wait for all the work that is queued on the GPU.
         if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
             tensor = tensor.contiguous().pin_memory().to(device, non_blocking=True)
-            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+            return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
         # Always a copy, because a model may change its inputs and an overflow runs the batch again.
-        return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+        return tensor.to(device, dtype if dtype and tensor.is_floating_point() else tensor.dtype, copy=True)
 
     def moved(leaf: Any) -> Any:
         return leaf.moved(copied) if isinstance(leaf, Documents) else copied(leaf)

@@ -1,4 +1,4 @@
-"""Integers in files, read in place: the cache's own arrays, and users' token files."""
+"""Numbers in files, read in place: the cache's own arrays, and users' token files."""
 
 import bisect
 import hashlib
@@ -89,22 +89,16 @@ class Joined:
         self._starts = [0, *accumulate(file.length for file in files)]
         self._key = object()
 
-    def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        result, at = np.empty(stop - start, np.int64), start
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """Integers of any width come as int64."""
+        dtype = np.dtype(self._files[0].dtype)
+        result, at = np.empty(stop - start, np.int64 if dtype.kind in "iu" else dtype), start
         while at < stop:
             index = bisect.bisect_right(self._starts, at) - 1
             part = self._opened(index).read(at - self._starts[index], stop - self._starts[index])
             result[at - start : at - start + len(part)] = part
             at += len(part)
         return result
-
-    def between(self, low: int, high: int) -> NDArray[np.int64]:
-        """The values from `low` up to but not including `high`, in an array that is sorted."""
-        return self.read(self.place_of(low), self.place_of(high))
-
-    def place_of(self, value: int) -> int:
-        """Of the first value that is not below this one, in an array that is sorted."""
-        return bisect.bisect_left(range(self._starts[-1]), value, key=lambda at: self.read(at, at + 1)[0])
 
     def _opened(self, index: int) -> _OpenFile:
         if (key := (self._key, index)) not in self._open:
@@ -115,41 +109,15 @@ class Joined:
         return self._open[key]
 
 
-@dataclass(frozen=True)
-class Split:
-    """The tokens `span` of some files. With `starts`, the samples `span`, each of whole records."""
-
-    tokens: tuple[ArrayFile, ...]
-    span: range
-    starts: ArrayFile | None = None
-    """Where each sample starts among the tokens, and then where the last one ends."""
-    records: ArrayFile | None = None
-    """The same for each record, where samples are packed. Caches from release 0.1 lack it."""
-
-    @property
-    def num_tokens(self) -> int:
-        if self.starts is None:
-            return len(self.span)
-        first, last = (Joined([self.starts]).read(at, at + 1)[0] for at in (self.span.start, self.span.stop))
-        return int(last - first)
-
-    def num_samples(self, seq_len: int) -> int:
-        return max(len(self.span) - 1, 0) // seq_len if self.starts is None else len(self.span)
-
-
 class TokenStats:
-    """The length, highest token and hash of a stream, however it is stored or divided into files."""
+    """The highest token and hash of a stream, however it is stored or divided into files."""
 
     def __init__(self) -> None:
-        self.length = self.highest = 0
+        self.highest = 0
         self.digest = hashlib.sha256()
 
     def add(self, ids: NDArray[Any]) -> None:
         if len(ids):
-            self.length += len(ids)
-            # A masked token is stored as its complement.
+            # A token that does not count comes as its complement.
             self.highest = max(self.highest, int(ids.max()), ~int(ids.min()))
             self.digest.update(ids.astype("<i4", copy=False).data)
-
-    def facts(self) -> dict[str, Any]:
-        return {"length": self.length, "highest": self.highest, "hash": self.digest.hexdigest()}

@@ -6,11 +6,11 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -22,11 +22,10 @@ from shardtrain.data.files import named
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
-"""The newest that is read. Entries of tokens have that of `data.version`, and all others have 1."""
-Facts = dict[str, Any]
-Check = Callable[[Path, Facts], bool]
-"""Reads an entry's files in full, and says whether they still agree with its facts."""
+FORMAT = 3
+"""It is part of each entry's name, so releases with other formats share a cache and do not meet."""
+Metadata = TypeVar("Metadata", bound=Mapping[str, Any])
+"""What is known of an entry without reading its files. It is stored as JSON."""
 
 _MANIFEST = "manifest.json"
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 32, 4096
@@ -37,13 +36,11 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def cached(
-    kind: str, inputs: object, build: Callable[[Path], Facts], check: Check | None = None, format: int = 1
-) -> tuple[Path, Facts]:
-    """The folder that `build` fills, and the facts it returns. Of processes that race, one builds."""
-    folder = _folder_of(kind, inputs, format)
+def cached(kind: str, inputs: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
+    """The folder that `build` fills, and what it returns. Of processes that race, one builds."""
+    folder = cache_root() / "data" / f"{kind}-v{FORMAT}-{digest_of(inputs)[:32]}"
     try:
-        if (facts := _read(folder, check)) is None:
+        if (metadata := _read(folder)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(f"{folder}.lock")
             try:
@@ -52,8 +49,8 @@ def cached(
                 with activity("Waiting for another process that is preparing this data"):
                     lock.acquire()
             try:
-                if (facts := _read(folder, check)) is None:
-                    facts = _build(folder, build, format)
+                if (metadata := _read(folder)) is None:
+                    metadata = _build(folder, build)
             finally:
                 lock.release()
     except OSError as error:
@@ -61,49 +58,31 @@ def cached(
             f"The data could not be prepared in {folder.parent}: {error}. "
             "Make room there, or set SHARDTRAIN_CACHE to a folder that you can write to."
         ) from error
-    return folder, facts
+    return folder, metadata
 
 
-def existing(kind: str, inputs: object, check: Check, format: int = 1) -> tuple[Path, Facts] | None:
-    """The entry, if it is there and sound."""
-    folder = _folder_of(kind, inputs, format)
-    with suppress(OSError):
-        if (facts := _read(folder, check)) is not None:
-            return folder, facts
+def _read(folder: Path) -> Any:
+    """The metadata of a sound entry. Its files are hashed only if they look changed since they last were."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        manifest, record = json.loads((folder / _MANIFEST).read_bytes()), folder.with_suffix(".checked")
+        fingerprint = _fingerprint(folder)
+        if record.exists() and record.read_bytes() == fingerprint:
+            return manifest["metadata"]
+        with activity("Checking the cached data"):
+            is_sound = manifest["hash"] == _hash_of(folder, manifest["metadata"])
+        if is_sound:
+            with suppress(OSError):  # A cache may be read-only.
+                record.write_bytes(fingerprint)
+            return manifest["metadata"]
     return None
 
 
-def _folder_of(kind: str, inputs: object, format: int) -> Path:
-    return cache_root() / "data" / f"{kind}-v{format}-{digest_of(inputs)[:32]}"
-
-
-def _read(folder: Path, check: Check | None) -> Facts | None:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        newer = manifest["format"] > FORMAT
-        if not newer:
-            facts = dict(manifest["facts"])
-            whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-            return facts if whole and (check is None or _is_sound(folder, facts, check)) else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-    raise Refusal(
-        f"{folder} has cache format {manifest['format']}, and this release reads up to {FORMAT}. "
-        "Upgrade shardtrain, or delete that folder."
-    )
-
-
-def _is_sound(folder: Path, facts: Facts, check: Check) -> bool:
-    """The full check is made again only when the entry's fingerprint has changed since it last passed."""
-    fingerprint, record = _fingerprint(folder), folder.with_suffix(".checked")
-    with suppress(OSError):
-        if record.read_bytes() == fingerprint:
-            return True
-    if not check(folder, facts):
-        return False
-    with suppress(OSError):  # A cache may be read-only.
-        record.write_bytes(fingerprint)
-    return True
+def _hash_of(folder: Path, metadata: object) -> str:
+    parts = [metadata]
+    for path in (path for path in _files_in(folder) if path != folder / _MANIFEST):
+        with path.open("rb") as file:
+            parts.append([str(path.relative_to(folder)), hashlib.file_digest(file, "sha256").hexdigest()])
+    return digest_of(parts)
 
 
 def _fingerprint(folder: Path) -> bytes:
@@ -127,18 +106,17 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def _build(folder: Path, build: Callable[[Path], Facts], format: int) -> Facts:
+def _build(folder: Path, build: Callable[[Path], object]) -> Any:
     if folder.exists():
         log.warning(f"The cached data in {folder} is damaged, so it is made again.")
         shutil.rmtree(folder)
     with drafted(folder) as draft:
         draft.mkdir()
-        facts = build(draft)
-        sizes = {str(file.relative_to(draft)): file.stat().st_size for file in _files_in(draft)}
-        (draft / _MANIFEST).write_text(json.dumps({"format": format, "sizes": sizes, "facts": facts}))
-    if sizes:
-        folder.with_suffix(".checked").write_bytes(_fingerprint(folder))
-    return facts
+        # Through JSON, so that the first run gets what later ones will.
+        metadata = json.loads(json.dumps(build(draft)))
+        (draft / _MANIFEST).write_text(json.dumps({"hash": _hash_of(draft, metadata), "metadata": metadata}))
+    folder.with_suffix(".checked").write_bytes(_fingerprint(folder))
+    return metadata
 
 
 class FileSet:
@@ -153,13 +131,15 @@ class FileSet:
     def digest(self) -> str:
         return str(self.remembered("digest", self._hash)["digest"])
 
-    def remembered(self, kind: str, read: Callable[[], Facts], settings: Sequence[object] = ()) -> Facts:
+    def remembered(
+        self, kind: str, read: Callable[[], Metadata], settings: Sequence[object] = ()
+    ) -> Metadata:
         """What `read` finds in the files. They are read again only after they or `settings` change."""
 
-        def build(*_: Path) -> Facts:
-            facts = read()
+        def build(*_: Path) -> Metadata:
+            found = read()
             self.check_unchanged()
-            return facts
+            return found
 
         # A file written within a tick of the file system's clock could change again and keep its stamp.
         if time.time_ns() - max(changed for *_, changed in self._stamps) < _COARSEST_FILE_CLOCK_NS:
@@ -173,7 +153,7 @@ class FileSet:
                     f"{named(file)} changed while it was being read. Run again once it is complete."
                 )
 
-    def _hash(self) -> Facts:
+    def _hash(self) -> dict[str, str]:
         digests = []
         with activity("Checking the data", self.num_bytes) as advance:
             for path in self.files:

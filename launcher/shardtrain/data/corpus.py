@@ -1,173 +1,270 @@
-"""From the settings to tokens on disk, divided into training and validation. It does not import torch."""
+"""From the settings and a task to samples on disk, for training and for validation. It imports no torch."""
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.arrays import Split
-from shardtrain.data.cache import Facts, digest_of
-from shardtrain.data.files import named
-from shardtrain.data.read.hub_dataset import as_files
-from shardtrain.data.read.source import Source, find_sources
-from shardtrain.data.read.token_files import open_token_files
-from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, check
-from shardtrain.data.store.token_cache import tokenized
-from shardtrain.data.text.run_tokenizer import run_tokenizer, too_many_tokens
+from shardtrain.data.cache import digest_of
+from shardtrain.data.examples import Classes, ExampleBuilder, Form, LabelCount, ModelInfo
+from shardtrain.data.read.fields import Record
+from shardtrain.data.read.source import Source, open_sources
+from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, check, within_source
+from shardtrain.data.store.records import count_labels, encoded_records
+from shardtrain.data.store.splits import Records, Split, divide
+from shardtrain.data.store.streams import token_files, tokenized_stream
+from shardtrain.data.store.table import Table
+from shardtrain.data.text import run_tokenizer as tokenizers
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.data.text.tokenizer_files import load_tokenizer
-
-__all__ = ["Corpus", "Tokenizer", "load_tokenizer", "prepare"]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Corpus:
+class Part:
+    """One of `data.sources`. Data that is no mixture is a single part, whose name is empty."""
+
+    name: str
+    share: Fraction
+    """Of the samples that the run takes."""
     train: Split
     val: Split | None
+
+
+@dataclass(frozen=True)
+class Corpus:
+    parts: tuple[Part, ...]
+    settings: TextSettings
+    """With what the data has decided, such as the length of a sample."""
     vocab_size: int
     """How many tokens a model needs for this data."""
     hash: str
     """Of the tokens, the mask and the split. It does not depend on paths, formats or the host."""
     tokenizer_folder: Path | None
-    end_of_text: int | None = None
+    end_of_text: int | None
     """The token that ends each document, if there is a tokenizer to say so."""
-    classes: tuple[str, ...] | None = None
-    """Of labelled records, in the order of the head's outputs. A single one names a number to predict."""
+    classes: Classes | None
+    special_tokens: tuple[int, ...]
+    """The tokenizer's added tokens that the training data has."""
+    new_tokens: tuple[int, ...]
+    """Those of `data.new_tokens`."""
 
     @property
-    def num_train_tokens(self) -> int:
-        return self.train.num_tokens
-
-    @property
-    def num_val_tokens(self) -> int:
-        return self.val.num_tokens if self.val else 0
+    def is_mixture(self) -> bool:
+        return bool(self.parts[0].name)
 
     def save_tokenizer(self, folder: str | os.PathLike[str]) -> None:
         if self.tokenizer_folder is not None:
             Tokenizer.load(self.tokenizer_folder).save(folder)
 
 
-def prepare(settings: TextSettings, vocab_size: int | None, *, is_pretrained: bool = False) -> Corpus:
-    """Tokenizes into the cache if need be. `vocab_size` is the model's, if it has one already."""
+@dataclass
+class _Reading:
+    """A source, with a copy of the task that knows its settings."""
+
+    part: str
+    source: Source
+    builder: ExampleBuilder
+    first: Record | None
+    form: Form
+    validates: bool
+
+    def texts(self) -> tokenizers.Texts:
+        def read() -> Iterator[str]:
+            with self.source.reading("Reading the data") as advance:
+                if self.form == "stream":
+                    yield from (piece.text for piece in self.source.pieces(advance))
+                else:
+                    for record in self.source.records(self.builder.fields(), advance):
+                        yield from self.builder.texts(record)
+
+        data = self.builder.data
+        fields = [type(self.builder).__qualname__, self.form, self.builder.fields(), data.template]
+        return tokenizers.Texts([self.source.cache_key(), fields], read, self.validates)
+
+
+def has_records(settings: TextSettings, builder: ExampleBuilder, model: ModelInfo) -> bool:
+    """Whether any of the data is read record by record. It looks only at the first of each source."""
+    return any(reading.form != "stream" for reading in _open(settings, builder, model, chat=False))
+
+
+def prepare(settings: TextSettings, builder: ExampleBuilder, model: ModelInfo) -> Corpus:
+    """Fills the cache if need be. No entry depends on a weight or on the split, so those tokenize nothing."""
     check(settings)
-    sources = open_sources(settings)
-    corpus = corpus_of(settings, sources, vocab_size, is_pretrained)
-    log.info(
-        f"Data: {settings.dataset or sources[0].name}, {corpus.num_train_tokens:,} tokens for training "
-        f"and {corpus.num_val_tokens:,} for validation, vocabulary {corpus.vocab_size:,}."
+    wants_tokenizer = settings.isolate or set(settings.formats()) != {"tokens"}
+    tokenizer = tokenizers.named_tokenizer(settings) if wants_tokenizer else None
+    has_template = bool(tokenizer and tokenizer.extras.get("chat_template"))
+    readings = _open(settings, builder, model, chat=bool(settings.chat and has_template))
+    folder = _tokenizer_folder(tokenizer, readings, settings, model)
+    tokenizer = Tokenizer.load(folder) if folder else tokenizer
+    classes = _choose_classes([reading for reading in readings if not reading.validates])
+
+    tables = []
+    for reading in readings:
+        with _naming(reading.part):
+            reading.builder.classes = classes
+            tables.append(_table(reading, tokenizer))
+    settings = _settled(settings, readings, tables)
+    parts, hashes = _divide(settings, readings, tables)
+    if classes:
+        hashes = digest_of([hashes, classes])[:16]
+    trained = (table for table, reading in zip(tables, readings, strict=True) if not reading.validates)
+    new_tokens = tuple(map(tokenizer.id_of, settings.new_tokens or ())) if tokenizer else ()
+    corpus = Corpus(
+        parts,
+        settings,
+        _vocab_size(settings, tokenizer if folder else None, model, tables, new_tokens),
+        hashes,
+        folder,
+        tokenizer.end_of_text_id if tokenizer else None,
+        classes,
+        tuple(sorted({token for table in trained for token in table.metadata["special"]})),
+        new_tokens,
     )
+    _announce(corpus, settings.dataset or readings[0].source.name)
     return corpus
 
 
-def open_sources(settings: TextSettings, section: str = "data") -> list[Source]:
-    """The training data, and then any validation data. `section` is where messages say that they are set."""
-    sources = find_sources(as_files(settings), section)
-    _check_kind_of_records(settings, sources)
-    return sources
+def _naming(part: str) -> AbstractContextManager[None]:
+    return within_source(part) if part else nullcontext()
 
 
-def corpus_of(
+def _open(settings: TextSettings, builder: ExampleBuilder, model: ModelInfo, *, chat: bool) -> list[_Reading]:
+    readings = []
+    for name, own in settings.parts().items():
+        # A template that the user wrote wins over the model's.
+        own = replace(own, chat=own.chat_template is not None or (chat and own.template == PLAIN_TEMPLATE))
+        with _naming(name):
+            for number, source in enumerate(open_sources(own, f"data.sources[{name}]" if name else "data")):
+                bound = copy(builder)
+                bound.data, bound.model = own, model
+                first = source.first_record(bound.fields())
+                if (form := bound.form(first)) != "stream":
+                    source.check_has_records()
+                    bound.class_names = source.class_names()
+                readings.append(_Reading(name, source, bound, first, form, validates=number > 0))
+    return readings
+
+
+def _tokenizer_folder(
+    tokenizer: Tokenizer | None, readings: list[_Reading], settings: TextSettings, model: ModelInfo
+) -> Path | None:
+    texts = [r.texts() for r in sorted(readings, key=lambda r: r.part) if not r.source.holds_tokens]
+    if not texts:
+        return None
+    is_chat = any(reading.form == "conversations" for reading in readings)
+    if is_chat and settings.tokenizer == "chars":
+        raise Refusal("data.tokenizer=chars lacks a chat template's characters. Use bpe or bytes.")
+    if settings.chat_template is not None and not is_chat:
+        log.warning("The data holds no conversations, so data.chat_template is only kept for the export.")
+    if tokenizer is None and len(texts) < len(readings):
+        raise Refusal(
+            "data.sources mixes token files with text, and a tokenizer that is learnt from the text would "
+            "not be that of the token files. Name the one that made them as data.tokenizer."
+        )
+    size = model.vocab_size and model.vocab_size - len(settings.new_tokens or ())
+    tokenizer = tokenizer or tokenizers.learn_tokenizer(settings.tokenizer, texts, size)
+    return tokenizers.run_tokenizer(tokenizer, settings, is_chat=is_chat)
+
+
+def _choose_classes(readings: list[_Reading]) -> Classes | None:
+    builder, labels = readings[0].builder, dict[str, LabelCount]()
+    if not builder.has_classes():
+        return None
+    if builder.model.classes_are_final:
+        return builder.model.classes
+    for reading in readings:
+        with _naming(reading.part):
+            for label, found in count_labels(reading.source, reading.builder).items():
+                before = labels.get(label, found._replace(records=0))
+                labels[label] = before._replace(records=before.records + found.records)
+    return builder.choose_classes(labels)
+
+
+def _table(reading: _Reading, tokenizer: Tokenizer | None) -> Table:
+    source, builder = reading.source, reading.builder
+    if source.holds_tokens:
+        return token_files(source, builder.model.vocab_size)
+    assert tokenizer is not None
+    is_stream = reading.form == "stream"
+    table = tokenized_stream(source, tokenizer) if is_stream else encoded_records(source, builder, tokenizer)
+    for kind, (count, first) in table.metadata["notes"].items():
+        log.warning(f"{source.key}: {count:,} {kind} (first: {source.location(first)}).")
+    if unread := table.metadata["unread"]:
+        log.info(
+            f"{source.key}: the field(s) {', '.join(repr(name[:40]) for name in unread[:20])} are not read."
+        )
+    if is_stream and builder.data.pack and reading.first is not None:
+        log.warning("data.pack has no effect: the records are plain text, which is always joined.")
+    return table
+
+
+def _settled(settings: TextSettings, readings: list[_Reading], tables: list[Table]) -> TextSettings:
+    """With no `seq_len`, a sample has room for the longest record. Windows and packs never get shorter."""
+    longest = max(table.metadata["longest"] for table in tables)
+    is_filled = any(reading.form == "stream" or reading.builder.data.pack for reading in readings)
+    if settings.seq_len is None:
+        settings = replace(settings, window=max(longest, settings.window if is_filled else 1))
+    return settings if settings.sources else replace(settings, template=readings[0].builder.data.template)
+
+
+def _divide(
+    settings: TextSettings, readings: list[_Reading], tables: list[Table]
+) -> tuple[tuple[Part, ...], str]:
+    # From the decimal digits, so that weights of 0.1 and 0.3 are those of 1 and 3.
+    weights = {each.name: Fraction(str(each.weight)) for each in settings.sources or ()} or {"": Fraction(1)}
+    parts, hashes = [], []
+    for name, own in settings.parts().items():
+        found = [(r.source, table) for r, table in zip(readings, tables, strict=True) if r.part == name]
+        with _naming(name):
+            division = divide(found, own)
+        parts.append(Part(name, weights[name] / sum(weights.values()), division.train, division.val))
+        hashes.append([name, str(parts[-1].share), division.hash])
+    return tuple(parts), digest_of(sorted(hashes))[:16] if settings.sources else hashes[0][2]
+
+
+def _vocab_size(
     settings: TextSettings,
-    sources: list[Source],
-    vocab_size: int | None,
-    is_pretrained: bool,
-    shared: tuple[Path, Facts, Tokenizer] | None = None,
-) -> Corpus:
-    """`shared` is the tokenizer of a mixture, with its entry in the cache."""
-    if sources[0].formats[0] == "tokens":
-        tokenizer_folder, end_of_text = (shared[0], shared[1]["end"]) if shared else (None, None)
-        if not shared and settings.isolate and settings.tokenizer not in (None, "bpe", "chars"):
-            end_of_text = load_tokenizer(str(settings.tokenizer)).end_of_text_id
-        found = [open_token_files(source.content, settings, vocab_size) for source in sources]
-        needed = max(facts["highest"] for _, facts in found) + 1
-    else:
-        tokenizer_folder, facts = shared[:2] if shared else run_tokenizer(settings, sources, vocab_size)
-        tokenizer, end_of_text = shared[2] if shared else Tokenizer.load(tokenizer_folder), facts["end"]
-        needed = min(facts["size"], vocab_size or facts["size"])
-        # A model need not have rows for added tokens that the data never uses. One document needs no
-        # end-of-text token, for example, so nanoGPT's 65 characters fit a model of 65.
-        if needed < facts["size"] and not set(range(needed, facts["size"])) <= set(
-            tokenizer.added_tokens.values()
-        ):
-            raise too_many_tokens(settings, facts["size"], vocab_size, is_pretrained)
-        found = [tokenized(source, settings, tokenizer) for source in sources]
-        if (highest := max(facts["highest"] for _, facts in found)) >= needed:
-            raise too_many_tokens(
-                settings, facts["size"], vocab_size, is_pretrained, tokenizer.decode([highest])
-            )
-    for source, (_, facts) in zip(sources, found, strict=True):
-        _report(source, facts, settings)
-    train, val = _divide(settings, sources, [split for split, _ in found])
-    if val and len(sources) == 1 and settings.path is not None:
-        _report_held_out_files(sources[0], found[0][1], val.span.start, settings)
-    streams = [[facts["hash"], facts.get("boundaries")] for _, facts in found]
-    digest = digest_of([streams, len(train.span)])[:16]
-    return Corpus(train, val, needed, digest, tokenizer_folder, end_of_text)
+    tokenizer: Tokenizer | None,
+    model: ModelInfo,
+    tables: list[Table],
+    new_tokens: tuple[int, ...],
+) -> int:
+    """A model need not have rows for added tokens that the data never uses.
 
-
-def _check_kind_of_records(settings: TextSettings, sources: list[Source]) -> None:
-    """For settings whose effect depends on what the records turn out to be."""
-    if any(source.documents.holds_conversations for source in sources):
-        if settings.template != PLAIN_TEMPLATE:
-            raise Refusal(
-                "data.template does not apply to conversations. Unset it, or use data.chat_template."
-            )
-        if settings.tokenizer == "chars":
-            raise Refusal("data.tokenizer=chars lacks a chat template's characters. Use bpe or bytes.")
-    elif set(sources[0].formats) != {"tokens"}:
-        if settings.chat_template is not None:
-            log.warning("The data holds no conversations, so data.chat_template is only kept for the export.")
-        if settings.pack and settings.prompt_field is None and set(sources[0].formats) != {"text"}:
-            log.warning("data.pack has no effect: the records are plain text, which is always joined.")
-
-
-def _report(source: Source, facts: Facts, settings: TextSettings) -> None:
-    for kind, (count, first) in facts.get("notes", {}).items():
-        log.warning(f"{source.key}: {count:,} {kind} (first: {source.place(first)}).")
-    if (cut := facts.get("cut")) and cut["count"]:
-        prompts = f", {cut['prompts']:,} of them in the prompt" if cut["prompts"] else ""
-        kind = "conversations" if source.documents.holds_conversations else "records"
-        log.warning(
-            f"{source.key}: {cut['count']:,} of {facts['documents']:,} {kind} were cut to fit "
-            f"data.seq_len={settings.seq_len}{prompts} (first: {source.place(cut['first'])}). "
-            f"data.seq_len={cut['longest'] - 1} would hold them all."
+    One document needs no end-of-text token, for example, so nanoGPT's 65 characters fit a model of 65.
+    """
+    highest = max(table.metadata["highest"] for table in tables)
+    if tokenizer is None:
+        return highest + 1
+    size = tokenizer.vocab_size
+    rows = max([model.vocab_size or max(size, highest + 1), *(token + 1 for token in new_tokens)])
+    fits = set(range(rows, size)) <= set(tokenizer.added_tokens.values())
+    if not fits or highest >= rows:
+        used = tokenizer.decode([highest]) if fits else ""
+        raise tokenizers.too_many_tokens(
+            settings.tokenizer, size, model.vocab_size, model.is_pretrained, used
         )
+    return max(min(size, rows), highest + 1)
 
 
-def _report_held_out_files(source: Source, facts: Facts, boundary: int, settings: TextSettings) -> None:
-    starts = zip(source.files, facts.get("file_starts", ()), strict=False)
-    if files := [file for file, start in starts if start is not None and start >= boundary]:
-        which = named(files[0]) + (f" and of {len(files) - 1:,} later file(s)" if files[1:] else "")
-        log.warning(
-            f"data.val_fraction={settings.val_fraction} holds out the tail of the data, which includes the "
-            f"whole of {which}. None of that is trained on. To choose what validates, set data.val_path."
-        )
+def _announce(corpus: Corpus, name: str) -> None:
+    def amount(splits: list[Split]) -> str:
+        records = sum(split.members.length for split in splits if isinstance(split, Records))
+        tokens = f"{sum(split.num_tokens for split in splits):,} tokens"
+        return f"{tokens} in {records:,} records" if records and not corpus.is_mixture else tokens
 
-
-def _divide(settings: TextSettings, sources: list[Source], splits: list[Split]) -> tuple[Split, Split | None]:
-    for source, split in zip(sources, splits, strict=True):
-        if not split.num_tokens:
-            raise Refusal(f"{source.key}: {source.name} holds no text. Name a file that does.")
-        if not split.num_samples(settings.seq_len):
-            raise Refusal(
-                f"{source.key}: {source.name} has only {split.num_tokens:,} token(s), and one sample needs "
-                f"data.seq_len + 1 = {settings.seq_len + 1}. Add data, or lower data.seq_len."
-            )
-    whole = splits[0]
-    if len(splits) == 2 or not settings.val_fraction:
-        return whole, splits[1] if len(splits) == 2 else None
-    boundary = int(len(whole.span) * (1 - Fraction(str(settings.val_fraction))))
-    train, val = replace(whole, span=whole.span[:boundary]), replace(whole, span=whole.span[boundary:])
-    for purpose, split, change in (("training", train, "lower"), ("validation", val, "raise")):
-        if not split.num_samples(settings.seq_len):
-            raise Refusal(
-                f"data.val_fraction={settings.val_fraction} leaves {split.num_tokens:,} of the "
-                f"{whole.num_tokens:,} tokens in {sources[0].name} for {purpose}, too few for one sample at "
-                f"data.seq_len={settings.seq_len}. Add data, lower data.seq_len, {change} data.val_fraction, "
-                "or turn validation off with data.val_fraction=0."
-            )
-    return train, val
+    train, val = (
+        [p.train for p in corpus.parts if p.share],
+        [p.val for p in corpus.parts if p.val is not None],
+    )
+    name = f"{len(corpus.parts):,} sources" if corpus.is_mixture else name
+    log.info(
+        f"Data: {name}, {amount(train)} for training and {amount(val)} for validation, "
+        f"vocabulary {corpus.vocab_size:,}."
+    )

@@ -2,23 +2,23 @@
 
 import importlib.util
 import io
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from shardtrain.core.errors import Refusal, suggest
+from shardtrain.core.settings import BelowOne, Count, NotNegative
 from shardtrain.data.files import FORMATS, Format, format_of, named
 from shardtrain.data.hub import is_hub_name
-from shardtrain.data.listing import Listing, list_files
+from shardtrain.data.listing import ChosenFiles, choose_files
+from shardtrain.data.splits import HOLD_OUTS
 
 BUILT_IN_TOKENIZERS = ("bpe", "bytes", "chars")
-TOKEN_DTYPES = ("uint8", "uint16", "uint32", "int32", "int64")
-VERSION = 2
+TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 PLAIN_TEMPLATE = "{prompt}{completion}"
 
 # A field's name in braces, or in double braces that stand for single ones. Other braces are text.
@@ -26,7 +26,28 @@ _PLACEHOLDER = re.compile(r"\{\{(?!prompt\}|completion\})([^\W\d][\w .-]*)\}\}|\
 
 
 _FIELD_KEYS = "text_field", "prompt_field", "completion_field", "messages_field", "template"
-_HUB_KEYS = "subset", "split", "val_split", "revision"
+_HUB_KEYS = "subset", "split", "revision"
+
+
+@dataclass(kw_only=True)
+class HoldOut:
+    """How validation data is taken from the training data, where none is given."""
+
+    val_fraction: BelowOne | None = None
+    """The share to hold out. 0 turns validation off. Unset: a tenth, and no more than `val_samples`."""
+    val_samples: Count | None = None
+    """The most samples to spread. Unset: `trainer.eval_samples`, unless `val_fraction` is set."""
+    val_split: str = "spread"
+    """spread, tail, stratified (evenly within each class), or the name of a split of `dataset`."""
+
+    @property
+    def held_out_fraction(self) -> float:
+        return 0.1 if self.val_fraction is None else self.val_fraction
+
+    def hold_out_at_most(self, scored: int | None) -> None:
+        """Makes the default explicit, so that a saved run keeps its split when it scores more or fewer."""
+        if self.val_fraction is None and self.val_split == "spread":
+            self.val_fraction, self.val_samples = self.held_out_fraction, self.val_samples or scored
 
 
 @dataclass
@@ -35,10 +56,10 @@ class SourceSettings:
 
     name: str
     path: Any = None
-    weight: float = 1.0
+    weight: NotNegative = 1.0
     """Its share of the samples is its weight over the sum of all. With 0 it only validates."""
     val_path: Any = None
-    val_fraction: float | None = None
+    val_fraction: BelowOne | None = None
     dataset: str | None = None
     subset: str | None = None
     split: str | None = None
@@ -53,7 +74,7 @@ class SourceSettings:
     format: str | None = None
     encoding: str | None = None
     quoting: bool | None = None
-    token_dtype: str | None = None
+    token_dtype: TokenType | None = None
 
     def own(self) -> dict[str, Any]:
         """The keys of `data` that it sets."""
@@ -61,97 +82,118 @@ class SourceSettings:
 
 
 @dataclass
-class TextSettings:
+class TextSettings(HoldOut):
     path: Any = None
     """A file, folder, glob or list of them. Unset: the source of Python's standard library."""
     val_path: Any = None
-    val_fraction: float = 0.1
-    """The tail held out when there is no `val_path`. 0 turns validation off."""
+    """The validation data. Unset: the validation split that `path` or `dataset` has, or a held-out part."""
     tokenizer: str | None = None
-    """bpe, bytes, chars, or a Hugging Face name or folder. Unset: bpe for text, none for token files."""
-    text_field: str | list[str] = "text"
-    """With `label_field`, it may list the two fields of a pair."""
-    prompt_field: str | None = None
-    completion_field: str | None = None
-    template: str = PLAIN_TEMPLATE
-    pack: bool = False
-    """Puts as many whole records or conversations in a sample as fit, in place of one."""
-    encoding: str | None = None
-    """For files that are not Unicode. Unset: UTF-8, UTF-16 or UTF-32, as each file shows."""
-    seq_len: int = 256
+    """bpe, bytes, chars, or a Hugging Face name or folder. Unset: the model's, or else bpe."""
+    new_tokens: list[str] | None = None
+    """Special tokens to add to the tokenizer and the model."""
+    seq_len: Count | None = None
+    """The most positions of a sample. Unset: `window` for text, and for records the longest one."""
+    window: Count = 256
+    """The positions of a sample of text or of packed records if `seq_len` is unset. It cuts no record."""
+    overlong: Literal["refuse", "drop", "cut"] | None = None
+    """For a record that does not fit. Unset: cut if `seq_len` is set or it is classified, else refuse."""
     shuffle: bool = True
+    """Draws the samples in a new order each epoch."""
+    text_field: str | list[str] = "text"
+    """The field with a record's text. For a classifier it may list the two fields of a pair."""
+    prompt_field: str | None = None
+    """The field that is context. Unset: `prompt`, or Alpaca's `instruction` and `input`."""
+    completion_field: str | None = None
+    """The field that is learnt. Unset: `completion`, or Alpaca's `output`."""
+    template: str = PLAIN_TEMPLATE
+    """Joins a prompt and its completion as plain text. It may name other fields too."""
+    allow_empty: bool = False
+    """Takes an empty completion as the right answer, where it is otherwise refused."""
     messages_field: str | None = None
-    """The field with a conversation. Unset: `messages` or `conversations`, in records with no text field."""
+    """The field with a conversation. Unset: `messages` or `conversations`."""
+    chat: bool = False
+    """Puts prompts and completions in the model's chat template, if it has one and `template` is unset."""
     chat_template: str | None = None
     """A Jinja file, or a model's name or folder. Unset: the tokenizer's."""
-    format: str | None = None
-    """Of every file. Unset: each file's suffix gives it."""
-    token_dtype: str | None = None
-    """Of token files that have no header or index. Unset: uint16."""
-    quoting: bool | None = None
-    """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
-    isolate: bool | None = None
-    """Keeps attention within each document. Unset: on for packed records, and off for streams."""
     label_field: str | None = None
-    """The field with each record's class or number. Unset: `label` for classification."""
+    """The field with a record's label or labels. Unset: `label`, `labels`, `ner_tags` or `tags`."""
     regression: bool | None = None
     """Whether the labels are numbers to predict. Unset: they are if some have a fraction."""
+    skip_unlabelled: bool | None = None
+    """Whether the label -1 leaves a record out. Unset: it does, but not in a scale such as -1, 0, 1."""
+    pack: bool = False
+    """Puts as many whole records or conversations in a sample as fit, in place of one."""
+    isolate: bool | None = None
+    """Keeps attention within each document. Unset: on for packed records, and off for streams."""
     pad: bool | None = None
-    """Pads every sample to `seq_len`, for a model that takes only that length."""
-    version: int = VERSION
-    """Of the rules that turn files into tokens. A run that release 0.1 saved goes on with 1."""
+    """Pads every record to the same length. Unset: only for a model of your own, which may need that."""
+    format: str | None = None
+    """Of every file. Unset: each file's suffix gives it."""
+    encoding: str | None = None
+    """For files that are not Unicode. Unset: UTF-8, UTF-16 or UTF-32, as each file shows."""
+    quoting: bool | None = None
+    """Whether double quotes enclose a table's cells. Unset: they do, but a doubtful TSV file is refused."""
+    token_dtype: TokenType | None = None
+    """Of token files that have no header or index. Unset: uint16."""
     dataset: str | None = None
     """In place of `path`: a dataset's name on the Hugging Face Hub, or a folder that is laid out as one."""
     subset: str | None = None
+    """What the datasets library calls a configuration."""
     split: str | None = None
-    """Unset: train."""
-    val_split: str | None = None
+    """The split of `dataset` to train on, or a slice of it. Unset: train."""
     revision: str | None = None
+    """A branch, tag or commit of `dataset`."""
     sources: list[SourceSettings] | None = None
     """In place of `path`: a weighted mixture of corpora."""
 
     @property
     def sample_length(self) -> int:
         """The most positions that a sample has."""
-        return self.seq_len
+        return self.seq_len or self.window
 
     def parts(self) -> dict[str, "TextSettings"]:
-        """The whole settings of each of `sources`, by its name."""
+        """The whole settings of each of `sources`, by its name. With none, these settings have no name."""
         parts = {}
         for source in self.sources or ():
             own, inherited = source.own(), replace(self, sources=None)
             # Fields that are named for the other sources would contradict those that this one names.
             if own.keys() & {"text_field", "prompt_field", "messages_field"}:
                 inherited = replace(inherited, **{key: getattr(TextSettings, key) for key in _FIELD_KEYS})
+            if "val_fraction" in own:
+                inherited.val_samples = None
             parts[source.name] = replace(inherited, **own)
-        return parts
+        return {"": self} if self.sources is None else parts
 
     def template_fields(self) -> list[str]:
         """Those that the template names besides the prompt and the completion."""
         names = dict.fromkeys(match[2] for match in _PLACEHOLDER.finditer(self.template))
-        is_used = self.prompt_field is not None and self.version > 1
-        return [name for name in names if is_used and name not in (None, "prompt", "completion")]
+        return [name for name in names if name not in (None, "prompt", "completion")]
 
     @property
     def text_fields(self) -> list[str]:
         return self.text_field if isinstance(self.text_field, list) else [self.text_field]
 
-    def listing(self, key: str) -> Listing:
-        """The files of `path` or of `val_path`."""
-        return list_files(f"data.{key}", getattr(self, key), validates=key == "val_path")
+    @property
+    def takes_own_split(self) -> bool:
+        """Whether a validation split that comes with the data validates."""
+        return self.val_path is None and self.val_fraction != 0 and self.val_split != "tail"
+
+    def files(self) -> ChosenFiles:
+        return choose_files(self.path, self.val_path, takes_own_split=self.takes_own_split)
 
     def formats(self) -> dict[Format, Path]:
         """Each format among the files, with the first file that has it."""
         if self.sources:
             return {kind: file for part in self.parts().values() for kind, file in part.formats().items()}
-        files = self.listing("path").files + self.listing("val_path").files
-        formats = {format_of(file, self.format): file for file in reversed(files)}
+        chosen = self.files()
+        formats = {format_of(file, self.format): file for file in reversed(chosen.train + chosen.val)}
         return formats if self.dataset is None else {**formats, "Arrow": Path(self.dataset)}
 
     def validates(self) -> bool:
-        if self.sources:
-            return any(part.validates() for part in self.parts().values())
-        return self.val_fraction > 0 or self.val_path is not None or self.val_split is not None
+        parts = self.parts().values()
+        return any(
+            p.val_fraction != 0 or p.val_path is not None or p.val_split not in HOLD_OUTS for p in parts
+        )
 
 
 @contextmanager
@@ -168,22 +210,12 @@ def check(settings: TextSettings) -> None:
         _check_sources(settings, settings.sources)
         return
     _check_dataset(settings)
-    if settings.seq_len < 1:
-        raise Refusal(f"data.seq_len={settings.seq_len} must be at least 1.")
-    if not 0 <= settings.val_fraction < 1:
-        raise Refusal(
-            f"data.val_fraction={settings.val_fraction} must be at least 0 and below 1. "
-            "0.1 holds out the last tenth."
-        )
     _check_encoding(settings.encoding)
     _check_fields(settings)
-    for key, value, choices in (
-        ("format", settings.format and settings.format.lower(), FORMATS),
-        ("token_dtype", settings.token_dtype, TOKEN_DTYPES),
-        ("version", str(settings.version), ("1", "2")),
-    ):
-        if value is not None and value not in choices:
-            raise Refusal(f"data.{key}={value} is not known. {suggest(value, choices)}")
+    if settings.format is not None and settings.format.lower() not in FORMATS:
+        raise Refusal(f"data.format={settings.format} is not known. {suggest(settings.format, FORMATS)}")
+    if not all(token.strip() for token in settings.new_tokens or ()):
+        raise Refusal("data.new_tokens has an empty token. Remove it.")
     formats = settings.formats()
     _check_formats(settings, formats)
     if settings.tokenizer is not None and "tokens" not in formats:
@@ -200,24 +232,29 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
         ]
         return {key: why for key, why in by_source[0].items() if all(key in each for each in by_source)}
     formats = set(settings.formats())
-    unused = {}
-    if settings.val_split is not None:
-        unused["val_fraction"] = "data.val_split gives the validation data"
-    if settings.val_path is not None:
-        unused["val_fraction"] = "data.val_path gives the validation data"
+    unused: dict[str, str] = {}
+    held_out = "val_fraction", "val_samples"
+    if settings.val_split not in HOLD_OUTS:
+        unused |= dict.fromkeys(held_out, "data.val_split gives the validation data")
+    elif settings.val_path is not None or settings.files().val:
+        given = "data.val_path gives" if settings.val_path is not None else "a split of data.path is"
+        unused |= dict.fromkeys([*held_out, "val_split"], f"{given} the validation data")
+    elif settings.val_split != "spread":
+        unused["val_samples"] = f"data.val_split={settings.val_split} goes by data.val_fraction alone"
+    if settings.seq_len is not None:
+        unused["window"] = "data.seq_len gives the length"
     if settings.prompt_field is not None:
         unused["text_field"] = "data.prompt_field and data.completion_field give the text"
-    else:
-        unused["template"] = "data.prompt_field and data.completion_field are not set"
     if settings.messages_field is not None:
         unused["text_field"] = "data.messages_field gives the text"
     if formats <= {"text", "tokens"}:
-        unused["text_field"] = unused["pack"] = "the data has no records (JSON, CSV, TSV, Parquet or Arrow)"
+        for key in "text_field", "pack", "template", "overlong", "allow_empty", "chat":
+            unused[key] = "the data has no records"
         unused["pad"] = "windows of a stream have no padding"
     if formats <= {"Parquet", "Arrow", "tokens"}:
         unused["encoding"] = "no file of yours is read as text"
     if "tokens" in formats:
-        unused["chat_template"] = "the data is already tokenized"
+        unused["chat_template"] = unused["new_tokens"] = "the data is already tokenized"
         if not settings.isolate:
             unused["tokenizer"] = "the data is already tokenized"
     else:
@@ -232,15 +269,10 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
 def apply_template(
     template: str, prompt: str, completion: str = "", fields: Mapping[str, str] | None = None
 ) -> tuple[str, str]:
-    """The text that is masked, and the text that counts. The first is also the prompt to sample from.
-
-    Without `fields`, other names in braces are text, as they are in data version 1.
-    """
+    """The text that is masked, and the text that counts. The first is also the prompt to sample from."""
 
     def fill(text: str) -> str:
-        if fields is None:
-            return text.replace("{prompt}", prompt)
-        values = {**fields, "prompt": prompt}
+        values = {**(fields or {}), "prompt": prompt}
         return _PLACEHOLDER.sub(lambda match: f"{{{match[1]}}}" if match[1] else values[match[2]], text)
 
     # A command line has no easy way to type a line break.
@@ -281,8 +313,6 @@ def _check_sources(settings: TextSettings, sources: list[SourceSettings]) -> Non
             )
     for source, part in zip(sources, settings.parts().values(), strict=True):
         with within_source(source.name):
-            if not 0 <= source.weight < math.inf:
-                raise Refusal(f"its weight must be a number of 0 or more, not {source.weight}.")
             if source.path is None and source.dataset is None:
                 raise Refusal("it names no data. Give it a path or a dataset.")
             check(part)
@@ -301,8 +331,15 @@ def _check_dataset(settings: TextSettings) -> None:
     if (name := settings.dataset) is None:
         if key := next((key for key in _HUB_KEYS if getattr(settings, key) is not None), None):
             raise Refusal(f"data.{key} describes data.dataset, which is not set. Set that, or remove it.")
+        if settings.val_split not in HOLD_OUTS:
+            raise Refusal(
+                f"data.val_split={settings.val_split} would name a split of data.dataset, which is not set. "
+                + suggest(settings.val_split, HOLD_OUTS)
+            )
         return
-    for first, second in ("dataset", "path"), ("dataset", "format"), ("val_split", "val_path"):
+    if settings.val_split not in HOLD_OUTS and settings.val_path is not None:
+        raise Refusal("data.val_split and data.val_path both give the validation data. Leave one out.")
+    for first, second in ("dataset", "path"), ("dataset", "format"):
         if getattr(settings, first) is not None and getattr(settings, second) is not None:
             raise Refusal(f"data.{first} and data.{second} are both set. Set one of them to null.")
     if os.path.isdir(name):
@@ -328,11 +365,6 @@ def _check_encoding(encoding: str | None) -> None:
 
 
 def _check_fields(settings: TextSettings) -> None:
-    if not 1 <= len(settings.text_fields) <= (2 if settings.label_field else 1):
-        raise Refusal(
-            f"data.text_field lists {len(settings.text_fields)} fields. Name one, or for "
-            "objective=classification the two of a pair, as in data.text_field=[premise,hypothesis]."
-        )
     if settings.label_field in settings.text_fields:
         raise Refusal(f"data.label_field={settings.label_field} is also in data.text_field. Name another.")
     prompt, completion = settings.prompt_field, settings.completion_field

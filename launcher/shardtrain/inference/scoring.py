@@ -30,7 +30,7 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
     select_kernels(request, rank.device)
     with activity("Building the model"):
         plain, weights = builders.build_model(request)
-        objective = builders.build_objective(config, request.working_folder)
+        objective = builders.build_objective(config, request.working_folder, request.corpus)
         data = build_loaders(request, plain, objective, mesh.samples)[is_held_out]
         if data is None:
             raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")

@@ -12,7 +12,6 @@ from torch import nn
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.core.mesh import expert_shards
-from shardtrain.objectives.base import Objective
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.passes import Options
 from shardtrain.parallel.zero.policy import Policy
@@ -22,6 +21,7 @@ from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.planner.stages import Share, Totals, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
+from shardtrain.tasks.objective import Objective
 
 MEMORY_TIERS = ("device", "host", "disk")
 KINDS = ("weights", "gradients", "optimizer", "activations", "buffers", "runtime")

@@ -58,7 +58,7 @@ def shortage(
         return None
     # A user's forward may cache what it computes, and meta tensors must not get into that cache.
     may_run, built_whole = not request.model.runs_user_code, not any(p.is_meta for p in plain.parameters())
-    objective = build_objective(request.config, request.working_folder)
+    objective = build_objective(request.config, request.working_folder, request.corpus)
     planner = Forecaster(plain, objective, built_whole=built_whole, may_run=may_run)
     forecast = planner.forecast(request.config, request.dims)
     ranks = forecast.by_world_rank()

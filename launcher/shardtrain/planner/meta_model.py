@@ -17,7 +17,6 @@ from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.data.sample.places import token_places
 from shardtrain.models.hf.model import is_foreign
-from shardtrain.objectives.base import Objective
 from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.passes import Options
@@ -27,6 +26,7 @@ from shardtrain.planner.stand_ins import META, LoneMesh, meta_copy
 from shardtrain.planner.tracing import Watch, kernels_of
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run import builders
+from shardtrain.tasks.objective import Objective
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class MetaModel:
         self.optimizer = builders.build_optimizer(config, builders.build_groups(config, self._model))
         self.groups = {p: index for index, g in enumerate(self.optimizer.param_groups) for p in g["params"]}
         self.buffer_bytes = sum(buffer.nbytes for buffer in self._model.buffers())
-        self._objective = objective
+        self._objective, self._task = objective, builders.task_of(objective, config, "")
         plan = config.model.plan(self._model, config.parallel.tp, config.parallel.pp)
         self.ep, cp = config.parallel.ep, config.parallel.cp
         mesh = LoneMesh.of(tp=config.parallel.tp, cp=cp, ep=self.ep)
@@ -148,8 +148,8 @@ class MetaModel:
         return isinstance(optimizer, Muon) and len(optimizer.state_layouts(Layout.of(parameter), group)) == 1
 
     def _trace_all(self, how: Pass) -> list[Footprint]:
-        example = self._objective.prepare(self._objective.example(how.size, self._seq_len), range(how.size))
-        places = token_places((how.size, self._seq_len), range(how.size))
+        example = self._objective.prepare(self._task.example(how.size, self._seq_len), range(how.size))
+        places = token_places(shape := example["input_ids"].shape, range(shape[0]))
         micro = self._parallel.own_part(
             MicroBatch(example | {"token_positions": places.offsets}, how.size, 0, places)
         )

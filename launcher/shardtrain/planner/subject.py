@@ -1,10 +1,11 @@
-"""The model to plan for, built with no weights and without reading text."""
+"""The model to plan for, built with no weights."""
 
 import logging
 
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
+from shardtrain.data.corpus import Corpus
 from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.data.text.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
@@ -16,8 +17,9 @@ from shardtrain.run.request import prepare_corpus
 log = logging.getLogger(__name__)
 
 
-def planner_for(config: Config, working_folder: str) -> Forecaster:
-    spec = config.model.with_vocabulary(lambda: _vocab_size(config))
+def planner_for(config: Config, working_folder: str, corpus: Corpus | None = None) -> Forecaster:
+    spec = config.model.with_vocabulary(lambda: corpus.vocab_size if corpus else _vocab_size(config))
+    spec = spec.with_classes(corpus.classes if corpus else None)
     try:
         with parameters_on_meta():
             model = builders.bare_model(spec, config.seed, working_folder)
@@ -30,7 +32,9 @@ def planner_for(config: Config, working_folder: str) -> Forecaster:
     if config.lora.rank:
         adapt_for_planning(config.lora, spec, model)
     built_whole = spec.runs_user_code and not hasattr(model, "initial_distribution")
-    return Forecaster(model, builders.build_objective(config, working_folder), built_whole=built_whole)
+    return Forecaster(
+        model, builders.build_objective(config, working_folder, corpus), built_whole=built_whole
+    )
 
 
 def _vocab_size(config: Config) -> int | None:

@@ -1,35 +1,31 @@
 """From a config to plain objects, which know nothing of the layout."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardtrain.config.adoption import restores
-from shardtrain.config.schema import Config, UserData
+from shardtrain.config.schema import Config
+from shardtrain.config.tasks import data_task
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import seed_everything
 from shardtrain.core.targets import import_from, instantiate, locate
-from shardtrain.data.mixture import DataMix
-from shardtrain.data.sample.labelled_samples import labelled_datasets
-from shardtrain.data.sample.mixed_samples import mixed_datasets
-from shardtrain.data.sample.samples import text_datasets
+from shardtrain.data.corpus import Corpus
 from shardtrain.data.settings import TextSettings
-from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.dropout import Masks
 from shardtrain.models.hf.weights.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
-from shardtrain.objectives.base import Objective
 from shardtrain.optim.groups import parameter_groups
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run.adapters import adapt
 from shardtrain.run.earlier_weights import earlier_weights
 from shardtrain.run.request import Request
-from shardtrain.run.user_data import user_datasets
+from shardtrain.tasks.base import Task
+from shardtrain.tasks.objective import Objective
 
 _HOST = torch.device("cpu")
 
@@ -64,7 +60,7 @@ def bare_model(spec: ModelSpec, seed: int, working_folder: str) -> nn.Module:
     return model
 
 
-def build_objective(config: Config, working_folder: str) -> Objective:
+def build_objective(config: Config, working_folder: str, corpus: Corpus | None = None) -> Objective:
     if config.has_user_code:
         import_from(working_folder)
     objective = instantiate("objective", config.objective)
@@ -72,14 +68,21 @@ def build_objective(config: Config, working_folder: str) -> Objective:
         objective.uses_score and type(objective).score is Objective.score
     ):
         raise Refusal(
-            f"objective._target_={config.objective._target_} must be a subclass of shardtrain.Objective "
-            "with a loss(output, batch) or a score(output, batch, count) method."
+            f"objective._target_={config.objective._target_} must be a subclass of shardtrain.Objective or "
+            "of shardtrain.Task, with a loss(output, batch) or a score(output, batch, count) method."
         )
+    return task_of(objective, config, working_folder, corpus) if isinstance(objective, Task) else objective
+
+
+def task_of(objective: Objective, config: Config, working_folder: str, corpus: Corpus | None = None) -> Task:
+    """What makes the objective's micro-batches, with all that it may know of the data and the model."""
+    task = objective if isinstance(objective, Task) else data_task(config, working_folder)
+    task.model = config.model.info()
     if isinstance(config.data, TextSettings):
-        objective.use_tokenizer(
-            partial(load_tokenizer, config.data.tokenizer or "bpe"), config.model.vocab_size
-        )
-    return objective
+        task.data = config.data
+    if corpus is not None:
+        task.classes, task.prototype = corpus.classes, corpus.parts[0].train[0][0]
+    return task
 
 
 def fuses_head(config: Config) -> bool:
@@ -112,19 +115,6 @@ def build_learning_rate(
     schedule = instantiate("lr_schedule", config.lr_schedule, total_steps=total_steps)
     peak = float(optimizer.defaults["lr"])
     return lambda update: peak * float(schedule(update))
-
-
-def build_datasets(request: Request) -> tuple[Any, Any | None]:
-    """For training, and for validation if there is any."""
-    data = request.config.data
-    if not isinstance(data, UserData):
-        assert request.corpus is not None
-        if isinstance(request.corpus, DataMix):
-            return mixed_datasets(request.corpus)
-        if request.corpus.classes:
-            return labelled_datasets(request.corpus, data.sample_length)
-        return text_datasets(request.corpus, data)
-    return user_datasets(request.config, data)
 
 
 def _zeros(layout: Layout) -> torch.Tensor:

@@ -5,26 +5,32 @@ from typing import Any
 
 from torch import nn
 
+from shardtrain.config.schema import UserData
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import entries_taken
 from shardtrain.core.errors import Refusal
 from shardtrain.data.sample.batching import Batching
 from shardtrain.data.sample.loader import Loader
-from shardtrain.data.sample.samples import TextSamples
-from shardtrain.data.settings import TextSettings
-from shardtrain.objectives.base import Objective
-from shardtrain.run.builders import build_datasets
+from shardtrain.data.sample.samples import Samples
+from shardtrain.run.builders import task_of
 from shardtrain.run.request import Request
+from shardtrain.run.user_data import user_datasets
+from shardtrain.tasks.base import Task
+from shardtrain.tasks.objective import Objective
 
 log = logging.getLogger(__name__)
 
 
-def datasets_for(request: Request, model: nn.Module) -> tuple[Any, Any | None]:
+def datasets_for(request: Request, model: nn.Module, objective: Objective) -> tuple[Any, Any | None]:
     """For training and for validation. A model that cannot keep packed records apart gets them one by one."""
-    training, validation = build_datasets(request)
-    if not isinstance(training, TextSamples) or not training.isolated:
+    config, corpus = request.config, request.corpus
+    if isinstance(config.data, UserData):
+        return user_datasets(config, config.data)
+    assert corpus is not None
+    training, validation = Samples.of(corpus, task_of(objective, config, request.working_folder, corpus))
+    if not training.isolated:
         return training, validation
-    if not training.has_records and request.corpus and request.corpus.end_of_text is None:
+    if not training.has_records and corpus.end_of_text is None:
         raise Refusal(
             "data.isolate=true ends a document at the end-of-text token, and token files do not say which "
             "that is. Name the tokenizer that made them as data.tokenizer."
@@ -49,10 +55,8 @@ def build_loaders(
 ) -> tuple[Loader, Loader | None]:
     """For training and for validation. It also makes `model` ready for the micro-batches that they give."""
     config = request.config
-    training, validation = datasets_for(request, model)
-    batching = Batching()
-    if isinstance(config.data, TextSettings):
-        batching = _batching(request, config.data, training, objective)
+    training, validation = datasets_for(request, model, objective)
+    batching = _batching(request, training, objective) if isinstance(training, Samples) else Batching()
     if batching.marks_documents:
         request.model.isolate(model)
 
@@ -71,24 +75,26 @@ def build_loaders(
     return loader(training), None if validation is None else loader(validation)
 
 
-def _batching(request: Request, data: TextSettings, samples: TextSamples, objective: Objective) -> Batching:
+def _batching(request: Request, samples: Samples, objective: Objective) -> Batching:
     sizes = request.dims
     multiple = sizes.tp if request.config.parallel.sequence else 1
     if sizes.cp > 1:
         _check_context(request, objective)
-    if samples.is_labelled and not data.pad:
-        return Batching("trimmed", False, multiple, sizes.pp)
-    if samples.has_records and objective.scores_each_token and not request.config.pads_records:
-        if request.model.can_isolate():
+    if samples.has_records and not request.config.pads_records:
+        if objective.scores_each_token and request.model.can_isolate():
             return Batching("joined", True, multiple, sizes.pp)
-        log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
-        return Batching("trimmed", False, multiple, sizes.pp)
-    return Batching(marks_documents=(samples.isolated or sizes.cp > 1) and request.model.can_isolate())
+        if objective.scores_each_token:
+            log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
+        # An Objective on text is promised rows of one length.
+        if objective.scores_each_token or isinstance(objective, Task) or samples.corpus.classes:
+            return Batching("trimmed", sizes.cp > 1, multiple, sizes.pp)
+    marks_documents = (samples.isolated or sizes.cp > 1) and request.model.can_isolate()
+    return Batching("padded", marks_documents, multiple)
 
 
 def _check_context(request: Request, objective: Objective) -> None:
     request.model.check_context(request.config.data.sample_length or 0)
-    if not objective.scores_each_token:
+    if objective.uses_score and not objective.scores_each_token:
         raise Refusal(
             f"The objective {type(objective).__name__} may need whole rows, and parallel.cp splits them. "
             "If it treats each token alone, set scores_each_token = True in it. Otherwise use parallel.dp."

@@ -18,10 +18,11 @@ from shardtrain.config.amend import amend
 from shardtrain.config.compose import key_of
 from shardtrain.config.parse import parse
 from shardtrain.config.schema import AUTO, Config
+from shardtrain.config.tasks import settle_objective
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.main_objects import main_objects
 from shardtrain.models.hf.files import hub
 from shardtrain.models.specs import MODELS
-from shardtrain.objectives.settings import settle_objective
 from shardtrain.run import folder as run_folder
 from shardtrain.run.links import check_run_links
 from shardtrain.run.user_modules import foreign_targets, module_folder
@@ -71,6 +72,9 @@ def load_run(
     typed = {override.lstrip("+") for override in overrides}
     for key, value in amend(values, changes):
         typed |= {f"{inner}={target}" for inner, target in foreign_targets({key: value})}
+    main_objects(
+        (pair for pair in foreign_targets(values) if check_data or not pair[0].startswith("data.")), run_dir
+    )
     folder = module_folder(values, os.getcwd(), about.get("working_folder"))
     if missing := [word for word in map("=".join, foreign_targets(values)) if word not in typed]:
         where = f", and looks for it in {folder}" if folder else ""

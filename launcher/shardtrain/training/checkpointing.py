@@ -119,8 +119,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
             check_base(checkpoint, value)
         if key == "data" and checkpoint.values.get(EARLIER_RULES):
             log.warning(
-                "This run goes on with other tokens or masks than an earlier release gave it: today's rules "
-                "correct them, or else its data has changed."
+                "This run may go on with other tokens or masks than an earlier release gave it: today's "
+                "rules correct some, and cannot tell that from a change in its files."
             )
             continue
         if key == "data":

@@ -11,11 +11,11 @@ import torch
 from shardtrain.core.batch import MODEL_INPUTS, MicroBatch, as_tuple, call_model, describe, to_device
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
-from shardtrain.objectives.base import Objective
-from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.parallel.zero.store import Store
+from shardtrain.tasks.metrics import MetricSums
+from shardtrain.tasks.objective import Objective
 
 
 class Forward:
@@ -36,7 +36,9 @@ class Forward:
         self._model, self._objective, self._store = model, objective, store
         self._seed, self._heartbeat = seed, heartbeat
         self._mesh, self._device = store.mesh, store.policy.device
-        self._move = partial(to_device, device=self._device, dtype=store.policy.dtype)
+        self._move = partial(
+            to_device, device=self._device, dtype=store.policy.dtype if objective.casts_floats else None
+        )
         self._untried_head = model.scorer.head
 
     def means(self, batches: Iterable[list[MicroBatch]]) -> dict[str, float]:

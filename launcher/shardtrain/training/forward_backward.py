@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 from shardtrain.core.batch import GlobalBatch, MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.phases import phase
-from shardtrain.objectives.base import Objective
-from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
+from shardtrain.tasks.metrics import MetricSums
+from shardtrain.tasks.objective import Objective
 from shardtrain.training.forward import Forward
 
 if TYPE_CHECKING:

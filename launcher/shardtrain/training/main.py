@@ -87,7 +87,7 @@ def build_trainer(
     with ExitStack() as stack:
         with activity("Building the model"):
             plain, weights = builders.build_model(request)
-            objective = builders.build_objective(config, request.working_folder)
+            objective = builders.build_objective(config, request.working_folder, request.corpus)
             warn_if_short(request, plain, mesh.world, device)
             training_data, validation_data = build_loaders(request, plain, objective, mesh.samples)
             # Before the shards exist, since a forked process keeps a copy of each page that the rank changes.

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from shardtrain.config.parallel_dims import describe
-from shardtrain.data.mixture import DataMix
 from shardtrain.report.records import RunHeader
 from shardtrain.report.sources import source_table
 from shardtrain.run.request import Request
@@ -58,9 +57,9 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         num_samples=loader.num_samples,
         batch_size=loader.batch_size,
         epochs=loader.epochs(last_position),
-        counts_samples=seq_len is None or request.model.head == "classification",
+        counts_samples=seq_len is None or not loader.dataset.builder.counts_tokens,
         sources=source_table(request.corpus, loader.epochs_by_source(last_position))
-        if isinstance(request.corpus, DataMix)
+        if request.corpus and request.corpus.is_mixture
         else (),
     )
 

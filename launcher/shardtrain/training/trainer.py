@@ -11,11 +11,11 @@ from shardtrain.core.batch import to_device
 from shardtrain.core.phases import phase
 from shardtrain.data.sample.loader import Loader
 from shardtrain.lora import Base
-from shardtrain.objectives.metrics import MetricSums
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
+from shardtrain.tasks.metrics import MetricSums
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
 from shardtrain.training.prefetch import Prefetcher

@@ -46,9 +46,9 @@ class PlainProcess:
         self.parameters = dict(self.model.named_parameters())
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
-        self._objective = builders.build_objective(config, request.working_folder)
+        self._objective = builders.build_objective(config, request.working_folder, request.corpus)
         self._loader = Loader(
-            datasets_for(request, self.model)[0],
+            datasets_for(request, self.model, self._objective)[0],
             self._objective,
             seed=config.seed,
             shuffle=config.data.shuffle,

@@ -15,10 +15,11 @@ import yaml
 from safetensors.torch import load_file
 
 from run.runs import summary, updates
-from shardtrain.cli.job import check_job
-from shardtrain.run.builders import build_datasets
-from shardtrain.run.request import Request, prepare_corpus
+from shardtrain.run.builders import build_objective
+from shardtrain.run.request import prepare_corpus
 from shardtrain.run.saved import load_run
+from shardtrain.run.user_data import user_datasets
+from support.corpora import datasets_of, padded
 
 STOPPED = Path(__file__).with_name("stopped")
 EXPECTED = json.loads((STOPPED / "expected.json").read_text())
@@ -38,11 +39,10 @@ def repeated(run):
 def held_out(run):
     """The inputs of each validation sample, or its index in the user's dataset."""
     config = load_run(Path(run), repeated(run), []).config
-    request = Request(config, check_job(config), prepare_corpus(config), Path(run), os.getcwd())
-    samples = build_datasets(request)[1]
     if run == "own":
-        return list(samples._span)
-    rows = samples.rows(range(len(samples)), len(samples))["input_ids"].tolist()
+        return list(user_datasets(config, config.data)[1]._span)
+    samples = datasets_of(prepare_corpus(config), build_objective(config, "."))[1]
+    rows = padded(samples)["input_ids"].tolist()
     return [row[: samples.length(index)] for index, row in enumerate(rows)]
 
 
@@ -61,7 +61,8 @@ def test_a_run_exports_and_goes_on_as_its_release_did(command, monkeypatch, run)
     digest = hashlib.sha256(b"".join(name.encode() + tensor.numpy().tobytes() for name, tensor in tensors))
     assert digest.hexdigest()[:12] == EXPECTED[run]["tensors"]
     assert held_out(run) == EXPECTED[run]["held_out"]
-    assert "other tokens" not in command(shlex.join(["resume", run, *repeated(run)]))
+    # Only a classifier's data is hashed in another way now, so only it cannot be told to be unchanged.
+    assert ("other tokens" in command(shlex.join(["resume", run, *repeated(run)]))) == (run == "classifier")
     assert_as_released(run, run)
 
 

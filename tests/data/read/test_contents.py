@@ -21,6 +21,7 @@ from safetensors.numpy import save
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data import arrays, cache
 from shardtrain.data.arrays import Joined
+from support.corpora import train_of
 
 IDS = np.random.default_rng(0).integers(300, 50_000, 500)
 LINES = b'{"text": "first"}\n{"text": "second"}\n'
@@ -101,7 +102,7 @@ def test_real_data_that_begins_like_a_short_signature_is_read(prepared, tokens_o
         b"\xff\xff\xff\xff",
     ):
         Path("a.bin").write_bytes(first + IDS.astype("<u2").tobytes())
-        assert tokens_of(prepared("a.bin").train)[-500:] == IDS.tolist()
+        assert tokens_of(train_of(prepared("a.bin")))[-500:] == IDS.tolist()
     for name, text in {"a.txt": "BMW and MZ", "b.txt": '["Hamlet" enters]', "c.html": PAGE.decode()}.items():
         Path(name).write_text(text)
         assert documents_in(name) == [text]
@@ -112,7 +113,7 @@ def test_the_format_setting_beats_the_suffix(documents_in, prepared, tokens_of):
     assert documents_in("a.jsonl.1", format="jsonl") == ["first", "second"]
     assert documents_in("a.jsonl.1", format="text") == [LINES.decode()]
     IDS.astype("<u2").tofile("a.tok")
-    assert tokens_of(prepared("a.tok", format="tokens").train) == IDS.tolist()
+    assert tokens_of(train_of(prepared("a.tok", format="tokens"))) == IDS.tolist()
     Path("a.txt").write_bytes(POINTER)
     with pytest.raises(Refusal, match="Git LFS"):
         prepared("a.txt", format="text")
@@ -151,7 +152,7 @@ def test_bare_tokens_of_any_width(dtype, prepared, tokens_of, monkeypatch):
     ids.tofile("a.bin")
     prepared("a.bin", token_dtype="uint16")
     corpus = prepared("a.bin", token_dtype=dtype)
-    assert (tokens_of(corpus.train), corpus.vocab_size) == (ids.tolist(), int(ids.max()) + 1)
+    assert (tokens_of(train_of(corpus)), corpus.vocab_size) == (ids.tolist(), int(ids.max()) + 1)
 
 
 @pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4")])
@@ -165,7 +166,7 @@ def test_megatrons_tokens_with_their_index(code, dtype, prepared, tokens_of):
     index = struct.pack("<9sQBQQ", b"MMIDIDX", 1, code, 3, 4) + lengths.tobytes() + offsets.tobytes()
     Path("d/web_text_document.idx").write_bytes(index + np.arange(4).tobytes())
     for path in ("d", "d/web_text_document", "d/web_text_document.bin", "d/web_text_document.idx"):
-        assert tokens_of(prepared(path).train) == IDS.tolist()
+        assert tokens_of(train_of(prepared(path))) == IDS.tolist()
     with pytest.raises(Refusal, match=r"data\.token_dtype=uint8, but"):
         prepared("d", token_dtype="uint8")
     os.truncate("d/web_text_document.bin", 400)
@@ -228,7 +229,7 @@ def test_an_entry_that_is_damaged_in_place_is_made_again(name, prepared, caplog)
 
 def test_an_entry_is_read_in_full_only_after_it_changed(prepared, monkeypatch):
     Path("a.txt").write_text("some text " * 50_000)
-    stored, scans = prepared("a.txt").train.tokens[0].path, []
+    stored, scans = train_of(prepared("a.txt")).table.files["input_ids.values"][0].path, []
     blocks = arrays.ArrayFile.blocks
     monkeypatch.setattr(arrays.ArrayFile, "blocks", lambda self: scans.append(self) or blocks(self))
     prepared("a.txt")
@@ -250,7 +251,7 @@ def test_an_entry_is_read_in_full_only_after_it_changed(prepared, monkeypatch):
 def test_a_token_file_that_changes_during_a_run_stops_it(change, prepared):
     IDS.astype("<u2").tofile("a.bin")
     os.utime("a.bin", (1, 1))
-    files = prepared("a.bin").train.tokens
+    files = train_of(prepared("a.bin")).table.files["input_ids.values"]
     reader = Joined(files)
     os.chmod("a.bin", 0o600)
     assert reader.read(3, 9).tolist() == IDS[3:9].tolist()

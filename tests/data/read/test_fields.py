@@ -8,7 +8,7 @@ import pytest
 
 from data.chats import write_lines
 from shardtrain.core.errors import Refusal
-from shardtrain.data.arrays import Joined
+from support.corpora import samples_of, train_of
 
 RECORD = {
     "q": "why",
@@ -30,8 +30,8 @@ def path(request):
 def masked_and_counted(prepared):
     def call(path, template, **settings):
         settings |= {"prompt_field": "q", "completion_field": "a.b.c", "seq_len": 99}
-        split = prepared(path, template=template, **settings).train
-        stored = Joined(split.tokens).read(0, split.num_tokens - 1).tolist()
+        split = train_of(prepared(path, template=template, **settings))
+        stored = [token for sample in samples_of(split) for token in sample][:-1]
         return bytes(~each for each in stored if each < 0), bytes(each for each in stored if each >= 0)
 
     return call

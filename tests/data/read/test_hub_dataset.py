@@ -11,6 +11,7 @@ from shardtrain.data.read import hub_dataset
 from shardtrain.data.read.records import class_names, records_of
 from shardtrain.data.read.split_files import split_files
 from shardtrain.data.settings import TextSettings
+from support.corpora import train_of, val_of
 
 CARD = """---
 configs:
@@ -35,7 +36,9 @@ def load(prepared, tokens_of, monkeypatch, tmp_path):
 
     def call(**settings):
         corpus = prepared(None, **{"dataset": str(tmp_path / "repo"), "text_field": "body"} | settings)
-        return [bytes(tokens_of(split)).split(b"\xff") for split in (corpus.train, corpus.val) if split]
+        return [
+            bytes(tokens_of(split)).split(b"\xff") for split in (train_of(corpus), val_of(corpus)) if split
+        ]
 
     return call
 

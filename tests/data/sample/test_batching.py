@@ -20,7 +20,13 @@ def test_every_sample_is_dealt_once_and_no_micro_batch_outgrows_the_padded_one(f
         (passes,) = set(map(len, dealt))
         assert len(dealt) == ranks and stages <= passes <= most and passes % stages == 0
         assert all(sum(lengths[place] for place in group) <= size * seq_len for group in groups)
-        assert form == "joined" or max(map(len, groups)) <= size
+        if form == "trimmed":
+            assert all(len(g) * max(lengths[place] for place in g) <= size * seq_len for g in groups if g)
+            assert stages == 1 or max(map(len, groups)) <= size
+
+
+def test_short_rows_share_a_micro_batch_even_if_one_long_record_has_set_its_size():
+    assert Batching("trimmed").deal([10] * 15 + [512], 1, 16, 512) == [[[15], list(range(15))]]
 
 
 @pytest.mark.parametrize(("ranks", "batch_size", "allowed"), [(2, 8, 1.04), (8, 128, 1.02)])

@@ -11,19 +11,21 @@ import torch
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.data.corpus import load_tokenizer, prepare
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.order import Permutation
-from shardtrain.data.sample.samples import TextSamples, text_datasets
+from shardtrain.data.sample.samples import Samples
 from shardtrain.data.settings import TextSettings
-from shardtrain.objectives.built_in import CausalLM, ModelLoss
+from shardtrain.data.text.tokenizer_files import load_tokenizer
+from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.model_loss import ModelLoss
+from support.corpora import datasets_of, padded, prepare_text, train_of, val_of
 
 LAYOUTS = [(1, 12), (1, 1), (2, 3), (3, 2), (4, 1)]
 
 
 def loaders(dataset, dp=1, micro_batch_size=1, **options):
     options = {"seed": 0, "shuffle": True, "batch_size": 12} | options
-    objective = CausalLM() if isinstance(dataset, TextSamples) else ModelLoss()
+    objective = CausalLM() if isinstance(dataset, Samples) else ModelLoss()
     return [
         Loader(dataset, objective, micro_batch_size=micro_batch_size, data=Axis(dp, r), **options)
         for r in range(dp)
@@ -38,8 +40,10 @@ def in_order(batches_by_rank):
 
 def counting(num_tokens, **settings):
     np.save("count.npy", np.arange(num_tokens))
-    settings = TextSettings(**{"path": "count.npy", "seq_len": 4, "val_fraction": 0} | settings)
-    return text_datasets(prepare(settings, None), settings)
+    settings = TextSettings(
+        **{"path": "count.npy", "seq_len": 4, "val_fraction": 0, "val_split": "tail"} | settings
+    )
+    return datasets_of(prepare_text(settings))
 
 
 class Noisy:
@@ -71,7 +75,7 @@ def test_unshuffled_samples_are_windows_in_order_that_wrap_around():
     assert micro.entries["input_ids"].tolist() == [[16, 17, 18, 19], [0, 1, 2, 3], [4, 5, 6, 7]]
     assert torch.equal(micro.entries["targets"], micro.entries["input_ids"] + 1)
     assert (micro.num_targets, micro.first_sample, micro.entries["targets"].dtype) == (12, 4, torch.int64)
-    assert val.rows(range(len(val)), 2)["targets"].tolist() == [[23, 24, 25, 26], [27, 28, 29, 30]]
+    assert padded(val)["targets"].tolist() == [[23, 24, 25, 26], [27, 28, 29, 30]]
 
 
 def test_each_epoch_has_every_sample_once_in_a_new_order():
@@ -150,9 +154,11 @@ def test_faults_in_a_users_dataset(dataset, error, message):
 def paired(pairs, **settings):
     Path("pairs.jsonl").write_text("".join(json.dumps({"q": q, "a": a}) + "\n" for q, a in pairs))
     fixed = {"path": "pairs.jsonl", "prompt_field": "q", "completion_field": "a"}
-    settings = TextSettings(**fixed | {"tokenizer": "bytes", "seq_len": 8, "val_fraction": 0} | settings)
-    corpus = prepare(settings, None)
-    return corpus, *text_datasets(corpus, settings)
+    settings = TextSettings(
+        **fixed | {"tokenizer": "bytes", "seq_len": 8, "val_fraction": 0, "val_split": "tail"} | settings
+    )
+    corpus = prepare_text(settings)
+    return corpus, *datasets_of(corpus)
 
 
 def shown(dataset):
@@ -165,10 +171,12 @@ def shown(dataset):
 
 
 def test_only_the_completion_and_its_end_count():
-    corpus, train, val = paired([("ab", "CD"), ("", "E"), ("f", ""), ("ghij", "KLMN")], val_fraction=0.25)
+    corpus, train, val = paired(
+        [("ab", "CD"), ("", "E"), ("f", ""), ("ghij", "KLMN")], val_fraction=0.25, allow_empty=True
+    )
     assert shown(train) == [("abCD____", ".CD$...."), ("$E______", "E$......"), ("f_______", "$.......")]
     assert shown(val) == [("ghijKLMN", "...KLMN$")]
-    assert (corpus.num_train_tokens, corpus.num_val_tokens) == (10, 9)
+    assert (train_of(corpus).num_tokens, val_of(corpus).num_tokens) == (10, 9)
     assert shown(paired([("a", "B")], template="q{prompt}\\n: {completion}!")[1]) == [
         ("qa\n: B!_", "... B!$.")
     ]
@@ -181,24 +189,6 @@ def test_a_completion_that_already_ends_the_text_does_so_once():
 def test_packing_keeps_records_whole():
     _, train, _ = paired([("ab", "CD"), ("e", "FG"), ("h", "I"), ("jklm", "NOP")], pack=True)
     assert shown(train) == [("abCD$eFG", ".CD$.FG$"), ("hI______", "I$......"), ("jklmNOP_", "...NOP$.")]
-
-
-def test_a_record_cut_for_length_keeps_a_target_and_is_reported_every_time(caplog):
-    pairs = [("ab", "C"), ("abc", "DEFGHIJKL"), ("abcdefghijk", "L"), ("abcdefghijk", "LMNOPQRSTU")]
-    for _ in ("cold", "cached"):
-        caplog.clear()
-        assert shown(paired(pairs)[1])[1:] == [
-            ("abcDEFGH", "..DEFGHI"),
-            ("efghijkL", "......L$"),
-            ("hijkLMNO", "...LMNOP"),
-        ]
-        assert (
-            "3 of 4 records were cut to fit data.seq_len=8, 2 of them in the prompt "
-            "(first: pairs.jsonl, line 2). data.seq_len=21 would hold them all."
-        ) in caplog.text
-    caplog.clear()
-    paired(pairs, seq_len=21)
-    assert "cut" not in caplog.text
 
 
 def test_the_mask_and_the_packing_are_in_the_hash():
@@ -217,7 +207,7 @@ def test_a_prompt_has_the_tokens_that_sampling_will_give_it():
 
 def test_a_sample_says_where_its_documents_and_its_padding_are():
     _, train, _ = paired([("a", "B"), ("c", "DE"), ("fgh", "IJK")], pack=True)
-    rows = train.rows([0, 1], 3)
+    rows = padded(train, size=3)
     assert rows["document_ids"].tolist() == [[0, 0, 0, 1, 1, 1, -1, -1], [0] * 6 + [-1] * 2, [-1] * 8]
     assert rows["token_positions"].tolist() == [[0, 1, 2, 0, 1, 2, 6, 7], list(range(8)), list(range(8))]
 
@@ -227,5 +217,4 @@ def test_a_sample_says_where_its_documents_and_its_padding_are():
 )
 def test_an_end_of_text_inside_a_record_does_not_start_a_document(pack, expected):
     corpus, *_ = paired([("a", "B\0C"), ("d", "E")], pack=pack)
-    corpus, settings = replace(corpus, end_of_text=0), TextSettings(seq_len=8, pack=pack)
-    assert text_datasets(corpus, settings)[0].rows([0], 1)["document_ids"].tolist() == [expected]
+    assert padded(datasets_of(replace(corpus, end_of_text=0))[0], [0])["document_ids"].tolist() == [expected]

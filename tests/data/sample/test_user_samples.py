@@ -18,9 +18,9 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.user_samples import UserSamples, UserStream, loading_ahead
-from shardtrain.data.sample.workers import Workers
-from shardtrain.objectives.built_in import ModelLoss
+from shardtrain.data.workers import Workers
 from shardtrain.report.reporter import Reporter
+from shardtrain.tasks.model_loss import ModelLoss
 from shardtrain.training.main import build_trainer
 from shardtrain.training.summary import run_header
 from support.runs import request_for
@@ -188,7 +188,7 @@ def test_training_on_a_stream():
             pass
 
 
-def test_a_dataset_with_an_argument_named_workers_still_gets_it():
-    with trainer_on("OwnWorkers", "+data.workers=3")[1] as trainer:
+def test_a_dataset_with_an_argument_named_as_a_key_of_ours_can_be_given_it():
+    with trainer_on("OwnWorkers", "+data.arguments.workers=3")[1] as trainer:
         assert trainer.batches.loader.num_samples == 27
         assert trainer.batches.loader.batch(0)[0].entries["pid"] == os.getpid()

@@ -1,7 +1,7 @@
 import json
 import random
 from datetime import date
-from itertools import groupby, pairwise
+from itertools import groupby
 from pathlib import Path
 
 import pyarrow
@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from data.chats import PLAIN, WITH_TOOLS, chat, chat_ml, write_lines, write_tokenizer
 from shardtrain.core.errors import Refusal
-from shardtrain.data.arrays import Joined
-from shardtrain.data.corpus import load_tokenizer
 from shardtrain.data.text import chat_template
+from shardtrain.data.text.tokenizer_files import load_tokenizer
+from support.corpora import samples_of, train_of
 
 TWO_TURNS = chat("one?", "yes", "two?", "no")
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1, "y": 2.5}}}
@@ -34,9 +34,8 @@ def stored(prepared):
         write_tokenizer("model", template)
         if records is not None:
             write_lines(path, records)
-        split = prepared(path, **{"tokenizer": "model", "seq_len": 400} | settings).train
-        starts = Joined([split.starts]).read(0, split.starts.length).tolist()
-        return [Joined(split.tokens).read(*bounds).tolist() for bounds in pairwise(starts)]
+        split = train_of(prepared(path, **{"tokenizer": "model", "seq_len": 400} | settings))
+        return samples_of(split)
 
     return call
 
@@ -177,11 +176,11 @@ def test_only_the_completion_counts_and_no_answer_of_weight_0(stored):
 def test_cut_conversations_are_counted_and_keep_a_target(stored, caplog):
     records = [{"messages": messages} for messages in (TWO_TURNS[:2], TWO_TURNS, chat("one " * 30, "yes"))]
     whole = stored(records)
-    short, long, late = stored(records, seq_len=20)
+    short, long = stored(records, seq_len=20)
     assert (short, long) == (whole[0], whole[1][:21])
-    assert (late, learnt(late)) == (whole[2][-21:], ["yes|>"])
-    assert "2 of 3 conversations were cut to fit data.seq_len=20, 1 of them in the prompt" in caplog.text
-    assert f"a.jsonl, line 2). data.seq_len={len(whole[2]) - 1} would hold them all" in caplog.text
+    advice = f"data.seq_len=20; data.seq_len={len(whole[2]) - 1} would hold them all"
+    assert f"1 record(s) were cut to fit {advice} (first: a.jsonl, line 2)" in caplog.text
+    assert f"1 record(s) were left out, since nothing to learn lies within {advice}" in caplog.text
 
 
 def test_the_template_may_come_from_a_file_or_another_model(stored):
@@ -223,6 +222,6 @@ def test_a_tokenizer_that_is_learnt_from_conversations(prepared):
         "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     )
     corpus = prepared("a.jsonl", 300, tokenizer="bpe", chat_template="t.jinja", seq_len=99)
-    sample = Joined(corpus.train.tokens).read(0, corpus.num_train_tokens // 3).tolist()
+    sample = samples_of(train_of(corpus))[0]
     counted = load_tokenizer(corpus.tokenizer_folder).decode([token for token in sample if token >= 0])
     assert counted.replace(" ", "") == "yes<|endoftext|>no<|endoftext|>"

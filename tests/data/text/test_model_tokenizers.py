@@ -12,9 +12,10 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.corpus import load_tokenizer, prepare
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.tokenizer_export import export_tokenizer
+from shardtrain.data.text.tokenizer_files import load_tokenizer
+from support.corpora import prepare_text, train_of
 
 TEXT = "the cat's 12345 <tool> cafe\u0301<pad>, the end"
 
@@ -58,7 +59,7 @@ def test_settings_outside_tokenizer_json_count(settings, prepared, tokens_of):
     bare = tokenizers.Tokenizer.from_file("model/tokenizer.json").encode(TEXT).ids
     assert expected != bare
     corpus = prepared("a.txt", tokenizer="model")
-    assert tokens_of(corpus.train) == expected
+    assert tokens_of(train_of(corpus)) == expected
     corpus.save_tokenizer("run")
     assert (
         load_tokenizer("run").encode(TEXT)
@@ -91,7 +92,7 @@ def test_a_token_beyond_the_model_is_refused_only_where_it_is_used():
         settings = TextSettings(
             path, tokenizer="model", prompt_field="q", completion_field="a", val_fraction=0
         )
-        return prepare(settings, vocab_size, is_pretrained=True)
+        return prepare_text(settings, vocab_size, is_pretrained=True)
 
     assert prepared("b.jsonl", size).vocab_size == size
     with pytest.raises(Refusal, match=r"the token '<tool>' .*Remove it from the data"):
@@ -123,7 +124,7 @@ def test_a_tokenizer_that_was_loaded_before_needs_neither_transformers_nor_torch
     write_model(**added(999))
     load_tokenizer("model")
     script = (
-        "import sys; from shardtrain.data.corpus import load_tokenizer\n"
+        "import sys; from shardtrain.data.text.tokenizer_files import load_tokenizer\n"
         f"print(load_tokenizer('model').encode({TEXT!a}))\n"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

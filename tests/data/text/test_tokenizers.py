@@ -9,9 +9,10 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.corpus import load_tokenizer
 from shardtrain.data.read import documents
 from shardtrain.data.text import vocabularies
+from shardtrain.data.text.tokenizer_files import load_tokenizer
+from support.corpora import train_of, val_of
 
 END = "<|endoftext|>"
 
@@ -22,8 +23,8 @@ def test_chars_are_nanogpts(prepared, tokens_of, prose):
     alphabet = sorted(set(text))
     ids = [alphabet.index(character) for character in text]
     corpus = prepared("input.txt", tokenizer="chars", val_fraction=0.1)
-    assert tokens_of(corpus.train) == ids[: int(len(ids) * 0.9)]
-    assert tokens_of(corpus.val) == ids[int(len(ids) * 0.9) :]
+    assert tokens_of(train_of(corpus)) == ids[: int(len(ids) * 0.9)]
+    assert tokens_of(val_of(corpus)) == ids[int(len(ids) * 0.9) :]
     assert corpus.vocab_size == len(alphabet) + 1
     assert prepared("input.txt", len(alphabet), tokenizer="chars").vocab_size == len(alphabet)
     with pytest.raises(Refusal, match=f"Set model.vocab_size to {len(alphabet) + 1}"):
@@ -34,7 +35,7 @@ def test_chars_cover_the_validation_data_and_refuse_other_text(prepared, tokens_
     for name, text in {"a.txt": "abc\n", "b.txt": "cbz", "c.txt": "ab\nab\nbé"}.items():
         Path(name).write_text(text, "utf-8")
     corpus = prepared("a.txt", val_path="b.txt", tokenizer="chars")
-    assert tokens_of(corpus.val) == [3, 2, 4]
+    assert tokens_of(val_of(corpus)) == [3, 2, 4]
     corpus.save_tokenizer("saved")
     with pytest.raises(Refusal, match=r"c\.txt, line 3: the tokenizer has no token for 'é'"):
         prepared("c.txt", tokenizer="saved")
@@ -57,7 +58,7 @@ def test_a_saved_tokenizer_gives_the_same_tokens_here_and_in_transformers(name, 
     Path("a.txt").write_text(text, "utf-8")
     corpus = prepared("a.txt", 300, tokenizer=name)
     corpus.save_tokenizer("saved")
-    ids, ours = tokens_of(corpus.train), load_tokenizer("saved")
+    ids, ours = tokens_of(train_of(corpus)), load_tokenizer("saved")
     assert max(ids) < corpus.vocab_size <= 300
     assert ours.encode(text) == ids
     assert ours.decode(ids) == text
@@ -99,7 +100,7 @@ def test_cutting_a_document_into_pieces_changes_no_token(kind, prepared, tokens_
     expected = backend.encode(text).ids
     backend.enable_truncation(50)
     backend.save("tokenizer.json")
-    assert tokens_of(prepared("a.txt", tokenizer="tokenizer.json").train) == expected
+    assert tokens_of(train_of(prepared("a.txt", tokenizer="tokenizer.json"))) == expected
 
 
 @pytest.mark.parametrize("word", ["acgt", "世界", f"\U0001f600{END}", " ", "ab,"])
@@ -108,7 +109,7 @@ def test_text_with_no_word_breaks_comes_in_bounded_pieces_and_loses_nothing(word
     assert max(len(piece) for piece, _ in documents.cut([text])) <= documents.PIECE_CHARACTERS
     Path("a.txt").write_text(text, "utf-8")
     corpus = prepared("a.txt", 300, tokenizer="bpe")
-    ids, tokenizer = tokens_of(corpus.train), load_tokenizer(corpus.tokenizer_folder)
+    ids, tokenizer = tokens_of(train_of(corpus)), load_tokenizer(corpus.tokenizer_folder)
     assert tokenizer.decode(ids) == text
     assert ids.count(tokenizer.end_of_text_id) == text.count(END)
 
@@ -120,7 +121,7 @@ def test_each_document_gets_the_tokenizers_start_token(prepared, tokens_of):
     Path("a.json").write_text('["one two", "three"]')
     first, second = (backend.encode(text).ids for text in ("one two", "three"))
     assert first[0] == 0
-    assert tokens_of(prepared("a.json", tokenizer=".").train) == [*first, 1, *second]
+    assert tokens_of(train_of(prepared("a.json", tokenizer="."))) == [*first, 1, *second]
     assert load_tokenizer(".").encode("three") == second
 
 
@@ -172,7 +173,8 @@ def test_bpe_is_the_same_on_another_host(prepared):
     Path("a.txt").write_text(Path(json.decoder.__file__).read_text() * 3)
     script = (
         "from shardtrain.data.corpus import *; from shardtrain.data.settings import TextSettings\n"
-        "print(prepare(TextSettings('a.txt', val_fraction=0), 1000).hash)"
+        "from shardtrain.tasks import CausalLM\n"
+        "print(prepare(TextSettings('a.txt', val_fraction=0), CausalLM(), ModelInfo(1000)).hash)"
     )
     host = os.environ | {"SHARDTRAIN_CACHE": "other", "RAYON_NUM_THREADS": "5", "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", script], env=host, text=True)

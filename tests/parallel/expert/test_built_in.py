@@ -15,6 +15,7 @@ from shardtrain.run import builders
 from shardtrain.training.main import build_trainer
 from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
+from support.corpora import datasets_of, padded
 from support.ranks import on_ranks
 from support.runs import SGD, plain_model, request_for, small_model, train_here, write_tokens
 
@@ -37,8 +38,8 @@ def test_its_export_is_a_mixtral_with_the_same_loss_and_balance_loss(base, tmp_p
     export.main([str(run), str(tmp_path / "out")])
     theirs, request = load(tmp_path / "out"), request_for(base)
     theirs.set_experts_implementation("eager")
-    held_out = builders.build_datasets(request)[1]
-    rows = torch.stack([torch.tensor(held_out.sample(n)[:2]) for n in range(len(held_out))])
+    held_out = padded(datasets_of(request.corpus)[1])
+    rows = torch.stack([held_out["input_ids"], held_out["targets"]], 1)
     outputs = [theirs(row[:1], output_router_logits=True) for row in rows]
     logits = torch.cat([output.logits[0] for output in outputs])
     loss = torch.nn.functional.cross_entropy(logits, rows[:, 1].flatten())
@@ -80,9 +81,9 @@ def each_expert_alone(request, steps):
         group["params"] = [p for p in group["params"] if p.ndim < 3]
     extra = {"params": [part for some in parts.values() for part in some], "orthogonalize": True}
     optimizer = builders.build_optimizer(request.config, [*groups, extra])
-    data = builders.build_datasets(request)[0]
+    data = datasets_of(request.corpus)[0]
     for step in range(steps):
-        batch = data.rows(range(12 * step, 12 * step + 12), 12)
+        batch = padded(data, range(12 * step, 12 * step + 12))
         model.zero_grad()
         torch.nn.functional.cross_entropy(
             model(batch["input_ids"]).flatten(0, 1), batch["targets"].flatten()

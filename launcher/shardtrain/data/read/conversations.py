@@ -3,24 +3,19 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.data.files import FileLocation, format_of
-from shardtrain.data.read.fields import Field, Record, as_text, folded
+from shardtrain.data.files import FileLocation
+from shardtrain.data.read.fields import Record, as_text, folded
 from shardtrain.data.read.json_records import parse_json
-from shardtrain.data.read.records import read_records
-from shardtrain.data.settings import TextSettings
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 10_000
 REASONING = "reasoning_content"
 
-_USUAL_FIELDS = ("messages", "conversations")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")} | {
     "human": "user",
     "gpt": "assistant",
@@ -49,57 +44,6 @@ class Conversation:
     """Which of the messages count in the loss."""
     variables: dict[str, Any] = field(default_factory=dict)
     """What else the template is given, such as `tools`."""
-
-
-def conversation_fields(settings: TextSettings) -> list[Field]:
-    """Two fields that may hold messages, and then those that go with them."""
-    if settings.prompt_field is not None and settings.completion_field is not None:
-        own = [
-            Field(settings.prompt_field, "data.prompt_field"),
-            Field(settings.completion_field, "data.completion_field"),
-        ]
-    elif settings.messages_field is not None:
-        own = [Field(settings.messages_field, "data.messages_field")] * 2
-    else:
-        own = list(map(Field, _USUAL_FIELDS))
-    return [*own, Field("tools"), Field("system"), Field("chat_template_kwargs")]
-
-
-def kind_of_records(
-    files: Sequence[Path], settings: TextSettings
-) -> Literal["text", "conversations", "both"]:
-    """Unless the settings say which it is, the first record decides for all."""
-    is_paired = settings.prompt_field is not None
-    if settings.messages_field is not None or (is_paired and settings.chat_template is not None):
-        return "conversations"
-    if is_paired:
-        values = _first_record(files, [str(settings.prompt_field), str(settings.completion_field)], settings)
-        has_messages = any(
-            isinstance(value, list) and value and isinstance(value[0], dict) for value in values
-        )
-        return "conversations" if has_messages else "text"
-    text, *messages = _first_record(files, [settings.text_fields[0], *_USUAL_FIELDS], settings)
-    if all(value is None for value in messages):
-        return "text"
-    return "conversations" if text is None else "both"
-
-
-def _first_record(files: Sequence[Path], names: list[str], settings: TextSettings) -> list[Any]:
-    for file in files:
-        if format_of(file, settings.format) in ("JSON", "Parquet", "Arrow"):
-            with closing(read_records(file, list(map(Field, names)), settings, lambda _: None)) as rows:
-                if first := next(rows, None):
-                    return first[1]
-    return [None] * len(names)
-
-
-def read_conversation(where: FileLocation, row: list[Any], settings: TextSettings) -> Conversation:
-    """`row` has the values of `conversation_fields`."""
-    first, second, *extras = row
-    record = Record(where, ["tools", "system", "chat_template_kwargs"], extras)
-    if settings.prompt_field is not None:
-        return conversation_of(record, second, first)
-    return conversation_of(record, second if first is None else first)
 
 
 def conversation_of(

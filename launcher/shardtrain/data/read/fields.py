@@ -3,22 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import FileLocation
 
 MAX_RECORD_CHARACTERS = 1 << 24
-
-
-class Field(NamedTuple):
-    name: str
-    key: str | None = None
-    may_be_a_prompt: bool = True
-
-
-class Number(str):
-    __slots__ = ()
 
 
 class SpelledFloat(float):

@@ -4,13 +4,12 @@ import logging
 import os
 import re
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
-from shardtrain.data.cache import Facts, FileSet, cached
+from shardtrain.data.cache import FileSet, cached
 from shardtrain.data.files import expand
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.splits import HOLD_OUTS, split_name
@@ -18,20 +17,12 @@ from shardtrain.data.splits import HOLD_OUTS, split_name
 log = logging.getLogger(__name__)
 
 
-def as_files(settings: TextSettings) -> TextSettings:
-    if settings.dataset is None:
-        return settings
-    train, val = dataset_files(settings, takes_own_split=False)
-    settings = replace(settings, dataset=None, subset=None, split=None, val_split=None, revision=None)
-    return replace(settings, path=train, val_path=val or settings.val_path)
-
-
 def dataset_files(settings: TextSettings, *, takes_own_split: bool) -> tuple[list[Path], list[Path]]:
     """The training split and any validation split, as Arrow files. A cache hit needs no network."""
     name = str(settings.dataset)
     val_split = None if settings.val_split in HOLD_OUTS else settings.val_split
 
-    def build(folder: Path) -> Facts:
+    def build(folder: Path) -> dict[str, Any]:
         # The library's own converted copy is dropped, so that the rows are kept only once.
         with tempfile.TemporaryDirectory(dir=folder) as scratch, activity(f"Fetching {name}"):
             splits = _load(settings, None, scratch)

@@ -1,15 +1,13 @@
 """Reads records from a file of any format."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from shardtrain.core.progress import Advance
 from shardtrain.data.files import FileLocation, format_of
 from shardtrain.data.read.conll_records import conll_records
 from shardtrain.data.read.csv_records import csv_records
 from shardtrain.data.read.decoding import read_lines, read_text
-from shardtrain.data.read.fields import Field
 from shardtrain.data.read.fields import Record as Record
 from shardtrain.data.read.json_records import json_records
 from shardtrain.data.settings import TextSettings
@@ -50,21 +48,3 @@ def class_names(path: Path, settings: TextSettings) -> dict[str, list[str]]:
     from shardtrain.data.read.arrow_records import arrow_class_names
 
     return arrow_class_names(path, format)
-
-
-def read_records(
-    path: Path, fields: Sequence[Field], settings: TextSettings, advance: Advance
-) -> Generator[tuple[FileLocation, list[Any]], None, None]:
-    """Each record's place and its wanted values. A title above a table's header has no values."""
-
-    def value(record: Record, field: Field) -> Any:
-        is_text = field.key == "data.text_field" and field.may_be_a_prompt
-        fix = "set data.prompt_field and data.completion_field" if is_text else ""
-        return record.field(field.name, field.key, fix) if field.key else record.get(field.name)
-
-    titles: list[FileLocation] = []
-    names = [field.name for field in fields]
-    for record in records_of(path, names, settings, advance, lambda _, where: titles.append(where)):
-        while titles:
-            yield titles.pop(0), []
-        yield record.where, [value(record, field) for field in fields]

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from shardtrain.data.listing import choose_files, describe, names_of
+from shardtrain.data.listing import describe, names_of
 from shardtrain.data.read.hub_dataset import dataset_files
 from shardtrain.data.settings import TextSettings
 
@@ -12,16 +12,13 @@ log = logging.getLogger(__name__)
 
 def split_files(settings: TextSettings) -> tuple[list[Path], list[Path]]:
     """With no training files, the default corpus is meant. With no validation files, some is held out."""
-    takes_own_split = (
-        settings.val_path is None and settings.val_fraction != 0 and settings.val_split != "tail"
-    )
-    chosen = choose_files(settings.path, settings.val_path, takes_own_split=takes_own_split)
+    chosen = settings.files()
     if surprising := {file: kind for file, kind in chosen.left_out.items() if kind != "metadata"}:
         log.warning(f"Left out {describe(surprising)}. To read such a file, name it by itself.")
     elif chosen.left_out:
         log.info(f"Not read as data: {describe(chosen.left_out)}.")
     if settings.dataset is not None:
-        train, val = dataset_files(settings, takes_own_split=takes_own_split)
+        train, val = dataset_files(settings, takes_own_split=settings.takes_own_split)
         return train, chosen.val or val
     if {file.resolve() for file in chosen.train} & {file.resolve() for file in chosen.val}:
         log.warning("data.val_path holds all of data.path, so the validation loss is that of training data.")

@@ -3,7 +3,6 @@
 import os
 import struct
 from collections.abc import Iterator
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
-from shardtrain.data.arrays import ArrayFile, Split, TokenStats
-from shardtrain.data.cache import Facts, FileSet
+from shardtrain.data.arrays import ArrayFile, TokenStats
+from shardtrain.data.cache import FileSet
 from shardtrain.data.files import named
 from shardtrain.data.settings import TextSettings
 
@@ -27,8 +26,10 @@ _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LARGEST_VOCABULARY = 1 << 24
 
 
-def open_token_files(content: FileSet, settings: TextSettings, vocab_size: int | None) -> tuple[Split, Facts]:
-    """The files as one stream. They stay where they are, and are read through only once."""
+def open_token_files(
+    content: FileSet, settings: TextSettings, vocab_size: int | None
+) -> tuple[tuple[ArrayFile, ...], int, str]:
+    """The files, with their highest token and their hash. They stay where they are."""
     arrays = tuple(_open(path, settings) for path in content.files)
     if settings.token_dtype is not None:
         for array in arrays:
@@ -38,23 +39,22 @@ def open_token_files(content: FileSet, settings: TextSettings, vocab_size: int |
                     f"{found}. Leave the setting out: it is for files with no header or index."
                 )
 
-    def scan() -> Facts:
+    def scan() -> dict[str, Any]:
         stats = TokenStats()
         with activity("Checking the tokens", sum(array.length for array in arrays)) as advance:
             for array in arrays:
                 for block in _checked_blocks(array, vocab_size):
                     stats.add(block)
                     advance(len(block))
-        return stats.facts()
+        return {"highest": stats.highest, "hash": stats.digest.hexdigest()}
 
     # Only a file with no header can be read in more than one way.
     widths = [array.dtype for array in arrays if not array.offset and array.dtype != "<u2"]
-    facts = content.remembered("scan", scan, widths)
-    if vocab_size is not None and facts["highest"] >= vocab_size:
+    scanned = content.remembered("scan", scan, widths)
+    if vocab_size is not None and scanned["highest"] >= vocab_size:
         scan()  # The last scan was for a larger model. This one finds the token, and refuses it.
     content.check_unchanged()
-    file_starts = [0, *accumulate(array.length for array in arrays[:-1])]
-    return Split(arrays, range(facts["length"])), facts | {"file_starts": file_starts}
+    return arrays, scanned["highest"], scanned["hash"]
 
 
 def _checked_blocks(array: ArrayFile, vocab_size: int | None) -> Iterator[NDArray[Any]]:
@@ -87,7 +87,7 @@ def _open(path: Path, settings: TextSettings) -> ArrayFile:
         return _open_npy(path)
     if int.from_bytes(head[:4], "little") in _LLM_C_FORMATS:
         return _open_llm_c(path, head)
-    if settings.version > 1 and (index := path.with_suffix(".idx")).is_file():
+    if (index := path.with_suffix(".idx")).is_file():
         return _open_megatron(path, index)
     dtype = np.dtype(settings.token_dtype or "uint16").newbyteorder("<")
     if path.stat().st_size % dtype.itemsize:
@@ -95,10 +95,9 @@ def _open(path: Path, settings: TextSettings) -> ArrayFile:
             f"{named(path)} has {path.stat().st_size:,} bytes, which is no whole number of {dtype.name} "
             "tokens. Copy it again if it was cut short, or set data.token_dtype to their type."
         )
-    if settings.version > 1:
-        _check_no_header(path, head)
-        if settings.token_dtype is None:
-            _check_width(path, head)
+    _check_no_header(path, head)
+    if settings.token_dtype is None:
+        _check_width(path, head)
     return ArrayFile.whole(path, dtype.str)
 
 

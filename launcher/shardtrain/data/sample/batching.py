@@ -29,10 +29,14 @@ class Batching:
         """Each rank's micro-batches. All ranks get as many as each other, and about as many tokens."""
         order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
         if self.form == "trimmed":
-            # Samples of like length share a micro-batch, so that they pad each other little.
-            size = -(-len(order) // (num_ranks * most_passes))
-            groups = [order[n * size : (n + 1) * size] for n in range(num_ranks * most_passes)]
-            loads = [lengths[group[0]] if group else 0 for group in groups]
+            # Samples of like length share a micro-batch, so that they pad each other little. A pipeline's
+            # messages have a fixed number of rows, and elsewhere short samples come more at a time.
+            if self.num_stages == 1:
+                groups = _by_length(order, lengths, capacity, num_ranks)
+            else:
+                size = -(-len(order) // (num_ranks * most_passes))
+                groups = [order[n * size : (n + 1) * size] for n in range(num_ranks * most_passes)]
+            loads = [lengths[group[0]] * len(group) if group else 0 for group in groups]
         else:
             # The last count always fits: some micro-batch then has fewer samples than the even share.
             for passes in self._pass_counts(-(-sum(lengths) // (num_ranks * capacity)), most_passes):
@@ -52,6 +56,21 @@ class Batching:
                     yield count
                 count *= 2
         yield most
+
+
+def _by_length(order: list[int], lengths: Sequence[int], capacity: int, num_ranks: int) -> Groups:
+    """Runs of `order` that fit once they are padded to their first. The largest are halved for idle ranks."""
+    groups: Groups = []
+    for place in order:
+        if not groups or (len(groups[-1]) + 1) * lengths[groups[-1][0]] > capacity:
+            groups.append([])
+        groups[-1].append(place)
+    while len(groups) % num_ranks:
+        largest = max(groups, key=lambda group: (len(group) - 1) * lengths[group[0]] if group else 0)
+        half = (len(largest) + 1) // 2
+        groups.append(largest[half:])
+        del largest[half:]
+    return groups
 
 
 def _balanced(order: list[int], lengths: Sequence[int], count: int) -> tuple[Groups, list[int]]:

@@ -2,27 +2,33 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from functools import cached_property
 from itertools import count
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Batch, MicroBatch, TokenCoordinates
+from shardtrain.core.batch import Batch, MicroBatch
 from shardtrain.core.documents import Documents
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.sample.batching import Batching
-from shardtrain.data.sample.mixed_samples import MixedOrder, MixedSamples
-from shardtrain.data.sample.order import EpochOrder
-from shardtrain.data.sample.places import row_places, token_places
-from shardtrain.data.sample.samples import TextSamples
+from shardtrain.data.sample.order import EpochOrder, MixedOrder
+from shardtrain.data.sample.places import row_places
+from shardtrain.data.sample.rows import Shape
+from shardtrain.data.sample.samples import Samples
 from shardtrain.data.sample.user_samples import Draw, UserSamples, UserStream
-from shardtrain.objectives.base import Objective
+
+
+class Objective(Protocol):
+    def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch: ...
+
+    def count(self, batch: Batch) -> int | None: ...
 
 
 class Loader:
-    """This data rank's part of each global batch, from `text_datasets` or a user's dataset of dicts."""
+    """This data rank's part of each global batch, from a corpus's samples or a user's dataset of dicts."""
 
     def __init__(
         self,
@@ -38,17 +44,24 @@ class Loader:
     ) -> None:
         if batch_size % (data.size * micro_batch_size):
             raise ValueError(f"batch_size={batch_size} is not a multiple of {data.size} × {micro_batch_size}")
-        if not isinstance(dataset, TextSamples | UserSamples):
+        if not isinstance(dataset, Samples | UserSamples):
             dataset = UserSamples(dataset)
         self.num_samples = len(dataset)
         """In an epoch. It is 0 for a stream of unknown length."""
         self.dataset: Any = dataset
-        self._seed = seed
+        self._seed, self._shuffle = seed, shuffle
         self.batch_size, self._micro_batch_size = batch_size, micro_batch_size
         self._objective, self._data, self.batching = objective, data, batching or Batching()
-        self.isolated = isinstance(dataset, TextSamples) and dataset.isolated
-        self.index = _order_of(dataset, seed, shuffle)
+        self.isolated = isinstance(dataset, Samples) and dataset.isolated
+
+    @cached_property
+    def index(self) -> Callable[[int], int]:
         """Which of the dataset's samples comes at a place in the stream."""
+        if isinstance(self.dataset, Samples):
+            return MixedOrder(self.dataset, self._seed, self._shuffle)
+        if isinstance(self.dataset, UserStream):
+            return lambda number: number
+        return EpochOrder(self.num_samples, self._seed, self._shuffle)
 
     def batch(self, position: int) -> list[MicroBatch]:
         """This rank's micro-batches of the stream's samples [position, position + batch_size)."""
@@ -81,38 +94,31 @@ class Loader:
         """The longest micro-batch that there can be and a short one, both all padding, if lengths vary."""
         if self.batching.form == "padded":
             return None
-        longest = self.dataset.seq_len * (self._micro_batch_size if self.batching.form == "joined" else 1)
+        longest = self._capacity if self.batching.form == "joined" else self.dataset.seq_len
         lengths = longest, min(longest, 2 * self.batching.multiple)
         long, short = (self._micro_batch([], (), 0, "evaluation", length) for length in lengths)
         return long, short
 
     def samples_holding(self, num_targets: int) -> int:
         """The fewest samples from the start of the stream that have this many targets. It needs text."""
-        if isinstance(self.index, MixedOrder):
-            return self.index.samples_holding(num_targets)
-        counts = self.dataset.target_counts()
-        if (most := int(counts.max())) == counts.min():
-            return -(-num_targets // most)
-        epochs, missing = divmod(num_targets - 1, int(counts.sum()))
-        number = epochs * self.num_samples
-        while missing >= 0:
-            missing -= counts[self.index(number)]
-            number += 1
-        return number
+        assert isinstance(self.index, MixedOrder)
+        return self.index.samples_holding(num_targets)
 
     def epochs_by_source(self, position: int) -> dict[str, float]:
         """How often the stream has gone through each of a mixture's sources by this place."""
-        mixed = self.dataset
-        return {name: float(position * mixed.shares[name] / len(part)) for name, part in mixed.parts.items()}
+        shares = self.dataset.shares
+        return {
+            name: float(position * shares[name] / len(part)) for name, part in self.dataset.splits.items()
+        }
 
     def measure(self, means_of: Callable[["Loader"], dict[str, float]]) -> dict[str, float]:
         """`means_of` this data. A mixture has each source's as NAME/SOURCE, and their mean by share."""
-        if not isinstance(self.dataset, MixedSamples):
+        if not (isinstance(self.dataset, Samples) and self.dataset.corpus.is_mixture):
             return means_of(self)
         by_name: dict[str, dict[str, float]] = {}
-        for source, part in self.dataset.parts.items():
+        for source, part in self.dataset.splits.items():
             alone = copy(self)
-            alone.dataset, alone.num_samples = part, len(part)
+            alone.dataset, alone.num_samples = self.dataset.only(source), len(part)
             for name, mean in means_of(alone).items():
                 by_name.setdefault(name, {})[source] = mean
         overall, shares = {}, self.dataset.shares
@@ -137,73 +143,55 @@ class Loader:
         for at in range(ranks.rank * size, self.batch_size, ranks.size * size):
             yield numbers.start + at, numbers[at : at + size]
 
+    @property
+    def _capacity(self) -> int:
+        """The most positions of a micro-batch."""
+        return int(self._micro_batch_size * self.dataset.builder.sequences * self.dataset.seq_len)
+
     def _micro_batches(self, numbers: range, index_of: Callable[[int], int], stream: str) -> list[MicroBatch]:
-        size, ranks = self._micro_batch_size, self._data
+        ranks = self._data
         if self.batching.form == "padded":
             return [
                 self._micro_batch(list(map(index_of, own)), own, at, stream)
                 for at, own in self._turns(numbers)
             ]
         indices = list(map(index_of, numbers))
-        lengths = list(map(self.dataset.length, indices))
-        most_passes, multiple = self.batch_size // (ranks.size * size), self.batching.multiple
+        most_passes = self.batch_size // (ranks.size * self._micro_batch_size)
+        dealt = self.batching.deal(
+            list(map(self.dataset.length, indices)), ranks.size, most_passes, self._capacity
+        )
         batch = []
-        for group in self.batching.deal(lengths, ranks.size, most_passes, size * self.dataset.seq_len)[
-            ranks.rank
-        ]:
-            own = [lengths[place] for place in group] or [1]
-            length = -(-(sum(own) if self.batching.form == "joined" else max(own)) // multiple) * multiple
+        for group in dealt[ranks.rank]:
             in_stream = [numbers[place] for place in group]
             start = in_stream[0] if group else numbers.stop
-            batch.append(
-                self._micro_batch([indices[place] for place in group], in_stream, start, stream, length)
-            )
+            batch.append(self._micro_batch([indices[place] for place in group], in_stream, start, stream))
         return batch
 
     def _micro_batch(
-        self, indices: list[int], numbers: Sequence[int], start: int, stream: str, length: int = 0
+        self, indices: list[int], numbers: Sequence[int], start: int, stream: str, length: int | None = None
     ) -> MicroBatch:
         """`indices` are the samples' places in the dataset, and `numbers` those in the stream."""
-        if isinstance(self.dataset, TextSamples):
-            if self.batching.form == "joined":
-                size, batch = 1, self.dataset.joined(indices, length)
-            else:
-                size = self._micro_batch_size
-                batch = self.dataset.rows(indices, size, length)
+        form, places = self.batching.form, None
+        if isinstance(self.dataset, Samples):
+            length = self.dataset.seq_len if form == "padded" else length
+            shape = Shape(form == "joined", self._micro_batch_size, length, self.batching.multiple)
+            batch, places = self.dataset.micro_batch(indices, numbers, shape)
+            size = len(batch["input_ids"])
             if self.batching.marks_documents:
                 batch["documents"] = Documents.of(batch["token_positions"])
         else:
-            size, batch = (
-                len(indices) or 1,
-                self.dataset.take(Draw(tuple(indices), self._seed, stream, start)),
-            )
-        places = self._places(batch, indices, numbers)
-        seeds = [derive_seed(self._seed, stream, "objective", start + row) for row in range(size)]
-        batch = self._objective.prepare(batch, seeds)
+            batch, size = self.dataset.take(Draw(tuple(indices), self._seed, stream, start)), 1
+            ids = batch.get("input_ids")
+            if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
+                places = row_places((len(numbers) or 1, 1), numbers, None)
+            elif len(numbers) <= len(ids):
+                places = row_places(ids.shape, numbers, batch.get("attention_mask"))
+        owners = [*numbers, *range(start + len(numbers), start + size)]
+        batch = self._objective.prepare(
+            batch, [derive_seed(self._seed, stream, "objective", n) for n in owners]
+        )
         counted = self._objective.count(batch) if indices else 0
         num_records = int(places.records.max()) + 1 if places else 0
         return MicroBatch(
             batch, len(indices) if counted is None else int(counted), start, places, num_records
         )
-
-    def _places(self, batch: Batch, indices: list[int], numbers: Sequence[int]) -> TokenCoordinates | None:
-        ids = batch.get("input_ids")
-        if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
-            return None
-        if not isinstance(self.dataset, TextSamples):
-            return (
-                row_places(ids.shape, numbers, batch.get("attention_mask"))
-                if len(numbers) <= len(ids)
-                else None
-            )
-        lengths = list(map(self.dataset.length, indices)) if self.batching.form == "joined" else None
-        are_records = list(map(self.dataset.holds_records, indices))
-        return token_places(ids.shape, numbers, lengths, batch["document_ids"], are_records)
-
-
-def _order_of(dataset: TextSamples | UserSamples, seed: int, shuffle: bool) -> Callable[[int], int]:
-    if isinstance(dataset, MixedSamples):
-        return MixedOrder(dataset, seed, shuffle)
-    if isinstance(dataset, UserStream):
-        return lambda number: number
-    return EpochOrder(len(dataset), seed, shuffle)

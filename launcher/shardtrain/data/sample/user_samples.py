@@ -12,7 +12,8 @@ from torch.utils.data import IterableDataset, default_collate
 from shardtrain.core.batch import Batch, describe
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
-from shardtrain.data.sample.workers import Workers
+from shardtrain.data.holdout import Spread
+from shardtrain.data.workers import Workers
 
 _AHEAD_PER_WORKER = 2
 
@@ -39,7 +40,7 @@ def is_iterable(dataset: Any) -> bool:
 class UserSamples:
     """A map-style dataset, or the part `span` of one."""
 
-    def __init__(self, dataset: Any, span: range | None = None, like: Any = None) -> None:
+    def __init__(self, dataset: Any, span: range | Spread | None = None, like: Any = None) -> None:
         """`like` is the object that gives the name and the `collate_fn`, if the dataset does not."""
         like = dataset if like is None else like
         self.name, self.collate_fn = (

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.files import read_bounded, read_json
 from shardtrain.core.progress import activity
-from shardtrain.data.cache import Facts, cached
+from shardtrain.data.cache import cached
 from shardtrain.data.hub import check_own_file, fetch
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS, check_tokenizer
 from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, Tokenizer, write_files
@@ -86,11 +87,6 @@ def _read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
     return files
 
 
-def is_sound(folder: Path, facts: Facts) -> bool:
-    """Whether a tokenizer in the cache is the one that was put there."""
-    return bool(Tokenizer.load(folder).identity == facts.get("identity"))
-
-
 def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Tokenizer:
     """What transformers makes of the files is cached, because it imports torch, which takes seconds."""
     files = {file: content.removeprefix(BOM_UTF8) for file, content in files.items()}
@@ -100,7 +96,7 @@ def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Toke
         del settings["auto_map"]
         files[CONFIG], on_hub = json.dumps(settings).encode(), []
 
-    def build(folder: Path) -> Facts:
+    def build(folder: Path) -> dict[str, Any]:
         # The copy holds just the bytes that the key covers, and a lone file under its usual name.
         with activity(f"Loading the tokenizer of {name}"), tempfile.TemporaryDirectory() as copy:
             write_files(Path(copy), files)
@@ -112,7 +108,7 @@ def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Toke
         return {"identity": tokenizer.identity}
 
     digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
-    folder, _ = cached("autotokenizer", [digests, on_hub[:1], version("transformers")], build, is_sound)
+    folder, _ = cached("autotokenizer", [digests, on_hub[:1], version("transformers")], build)
     return Tokenizer.load(folder)
 
 

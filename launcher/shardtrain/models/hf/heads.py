@@ -6,18 +6,15 @@ from typing import Any
 from torch import nn
 
 from shardtrain.core.errors import Refusal
-
-_AUTO_CLASSES = {
-    "masked_lm": ("MODEL_FOR_MASKED_LM_MAPPING", "AutoModelForMaskedLM"),
-    "classification": ("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING", "AutoModelForSequenceClassification"),
-}
+from shardtrain.models.hf.files.head_kinds import HEADS
 
 
 def build_with_head(settings: Any, head: str, **options: Any) -> nn.Module:
     """A checkpoint may lack the head's parameters, which then start from the seed."""
     import transformers
 
-    mapping, auto_class = (getattr(transformers, name) for name in _AUTO_CLASSES[head])
+    auto_class = getattr(transformers, f"AutoModelFor{HEADS[head].architecture}")
+    mapping = getattr(transformers, f"MODEL_FOR_{HEADS[head].mapping}_MAPPING")
     if type(settings) not in mapping or (head == "masked_lm" and getattr(settings, "is_decoder", False)):
         raise Refusal(
             f"model.pretrained is a {settings.model_type} model, which transformers cannot train for "

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from shardtrain.core.errors import Refusal
 from shardtrain.core.plan import Plan
 from shardtrain.core.targets import instantiate, locate
+from shardtrain.data.examples import Classes, ModelInfo
 from shardtrain.data.hub import at_revision
 from shardtrain.models.hf.files.translation import Translation
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
     from shardtrain.core.experts import Balance
     from shardtrain.core.layout import WeightSource
-    from shardtrain.data.labels import Classes, Classifier
     from shardtrain.models.hf.model import Decoder
     from shardtrain.models.hf.weights.stored_names import Origin
 
@@ -36,11 +36,18 @@ class ModelSpec:
     revision: str | None = None
     pretrained_name: str | None = None
 
-    head: ClassVar[str | None] = "causal_lm"
-    """The objective that its last layers are for, or None if only its author knows."""
-    peft_task: ClassVar[str | None] = "CAUSAL_LM"
     runs_user_code = False
     """If so, the model may return its own loss, and may not be safe to run on the meta device."""
+
+    @property
+    def head(self) -> str | None:
+        """The head that a task must name to train it, or None if only its author knows."""
+        return None if self.runs_user_code else "causal_lm"
+
+    @property
+    def peft_task(self) -> str | None:
+        return self.head and "CAUSAL_LM"
+
     slow_imports: ClassVar[tuple[str, ...]] = ()
     """Modules that building the model needs, and that are worth loading before the ranks are forked."""
 
@@ -84,11 +91,10 @@ class ModelSpec:
         """Fills in the size of the vocabulary, if the settings leave that to the data."""
         return self
 
-    def classifier(self) -> "Classifier":
-        """What labelled data must know of the model."""
-        raise Refusal("This model has no head for classes. Name one of transformers' in model.pretrained.")
+    def info(self) -> ModelInfo:
+        return ModelInfo(self.vocab_size, self.context_length, self.pretrained is not None)
 
-    def with_classes(self, classes: "Classes | None") -> Self:
+    def with_classes(self, classes: Classes | None) -> Self:
         """Fills in the classes that the data has."""
         return self
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.labels import Classes, Classifier, listed
+from shardtrain.data.examples import Classes, ModelInfo
 from shardtrain.models.hf.files.architectures import HEAD_KEY, as_setting, check_model, first_tensors
+from shardtrain.models.hf.files.head_kinds import HEADS
 from shardtrain.models.hf.probe.shrinking import text_part
 from shardtrain.models.specs.transformers import TransformersSpec
 
@@ -27,25 +28,65 @@ _LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_typ
 
 @dataclass
 class HeadSpec(TransformersSpec):
+    pretrained_classes: str | None = None
+    """Those of the checkpoint's own head, if it has one of this kind, as a JSON list."""
+    classes: str | None = None
+    """Those that the run trains, as a JSON list. The data decides them."""
+
     @classmethod
-    def adopted(cls, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The `model` section for a config.json, but for its target."""
+    def adopted(cls, name: str, config: Mapping[str, Any], head: str) -> dict[str, Any]:
+        """The `model` section for a config.json."""
         check_model(name, config)
         if config.get("is_encoder_decoder"):
             raise Refusal(
-                f"model.pretrained={name} is an encoder-decoder, and objective={cls.head} takes an encoder "
+                f"model.pretrained={name} is an encoder-decoder, and objective={head} takes an encoder "
                 "or a causal model. Train it as your own model, with model=custom and data=custom."
             )
         text = text_part(config)
         context = text.get("max_position_embeddings") or text.get("n_positions")
         if context and re.fullmatch(_OFFSET_POSITIONS, config["model_type"]):
             context -= (text.get("pad_token_id") or 1) + 1
-        kept = {key: value for key, value in config.items() if key not in _LABEL_KEYS}
+        kept = _with_padding(config) if HEADS[head].peft_task else config
+        kept = {key: value for key, value in kept.items() if key not in _LABEL_KEYS}
         return {
+            "_target_": f"{cls.__module__}.{cls.__name__}",
             "vocab_size": text.get("vocab_size"),
             "context_length": context,
-            "config": as_setting(kept | {HEAD_KEY: cls.head}),
+            "config": as_setting(kept | {HEAD_KEY: head}),
+            "pretrained_classes": _own_classes(config, head),
         }
+
+    @property
+    def head(self) -> str:
+        return str(json.loads(self.config)[HEAD_KEY])
+
+    @property
+    def peft_task(self) -> str | None:
+        return HEADS[self.head].peft_task
+
+    def check(self) -> None:
+        super().check()
+        if json.loads(self.config).get(HEAD_KEY) not in HEADS:
+            raise Refusal("model.config names no head that is known. Restore the run's config from a copy.")
+
+    def info(self) -> ModelInfo:
+        known, text = self.classes or self.pretrained_classes, self._text()
+        return replace(
+            super().info(),
+            padding=text["pad_token_id"] if self.peft_task else 0,
+            # BERT's default is 2, and GPT-2 would add a token's embedding for each type.
+            takes_token_types=text.get("type_vocab_size", 2 * (text.get("model_type") == "bert")) > 1,
+            classes=tuple(json.loads(known)) if known else None,
+            classes_are_final=self.classes is not None,
+        )
+
+    def with_classes(self, classes: Classes | None) -> Self:
+        return replace(self, classes=as_setting(classes)) if classes else self
+
+    def build(self) -> "nn.Module":
+        from shardtrain.models.hf.model import build
+
+        return build(json.dumps(json.loads(self.config) | self._labels()), self.dropout)
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
         from shardtrain.models.hf.heads import head_parameters
@@ -53,7 +94,7 @@ class HeadSpec(TransformersSpec):
         from shardtrain.models.hf.weights.fresh_weights import fresh_weights
 
         fresh = fresh_weights(self.build, seed)
-        if not self.pretrained or not (tensors := first_tensors(self.pretrained)):
+        if not self.pretrained or not (tensors := first_tensors(self.source)):
             return model, fresh
         state, replaced = model.state_dict(keep_vars=True), self._replaced(model)
         names = {key: name for key, (name, _) in match_keys(model, state, tensors)[0].items()}
@@ -78,89 +119,28 @@ class HeadSpec(TransformersSpec):
 
     def new_config(self, model: "nn.Module") -> dict[str, Any]:
         values = {key: value for key, value in json.loads(self.config).items() if key != HEAD_KEY}
-        return values | {"architectures": [type(model).__name__]}
-
-    def _replaced(self, model: "nn.Module") -> set[str]:
-        """The parameters that start afresh even if the checkpoint has them."""
-        return set()
-
-
-@dataclass
-class MaskedLMSpec(HeadSpec):
-    head = "masked_lm"
-    peft_task = None
+        return values | {"architectures": [type(model).__name__]} | self._labels()
 
     def trained_whole(self, model: "nn.Module") -> list[str]:
         from shardtrain.models.hf.heads import head_parameters
 
-        has_head = _is_a(json.loads(self.config), "MaskedLM|PreTraining")
+        has_head = not self.peft_task and _is_a(json.loads(self.config), "MaskedLM|PreTraining")
         return [] if has_head else head_parameters(model)
-
-
-@dataclass
-class ClassifierSpec(HeadSpec):
-    pretrained_classes: str | None = None
-    """Those of the checkpoint's own head, if it has one, as a JSON list."""
-    classes: str | None = None
-    """Those that the run trains, as a JSON list. The data decides them."""
-
-    head = "classification"
-    peft_task = "SEQ_CLS"
-
-    @classmethod
-    def adopted(cls, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-        classes, text = None, dict(text_part(config))
-        is_multi_label = config.get("problem_type") == "multi_label_classification"
-        if _is_a(config, "SequenceClassification") and not is_multi_label:
-            names = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
-            classes = as_setting([str(names[key]) for key in sorted(names, key=int)])
-        # A causal model's head reads the last token that is not padding, so it must know that token.
-        ends = text.get("eos_token_id")
-        usual = 1 if re.fullmatch(_OFFSET_POSITIONS, str(config.get("model_type"))) else None
-        choices = text.get("pad_token_id"), usual, *(ends if isinstance(ends, list) else [ends]), 0
-        text["pad_token_id"] = next(token for token in choices if isinstance(token, int) and token >= 0)
-        config = text if text_part(config) is config else {**config, "text_config": text}
-        return super().adopted(name, config) | {"pretrained_classes": classes}
-
-    def classifier(self) -> Classifier:
-        known, text = self.classes or self.pretrained_classes, self._text()
-        return Classifier(
-            self.vocab_size,
-            text["pad_token_id"],
-            # BERT's default is 2, and GPT-2 would add a token's embedding for each type.
-            takes_token_types=text.get("type_vocab_size", 2 * (text.get("model_type") == "bert")) > 1,
-            classes=tuple(json.loads(known)) if known else None,
-            is_trained_here=self.classes is not None,
-        )
-
-    def with_classes(self, classes: Classes | None) -> Self:
-        return replace(self, classes=as_setting(classes)) if classes else self
-
-    def build(self) -> "nn.Module":
-        from shardtrain.models.hf.model import build
-
-        return build(json.dumps(json.loads(self.config) | self._labels()), self.dropout)
-
-    def trained_whole(self, model: "nn.Module") -> list[str]:
-        from shardtrain.models.hf.heads import head_parameters
-
-        return head_parameters(model)
 
     def adapter_modules(self, model: "nn.Module") -> list[str]:
         from shardtrain.models.hf.heads import head_modules
 
-        return head_modules(model)
-
-    def new_config(self, model: "nn.Module") -> dict[str, Any]:
-        return super().new_config(model) | self._labels()
+        return head_modules(model) if self.peft_task else []
 
     def _replaced(self, model: "nn.Module") -> set[str]:
+        """The parameters that start afresh even if the checkpoint has them."""
         from shardtrain.models.hf.heads import output_layer
 
-        if self.classes == self.pretrained_classes:
+        ours, theirs = (json.loads(text or "[]") for text in (self.classes, self.pretrained_classes))
+        if ours == theirs or theirs == _unnamed(len(ours)):
             return set()
-        if self.pretrained_classes:
-            before = listed(json.loads(self.pretrained_classes))
+        if theirs:
+            before = ", ".join(repr(name[:40]) for name in theirs[:10])
             log.info(f"The data's classes are not the model's own ({before}), so its last layer is replaced.")
         return {f"{output_layer(model)}.{kind}" for kind in ("weight", "bias")}
 
@@ -169,11 +149,39 @@ class ClassifierSpec(HeadSpec):
         if self.classes is None:
             return {}
         names = json.loads(self.classes)
+        problem = (
+            "regression" if self.head == "classification" and not names[1:] else HEADS[self.head].problem_type
+        )
         return {
             "id2label": {str(index): name for index, name in enumerate(names)},
             "label2id": {name: index for index, name in enumerate(names)},
-            "problem_type": "single_label_classification" if names[1:] else "regression",
+            "problem_type": problem,
         }
+
+
+def _own_classes(config: Mapping[str, Any], head: str) -> str | None:
+    is_multi_label = config.get("problem_type") == "multi_label_classification"
+    if not (HEADS[head].peft_task and _is_a(config, HEADS[head].architecture)) or is_multi_label != (
+        head == "multi_label"
+    ):
+        return None
+    names = config.get("id2label") or dict(enumerate(_unnamed(config.get("num_labels", 2))))
+    return as_setting([str(names[key]) for key in sorted(names, key=int)])
+
+
+def _unnamed(count: int) -> list[str]:
+    """What transformers calls classes that were given no names."""
+    return [f"LABEL_{number}" for number in range(count)]
+
+
+def _with_padding(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A causal model's head reads the last token that is not padding, so it must know that token."""
+    text = dict(text_part(config))
+    ends = text.get("eos_token_id")
+    usual = 1 if re.fullmatch(_OFFSET_POSITIONS, str(config.get("model_type"))) else None
+    choices = text.get("pad_token_id"), usual, *(ends if isinstance(ends, list) else [ends]), 0
+    text["pad_token_id"] = next(token for token in choices if isinstance(token, int) and token >= 0)
+    return text if text_part(config) is config else {**config, "text_config": text}
 
 
 def _is_a(config: Mapping[str, Any], tasks: str) -> bool:

@@ -10,7 +10,6 @@ from shardtrain.models.specs.base import ModelSpec
 @dataclass
 class UserSpec(UserTarget, ModelSpec):
     runs_user_code = True
-    head = peft_task = None
 
     def __post_init__(self) -> None:
         size = self.arguments.get("vocab_size")

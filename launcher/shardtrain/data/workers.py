@@ -1,4 +1,4 @@
-"""Processes that load the user's samples ahead of the step that needs them.
+"""Processes that encode records, or that load the user's samples ahead of the step that needs them.
 
 torch's DataLoader would not do. Its workers die at the SIGTERM that a scheduler sends to the whole job, and
 it then raises wherever the rank happens to be, in place of finishing the step and saving.
@@ -20,8 +20,6 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
-
-import torch
 
 from shardtrain.core.errors import ShardtrainError
 
@@ -73,18 +71,21 @@ class Workers:
             self._idle.put(worker)
         result, fault = pickle.loads(answer)
         if fault is not None:
-            raise ShardtrainError(fault)
+            raise fault
         return result
 
 
 def _serve(rank: Connection, function: Callable[..., Any], parent: int) -> None:
     _die_with(parent)
     # The rank decides when to stop, and needs its samples until then.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
     # Collecting what the rank left here would copy its pages, and could free its GPU tensors.
     gc.freeze()
-    torch.set_num_threads(1)
+    # The workers fill the cores between them.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     with suppress(EOFError, OSError):
         while True:
             arguments = rank.recv()
@@ -92,9 +93,10 @@ def _serve(rank: Connection, function: Callable[..., Any], parent: int) -> None:
                 # Plain pickle, since torch's own passes tensors through /dev/shm, which is often small.
                 answer = pickle.dumps((function(*arguments), None))
             except ShardtrainError as error:
-                answer = pickle.dumps((None, str(error)))
+                answer = pickle.dumps((None, error))
             except Exception:
-                answer = pickle.dumps((None, f"A data worker failed.\n{traceback.format_exc().rstrip()}"))
+                fault = ShardtrainError(f"A data worker failed.\n{traceback.format_exc().rstrip()}")
+                answer = pickle.dumps((None, fault))
             rank.send_bytes(answer)
 
 

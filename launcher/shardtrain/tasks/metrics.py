@@ -10,7 +10,7 @@ import torch
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import describe
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.objectives.base import Metrics, Predictions
+from shardtrain.tasks.objective import Metrics, Predictions
 
 # The columns that metrics.jsonl and the loggers have already. A metric of such a name gets a prefix.
 COLUMNS = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
@@ -53,8 +53,8 @@ class MetricSums:
 
     def _finished(self) -> dict[str, float]:
         mine = []
-        for name, (predicted, targets, counted, finish) in self._predictions:
-            mine.append((name, finish, predicted[counted].tolist(), targets[counted].tolist()))
+        for name, (predicted, targets, finish) in self._predictions:
+            mine.append((name, finish, predicted.tolist(), targets.tolist()))
         self._predictions, joined = [], dict[str, Any]()
         for name, finish, *columns in chain(*self._world.all_gather_objects(mine)):
             joined.setdefault(name, (finish, []))[1].extend(zip(*columns, strict=True))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from shardtrain.core.columns import IGNORED
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,8 +22,6 @@ class Predictions(NamedTuple):
 
     predicted: Tensor
     targets: Tensor
-    counted: Tensor
-    """False for the rows that are padding."""
     finish: Callable[[Tensor, Tensor], Mapping[str, float]]
     """From all predictions and targets to the metrics. It travels between ranks, so it must pickle."""
 
@@ -33,27 +33,20 @@ class Objective:
     depend on how the batch is split. A subclass needs only `loss`, or else `score`.
     """
 
+    head: ClassVar[str | None] = None
+    """The head that the model needs. The built-in task of that name then reads the data."""
     accepts_split_logits = False
     """Set it if `score` reads the logits only through `cross_entropy`. Tensor ranks each hold a part."""
     scores_each_token = False
     """Set it if nothing here depends on a token's row or on the padding. Records then come with none."""
-    _cross_entropy: Callable[[Tensor, Tensor], Tensor] | None = None
+    casts_floats = True
+    """Whether the batch's float tensors get the model's precision."""
+    _cross_entropy: Any = None
 
     @property
     def uses_score(self) -> bool:
         """Whether it gets the model's output as this rank has it, which not every layout suits."""
         return type(self).loss is Objective.loss
-
-    def use_tokenizer(self, load: Callable[[], Any], vocab_size: int | None) -> None:
-        """Called once if the data is text, for an objective that must know some of the tokens."""
-
-    def example(self, size: int, seq_len: int) -> Batch:
-        """A micro-batch as `prepare` takes it, with any values. The planner goes by its shapes."""
-        import torch
-
-        from shardtrain.core.batch import TEXT_ENTRIES
-
-        return {name: torch.zeros(size, seq_len, dtype=torch.int64) for name in TEXT_ENTRIES}
 
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         """Changes a micro-batch on the host. Row n must draw its random numbers from `seeds[n]` alone."""
@@ -61,8 +54,6 @@ class Objective:
 
     def count(self, batch: Batch) -> int | None:
         """The number of targets in a prepared micro-batch. None counts each sample once."""
-        from shardtrain.core.batch import IGNORED
-
         return int((batch["targets"] != IGNORED).sum()) if "targets" in batch else None
 
     def inputs(self, batch: Batch) -> tuple[tuple[Any, ...], Batch]:
@@ -84,4 +75,19 @@ class Objective:
         """The fp32 sum over the targets that are not -100, whether or not the logits are split."""
         from shardtrain.core.output import plain_cross_entropy
 
-        return (self._cross_entropy or plain_cross_entropy)(logits, targets)
+        summed: Tensor = (self._cross_entropy or plain_cross_entropy)(logits, targets)
+        return summed
+
+
+def returned_metrics(output: Output) -> Metrics:
+    """The single numbers that a model returns beside its loss or logits. Each is a mean over the targets."""
+    import torch
+
+    raw = output.raw
+    if not isinstance(raw, dict):
+        raw = raw._asdict() if hasattr(raw, "_asdict") else getattr(raw, "__dict__", {})
+    return {
+        str(name): 1.0 * output.num_targets * (value.detach().double() if torch.is_tensor(value) else value)
+        for name, value in raw.items()
+        if name != "loss" and (isinstance(value, int | float) or getattr(value, "ndim", None) == 0)
+    }

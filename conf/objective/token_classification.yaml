@@ -1,0 +1,2 @@
+# Predicts a tag for each word.
+_target_: shardtrain.tasks.token_classification.TokenClassification

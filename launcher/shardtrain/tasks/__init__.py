@@ -1,0 +1,16 @@
+"""What a model is trained to do, one file a task. They import torch only in the methods that a rank calls."""
+
+from shardtrain.tasks.base import BuiltInTask
+from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.masked_lm import MaskedLM
+from shardtrain.tasks.model_loss import ModelLoss
+from shardtrain.tasks.multi_label import MultiLabel
+from shardtrain.tasks.token_classification import TokenClassification
+
+_BUILT_IN = CausalLM, MaskedLM, Classification, MultiLabel, TokenClassification, ModelLoss
+
+TASKS: dict[str, type[BuiltInTask]] = {task.target(): task for task in _BUILT_IN}
+"""By `objective._target_`."""
+BY_HEAD = {task.head: task for task in reversed(_BUILT_IN) if task.head}
+"""The task that reads the data for a user's Objective, by the head that the objective names."""

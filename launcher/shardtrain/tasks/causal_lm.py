@@ -1,0 +1,129 @@
+"""Predicts each next token: of text, of completions, or of an assistant's turns."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from shardtrain.core.errors import Refusal
+from shardtrain.data.examples import Example, Form
+from shardtrain.data.read.conversations import Conversation, conversation_of, text_of
+from shardtrain.data.read.fields import Record
+from shardtrain.data.read.prompts import Prompted, holds_messages
+from shardtrain.data.settings import PLAIN_TEMPLATE
+from shardtrain.data.text.answers import encode_completion
+from shardtrain.data.text.conversation_encoder import ConversationEncoder
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.tasks.base import CHAT_KEYS, BuiltInTask
+from shardtrain.tasks.objective import Metrics, returned_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shardtrain.core.batch import Batch
+    from shardtrain.core.output import Output
+
+log = logging.getLogger(__name__)
+
+_MESSAGES = "messages", "conversations"
+_ALPACA = "instruction", "output"
+_PAIRS = ("prompt", "completion"), _ALPACA
+
+
+@dataclass
+class CausalLM(BuiltInTask):
+    data_keys = *CHAT_KEYS, "text_field", "pack", "isolate"
+    # A dataset of the user's own may bring the model float inputs.
+    scores_each_token = casts_floats = True
+
+    def fields(self) -> list[str]:
+        data = self.data
+        if data.prompt_field and data.completion_field:
+            return [data.prompt_field, data.completion_field, *data.template_fields()]
+        return [data.messages_field] if data.messages_field else data.text_fields
+
+    def form(self, first: Record | None) -> Form:
+        data = self.data
+        is_named = bool(data.prompt_field or data.messages_field)
+        if first is None:
+            return "records" if is_named else "stream"
+        names = self._names(first)
+        # For a chat model, a `text` beside other fields is usually the same in another model's format.
+        is_text = not is_named and (
+            data.text_field != "text" or (first.get("text") is not None and not data.chat)
+        )
+        if names and is_text:
+            log.info(
+                f"The field {data.text_field!r} is trained on whole. To learn only the answers, set "
+                + ("data.prompt_field and data.completion_field." if names[1:] else "data.messages_field.")
+            )
+        if not names or is_text:
+            return "stream"
+        if not self._is_conversation(first, names):
+            if not is_named and names == _ALPACA and data.template == PLAIN_TEMPLATE:
+                # Alpaca's instructions end with nothing that shows where the answer begins.
+                self.data = replace(data, template="{prompt}\\n\\n{completion}")
+            return "records"
+        if data.template != PLAIN_TEMPLATE:
+            raise Refusal(
+                "data.template does not apply to conversations. Unset it, or use data.chat_template."
+            )
+        return "conversations"
+
+    def texts(self, record: Record) -> Iterable[str]:
+        read = self._read(record)
+        return map(text_of, read.messages) if isinstance(read, Conversation) else filter(None, read or ())
+
+    def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        if (read := self._read(record)) is None:
+            return []
+        if isinstance(read, Conversation):
+            sequences = ConversationEncoder.of(tokenizer).encode(read, record.note)
+        else:
+            sequences = [encode_completion(tokenizer, *read, record.where)]
+        return [{"input_ids": ids, "loss_mask": counts} for ids, counts in sequences]
+
+    def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
+        if not {"input_ids", "targets"} <= batch.keys():
+            raise Refusal(
+                f"objective=causal_lm needs samples with input_ids and targets, and these have "
+                f"{', '.join(batch)}. Return both from the dataset, or choose another objective."
+            )
+        return batch
+
+    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+        return output.cross_entropy(), returned_metrics(output)
+
+    def _names(self, record: Record) -> tuple[str, ...]:
+        """The field with the messages, or those with the prompt and the completion, or none."""
+        data = self.data
+        if data.prompt_field and data.completion_field:
+            return data.prompt_field, data.completion_field
+        if data.messages_field:
+            return (data.messages_field,)
+        # A table has every column in every row, so a field that is null says nothing.
+        if name := next((name for name in _MESSAGES if record.get(name) is not None), None):
+            return (name,)
+        return next((pair for pair in _PAIRS if all(name in record for name in pair)), ())
+
+    def _is_conversation(self, record: Record, names: tuple[str, ...]) -> bool:
+        return len(names) == 1 or bool(self.data.chat) or any(holds_messages(record.get(n)) for n in names)
+
+    def _read(self, record: Record) -> Conversation | tuple[str, str] | None:
+        """A conversation, or the text that is context and the text that counts. None if it is empty."""
+        if not (names := self._names(record)):
+            raise Refusal(
+                f"{record.where}: the first record holds a conversation or a prompt with its completion, "
+                f"and this one has only {', '.join(map(repr, record)) or 'nothing'}. Mend or remove it."
+            )
+        if len(names) == 1:
+            messages = record.field(names[0], "data.messages_field")
+            return conversation_of(record, messages, allow_empty=self.data.allow_empty)
+        prompted = Prompted(record, names[0], self.data)
+        if (answer := prompted.answer(names[1], "data.completion_field")) is None:
+            return None
+        return (
+            prompted.conversation(answer) if self._is_conversation(record, names) else prompted.texts(answer)
+        )
