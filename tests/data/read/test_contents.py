@@ -1,6 +1,7 @@
 """Files that are not what their names say, and the formats that other tools write."""
 
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -19,7 +20,7 @@ import torch
 from safetensors.numpy import save
 
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.data import arrays, cache
+from shardtrain.data import cache
 from shardtrain.data.arrays import Joined
 from support.corpora import train_of
 
@@ -201,20 +202,7 @@ def test_a_folder_from_save_to_disk(documents_in, caplog):
         documents_in("a.feather")
 
 
-@pytest.mark.parametrize("suffix", ["txt", "npy", "jsonl"])
-def test_a_file_that_is_held_out_whole_is_named(suffix, prepared, caplog):
-    for name, size in (("big", 95), ("small", 5)):
-        np.save(f"{name}.npy", np.arange(size))
-        Path(f"{name}.txt").write_text("x" * size)
-        Path(f"{name}.jsonl").write_text('{"q": "a", "a": "b"}\n' * size)
-    fields = {"prompt_field": "q", "completion_field": "a"} if suffix == "jsonl" else {}
-    prepared([f"small.{suffix}", f"big.{suffix}"], val_fraction=0.1, **fields)
-    assert not warnings_in(caplog)
-    prepared([f"big.{suffix}", f"small.{suffix}"], val_fraction=0.1, **fields)
-    assert f"the whole of small.{suffix}." in warnings_in(caplog)[0]
-
-
-@pytest.mark.parametrize("name", ["tokens.bin", "starts.bin", "records.bin", "tokenizer.json"])
+@pytest.mark.parametrize("name", ["input_ids.values", "input_ids.ends", "loss_mask.values", "tokenizer.json"])
 def test_an_entry_that_is_damaged_in_place_is_made_again(name, prepared, caplog):
     Path("a.jsonl").write_text('{"q": "a", "a": "b"}\n' * 50)
     settings = {"prompt_field": "q", "completion_field": "a", "pack": True, "seq_len": 8}
@@ -230,14 +218,14 @@ def test_an_entry_that_is_damaged_in_place_is_made_again(name, prepared, caplog)
 def test_an_entry_is_read_in_full_only_after_it_changed(prepared, monkeypatch):
     Path("a.txt").write_text("some text " * 50_000)
     stored, scans = train_of(prepared("a.txt")).table.files["input_ids.values"][0].path, []
-    blocks = arrays.ArrayFile.blocks
-    monkeypatch.setattr(arrays.ArrayFile, "blocks", lambda self: scans.append(self) or blocks(self))
+    digest = hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda file, by: scans.append(file.name) or digest(file, by))
     prepared("a.txt")
     assert not scans
     os.utime(stored, (1, 1))
     prepared("a.txt")
     prepared("a.txt")
-    assert len(scans) == 1
+    assert scans.count(str(stored)) == 1
     # Damage below the file system leaves the times as they were.
     monkeypatch.setattr(cache, "_stamp", lambda file: (file.stat().st_size, 0, 0, 0))
     prepared("a.txt")

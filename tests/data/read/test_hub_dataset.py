@@ -63,7 +63,7 @@ def test_subsets_and_splits_are_fetched_once(load, monkeypatch):
         ({"subset": "en", "revision": "main"}, "is a folder"),
         ({"dataset": "repo/en/a.jsonl"}, "Files go in data.path"),
         ({"dataset": None, "split": "train"}, "describes data.dataset"),
-        ({"val_split": "test", "val_path": "repo/en/b.jsonl"}, "both set"),
+        ({"val_split": "test", "val_path": "repo/en/b.jsonl"}, "both give the validation data"),
     ],
 )
 def test_refusals(load, settings, message):
