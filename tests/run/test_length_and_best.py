@@ -122,7 +122,7 @@ def test_the_best_needs_validation_data(command):
 
 
 def test_the_best_is_copied_where_links_are_not_possible(tmp_path, monkeypatch):
-    def refuse(*paths):
+    def refuse(*paths, **options):
         raise PermissionError
 
     (source := tmp_path / "step").mkdir()

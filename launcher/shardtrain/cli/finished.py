@@ -49,10 +49,11 @@ def _as_trained(run: SavedRun, overridden: set[str]) -> SavedRun:
     if not isinstance(data, TextSettings):
         return run
     if run.tokenizer_folder is None:
-        if (data.messages_field or data.chat_template) and "data.tokenizer" not in overridden:
+        is_adapted = data.messages_field or data.chat_template or data.new_tokens
+        if is_adapted and "data.tokenizer" not in overridden:
             raise Refusal(
-                f"{run.run_dir} lacks its {TOKENIZER}/, which has the chat template and the stop token that "
-                f"it was trained with. Copy RUN/{TOKENIZER} into it, or add data.tokenizer=RUN/{TOKENIZER}"
+                f"{run.run_dir} lacks its {TOKENIZER}/, which has the chat template and the special tokens "
+                f"that it learnt. Copy RUN/{TOKENIZER} into it, or add data.tokenizer=RUN/{TOKENIZER}"
             )
     elif data.chat_template and "data.chat_template" not in overridden:
         data = replace(data, chat_template=str(run.tokenizer_folder))

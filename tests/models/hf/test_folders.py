@@ -67,3 +67,14 @@ def test_an_adapters_folder_is_read_by_the_same_rules(tmp_path):
     (tmp_path / peft_format.WEIGHTS).symlink_to("../private.safetensors")
     with pytest.raises(Refusal, match="is a link to"):
         peft_format.read_config(str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["shardtrain.json", "original/tokenizer_config.json"])
+def test_a_saved_tokenizer_is_read_by_the_same_rules(folder, tmp_path, name):
+    load_tokenizer(folder).save(saved := tmp_path / "tokenizer")
+    (saved / name).write_text("[" * 100_000)
+    with pytest.raises(Refusal, match="nested more than 64 deep"):
+        load_tokenizer(saved)
+    (saved / name).symlink_to((saved / name).rename(tmp_path / "private.json"))
+    with pytest.raises(Refusal, match="is a link to"):
+        load_tokenizer(saved)

@@ -44,7 +44,7 @@ TOKENIZER_FILES = (
 )
 
 
-def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int = 2) -> Tokenizer:
+def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
     """Loads a folder, a tokenizer.json or a name on the Hub. It gives the tokens that AutoTokenizer gives."""
     if name_or_folder == "bytes":
         return bytes_tokenizer()
@@ -60,8 +60,7 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], *, data_version: int 
         if location != folder:
             original = dict(sorted((original | {DEFINITION: read_bounded(location, _MAX_BYTES)}).items()))
         elif "config.json" not in model and Tokenizer.is_saved_in(folder):
-            for file in folder.glob("original/**/*"):
-                check_own_file(_KEY, file, folder)
+            _read_files(folder, ["shardtrain.json", "original/**/*"])  # For its checks.
             return Tokenizer.load(folder)
     except Refusal:
         raise
