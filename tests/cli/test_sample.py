@@ -19,7 +19,7 @@ def run(tmp_path_factory):
         folder / "run",
         *(f"data.path={folder}/qa.json", "data.prompt_field=q", "data.completion_field=a", "data.seq_len=16"),
         *("data.template='Q:{prompt}\\nA: {completion}'", "data.tokenizer=bytes", "data.val_fraction=0"),
-        *("model.num_layers=1", "model.width=32", "model.context_length=16", "optimizer.lr=0.01"),
+        *("model.num_layers=1", "model.width=32", "model.context_length=64", "optimizer.lr=0.01"),
         *("trainer.steps=100", "trainer.batch_size=3"),
     )
 
@@ -45,6 +45,15 @@ def test_characters_come_whole_and_escape_codes_do_nothing(sample):
 
 def test_a_character_that_is_cut_short_is_still_shown(sample):
     assert sample("--prompt=b", "--temperature=0", "--max-tokens=3") == "Q:b\nA: n\ufffd\n"
+
+
+def test_a_model_from_scratch_sees_only_the_positions_that_it_was_trained_on(sample):
+    # The last 16 tokens of these prompts are the same, and the context would hold them whole.
+    def answers(*overrides):
+        flags = "--temperature=2", "--max-tokens=20"
+        return {sample(*overrides, f"--prompt={c * 20}{'x' * 16}", *flags)[22:] for c in "ab"}
+
+    assert (len(answers()), len(answers("data.seq_len=64"))) == (1, 2)
 
 
 def test_the_seed_decides_also_past_the_context(sample):

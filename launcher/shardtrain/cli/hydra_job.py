@@ -10,10 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 from shardtrain.cli.job import run_job
 from shardtrain.config.adoption import restores
 from shardtrain.config.compose import Composer, key_of
+from shardtrain.config.parse import resolved
 from shardtrain.config.schema import Config
+from shardtrain.core.environment import concealed
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files.architectures import has_only_settings
-from shardtrain.report.run_files import replace_file
 from shardtrain.run import folder as run_folder
 from shardtrain.run.saved import continued_config
 from shardtrain.run.user_modules import module_folder
@@ -21,14 +22,19 @@ from shardtrain.run.user_modules import module_folder
 log = logging.getLogger(__name__)
 
 
+def typed_overrides() -> list[str]:
+    """Those of the present job. Reading them one by one would fill in their interpolations."""
+    overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
+    return list(overrides)
+
+
 def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False) -> dict[str, Any]:
     hydra = HydraConfig.get()
-    run_dir, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+    run_dir, overrides = Path(hydra.runtime.output_dir), typed_overrides()
 
     def record_hydra() -> None:
-        replace_file(
-            run_dir / run_folder.HYDRA / "hydra.yaml", [OmegaConf.to_yaml({"hydra": hydra}).encode()]
-        )
+        settings = concealed({"hydra": OmegaConf.to_container(hydra, enum_to_str=True)})
+        run_folder.write_yaml(run_dir / run_folder.HYDRA / "hydra.yaml", settings)
         run_folder.write_yaml(run_dir / run_folder.HYDRA / "overrides.yaml", overrides)
 
     _stay_on_commit(job, run_dir)
@@ -70,7 +76,9 @@ def _stay_on_commit(job: DictConfig, run_dir: Path) -> None:
         for key in ("checkpoint.resume", "model.pretrained", "model.revision")
     )
     saved = continued_config(resume, run_dir).get("model", {}) if name else {}
-    if (commit := saved.get("revision")) and saved.get("pretrained") == name and revision != commit:
+    written = resolved(job)["references"].get("model.pretrained", name) if saved else name
+    commit = saved.get("revision")
+    # The config may be a stranger's, and must not be interpolated.
+    if commit and "$" not in str(commit) and saved.get("pretrained") == written and revision != commit:
         log.info(f"This run stays on commit {commit} of {name}.")
-        # The config may be a stranger's, and must not be interpolated.
-        OmegaConf.update(job, "model.revision", str(commit).replace("$", ""), force_add=True)
+        OmegaConf.update(job, "model.revision", str(commit), force_add=True)

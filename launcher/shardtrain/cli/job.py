@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import shlex
 import shutil
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +17,9 @@ from shardtrain.checkpoint.folders import committed
 from shardtrain.config.advice import warnings_for
 from shardtrain.config.inherited import inherit
 from shardtrain.config.parallel_dims import ParallelDims, arrange
+from shardtrain.config.references import as_overrides
 from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.environment import shell_command
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.main_objects import PREFIX, how_to_resume, main_objects
 from shardtrain.core.rank import Interrupted
@@ -189,7 +190,8 @@ def _stat(file: Path) -> tuple[int, int] | None:
 
 def _way_on(run_dir: Path, config: Config, error: ShardtrainError) -> str:
     targets = list(foreign_targets(config.as_dict()))
-    command = shlex.join([program(), "resume", str(run_dir), *map("=".join, targets)])
+    repeated = [*map("=".join, targets), *as_overrides(config.references)]
+    command = shell_command([program(), "resume", str(run_dir), *repeated])
     if any(target.startswith(PREFIX) for _, target in targets):
         command = how_to_resume(run_dir)
     if isinstance(error, Interrupted):

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from shardtrain.cli.overrides import command_parser
 from shardtrain.config.amend import read_override
 from shardtrain.config.compose import key_of
 from shardtrain.config.schema import AUTO
+from shardtrain.core.environment import shell_command
 from shardtrain.core.errors import Refusal
 from shardtrain.launch.external.agreement import agree, together
 from shardtrain.run import folder as run_folder
@@ -100,7 +100,7 @@ def _check_fit(saved: SavedRun, overrides: Sequence[str], command: Sequence[str]
                 fixed = [*command, *overrides, *(_override(key, _ADAPTIVE[key]) for key in chosen)]
                 raise Refusal(
                     f"{refusal}\nThe run was saved with {were}, which changes only speed and memory. "
-                    f"This fits:\n{shlex.join(fixed)}"
+                    f"This fits:\n{shell_command(fixed)}"
                 ) from refusal
         raise
 

@@ -21,7 +21,7 @@ from shardtrain.report import screen, text
 
 log = logging.getLogger(__name__)
 
-_USES = ("model", "data.tokenizer", "data.template", "data.chat_template", "trainer.device")
+_USES = ("model", "data.tokenizer", "data.seq_len", "data.template", "data.chat_template", "trainer.device")
 
 
 def main(arguments: list[str]) -> int:
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
     else:
         prompt = _plain_prompt(data, flags)
         ids = tokenizer.encode(prompt) or [tokenizer.end_of_text_id]
-    context = _context(run.config, data, ids, flags.max_tokens)
+    context = _context(run.config, data, ids)
 
     # Only now, so that refusals do not wait for torch.
     from shardtrain.inference.generation import Sampling, generate
@@ -126,17 +126,16 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return flags
 
 
-def _context(config: Config, data: TextSettings, prompt: list[int], max_tokens: int) -> int | None:
-    """How many tokens the model may see at once. Says where the prompt or the answer does not fit."""
+def _context(config: Config, data: TextSettings, prompt: list[int]) -> int | None:
+    """How many tokens the model may see at once. One from scratch knows only the positions of its samples."""
     model = config.model
-    context = data.sample_length if model.runs_user_code else model.context_length
+    trained = min(data.sample_length, model.context_length or data.sample_length)
+    context = model.context_length if model.pretrained else trained
     if model.vocab_size is not None and max(prompt) >= model.vocab_size:
         raise Refusal(
             f"The prompt starts or goes on with token {max(prompt)}, beyond "
             f"model.vocab_size={model.vocab_size}. Give a --prompt in the text that it was trained on."
         )
-    if not model.pretrained and data.sample_length < min(len(prompt) + max_tokens - 1, context or 0):
-        log.warning(f"Positions past data.seq_len={data.seq_len} were never trained.")
     if context and len(prompt) > context:
         log.warning(f"The prompt has {len(prompt):,} tokens, and the model sees only the last {context:,}.")
     return context

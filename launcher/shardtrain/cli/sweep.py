@@ -7,6 +7,7 @@ how it ended in a file, and the closing table is made from those files.
 import json
 import logging
 import math
+import os
 import shlex
 import shutil
 import signal
@@ -18,9 +19,10 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from shardtrain.cli.hydra_job import run_hydra_job
+from shardtrain.cli.hydra_job import run_hydra_job, typed_overrides
 from shardtrain.config.compose import Composer
 from shardtrain.config.schema import AUTO
+from shardtrain.core.environment import concealed
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.allocator import tune_allocator
@@ -82,7 +84,7 @@ def _report(folder: Path) -> set[int]:
     files = sorted((folder / run_folder.SWEEP_RECORDS).glob("[0-9]*.json"), key=lambda file: int(file.stem))
     records = [json.loads(file.read_bytes()) for file in files]
     if records:
-        report_sweep(folder, [SweepJob(Path(r["folder"]), r["overrides"], r["error"]) for r in records])
+        report_sweep(folder, [SweepJob(folder / r["folder"], r["overrides"], r["error"]) for r in records])
     return {record["exit_status"] for record in records}
 
 
@@ -100,7 +102,7 @@ class _Task:
         hydra = HydraConfig.get()
         requeued = (self.records / f"{hydra.job.num}.json").exists()
         with logging_to(None, visible=is_leader()), _saving_before_a_requeue():
-            log.info(f"\nJob {hydra.job.num}: {shlex.join(hydra.overrides.task)}")
+            log.info(f"\nJob {hydra.job.num}: {shlex.join(typed_overrides())}")
             try:
                 self._record("It did not finish. Look at the launcher's log.", 1)
                 summary = run_hydra_job(self.composer, job, requeued=requeued)
@@ -120,8 +122,9 @@ class _Task:
     def _record(self, error: str | None, exit_status: int) -> None:
         if is_leader():
             hydra = HydraConfig.get()
-            record = {"folder": hydra.runtime.output_dir, "overrides": list(hydra.overrides.task)}
-            content = json.dumps({**record, "error": error, "exit_status": exit_status})
+            folder = os.path.relpath(hydra.runtime.output_dir, self.records.parent)
+            record = {"folder": folder, "overrides": typed_overrides()}
+            content = json.dumps({**record, "error": concealed(error), "exit_status": exit_status})
             replace_file(self.records / f"{hydra.job.num}.json", [content.encode()])
 
 

@@ -31,11 +31,9 @@ def adopt_earlier_run(draft: Draft) -> bool:
     settings, data, given = draft.section("checkpoint"), draft.section("data"), draft.given
     if settings.get("init_from") is None:
         return False
-    step = _step_of(Path(absolute(str(settings["init_from"]), draft.folder)))
+    step, saved = read_earlier_run(str(settings["init_from"]), draft.folder)
     # The step, so that every rank reads the same one even if that run goes on.
     settings["init_from"] = str(step)
-    if (saved := read_config(Checkpoint.open(step).values.get("config"))) is None:
-        raise Refusal(f"checkpoint.init_from: {step} was not saved by a training run. Name one that was.")
     if isinstance(saved.get("lora"), dict) and saved["lora"].get("rank"):
         raise Refusal(
             f"checkpoint.init_from: {step} holds only a LoRA adapter. Export it, and name the export as "
@@ -57,6 +55,14 @@ def adopt_earlier_run(draft: Draft) -> bool:
         facts = _with_positions(saved["model"], changes) | {"dropout": 0.0}
         draft.overlay("model", facts, "checkpoint.init_from", TRAINING_KEYS)
     return is_ours
+
+
+def read_earlier_run(source: str, folder: str) -> tuple[Path, dict[str, Any]]:
+    """The step's folder that `checkpoint.init_from` stands for, and the config that it holds."""
+    step = _step_of(Path(absolute(source, folder)))
+    if (saved := read_config(Checkpoint.open(step).values.get("config"))) is None:
+        raise Refusal(f"checkpoint.init_from: {step} was not saved by a training run. Name one that was.")
+    return step, saved
 
 
 def _step_of(source: Path) -> Path:

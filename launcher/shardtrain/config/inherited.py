@@ -18,7 +18,7 @@ def inherit(config: Config, inherited: Mapping[str, Any], typed: Collection[str]
     values, changed = config.as_dict(), []
     for key, value in inherited.items():
         name, setting = key.split(".")
-        if key not in typed and values[name].get(setting, value) != value:
+        if key not in (*typed, *config.references) and values[name].get(setting, value) != value:
             values[name][setting] = value
             changed.append(f"{key}={value}")
     if changed:

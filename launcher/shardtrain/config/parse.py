@@ -1,5 +1,6 @@
 """From what Hydra composed to a typed, checked Config."""
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import is_dataclass
@@ -11,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from shardtrain.config.draft import absolute, absolute_if_there, flat_keys
+from shardtrain.config.references import cover_copies, find_references
 from shardtrain.config.schema import AUTO, Config, Settings, UserData
 from shardtrain.config.tasks import check_task, settle_objective
 from shardtrain.core.errors import Refusal
@@ -33,17 +35,18 @@ GROUPS = (*BUILT_IN, "data")
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
-    """Plain values, with interpolations filled in."""
+    """Plain values, with interpolations filled in, and the `references` to the environment among them."""
     try:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise Refusal(f"{error.full_key} needs a value. Add {error.full_key}=... to the command.") from error
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
-        raise Refusal(
-            f"{error.full_key} cannot be worked out: {cause}. Write a literal ${{ as \\${{."
-        ) from error
-    return dict(values)
+        fix = "Write a literal ${ as \\${"
+        if unset := re.search(r"Environment variable '(.*)' not found", cause):
+            cause, fix = f"the environment variable {unset[1]} is not set", "Set it, or give the key a value"
+        raise Refusal(f"{error.full_key} cannot be worked out: {cause}. {fix}.") from error
+    return dict(values, references=dict(find_references(composed)))
 
 
 def parse(
@@ -58,6 +61,7 @@ def parse(
             raise Refusal(
                 f"{group} must be a config group. Choose an option with {group}=NAME; --help lists them."
             )
+    references = cover_copies(values)
     modules = modules or folder
     settings = checked(Settings, {key: values[key] for key in types_of(Settings) if key in values}, "")
     if settings.checkpoint.resume != AUTO:
@@ -74,6 +78,7 @@ def parse(
         **{group: _target(group, values[group], modules) for group in BUILT_IN},
         data=_data(values["data"], folder, modules, check_data),
         inherited=checked(list[str], values.get("inherited", []), "inherited"),
+        references=references,
     )
     config.data.hold_out_at_most(config.trainer.eval_samples)
     if isinstance(config.data, text.TextSettings):

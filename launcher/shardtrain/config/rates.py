@@ -1,14 +1,11 @@
 """`${from_scratch:RATE}`, by which shipped configs keep their learning rates from pretrained models."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from shardtrain.checkpoint.migrate import read_config
-from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.config.earlier_run import _step_of
+from shardtrain.config.earlier_run import read_earlier_run
 from shardtrain.core.errors import Refusal
 from shardtrain.optim.settings import OPTIMIZERS, AdamWSettings
 
@@ -27,8 +24,5 @@ def from_scratch(rate: float, *, _parent_: DictConfig, _root_: DictConfig) -> fl
     pretrained = setting("model.pretrained")
     if pretrained is None and (source := setting("checkpoint.init_from")) is not None:
         with suppress(Refusal):  # Whoever takes the model from that run reports its faults.
-            saved = read_config(
-                Checkpoint.open(_step_of(Path(str(source)).expanduser())).values.get("config")
-            )
-            pretrained = saved and saved["model"].get("pretrained")
+            pretrained = read_earlier_run(str(source), ".")[1]["model"].get("pretrained")
     return rate if pretrained in (None, False) else optimizer.finetune_lr

@@ -268,6 +268,8 @@ class Config(Settings):
     lr_schedule: ScheduleSettings | UserTarget
     inherited: list[str] = field(default_factory=list)
     """Set for you: the keys that a run keeps from the defaults of the release that began it."""
+    references: dict[str, str] = field(default_factory=dict)
+    """Set for you: each key whose value comes from the environment, with its text as it was written."""
 
     @property
     def has_user_code(self) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shardtrain.core.environment import concealed
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.files import drafted, read_json
 
@@ -88,7 +89,7 @@ def rewind_metrics(run_dir: Path, step: int) -> None:
 
 
 def write_summary(run_dir: Path, summary: Mapping[str, Any]) -> None:
-    content = strict_json({**summary, "format_version": FORMAT_VERSION}, indent=2)
+    content = strict_json(concealed(_plain(summary)) | {"format_version": FORMAT_VERSION}, indent=2)
     replace_file(Path(run_dir) / SUMMARY, [f"{content}\n".encode()])
 
 

@@ -8,14 +8,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from shardtrain.core.environment import concealed
+
 # Control codes other than tab and newline, text-direction overrides, and undecodable bytes of file names.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def inert(text: str) -> str:
-    """Spells out every character that a terminal would act on."""
-    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Spells out every character that a terminal would act on, and hides values from the environment."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], concealed(text))
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:

@@ -16,6 +16,7 @@ from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.migrate import FORMAT_VERSION, stamped
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
+from shardtrain.config.references import with_references
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.files import read_json
@@ -152,7 +153,7 @@ def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
     if values["data"].get("tokenizer") == str(run_dir / TOKENIZER):
         with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
             values["data"]["tokenizer"] = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]["tokenizer"]
-    return stamped(values)
+    return stamped(with_references(values, config.references))
 
 
 def record_config(run_dir: Path, config: Config, working_folder: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,8 +16,10 @@ from shardtrain.config.adoption import locate_pretrained
 from shardtrain.config.amend import amend
 from shardtrain.config.compose import key_of
 from shardtrain.config.parse import parse
+from shardtrain.config.references import as_overrides, unresolved
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.config.tasks import settle_objective
+from shardtrain.core.environment import shell_command
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.main_objects import main_objects
 from shardtrain.models.hf.files import hub
@@ -70,8 +71,15 @@ def load_run(
     repeated = {f"{key}={target}" for key, target in foreign_targets(values)}
     changes = [override for override in overrides if override.lstrip("+") not in repeated]
     typed = {override.lstrip("+") for override in overrides}
+    references = values.pop("references", None)
     for key, value in amend(values, changes):
         typed |= {f"{inner}={target}" for inner, target in foreign_targets({key: value})}
+    if asked := unresolved(values, references, reads_data=check_data):
+        raise Refusal(
+            f"{path} took {', '.join(asked)} from the environment, and did not save what it found. Your "
+            "variables are read only if you name them yourself. Give each key a value, or if you trust the "
+            f"run:\n{shell_command([*command, *overrides, *as_overrides(asked)])}"
+        )
     main_objects(
         (pair for pair in foreign_targets(values) if check_data or not pair[0].startswith("data.")), run_dir
     )
@@ -80,7 +88,7 @@ def load_run(
         where = f", and looks for it in {folder}" if folder else ""
         raise Refusal(
             f"{path} names code that is not part of shardtrain{where}. It runs only if you name it yourself. "
-            f"If you trust it:\n{shlex.join([*command, *overrides, *missing])}"
+            f"If you trust it:\n{shell_command([*command, *overrides, *missing])}"
         )
     _find_pretrained(values, run_dir, is_named="model.pretrained" in map(key_of, overrides))
     config = parse(values, os.getcwd(), modules=folder, check_data=check_data)

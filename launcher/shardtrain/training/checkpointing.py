@@ -12,6 +12,7 @@ import yaml
 from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.migrate import EARLIER_RULES
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
+from shardtrain.config.references import with_references
 from shardtrain.config.schema import AUTO
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
@@ -87,7 +88,7 @@ def saved_config(request: Request) -> str:
     """Lets a step's folder say what model it holds. It is YAML text, because JSON has no infinity."""
     values = run_folder.kept_config(request.run_dir, request.config)
     values["model"] |= request.model.saved_settings()
-    return yaml.safe_dump(values, sort_keys=False)
+    return yaml.safe_dump(with_references(values, request.config.references), sort_keys=False)
 
 
 def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardtrain import lora
+from shardtrain.config.references import with_references
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.progress import activity
@@ -63,7 +64,8 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             keep_original(request)
             rewind_metrics(request.run_dir, loop.saving.saved_step)
             write_summary(request.run_dir, summary)
-            reporter = Reporter(run_header(request, trainer), config.loggers, config.as_dict())
+            shown = with_references(config.as_dict(), config.references)
+            reporter = Reporter(run_header(request, trainer), config.loggers, shown)
         try:
             with reporter or nullcontext():
                 loop.run(reporter)
