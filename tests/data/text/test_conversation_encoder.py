@@ -4,6 +4,7 @@ import json
 import random
 import resource
 import signal
+from pathlib import Path
 
 import jinja2
 import pytest
@@ -12,7 +13,9 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from data.chats import PLAIN, WITH_TOOLS, byte_tokenizer, call, chat, chat_ml, encoded, turns_in
 from shardtrain.core.errors import Refusal
-from shardtrain.data.read.conversations import Conversation
+from shardtrain.data.files import FileLocation
+from shardtrain.data.read.conversations import Conversation, conversation_of
+from shardtrain.data.read.fields import Record
 from shardtrain.data.text import conversation_encoder, rendering
 from shardtrain.data.text.conversation_encoder import ConversationEncoder
 from shardtrain.data.text.tokenizer import Tokenizer, byte_symbols
@@ -178,10 +181,23 @@ def test_flags_of_other_trainers_make_an_answer_context():
     assert learnt(PLAIN, TWO_TURNS, message_loss_mask=[0, 0, 0, 1])[1] == both[1:]
 
 
+def test_tools_in_every_spelling():
+    function = {"name": "add", "parameters": {"type": "object"}}
+    expected = learnt(WITH_TOOLS, TOOL_USE, tools=[{"type": "function", "function": function}])
+    assert json.dumps(function) in expected[1][0][0]
+    as_text = function | {"parameters": json.dumps(function["parameters"])}
+    assert learnt(WITH_TOOLS, TOOL_USE, functions=json.dumps([as_text])) == expected
+
+
 def test_text_that_only_looks_like_messages_stays_text():
     route = '[{"from": "Paris", "role": "start"}]'
     assert answers(PLAIN, route, prompt="[1] where?") == [route + "|>"]
     assert answers(PLAIN, json.dumps([ANSWER]), prompt=json.dumps(TWO_TURNS[:3])) == ["yes|>"]
+
+
+def test_an_empty_answer_is_learnt_if_the_user_allows_it():
+    record = Record(FileLocation(Path("a.jsonl"), 1), [], [])
+    assert conversation_of(record, "", "one?", allow_empty=True).counted == [1]
 
 
 def test_what_is_neither_learnt_nor_read_is_noted():

@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerFast
 from data.chats import byte_tokenizer, call, chat, encoded, turns_in
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.conversation_encoder import ConversationEncoder
+from shardtrain.data.text.rendering import ChatTemplate
 
 pytestmark = pytest.mark.templates
 
@@ -181,7 +182,9 @@ def test_the_templates_are_there():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_answer_is_learnt_as_it_is_written_at_inference_or_the_record_is_refused(name, tally):
+def test_each_answer_is_learnt_as_it_is_written_at_inference_or_the_record_is_refused(
+    name, tally, monkeypatch
+):
     oracle = Oracle(name)
     encoder = ConversationEncoder(oracle.tokenizer)
     for case, messages in CASES.items():
@@ -197,3 +200,17 @@ def test_each_answer_is_learnt_as_it_is_written_at_inference_or_the_record_is_re
         variables = {"enable_thinking": True, "thinking": True} if is_switched else {}
         oracle.check(messages, tools, turns_in(sequences, oracle.tokenizer), variables)
         tally[case]["learnt in one sequence" if len(sequences) == 1 else "learnt in several"] += 1
+
+    # Where a long conversation is one sequence, few of its prompts are rendered whole.
+    lengths, render = [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate,
+        "render",
+        lambda self, one, **more: lengths.append(len(one.messages)) or render(self, one, **more),
+    )
+    trace = [asks("ASK1"), *chain(*(calling("", "weather", number=at) for at in range(30)))][:-1]
+    for messages in chat(*map(str, range(60))), trace:
+        lengths.clear()
+        with suppress(Refusal):
+            if len(encoded(encoder, {"messages": messages})) == 1:
+                assert sum(length > 20 for length in lengths) <= 8, messages[1]

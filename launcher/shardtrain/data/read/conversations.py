@@ -28,6 +28,13 @@ _MESSAGES_AS_TEXT = re.compile(
 )
 _REASONING_NAMES = (REASONING, "reasoning", "thinking", "thought")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_SYSTEM, _TOOLS, _MASKS = (
+    ("system", "system_prompt"),
+    ("tools", "functions"),
+    ("message_loss_mask", "loss_mask"),
+)
+_BESIDE = {*_MEDIA, *_SYSTEM, *_TOOLS, *_MASKS, "chat_template_kwargs"}
+"""The fields of a record that belong to its conversation."""
 # For each flag that other trainers put on a message, the value which means that it is learnt.
 _FLAGS = {"masked": False} | dict.fromkeys(
     ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable"), True
@@ -61,10 +68,10 @@ def conversation_of(
             f"{where}: the conversation has {len(turns):,} messages, and the limit is {MAX_MESSAGES:,}. "
             "Split it into several records."
         )
-    fields = {folded(name): value for name in record if (value := record[name])}
+    fields = {folded(name): value for name in record if folded(name) in _BESIDE and (value := record[name])}
     _refuse_media(where, fields)
     read = [_message(where, number, turn) for number, turn in enumerate(turns, 1)]
-    for name in "message_loss_mask", "loss_mask":
+    for name in _MASKS:
         if name in fields:
             if not isinstance(flags := _decoded(where, fields[name]), list) or len(flags) != len(read):
                 raise Refusal(f"{where}: {name!r} must hold a 0 or a 1 for each message. Mend or remove it.")
@@ -223,7 +230,7 @@ def _refuse_media(place: object, fields: dict[str, Any]) -> None:
 
 def _system_message(where: FileLocation, fields: dict[str, Any], first: Message) -> list[Message]:
     """The one that the record keeps beside its turns, unless they begin with it."""
-    texts = [as_text(where, name, fields[name]) for name in ("system", "system_prompt") if name in fields]
+    texts = [as_text(where, name, fields[name]) for name in _SYSTEM if name in fields]
     has_own = first["role"] in ("system", "developer")
     if len({text.strip() for text in [*texts, *[text_of(first)] * has_own]}) > 1:
         raise Refusal(
@@ -237,18 +244,17 @@ def _variables(where: FileLocation, fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(variables, dict):
         raise Refusal(f"{where}: 'chat_template_kwargs' is not an object. Make it one, or remove it.")
     tools, functions = (
-        [_decoded(where, tool) for tool in _as_list(_decoded(where, fields.get(name)))]
-        for name in ("tools", "functions")
+        [_decoded(where, tool) for tool in _as_list(_decoded(where, fields.get(name)))] for name in _TOOLS
     )
     if not all(isinstance(tool, dict) for tool in [*tools, *functions]):
         raise Refusal(f"{where}: 'tools' is not a list of JSON schemas. Make it one, or remove it.")
     tools += [{"type": "function", "function": function_of(function)} for function in functions]
+    for index, tool in enumerate(tools):
+        if isinstance(schema := function_of(tool).get("parameters"), str):
+            tools[index] = with_function(tool, parameters=_decoded(where, schema))
     # A table writes null for a variable that only other records set.
-    return {
-        key: value
-        for key, value in (variables | {"tools": tools or variables.get("tools")}).items()
-        if value is not None
-    }
+    variables = {key: value for key, value in variables.items() if value is not None}
+    return variables | {"tools": tools} if tools else variables
 
 
 def _decoded(where: FileLocation, value: Any) -> Any:

@@ -61,7 +61,7 @@ class ConversationEncoder:
     ) -> list[tuple[Ids, NDArray[np.bool_]]]:
         """Sequences of tokens, each with which of them count. `note` is told what the user should hear of."""
         finder, notes = self._finder, list[str]()
-        check_keys(conversation, finder.template.source, notes.append)
+        check_keys(conversation, finder.template, notes.append)
         conversation = finder.template.adapted(conversation)
         thinks = any(finder.has_reasoning(conversation.messages[index]) for index in conversation.counted)
         if thinks and finder.needs_thinking_on and not THINKING_ON.keys() & conversation.variables:

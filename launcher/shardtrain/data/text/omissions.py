@@ -14,6 +14,7 @@ from shardtrain.data.read.conversations import (
     text_of,
     with_function,
 )
+from shardtrain.data.text.rendering import ChatTemplate
 
 _MARK = re.compile(r"(?i)zqm(\d+)mqz")
 # Templates cut a text at these tags, and may keep one side only.
@@ -25,16 +26,14 @@ _SENTENCE = re.compile(r"\s*(\S+\s+){5}\S")
 _FIX = "Set data.chat_template to a template that writes it, or take it out of the record."
 
 
-def check_keys(conversation: Conversation, source: str, note: Callable[[str], None]) -> None:
+def check_keys(conversation: Conversation, template: ChatTemplate, note: Callable[[str], None]) -> None:
     """Of the keys that the template never names, those with content are refused, and the rest are noted."""
-    unread = {key: None for key in conversation.variables if key != "tools" and key not in source}
+    unread = {key: None for key in conversation.variables if key != "tools" and key not in template.words}
     for number, message in enumerate(conversation.messages, 1):
         for key, value in message.items():
             is_implied = key == "name" and message["role"] == "tool"
             is_copy = key == "reasoning_details" and REASONING in message
-            if key in _KNOWN_KEYS or is_implied or is_copy or not value:
-                continue
-            if re.search(rf"""[.'"]{re.escape(key)}\b""", source):
+            if key in _KNOWN_KEYS or key in template.keys or is_implied or is_copy or not value:
                 continue
             if key in _CONTENT_KEYS or (isinstance(value, str) and _SENTENCE.match(value)):
                 raise Refusal(

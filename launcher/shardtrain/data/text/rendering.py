@@ -62,7 +62,11 @@ class ChatTemplate:
                 "base model. Set data.chat_template to a Jinja file, or to a chat model's name or folder."
             )
         self._templates = templates_by_name(tokenizer.extras["chat_template"])
-        self.source = "\n".join(self._templates.values())
+        source = "\n".join(self._templates.values())
+        self.words = set(re.findall(r"\w+", source))
+        self.keys = set(re.findall(r"""[.'"](\w+)""", source))
+        """Those that it may look up in a message."""
+        self.knows_think_tags = "think>" in source
         self._special_tokens = {
             key: token for key, token in tokenizer.extras.items() if key.endswith("_token")
         }

@@ -122,7 +122,7 @@ class TurnFinder:
         return answer if text == answer else text + self._end_in_history
 
     def has_reasoning(self, message: Message) -> bool:
-        return REASONING in message or (_CLOSE in self.template.source and _CLOSE in text_of(message))
+        return REASONING in message or (self.template.knows_think_tags and _CLOSE in text_of(message))
 
     @cached_property
     def needs_thinking_on(self) -> bool:
@@ -140,7 +140,7 @@ class TurnFinder:
 
     def _thought_apart(self, message: Message) -> tuple[str, Message]:
         """DeepSeek-R1's template knows the tags of reasoning, but never writes any. The model must."""
-        if "think>" not in self.template.source or self.template.reads_reasoning:
+        if not self.template.knows_think_tags or self.template.reads_reasoning:
             return "", message
         if REASONING in message:
             return _inline(message[REASONING]), {key: message[key] for key in message if key != REASONING}
