@@ -1,28 +1,40 @@
-"""Finds the assistant's turns in a rendered conversation, with no help from generation marks.
+"""Finds what a model reads and writes in one assistant's turn, with no help from generation marks.
 
-A turn starts where the conversation so far ends when it is rendered with a generation prompt. It ends with
-the token that ends the conversation when this turn is its last. Many templates render a turn differently once
-others follow it, for example without its reasoning, so such a partial rendering need not begin the whole one.
-The other roles' messages are therefore marked, and renderings are compared from the mark before the turn.
+It reads the conversation so far, rendered with a generation prompt. It writes what the template adds to that
+once the turn is the conversation's last, up to the token that stops it.
 """
 
-import bisect
 import re
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
+from typing import NamedTuple
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.read.conversations import Conversation, Message, text_of
-from shardtrain.data.text.chat_template import EXAMPLE, ChatTemplate, function_of
+from shardtrain.data.read.conversations import REASONING, Conversation, Message, text_of
+from shardtrain.data.text.rendering import (
+    ANSWER,
+    CALLING,
+    EXAMPLE,
+    QUESTION,
+    RESULT,
+    THINKING_ON,
+    THOUGHT,
+    ChatTemplate,
+    Unrenderable,
+)
 from shardtrain.data.text.tokenizer import Tokenizer
 
-Span = tuple[int, int]
+_OPEN, _CLOSE = "<think>", "</think>"
+_ANCHOR = "zq10qz"
 
-# Private-use characters. The first goes before a message's text, and one for each message goes after it.
-_FIRST_MARK = 0x100000
-_MARK = re.compile("[\U00100000-\U0010fffd]")
-_ANSWER = EXAMPLE[-1]["content"]
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str
+    trailer: str
+    """What the template writes after the token that stops the model, such as a line break."""
 
 
 class TurnFinder:
@@ -30,10 +42,8 @@ class TurnFinder:
         self.template = template = ChatTemplate(tokenizer)
         tokens = sorted((token for token in tokenizer.added_tokens if token.strip()), key=len, reverse=True)
         self._token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-        self._word = re.compile(rf"(?s){self._token.pattern}|<[^<>\s]*>|\w+|.")
 
-        example = template.adapted(Conversation("An example of two questions and answers", EXAMPLE))
-        whole, so_far = template.render(example), replace(example, messages=example.messages[:-1])
+        whole, so_far = template.render(self.example(*EXAMPLE)), self.example(*EXAMPLE[:-1])
         first, answer, second, last = (message["content"] for message in EXAMPLE)
         if not re.search(f"(?s){first}.*{answer}.*{second}.*{last}", whole):
             raise Refusal(
@@ -42,22 +52,18 @@ class TurnFinder:
             )
         before, _, after = whole.rpartition(last)
         bare, prompted = template.render(so_far), template.render(so_far, add_generation_prompt=True)
-        self._has_prompt = self._is_header(*(_tail(text, second) for text in (prompted, bare, before)))
+        header, prompt = _tail(before, second), _tail(prompted, second)
+        self._has_prompt = header.rstrip(" ") == prompt.rstrip(" ") or prompt.strip() not in _tail(
+            bare, second
+        )
         between = _tail(whole, answer).partition(second)[0]
         inner, final = self._turn_ends(between, after, prompted.removeprefix(bare), tokenizer.stop_tokens)
         self.end_of_turn = final or inner
-        self._ends = {inner, self.end_of_turn, *tokenizer.stop_tokens}
+        self._stops = (self.end_of_turn, *tokenizer.stop_tokens)
+        self._end_in_history = inner if inner in self._stops else self.end_of_turn
         self._trailer = after.partition(final)[2] if final else after
-
-    def _is_header(self, prompted: str, bare: str, rendered: str) -> bool:
-        """Whether the generation prompt is an answer's header. It may go on with a tag such as `<think>`."""
-        if rendered.rstrip(" ") == prompted.rstrip(" "):
-            return True
-        shared = self._shared_length(prompted, rendered)
-        unshared = self._word.findall(prompted[shared:])
-        return (
-            prompted != bare and prompted[:shared].strip() not in bare and not any(map(str.isalnum, unshared))
-        )
+        # GLM's answers end with the next role's header, so its template leaves the last one open.
+        self._closing = "" if final else between.partition(inner)[0] + inner
 
     def _turn_ends(self, between: str, after: str, header: str, stops: list[str]) -> tuple[str, str | None]:
         """The token that ends an answer which a question follows, and the one that ends the last answer."""
@@ -67,7 +73,6 @@ class TurnFinder:
         ]:
             token = next((token for token in shared if token in stops), shared[0])
             return token, token
-        # GLM's answers end with the next role's header, which it has as a stop token.
         if inner and (inner[0] in stops or (final and not header.lstrip().startswith(inner[0]))):
             return inner[0], final[0] if final else None
         raise Refusal(
@@ -76,143 +81,132 @@ class TurnFinder:
             "to a template made for this tokenizer, or to one that ends each answer with {{ eos_token }}."
         )
 
-    def spans(self, conversation: Conversation, note: Callable[[str], None]) -> tuple[str, list[Span]]:
-        """The rendered text, and where each counted turn lies in it. `note` is told what was left out."""
-        conversation = self.template.adapted(conversation)
-        text = self.template.render(conversation)
-        marked, whole = self._marked(conversation, text)
-        for index, message in enumerate(marked.messages):
-            if message is not conversation.messages[index] and _mark_after(index) not in whole:
-                note(f"{message['role']} message(s) are left out by the chat template")
-        if any(
-            str(function_of(tool).get("name", "")) not in text
-            for tool in conversation.variables.get("tools", ())
-        ):
-            note("conversation(s) have tools that the chat template leaves out")
+    def example(self, *messages: Message) -> Conversation:
+        return self.template.adapted(Conversation("An example conversation", list(messages)))
 
-        marks, spans, end = [match.start() for match in _MARK.finditer(whole)] if whole != text else [], [], 0
-        for index, message in enumerate(conversation.messages[: conversation.counted[-1] + 1]):
-            if message["role"] == "assistant":
-                start, end = self._locate(marked, index, whole, end)
-                if index in conversation.counted:
-                    _check_rendered(conversation, index, whole[start:end])
-                    spans.append(
-                        (start - bisect.bisect_left(marks, start), end - bisect.bisect_left(marks, end))
-                    )
-        return text, spans
+    def prompt(self, conversation: Conversation) -> str:
+        """What the model reads before it writes the next answer."""
+        if self._has_prompt and conversation.messages:
+            return self.template.render(conversation, add_generation_prompt=True)
+        return self._before_text(conversation).rstrip(" ")
 
-    def _marked(self, conversation: Conversation, text: str) -> tuple[Conversation, str]:
-        """With as many marks as change nothing else. A template may parse or escape a tool's result."""
-        for unmarked in ({"assistant"}, {"assistant", "tool", "ipython"}):
-            messages = [
-                message if message["role"] in unmarked else _with_marks(message, index)
-                for index, message in enumerate(conversation.messages)
-            ]
-            try:
-                whole = self.template.render(marked := replace(conversation, messages=messages))
-            except Refusal:
-                continue
-            if _MARK.sub("", whole) == text:
-                return marked, whole
-        return conversation, text
+    def last_turn(self, conversation: Conversation) -> Turn:
+        *earlier, message = conversation.messages
+        so_far = replace(conversation, messages=earlier)
+        thought, message = self._thought_apart(message)
+        prompt = self.prompt(so_far)
+        if (written := self._written(so_far, message, prompt)) is None:
+            raise _unlearnable(conversation, "does not write it after its own generation prompt")
+        if thought and prompt.rstrip().endswith(_CLOSE):
+            raise _unlearnable(conversation, "ends the reasoning in its generation prompt")
+        opening = _opening_of_reasoning(prompt)
+        if opening and not thought and _CLOSE not in written:
+            # The model must close what the prompt has opened.
+            thought = _inline("")
+        if thought:
+            thought = thought.removeprefix(opening) if thought.startswith(opening) else _tail(thought, _OPEN)
+            written = thought + re.sub(rf"^\s*({_OPEN}\s*)?{_CLOSE}\s*", "", written)
 
-    def _locate(self, conversation: Conversation, index: int, whole: str, previous_end: int) -> Span:
-        messages = conversation.messages
+        answer = written.removesuffix(self._trailer)
+        if self._closing:
+            return Turn(
+                prompt, answer + (self._closing_of_calls if "tool_calls" in message else self._closing), ""
+            )
+        if not (answer := answer.rstrip()).endswith(self._stops):
+            raise _unlearnable(conversation, f"ends it with {answer[-30:]!r}, where the model does not stop")
+        return Turn(prompt, answer, written[len(answer) :])
 
-        def render(messages: list[Message], add_generation_prompt: bool = False) -> str:
-            partial = replace(conversation, messages=messages)
-            return self.template.render(partial, add_generation_prompt=add_generation_prompt)
+    def in_history(self, answer: str) -> str:
+        """A template may end earlier answers with another token, which will do if it stops the model."""
+        text = answer.removesuffix(self.end_of_turn)
+        return answer if text == answer else text + self._end_in_history
 
-        follows_answer = index > 0 and messages[index - 1]["role"] == "assistant"
-        if self._has_prompt and index > 0 and not follows_answer:
-            opening = render(messages[:index], add_generation_prompt=True)
-        else:
-            answer = self.template.adapted(replace(conversation, messages=EXAMPLE[-1:])).messages
-            opening = render([*messages[:index], *answer]).rpartition(_ANSWER)[0]
+    def has_reasoning(self, message: Message) -> bool:
+        return REASONING in message or (self.template.knows_think_tags and _CLOSE in text_of(message))
 
-        # The renderings are compared from the nearest mark before the turn.
-        marks = (_mark_after(earlier) for earlier in reversed(range(index)))
-        mark = next((mark for mark in marks if mark in whole and mark in opening), "")
-        origin = whole.rindex(mark) + 1 if mark else 0
-        opening = _tail(opening, mark)
-        if whole.startswith(opening, origin):
-            start = origin + len(opening)
-        elif index == 0 or mark == _mark_after(index - 1):
-            start = origin + self._shared_length(opening, whole[origin : origin + len(opening)])
-        elif follows_answer and (ends := self._ends_in(opening)):
-            start = previous_end + self._shared_length(opening[ends[-1] :], whole[previous_end:])
-        else:
-            raise _not_found(conversation, index, "renders what comes before it differently once it is there")
+    @cached_property
+    def needs_thinking_on(self) -> bool:
+        """Whether the model can write its reasoning only once a variable of the template allows it."""
 
-        closed = whole if index == len(messages) - 1 else render(messages[: index + 1])
-        closed = _tail(closed, mark).removesuffix(self._trailer).rstrip()
-        following = _MARK.search(whole, start)
-        rest = whole[start : following.start() if following else None]
-        if whole.startswith(closed, origin) and start <= (end := origin + len(closed)):
-            # Where the next header is what ends a turn, the last turn has no such token.
-            after = self._token.match(whole, end)
-            is_open = not closed.endswith(tuple(self._ends))
-            return start, after.end() if is_open and after and after[0] in self._ends else end
-        # The turn was rewritten. It ends at the first end token that is not part of its own text.
-        last_token = [token for token in self._token.findall(closed[-64:]) if closed.endswith(token)]
-        ends, own = (
-            self._ends_in(rest, *last_token),
-            len(self._ends_in(text_of(messages[index]), *last_token)),
+        def is_written(conversation: Conversation) -> bool:
+            with suppress(Unrenderable):
+                return THOUGHT in self.last_turn(conversation).answer
+            return False
+
+        examples = (self.example(QUESTION, message | {REASONING: THOUGHT}) for message in (ANSWER, CALLING))
+        return any(
+            not is_written(each) and is_written(replace(each, variables=THINKING_ON)) for each in examples
         )
-        if len(ends) <= own:
-            raise _not_found(conversation, index, "rewrites it with no token that ends it")
-        return start, start + ends[own]
 
-    def _ends_in(self, text: str, *also: str) -> list[int]:
-        """The place after each token that ends a turn."""
-        return [
-            match.end() for match in self._token.finditer(text) if match[0] in self._ends or match[0] in also
-        ]
+    def _thought_apart(self, message: Message) -> tuple[str, Message]:
+        """DeepSeek-R1's template knows the tags of reasoning, but never writes any. The model must."""
+        if not self.template.knows_think_tags or self.template.reads_reasoning:
+            return "", message
+        if REASONING in message:
+            return _inline(message[REASONING]), {key: message[key] for key in message if key != REASONING}
+        if inline := re.match(rf"(?s).*{_CLOSE}\s*", text := text_of(message)):
+            return inline[0], self.example(message | {"content": text[inline.end() :]}).messages[0]
+        return "", message
 
-    def _shared_length(self, opening: str, text: str) -> int:
-        """In whole words and tags, so that `<think>` shares nothing with an answer that begins with `<b>`."""
-        length = 0
-        for word in self._word.findall(opening):
-            if not text.startswith(word, length):
-                break
-            length += len(word)
-        return length
+    def _written(self, so_far: Conversation, message: Message, prompt: str) -> str | None:
+        whole = self.template.render(_with(so_far, message))
+        if (written := _after_header(prompt, whole)) is not None:
+            return written
+        # The template may render earlier turns differently now, so compare from the end of the last one.
+        if so_far.messages:
+            *earlier, last = so_far.messages
+            (last,) = self.example(last | {"content": text_of(last) + _ANCHOR}).messages
+            anchored = replace(so_far, messages=[*earlier, last])
+            texts = self.prompt(anchored), self.template.render(_with(anchored, message))
+            if (written := _after_header(*(_tail(text, _ANCHOR) for text in texts))) is not None:
+                return written
+        # The prompt may hold more than an answer's header, such as reasoning that is empty and closed.
+        return None if self.has_reasoning(message) else _after_header(self._before_text(so_far), whole)
 
+    def _before_text(self, conversation: Conversation) -> str:
+        """All that the template writes before the text of one more answer."""
+        text = self.template.render(_with(conversation, *self.example(ANSWER).messages))
+        return text.rpartition(ANSWER["content"])[0]
 
-def _mark_after(index: int) -> str:
-    return chr(_FIRST_MARK + 1 + index % 0xFFFC)
-
-
-def _tail(text: str, mark: str) -> str:
-    return text.rpartition(mark)[2] if mark else text
-
-
-def _with_marks(message: Message, index: int) -> Message:
-    """The marks go inside any surrounding space, which the template may trim."""
-
-    def marked(text: str) -> str:
-        core = text.strip()
-        return text.replace(core, chr(_FIRST_MARK) + core + _mark_after(index), 1)
-
-    content = message.get("content", "")
-    if isinstance(content, str):
-        return message | {"content": marked(content)}
-    return message | {"content": [part | {"text": marked(part["text"])} for part in content]}
-
-
-def _check_rendered(conversation: Conversation, index: int, turn: str) -> None:
-    message = conversation.messages[index]
-    for call in message.get("tool_calls", ()):
-        if function_of(call)["name"] not in turn:
-            raise _not_found(conversation, index, "leaves out its tool call")
-    # A template may drop the reasoning of an earlier turn, but not the answer after it.
-    words = re.findall(r"\w+", text_of(message).rpartition("</think>")[2][-64:])
-    if words and "tool_calls" not in message and words[-1].casefold() not in turn.casefold():
-        raise _not_found(conversation, index, "leaves out its text")
+    @cached_property
+    def _closing_of_calls(self) -> str:
+        calling = self.template.render(self.example(QUESTION, CALLING)).removesuffix(self._trailer)
+        answered = self.template.render(self.example(QUESTION, CALLING, RESULT))
+        token = self._token.search(answered, len(calling))
+        if not answered.startswith(calling) or not token or token[0] not in self._stops:
+            raise Refusal(
+                "The chat template follows a tool call with no token at which the model stops. "
+                "Set data.chat_template to another, or remove the records that have tool calls."
+            )
+        return answered[len(calling) : token.end()]
 
 
-def _not_found(conversation: Conversation, index: int, cause: str) -> Refusal:
-    return Refusal(
-        f"{conversation.where}: the assistant's message {index + 1} cannot be found in the rendered text, "
+def _with(conversation: Conversation, message: Message) -> Conversation:
+    return replace(conversation, messages=[*conversation.messages, message])
+
+
+def _tail(text: str, after: str) -> str:
+    return text.rpartition(after)[2]
+
+
+def _inline(reasoning: str) -> str:
+    return f"{_OPEN}\n{reasoning.strip()}\n{_CLOSE}\n\n"
+
+
+def _opening_of_reasoning(prompt: str) -> str:
+    """The tag with which the prompt ends, if it does, and any space after it."""
+    return _OPEN + _tail(prompt, _OPEN) if prompt.rstrip().endswith(_OPEN) else ""
+
+
+def _after_header(prompt: str, whole: str) -> str | None:
+    for header in prompt, prompt.rstrip(), prompt.removesuffix(_opening_of_reasoning(prompt)):
+        if whole.startswith(header):
+            return whole[len(header) :]
+    return None
+
+
+def _unlearnable(conversation: Conversation, cause: str) -> Unrenderable:
+    return Unrenderable(
+        f"{conversation.where}: the assistant's message {len(conversation.messages)} cannot be learnt, "
         f"because the chat template {cause}. Set data.chat_template to another, or remove the record."
     )

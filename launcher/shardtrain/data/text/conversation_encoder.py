@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import FileLocation
 from shardtrain.data.read.conversations import Conversation
-from shardtrain.data.read.documents import Piece, cut
+from shardtrain.data.read.documents import record_pieces
 from shardtrain.data.read.fields import as_text
 from shardtrain.data.text.omissions import check_keys, check_rendered
 from shardtrain.data.text.rendering import QUESTION, THINKING_ON, Unrenderable
 from shardtrain.data.text.tokenizer import Ids, Tokenizer
-from shardtrain.data.text.turns import Turn, TurnFinder
+from shardtrain.data.text.assistant_turns import Turn, TurnFinder
 
 # For all the sequences of one conversation together.
 MAX_SEQUENCE_MESSAGES = 200_000
@@ -108,9 +108,9 @@ class ConversationEncoder:
         edges = [0, *chain(*sequence.earlier), len(prompt), len(prompt) + len(answer), len(text)]
         pieces, counted = [], []
         for number, (start, end) in enumerate(pairwise(edges)):
-            for part, lead in cut([text[start:end]], text[max(start - _LEAD, 0) : start]):
-                pieces.append(Piece(part, lead, where=where, is_record=True))
-                counted.append(number % 2 == 1)
+            part = record_pieces(text[start:end], where, text[max(start - _LEAD, 0) : start])
+            pieces += part
+            counted += [number % 2 == 1] * len(part)
         ids = self._tokenizer.encode_pieces(pieces)
         counts = np.repeat(counted, list(map(len, ids)))
         counts[0] = False

@@ -138,10 +138,10 @@ class Tokenizer:
         ids = self.encode_pieces([Piece(text)])[0]
         return list((self.with_start(ids) if add_start else ids).tolist())
 
-    def with_start(self, ids: Ids, *, always: bool = False) -> Ids:
-        """Puts the start tokens first. Text that spells them itself gets no second ones, unless `always`."""
+    def with_start(self, ids: Ids) -> Ids:
+        """Puts the start tokens first. Text that spells them itself gets no second ones."""
         start = self.start_ids
-        if not start or (not always and ids[: len(start)].tolist() == start):
+        if not start or ids[: len(start)].tolist() == start:
             return ids
         return np.concatenate([np.array(start, np.int32), ids])
 
@@ -162,15 +162,6 @@ class Tokenizer:
             apart = ids[: len(lead)] == lead
             results.append(np.array(ids[len(lead) :] if apart else self._encode([piece.text])[0], np.int32))
         return results
-
-    def encode_with_spans(self, texts: list[str]) -> list[tuple[Ids, NDArray[np.int64]]]:
-        """Each text's tokens with no start token added, and the characters that each token stands for."""
-        with _encoding():
-            encodings = [self._backend.encode(text, add_special_tokens=False) for text in texts]
-        return [
-            (np.array(each.ids, np.int32), np.array(each.offsets, np.int64).reshape(-1, 2))
-            for each in encodings
-        ]
 
     def encode_framed(
         self, text_or_words: str | Sequence[str], pair: str | None = None, max_length: int | None = None
