@@ -151,8 +151,9 @@ def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
     if is_text:
         yield "data.seq_len", data.get("seq_len", 256)
         yield "data.chat", False
-        if data.get("prompt_field") or data.get("sources"):
-            yield "data.allow_empty", True
+        objective = _section(config, "objective").get("_target_")
+        if objective in (None, "shardtrain.tasks.causal_lm.CausalLM") and not data.get("label_field"):
+            yield from (("data.allow_empty", True), ("data.allow_omissions", True))
     if version == 1 and is_text:
         yield "data.isolate", bool(data.get("isolate"))
         yield "data.pad", data.get("pad") is not False

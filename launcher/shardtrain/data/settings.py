@@ -111,6 +111,8 @@ class TextSettings(HoldOut):
     """Takes an empty completion as the right answer, where it is otherwise refused."""
     messages_field: str | None = None
     """The field with a conversation. Unset: `messages` or `conversations`."""
+    allow_omissions: bool = False
+    """Trains on a conversation although the chat template leaves out a part of it, such as its tools."""
     chat: bool = False
     """Puts prompts and completions in the model's chat template, if it has one and `template` is unset."""
     chat_template: str | None = None
@@ -248,7 +250,7 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
     if settings.messages_field is not None:
         unused["text_field"] = "data.messages_field gives the text"
     if formats <= {"text", "tokens"}:
-        for key in "text_field", "pack", "template", "overlong", "allow_empty", "chat":
+        for key in "text_field", "pack", "template", "overlong", "allow_empty", "allow_omissions", "chat":
             unused[key] = "the data has no records"
         unused["pad"] = "windows of a stream have no padding"
     if formats <= {"Parquet", "Arrow", "tokens"}:

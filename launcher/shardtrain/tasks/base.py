@@ -15,7 +15,10 @@ from shardtrain.tasks.objective import Objective
 if TYPE_CHECKING:
     from shardtrain.core.batch import Batch
 
-CHAT_KEYS = "prompt_field", "completion_field", "messages_field", "template", "chat_template", "allow_empty"
+CHAT_KEYS = (
+    *("prompt_field", "completion_field", "messages_field", "template", "chat_template"),
+    *("allow_empty", "allow_omissions"),
+)
 _TASKS_KEYS = *CHAT_KEYS, "text_field", "label_field", "regression", "skip_unlabelled", "pack", "isolate"
 
 

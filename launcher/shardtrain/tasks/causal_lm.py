@@ -80,7 +80,8 @@ class CausalLM(BuiltInTask):
         if (read := self._read(record)) is None:
             return []
         if isinstance(read, Conversation):
-            sequences = ConversationEncoder.of(tokenizer).encode(read, record.note)
+            encoder = ConversationEncoder.of(tokenizer)
+            sequences = encoder.encode(read, record.note, allow_omissions=self.data.allow_omissions)
         else:
             sequences = [encode_completion(tokenizer, *read, record.where)]
         return [{"input_ids": ids, "loss_mask": counts} for ids, counts in sequences]

@@ -1,5 +1,6 @@
 """Old behaviour becomes ordinary keys, however a run is continued."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def test_the_same_command_keeps_old_defaults_past_the_first_new_checkpoint_unles
     again = f"{first} hydra.run.dir=packed checkpoint.resume=auto"
     for steps in 3, 5:
         output = command(f"{again} trainer.steps={steps} trainer.attention_dropout=exact")
-        assert "keeps data.isolate=False" in output and "attention_dropout=fused" not in output
+        assert re.search("keeps .*data.isolate=False", output) and "attention_dropout=fused" not in output
     losses = [line["loss"] for line in updates("packed")]
     assert losses == pytest.approx(EXPECTED["runs"]["packed"]["losses"], rel=1e-5)
     saved = yaml.safe_load(Checkpoint.open("packed/checkpoints/step_00000005").values["config"])
@@ -69,3 +70,8 @@ def test_a_fine_tune_keeps_the_rate_and_the_length_of_its_recipe():
     saved = first_format(model={"pretrained": "base"}, trainer={"steps": 200}, optimizer={"lr": 1e-3})
     inherited = migrate.inherited(migrate.read_config(saved))
     assert inherited.items() >= {"optimizer.lr": 1e-3, "trainer.steps": 200, "trainer.epochs": None}.items()
+
+
+def test_conversations_that_a_run_trained_on_are_not_refused_when_it_goes_on():
+    data = migrate.read_config(first_format())["data"]
+    assert data["allow_empty"] and data["allow_omissions"]

@@ -173,6 +173,24 @@ def test_only_the_completion_counts_and_no_answer_of_weight_0(stored):
     assert stored([{"q": "one?", "a": "yes"}], chat_template="model", **pair) == one_turn
 
 
+def test_a_part_that_the_template_leaves_out_is_refused_unless_that_is_allowed(stored, caplog):
+    records = [{"messages": TWO_TURNS}, {"messages": TWO_TURNS, "tools": TOOLS}]
+    first, second = stored(records, allow_omissions=True)
+    assert first == second
+    assert "1 conversation(s) lose parts that the chat template leaves out" in caplog.text
+    with pytest.raises(Refusal, match=r"a\.jsonl, line 2.*leaves out the tools.*data.allow_omissions"):
+        stored(records)
+
+
+def test_an_answer_that_the_template_would_rewrite_is_a_sample_of_its_own(stored):
+    template = chat_ml("{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
+    messages = chat("one?", "<think>hm</think>yes", "two?", "no")
+    assert list(map(learnt, stored([{"messages": messages}], template))) == [
+        ["<think>hm</think>yes|>"],
+        ["no|>"],
+    ]
+
+
 def test_cut_conversations_are_counted_and_keep_a_target(stored, caplog):
     records = [{"messages": messages} for messages in (TWO_TURNS[:2], TWO_TURNS, chat("one " * 30, "yes"))]
     whole = stored(records)

@@ -19,10 +19,10 @@ from shardtrain.data.files import FileLocation
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.documents import record_pieces
 from shardtrain.data.read.fields import as_text
-from shardtrain.data.text.omissions import check_keys, check_rendered
+from shardtrain.data.text.assistant_turns import Turn, TurnFinder
+from shardtrain.data.text.omissions import omitted_keys, omitted_parts
 from shardtrain.data.text.rendering import QUESTION, THINKING_ON, Unrenderable
 from shardtrain.data.text.tokenizer import Ids, Tokenizer
-from shardtrain.data.text.assistant_turns import Turn, TurnFinder
 
 # For all the sequences of one conversation together.
 MAX_SEQUENCE_MESSAGES = 200_000
@@ -57,11 +57,11 @@ class ConversationEncoder:
         return cls._latest
 
     def encode(
-        self, conversation: Conversation, note: Callable[[str], None]
+        self, conversation: Conversation, note: Callable[[str], None], *, allow_omissions: bool = False
     ) -> list[tuple[Ids, NDArray[np.bool_]]]:
         """Sequences of tokens, each with which of them count. `note` is told what the user should hear of."""
         finder, notes = self._finder, list[str]()
-        check_keys(conversation, finder.template, notes.append)
+        omitted = omitted_keys(conversation, finder.template, notes.append)
         conversation = finder.template.adapted(conversation)
         thinks = any(finder.has_reasoning(conversation.messages[index]) for index in conversation.counted)
         if thinks and finder.needs_thinking_on and not THINKING_ON.keys() & conversation.variables:
@@ -73,7 +73,14 @@ class ConversationEncoder:
         sequences = _Sequencer(finder, conversation).sequences()
         for first, sequence in zip([0, *(each.last + 1 for each in sequences)], sequences, strict=False):
             part = _up_to(conversation, sequence.last)
-            check_rendered(part, first, lambda marked: "".join(finder.last_turn(marked)), notes.append)
+            omitted += omitted_parts(part, first, lambda each: "".join(finder.last_turn(each)), notes.append)
+        if omitted and not allow_omissions:
+            raise Refusal(
+                f"{conversation.where}: the chat template leaves out {omitted[0]}. Set data.chat_template to "
+                "a template that writes it, or set data.allow_omissions=true to train without such parts."
+            )
+        if omitted:
+            notes.append("conversation(s) lose parts that the chat template leaves out")
         if len(sequences) > 1:
             notes.append(
                 "conversation(s) take several sequences, as the chat template rewrites earlier turns"
@@ -91,7 +98,8 @@ class ConversationEncoder:
     def prompt(self, conversation: Conversation) -> str:
         """The text after which the model writes the next answer."""
         conversation = self._finder.template.adapted(conversation)
-        check_rendered(conversation, 0, self._finder.prompt, lambda _: None)
+        if omitted := omitted_parts(conversation, 0, self._finder.prompt, lambda _: None):
+            raise Refusal(f"{conversation.where}: the chat template leaves out {omitted[0]}. Leave it out.")
         return self._finder.prompt(conversation)
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:

@@ -1,11 +1,10 @@
-"""Refuses a conversation if a part of it would be neither learnt nor context."""
+"""Finds the parts of a conversation that its chat template leaves out."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from shardtrain.core.errors import Refusal
 from shardtrain.data.read.conversations import (
     REASONING,
     Conversation,
@@ -23,11 +22,13 @@ _KNOWN_KEYS = {"role", "content", REASONING, "tool_calls", "tool_call_id", "id"}
 _CONTENT_KEYS = {"value", "text", "refusal", "tool_plan", "tool_responses", "function_calls", "functions"}
 _CONTENT_KEYS |= {"tools", "documents", "attachments", "files", "content_blocks", "reasoning_details"}
 _SENTENCE = re.compile(r"\s*(\S+\s+){5}\S")
-_FIX = "Set data.chat_template to a template that writes it, or take it out of the record."
 
 
-def check_keys(conversation: Conversation, template: ChatTemplate, note: Callable[[str], None]) -> None:
-    """Of the keys that the template never names, those with content are refused, and the rest are noted."""
+def omitted_keys(
+    conversation: Conversation, template: ChatTemplate, note: Callable[[str], None]
+) -> list[str]:
+    """Of the keys that the template never names, those with content. The rest are noted."""
+    omitted = []
     unread = {key: None for key in conversation.variables if key != "tools" and key not in template.words}
     for number, message in enumerate(conversation.messages, 1):
         for key, value in message.items():
@@ -36,21 +37,20 @@ def check_keys(conversation: Conversation, template: ChatTemplate, note: Callabl
             if key in _KNOWN_KEYS or key in template.keys or is_implied or is_copy or not value:
                 continue
             if key in _CONTENT_KEYS or (isinstance(value, str) and _SENTENCE.match(value)):
-                raise Refusal(
-                    f"{conversation.where}: the chat template leaves out the {key[:40]!r} of "
-                    f"message {number}. {_FIX}"
-                )
-            unread[key] = None
+                omitted.append(f"the {key[:40]!r} of message {number}")
+            else:
+                unread[key] = None
     for key in unread:
         note(f"conversation(s) have the key {key[:40]!r}, which the chat template does not read")
+    return omitted
 
 
-def check_rendered(
+def omitted_parts(
     conversation: Conversation,
     first: int,
     render: Callable[[Conversation], str],
     note: Callable[[str], None],
-) -> None:
+) -> list[str]:
     """Puts a mark in each part of the messages from `first` on, and looks for it in what `render` gives."""
     parts: list[str | None] = []
     """What each mark stands for. None is the reasoning of an answer that is only context."""
@@ -100,10 +100,9 @@ def check_rendered(
         map(int, _MARK.findall(render(replace(conversation, messages=messages, variables=variables))))
     )
     missing = [part for number, part in enumerate(parts) if number not in found]
-    if part := next(filter(None, missing), None):
-        raise Refusal(f"{conversation.where}: the chat template leaves out {part}. {_FIX}")
-    if missing:
+    if None in missing:
         note("conversation(s) lose the reasoning of answers that are only context, as they do at inference")
+    return list(filter(None, missing))
 
 
 def _lists_tools_itself(conversation: Conversation) -> bool:
