@@ -1,14 +1,18 @@
 """With dropout on, the layout still changes nothing."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from models.hf.tiny import fine_tuning, save_tiny, write_text
+from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Rank
 from shardtrain.data.sample.places import token_places
-from shardtrain.dropout import Masks
+from shardtrain.dropout import Masks, guessing
+from shardtrain.parallel import split_check
 from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
 from support.ranks import on_ranks
@@ -87,11 +91,12 @@ def test_tensors_whose_shapes_mislead(tmp_path, kind, lora, layouts):
     ["deberta3", *(pytest.param(k, marks=pytest.mark.families) for k in encoders.KINDS if k != "deberta3")],
 )
 def test_classifiers_whose_rows_are_padded_to_the_longest_of_a_micro_batch(tmp_path, kind):
-    """DeBERTa also drops from a table of relative positions, which belongs to no sample."""
+    """DeBERTa and its adapters also drop from a table of relative positions, which belongs to no sample."""
     auto = "AutoModelForCausalLM" if kind in ("gpt2", "llama") else "AutoModelForMaskedLM"
     data = encoders.write_csv(tmp_path / "data.csv", encoders.records(40))
     job = [*encoders.plain_sgd(encoders.save_tiny(tmp_path / "model", kind, auto), data), "model.dropout=0.2"]
     job += "objective=classification", "data.text_field=text", "data.label_field=label"
+    job += "lora.rank=2", "lora.dropout=0.3"
     assert_same_on_layouts(lambda layout: request_for([*job, *layout.split()]), [LAYOUTS[0], "parallel.tp=2"])
 
 
@@ -172,3 +177,24 @@ def test_torchs_generators_draw_where_that_is_asked_for(tmp_path):
         train_here(request_for([*job, f"trainer.micro_batch_size={n}"]), 1)[0][0] for n in (3, 3, 6)
     )
     assert one.grad_norm == again.grad_norm != pytest.approx(other.grad_norm, rel=1e-4)
+
+
+def test_start_up_notices_masks_that_follow_the_layout(tmp_path):
+    """The guesses are made to go wrong: by rank, and then by the number of rows."""
+    save_tiny(tmp_path, "opt")
+    job = [*fine_tuning(tmp_path, write_text(tmp_path)), "lora.rank=2", "lora.dropout=0.2"]
+    by_tensor, by_data = (request_for([*job, f"parallel.{axis}=2"]) for axis in ("tp", "dp"))
+
+    def messages():
+        site = guessing.at_next_site
+        guessing.at_next_site = lambda scope, x, keys, first, rate: site(scope, x, keys, 0, rate)
+        with pytest.raises(Refusal) as refusal:
+            train_here(by_tensor, 0)
+        guessing.at_next_site = lambda scope, x, keys, *rest: site(scope, x, keys + len(keys), *rest)
+        with patch.object(split_check.log, "warning") as warning:
+            train_here(by_data, 0)
+        return str(refusal.value), warning.call_args.args[0]
+
+    refusal, warning = on_ranks(2, messages)[0]
+    assert "parallel.tp=2 would not train OPT" in refusal and "no dropout" in refusal
+    assert "depends on the samples beside it" in warning

@@ -1,9 +1,9 @@
 """Causal attention, and the cache that lets it go on from where it stopped."""
 
 import torch
-import torch.nn.functional as F
 
 from shardtrain.core.documents import Documents
+from shardtrain.dropout import attention
 from shardtrain.models.document_attention import attend_within
 
 
@@ -56,5 +56,5 @@ def attend(
             x.repeat_interleave(q.size(1) // x.size(1), 1) if x.size(1) < q.size(1) else x for x in (k, v)
         )
     grouped = k.size(1) < q.size(1)
-    y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    y = attention(q, k, v, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
     return y.transpose(1, 2).flatten(2)

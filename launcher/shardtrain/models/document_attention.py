@@ -8,12 +8,11 @@ from functools import partial
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch.backends.cuda import SDPAParams
 
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.documents import Documents
-from shardtrain.dropout import keys_attention
+from shardtrain.dropout import attention, keys_attention
 
 _CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = 1, 2
 
@@ -53,15 +52,13 @@ def _attend_here(
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         num_queries, num_keys = q.size(2), k.size(2)
-        attention = partial(
-            F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=k.size(1) < q.size(1)
-        )
+        attended = partial(attention, dropout_p=dropout, scale=scale, enable_gqa=k.size(1) < q.size(1))
         if num_queries == num_keys <= (window or num_keys):
-            y = attention(q, k, v, is_causal=True)
+            y = attended(q, k, v, is_causal=True)
         elif dropout or q.is_cuda:
-            y = attention(q, k, v, visible(num_queries, num_keys, window, q.device))
+            y = attended(q, k, v, visible(num_queries, num_keys, window, q.device))
         else:
-            y = attention(q.flip(2), k, v, _reversed_mask(q, num_keys, window)).flip(2)
+            y = attended(q.flip(2), k, v, _reversed_mask(q, num_keys, window)).flip(2)
         return y.transpose(1, 2)
 
     # With a mask or in fp32, a GPU's fused kernels take no grouped heads.

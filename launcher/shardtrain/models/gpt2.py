@@ -6,6 +6,7 @@ from torch import nn
 
 from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan
+from shardtrain.dropout import dropped_features
 from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.transformer import Head, Transformer
 
@@ -26,7 +27,7 @@ class Embed(nn.Module):
         x = self.tokens(input_ids) + self.positions(
             positions(input_ids, input_ids.size(1), cache, token_positions)
         )
-        return F.dropout(x, self.dropout, self.training)
+        return dropped_features(x, self.dropout, self.training)
 
 
 class Attention(nn.Module):
@@ -70,8 +71,8 @@ class Block(nn.Module):
         self, x: torch.Tensor, cache: KeyValues | None = None, documents: Documents | None = None
     ) -> torch.Tensor:
         attended = self.attention(self.attention_norm(x), cache, documents)
-        x = x + F.dropout(attended, self.dropout, self.training)
-        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
+        x = x + dropped_features(attended, self.dropout, self.training)
+        return x + dropped_features(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
 class GPT2(Transformer):

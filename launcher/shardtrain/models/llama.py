@@ -1,11 +1,11 @@
 """Llama (Touvron et al., 2023). Shapes: B samples, T positions, C channels, H heads of D channels."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan, Style
+from shardtrain.dropout import dropped_features
 from shardtrain.models.attention import KeyValues, attend, positions
 from shardtrain.models.layers import RMSNorm, swiglu
 from shardtrain.models.moe import MoE
@@ -83,8 +83,8 @@ class Block(nn.Module):
         documents: Documents | None = None,
     ) -> torch.Tensor:
         attended = self.attention(self.attention_norm(x), cache, token_positions, documents)
-        x = x + F.dropout(attended, self.dropout, self.training)
-        return x + F.dropout(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
+        x = x + dropped_features(attended, self.dropout, self.training)
+        return x + dropped_features(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
 class Llama(Transformer):

@@ -14,7 +14,7 @@ from shardtrain.core.mesh import Mesh
 from shardtrain.core.rank import bounded_wait
 from shardtrain.parallel.apply import ParallelModel, parallelize
 from shardtrain.parallel.passes import Options
-from shardtrain.parallel.split_check import check_split
+from shardtrain.parallel.split_check import check_split, copy_adapter_dropout
 from shardtrain.run import builders
 from shardtrain.run.request import Request
 
@@ -40,8 +40,7 @@ def select_kernels(request: Request, device: torch.device) -> list[str]:
         torch.use_deterministic_algorithms(True)
         # We never read memory before writing it, so torch need not fill every new tensor.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    has_exact_masks = request.config.keys_dropout and trainer.attention_dropout == "exact"
-    if has_exact_masks and request.config.model.dropout and device.type == "cuda":
+    if trainer.attention_dropout == "exact" and request.config.model.dropout and device.type == "cuda":
         log.info(
             "With dropout, attention keeps a weight for every pair of positions, so that no layout changes "
             "its mask. trainer.attention_dropout=fused is faster and smaller, and gives that up."
@@ -65,8 +64,10 @@ def split_model(
     """`plain` is `request.model`, built. Its shards are allocated later, by a Store."""
     config, sizes, spec = request.config, request.dims, request.model
     plan = spec.plan(plain, sizes.tp, sizes.pp)
-    if tiny := spec.tiny_copy(sizes.tp, sizes.pp):
-        check_split(*tiny, mesh, sequence=config.parallel.sequence)
+    masks = builders.build_masks(config) if trains else None
+    if (masks or sizes.tp * sizes.pp > 1) and (tiny := spec.tiny_copy(sizes.tp, sizes.pp)):
+        copy_adapter_dropout(plain, tiny[0])
+        check_split(*tiny, mesh, masks, sequence=config.parallel.sequence)
     options = Options(
         sequence=config.parallel.sequence,
         virtual_stages=sizes.virtual_stages,
@@ -78,7 +79,7 @@ def split_model(
             options,
             recompute=config.trainer.recompute,
             defers_weight_gradients=sizes.pp > 1 and config.parallel.schedule == "zero_bubble",
-            masks=builders.build_masks(config),
+            masks=masks,
             balance=spec.balance(plain),
         )
         if spec.experts_visited():

@@ -39,9 +39,6 @@ def rehearsal(config: Config, num_gpus: int) -> tuple[Config, ParallelDims]:
     if config.checkpoint.init_optimizer:
         log.info("Starting with a fresh optimizer, not with that of checkpoint.init_from.")
     config.model.fetch()
-    if (config.model.dropout or config.lora.dropout) and not config.keys_dropout:
-        log.info("Dropout is off, because in this run torch's generators draw its masks.")
-        config.model.dropout = config.lora.dropout = 0.0
     if trainer.attention_dropout != "exact":
         log.info(
             "Using trainer.attention_dropout=exact, because a fused kernel's masks depend on the layout."

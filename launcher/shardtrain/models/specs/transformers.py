@@ -133,18 +133,26 @@ class TransformersSpec(ModelSpec):
         return derive_plan(model, self.config, tp) if tp * pp > 1 else unsplit_plan(model)
 
     def tiny_copy(self, tp: int, pp: int) -> "tuple[nn.Module, Plan, Tensor] | None":
-        from shardtrain.models.hf.probe.tiny_copy import tiny_copy
+        from shardtrain.models.hf.model import build
+        from shardtrain.models.hf.probe.tiny_copy import randomized, tiny_copy
 
-        if tp * pp == 1:
+        try:
+            tiny = tiny_copy(self.config, max(tp, 2))
+        except Refusal:
+            if tp * pp > 1:
+                raise
+            log.info(
+                "No tiny copy of this model can be made, so only `shardtrain verify` checks its dropout."
+            )
             return None
-        tiny = tiny_copy(self.config, max(tp, 2))
-        plan = self.plan(tiny.model, tp, pp)
+        model = randomized(build(json.dumps(tiny.settings), self.dropout))
+        plan = self.plan(model, tp, pp)
         if gathered := [name for name, style in plan.tensor.items() if style.kind == "gathered"]:
             log.info(
                 f"No split by heads or features holds for {gathered[0]} and the layers like it. Their "
                 "outputs are gathered from the tensor ranks, which is exact but slower."
             )
-        return tiny.model, plan, tiny.tokens
+        return model, plan, tiny.tokens
 
     def can_isolate(self) -> bool:
         from shardtrain.models.hf.probe.isolation import can_isolate
