@@ -5,11 +5,17 @@ READY := $(VENV)/.ready
 PEER ?= .venv-deepspeed
 TRL ?= .venv-trl
 TEMPLATES ?= .venv-templates
+FLOORS ?= .venv-floors
+# Other builds of torch bring gigabytes of CUDA. With FLOOR_TORCH=torch, it is at its floor like the rest.
+FLOOR_TORCH ?= torch==2.13.0
+FLOOR_TESTS := $(addprefix tests/,config data/read data/text/test_tokenizers.py data/text/test_model_tokenizers.py \
+	report models/hf/test_hub.py models/hf/test_round_trip.py models/test_isolation.py cli/test_train.py \
+	models/families/test_odd_models.py checkpoint/released/test_released.py)
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run test test-layouts test-families test-faults test-plugins test-templates test-simulated-gpu test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run test test-layouts test-families test-faults test-plugins test-templates test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -35,6 +41,12 @@ test-plugins: $(DEVELOPER)
 
 test-templates: $(DEVELOPER) $(TEMPLATES)/.trl
 	TRL_FILES=$(abspath $(TEMPLATES)) $(BIN)/pytest -q -m templates $(ARGS)
+
+test-real-weights: $(DEVELOPER)
+	$(BIN)/pytest -q -m real_weights $(ARGS)
+
+test-floors: $(FLOORS)/.floors
+	$(FLOORS)/bin/pytest -q $(or $(ARGS),$(FLOOR_TESTS))
 
 test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)
@@ -69,6 +81,15 @@ $(READY): pyproject.toml
 
 $(DEVELOPER): $(READY)
 	nvrtc=$$($(BIN)/python -W ignore -c '$(NVRTC_EXTRA)'); $(BIN)/pip install -q -e ".[test,lint$$nvrtc]"
+	touch $@
+
+# torch's floor binds only if FLOOR_TORCH names no version.
+$(FLOORS)/.floors: pyproject.toml tests/floors.py
+	$(PYTHON) -m venv $(FLOORS)
+	$(PYTHON) tests/floors.py > $@.txt
+	$(if $(findstring =,$(FLOOR_TORCH)),sed -i.all /^torch==/d $@.txt)
+	$(FLOORS)/bin/pip install -q -c $@.txt "$(FLOOR_TORCH)"
+	$(FLOORS)/bin/pip install -q -c $@.txt -e ".[test]"
 	touch $@
 
 # DeepSpeed stays out of our own venv. shardtrain goes in beside it, to be measured in the same process.
