@@ -41,7 +41,11 @@ def _idle_keys(config: Config, dims: ParallelDims) -> dict[str, str]:
         (config.trainer.offload != "disk", "trainer.offload is not disk", ["trainer.offload_dir"]),
         (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] if parallel.sequence else []),
         (parallel.pp == 1, "parallel.pp is 1", ["parallel.schedule", "parallel.virtual_stages"]),
-        (not config.model.dropout, "model.dropout is 0", ["trainer.attention_dropout"]),
+        (
+            not (config.model.dropout or config.model.runs_user_code),
+            "model.dropout is 0",
+            ["trainer.attention_dropout"],
+        ),
         (not config.model.experts_visited(), "the model has no experts", ["model.experts_per_token"]),
         (config.lookahead.k == 0, "lookahead.k=0 turns Lookahead off", ["lookahead.alpha"]),
         (config.checkpoint.every == 0, "checkpoint.every=0 saves nothing", ["checkpoint.keep"]),

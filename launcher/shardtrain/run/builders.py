@@ -19,6 +19,7 @@ from shardtrain.data.settings import TextSettings
 from shardtrain.dropout import Masks
 from shardtrain.models.hf.weights.fp32 import mark_fp32_tensors
 from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.optim.groups import parameter_groups
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run.adapters import adapt
@@ -91,8 +92,16 @@ def fuses_head(config: Config) -> bool:
 
 
 def build_masks(config: Config) -> Masks | None:
-    is_exact = config.trainer.attention_dropout == "exact"
-    return Masks(config.seed, in_attention=is_exact) if config.keys_dropout else None
+    """A user's model may have dropout that no setting shows."""
+    spec = config.model
+    if not (spec.dropout or config.lora.dropout or spec.runs_user_code):
+        return None
+    return Masks(
+        config.seed,
+        in_attention=config.trainer.attention_dropout == "exact",
+        replaces_torch=not isinstance(spec, BuiltInSpec),
+        rows_are_samples=not spec.can_isolate(),
+    )
 
 
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:

@@ -3,7 +3,9 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -21,8 +23,8 @@ from shardtrain.run.request import Request
 from shardtrain.training.main import build_trainer
 from shardtrain.training.trainer import Trainer
 from shardtrain.verify.findings import TOLERANCES, Findings, Pair, Rounding
-from shardtrain.verify.reference import PlainProcess, silence_dropout
-from shardtrain.verify.rounding import rounded_at_random
+from shardtrain.verify.reference import PlainProcess
+from shardtrain.verify.rounding import reruns
 from shardtrain.verify.router_biases import biases_of
 
 log = logging.getLogger(__name__)
@@ -31,15 +33,12 @@ Piece = tuple[Layout, torch.Tensor]
 Tensors = Mapping[str, torch.Tensor]
 # A gradient this far below the model's typical one is judged against that, since it may be only rounding.
 _NOISE_FLOOR = 0.1
-_MOST_ROUNDING_PASSES = 8
 
 
 def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
     request, num_steps = payload
     with build_trainer(request, rank.device, rank.heartbeat) as trainer:
         mesh, findings = trainer.mesh, []
-        for root in () if trainer.model.masks else trainer.model.roots.values():
-            silence_dropout(root)
         reference = PlainProcess(request) if mesh.world.rank == 0 else None
         if reference and any(
             isinstance(m, nn.modules.batchnorm._BatchNorm) for m in reference.model.modules()
@@ -122,7 +121,8 @@ def _compare_passes(
     heartbeat: Callable[[], object],
 ) -> Findings:
     """While the layout differs, the plain pass is repeated to see whether rounding moves it as far."""
-    loss, expected = reference.loss_and_gradients(position)
+    run = partial(reference.loss_and_gradients, reference.batch(position), position)
+    loss, expected = run()
     norm = reference.norm(expected)
     findings = Findings(
         record.step,
@@ -131,12 +131,12 @@ def _compare_passes(
         Pair(record.grad_zeros, sum(int((grad == 0).sum()) for grad in found.values())),
         _gradient_differences(reference, found, expected),
     )
-    for seed in range(_MOST_ROUNDING_PASSES):
-        if not findings.mismatches(TOLERANCES[precision]):
-            break
+    allowed, dtype = TOLERANCES[precision], getattr(torch, PRECISIONS[precision])
+    if not findings.mismatches(allowed):
+        return findings
+    loads = deepcopy(reference.biases.loads)
+    for number, (other_loss, other) in enumerate(reruns(run, reference.model, dtype)):
         heartbeat()
-        with rounded_at_random(reference.model, getattr(torch, PRECISIONS[precision]), seed):
-            other_loss, other = reference.loss_and_gradients(position)
         most, moved = findings.rounding, _gradient_differences(reference, other, expected)
         rounding = Rounding(
             max(most.loss, Pair(other_loss, loss).difference),
@@ -144,10 +144,14 @@ def _compare_passes(
             {name: max(most.gradients.get(name, 0), difference) for name, difference in moved.items()},
         )
         findings = replace(findings, rounding=rounding)
-        # A gradient has so many elements that another pass would move it about as far.
-        allowed = TOLERANCES[precision].gradient
-        if any(gap > allowed + 20 * moved.get(name, 0) for name, gap in findings.gradients.items()):
+        # A gradient has so many elements that after two passes, another would move it about as far.
+        is_beyond_rounding = any(
+            difference > allowed.gradient + 20 * rounding.gradients.get(name, 0)
+            for name, difference in findings.gradients.items()
+        )
+        if not findings.mismatches(allowed) or (number and is_beyond_rounding):
             break
+    reference.biases.loads = loads
     return findings
 
 

@@ -37,8 +37,6 @@ class PlainProcess:
         self._masks = builders.build_masks(config)
         if self._masks:
             self._masks.name_blocks(model, request.model.plan(model))
-        else:
-            silence_dropout(model)
         self._balance, self._router_logits = request.model.balance(model) or Balance(), list[torch.Tensor]()
         self.biases = PlainBiases(model, self._balance)
         for name, place in self._balance.routers.items():
@@ -57,8 +55,11 @@ class PlainProcess:
             data=Axis(),
         )
 
-    def loss_and_gradients(self, position: int) -> tuple[float, dict[str, torch.Tensor]]:
+    def batch(self, position: int) -> MicroBatch:
         (whole,) = self._loader.batch(position)
+        return whole
+
+    def loss_and_gradients(self, whole: MicroBatch, position: int) -> tuple[float, dict[str, torch.Tensor]]:
         self.biases.loads.clear()
         batch, random_state = (
             to_device(whole.entries, _HOST, torch.float32),
@@ -75,7 +76,7 @@ class PlainProcess:
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
                 f"{type(self.model).__name__} draws random numbers in its forward pass, and no two layouts "
-                "draw the same. Turn its dropout or noise off to verify it."
+                "draw the same. Turn its noise off to verify it, and any dropout that is not keyed by sample."
             )
         self.model.zero_grad()
         (loss + self._balance_loss(routed, whole)).backward()
@@ -151,11 +152,3 @@ class PlainProcess:
         if lookahead.k and step % lookahead.k == 0:
             for name, slow in self._slow.items():
                 self.parameters[name].copy_(slow.lerp_(self.parameters[name], lookahead.alpha))
-
-
-def silence_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = 0.0
-        elif isinstance(module, nn.MultiheadAttention):
-            module.dropout = 0.0

@@ -1,19 +1,69 @@
-"""Shows how far rounding alone moves a model's results, by rounding its layers' outputs another way.
+"""Shows how far rounding alone moves a model's results, by running it with other rounding.
 
-Trained weights can magnify rounding by 10^5. A pass in float64 would show that too, but only for fp32, and
-many models cast to fp32 inside or use operations that have no float64 form.
+Trained weights can magnify rounding by 10^5. float64 shows the errors that every fp32 pass shares, such as
+those of a sum over the vocabulary. Random rounding shows those of fp16 and bf16 too, and suits any model.
 """
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+# One number, such as the loss, may by chance move little in each of a few passes.
+_RANDOM_PASSES = 8
+
+
+def reruns(run: Callable[[], Result], model: nn.Module, dtype: torch.dtype) -> Iterator[Result]:
+    """The results of `run` in float64, if the model can, and then with ever other rounding to `dtype`."""
+    try:
+        with _in_float64(model):
+            result = run()
+    except (RuntimeError, TypeError):
+        log.debug("The model has an operation with no float64 form.", exc_info=True)
+    else:
+        yield result
+    for seed in range(_RANDOM_PASSES):
+        with _rounded_at_random(model, dtype, seed):
+            result = run()
+        yield result
+
+
+class _WideCasts(TorchFunctionMode):
+    """Models and losses cast to fp32 to be more exact, which here would make them less so."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.dtype, _widened, (args, kwargs or {}))
+        return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **kwargs)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float32 else dtype
 
 
 @contextmanager
-def rounded_at_random(model: nn.Module, dtype: torch.dtype, seed: int) -> Iterator[None]:
+def _in_float64(model: nn.Module) -> Iterator[None]:
+    before = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
+    for tensor, values in before.items():
+        tensor.data = values.to(_widened(values.dtype))
+    try:
+        with _WideCasts():
+            yield
+    finally:
+        model.zero_grad()
+        for tensor, values in before.items():
+            tensor.data = values
+
+
+@contextmanager
+def _rounded_at_random(model: nn.Module, dtype: torch.dtype, seed: int) -> Iterator[None]:
     """Moves each output of a layer with weights by up to the error of one rounding to `dtype`."""
     generator, error = torch.Generator().manual_seed(seed), torch.finfo(dtype).eps / 2
 
