@@ -8,9 +8,9 @@ TEMPLATES ?= .venv-templates
 FLOORS ?= .venv-floors
 # Other builds of torch bring gigabytes of CUDA. With FLOOR_TORCH=torch, it is at its floor like the rest.
 FLOOR_TORCH ?= torch==2.13.0
-FLOOR_TESTS := $(addprefix tests/,config data/read data/text/test_tokenizers.py data/text/test_model_tokenizers.py \
-	report models/hf/test_hub.py models/hf/test_round_trip.py models/test_isolation.py cli/test_train.py \
-	models/families/test_odd_models.py checkpoint/released/test_released.py)
+FLOOR_TESTS := $(addprefix tests/,config/test_config.py data/read data/text/test_tokenizers.py report/test_reporter.py \
+	models/hf/test_hub.py models/hf/test_stored_names.py models/test_isolation.py models/hf/test_round_trip.py \
+	test_private_names.py cli/test_train.py)
 DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
@@ -83,7 +83,7 @@ $(DEVELOPER): $(READY)
 	nvrtc=$$($(BIN)/python -W ignore -c '$(NVRTC_EXTRA)'); $(BIN)/pip install -q -e ".[test,lint$$nvrtc]"
 	touch $@
 
-# torch's floor binds only if FLOOR_TORCH names no version.
+# torch is held at its floor only if FLOOR_TORCH names no version.
 $(FLOORS)/.floors: pyproject.toml tests/floors.py
 	$(PYTHON) -m venv $(FLOORS)
 	$(PYTHON) tests/floors.py > $@.txt
