@@ -36,6 +36,22 @@ class Ranking(shardtrain.Task):
         return (-F.logsigmoid((sums[::2] - sums[1::2]) / 10) * batch["weight"]).sum(), {}
 
 
+class Anchored(Ranking):
+    """Keeps each token near the first weights, over a denominator that takes the whole batch to know."""
+
+    calls = 0
+
+    def before_step(self, step, models):
+        self.calls += 1
+        batch = [m.adding(first=models.frozen().log_probs(m)) for m in step.micro_batches]
+        own = sum(models.policy.log_probs(micro).sum() for micro in batch)
+        return [micro.adding(total=models.total(own).float()) for micro in batch]
+
+    def loss(self, output, batch):
+        change = output.log_probs() - batch["first"]
+        return (change.square() - 2 * change).sum() / -batch["total"], {}
+
+
 class Smoothed(shardtrain.Objective):
     head = "token_classification"
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from shardtrain.cli import plan, prepare
 from shardtrain.core.errors import Refusal
 from shardtrain.data.store.table import TableWriter
+from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
 from support.runs import plain_model, request_for
 from tasks.own_task import Ranking
@@ -59,6 +60,41 @@ def test_a_loss_over_pairs_of_sequences_is_that_of_each_alone_on_any_layout():
         assert results[0][1] == pytest.approx(loss.item(), rel=1e-5), layout
         for name, parameter in model.named_parameters():
             torch.testing.assert_close(weights[name], parameter.detach() - 0.1 * parameter.grad, msg=layout)
+
+
+def test_work_before_a_step_sees_the_models_and_the_global_batch_and_no_retry_repeats_it():
+    layouts = ["dp=2 parallel.zero=3", "tp=2", "cp=2", "pp=2", "dp=2 trainer.precision=fp16"]
+    run = [
+        "objective._target_=tasks.own_task.Anchored",
+        *RUN[1:],
+        "data.path=a.jsonl",
+        "data.val_path=a.jsonl",
+    ]
+    requests = [request_for([*run, *f"parallel.{each}".split()]) for each in layouts]
+    requests[-1].config.scaler.init_scale = 2.0**26
+
+    def two_steps(request):
+        with build_trainer(request, torch.device("cpu")) as trainer:
+            records = []
+            while trainer.step < 2:
+                records.append(trainer.attempt()[0])
+            assert trainer.passes.objective.calls == 2
+            losses = [record.loss for record in records if not record.skipped]
+            return len(records), [*losses, trainer.validate(None)["val_loss"]]
+
+    model, expected, first = plain_model(requests[0]), [], None
+    texts = [torch.tensor(list(record[name].encode())) for record in RECORDS for name in ("good", "bad")]
+    for _ in range(3):
+        now = -torch.cat([F.cross_entropy(model(t[None, :-1])[0], t[1:], reduction="none") for t in texts])
+        first = now.detach() if first is None else first
+        (loss := ((now - first).square() - 2 * (now - first)).sum() / -now.sum().detach() / 8).backward()
+        expected.append(loss.item())
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+    for results in on_ranks(2, lambda: list(map(two_steps, requests))):
+        assert results[-1][0] > 2
+        for layout, (_, losses) in zip(layouts, results, strict=True):
+            assert losses == pytest.approx(expected, rel=0.05 if "fp16" in layout else 1e-3, abs=1e-7), layout
 
 
 def test_it_is_previewed_mixed_and_planned(capsys):

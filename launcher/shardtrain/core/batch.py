@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -48,6 +48,9 @@ class MicroBatch:
     whole: "MicroBatch | None" = None
     """If this is one context rank's positions, the micro-batch that they are part of."""
 
+    def adding(self, **entries: Any) -> "MicroBatch":
+        return replace(self, entries=self.entries | entries)
+
 
 class GlobalBatch(NamedTuple):
     """The samples of one step, as one data rank sees them."""
@@ -57,7 +60,8 @@ class GlobalBatch(NamedTuple):
     """On all ranks together, as is the number of records."""
     num_records: int
     position: int
-    """Of its first sample in the run's stream."""
+    """Of its first sample in the run's stream. Validation has none, and gives 0."""
+    is_training: bool = True
 
 
 def to_device(tree: Any, device: torch.device, dtype: torch.dtype | None) -> Any:

@@ -18,6 +18,7 @@ from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import restore_weights
 from shardtrain.training.forward import Forward
 from shardtrain.training.frozen import freeze
+from shardtrain.training.models import ShardedModels
 from shardtrain.training.sharding import build_mesh, select_kernels
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
         frozen = freeze(request, plain, weights, mesh, rank.device)
     restore_weights(frozen, base, Checkpoint.open(Path(str(config.checkpoint.resume))))
     forward, counts = Forward(frozen.model, objective, frozen.store, config.seed, rank.heartbeat), []
+    models = ShardedModels(request, forward, data)
 
     def batches_of(loader: Loader) -> Iterator[list[MicroBatch]]:
         num_samples = min(config.trainer.eval_samples or loader.num_samples, loader.num_samples)
@@ -48,7 +50,7 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
             )
         count = 0
         with activity("Evaluating", -(-num_samples // loader.batch_size)) as advance:
-            for batch in loader.evaluation(num_samples):
+            for batch in map(models.for_validation, loader.evaluation(num_samples)):
                 yield batch
                 count += sum(micro.num_targets for micro in batch)
                 advance(1)

@@ -73,6 +73,7 @@ class FusedHead:
         try:
             forward_and_score()
         except LogitsNeeded as needed:
+            self.transform = None
             log.info(f"The logits are computed in full, because {needed.reason}.")
         finally:
             self._is_dry = False

@@ -10,8 +10,9 @@ from shardtrain.core.columns import IGNORED
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
+    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
     from shardtrain.core.output import Output
+    from shardtrain.tasks.models import Models
 
 Metrics = Mapping[str, Any]
 """Each is a sum over the counted targets, a pair of a sum and a count of its own, or Predictions."""
@@ -47,6 +48,17 @@ class Objective:
     def uses_score(self) -> bool:
         """Whether it gets the model's output as this rank has it, which not every layout suits."""
         return type(self).loss is Objective.loss
+
+    @property
+    def works_before_step(self) -> bool:
+        return type(self).before_step is not Objective.before_step
+
+    def before_step(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
+        """The micro-batches to train or validate on: the step's with more entries, or new ones.
+
+        Every rank calls it, once for each batch, and must return as many as the others.
+        """
+        return step.micro_batches
 
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         """Changes a micro-batch on the host. Row n must draw its random numbers from `seeds[n]` alone."""

@@ -4,21 +4,27 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from shardtrain.core.batch import MODEL_INPUTS, MicroBatch, as_tuple, call_model, describe, to_device
+from shardtrain.core.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, describe, to_device
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.output import Output
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.parallel.apply import ParallelModel
+from shardtrain.parallel.output import Loss
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.parallel.zero.store import Store
 from shardtrain.tasks.metrics import MetricSums
+from shardtrain.tasks.models import Model
 from shardtrain.tasks.objective import Objective
 
 
-class Forward:
+T = TypeVar("T")
+
+
+class Forward(Model):
     def __init__(
         self,
         model: ParallelModel,
@@ -33,17 +39,17 @@ class Forward:
                 "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
                 "that reads them only through cross_entropy may set accepts_split_logits = True."
             )
-        self._model, self._objective, self._store = model, objective, store
-        self._seed, self._heartbeat = seed, heartbeat
-        self._mesh, self._device = store.mesh, store.policy.device
+        self._model, self.objective, self._store = model, objective, store
+        self._seed, self.heartbeat = seed, heartbeat
+        self.mesh, self.device = store.mesh, store.policy.device
         self._move = partial(
-            to_device, device=self._device, dtype=store.policy.dtype if objective.casts_floats else None
+            to_device, device=self.device, dtype=store.policy.dtype if objective.casts_floats else None
         )
-        self._untried_head = model.scorer.head
+        self._has_tried_loss = self._has_tried_head = False
 
     def means(self, batches: Iterable[list[MicroBatch]]) -> dict[str, float]:
         """`loss` and each metric, as means over all counted targets, on every rank."""
-        sums = MetricSums(self._mesh.world, self._device)
+        sums = MetricSums(self.mesh.world, self.device)
         for batch in batches:
             for micro in batch:
                 self.evaluate(micro, sums)
@@ -54,15 +60,38 @@ class Forward:
     ) -> dict[int, tuple[Activations, Activations]]:
         """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
         self._dry_run(micro)
+        return self._relay(micro, sums, self.objective.loss)
+
+    def read(self, micro: MicroBatch, reader: Callable[[Output, Batch], T]) -> T | None:
+        results: list[T] = []
+
+        def loss(output: Output, batch: Batch) -> tuple[torch.Tensor, Any]:
+            results.append(reader(output, batch))
+            return no_loss(output, batch)
+
+        if not self._has_tried_head:
+            self._try_head(micro, loss)
+        self._relay(micro, None, loss)
+        return results[-1] if results else None
+
+    def log_probs(self, micro: MicroBatch) -> torch.Tensor:
+        found = self.read(micro, lambda output, _: output.log_probs())
+        if found is None:
+            found = torch.zeros(micro.entries["targets"].shape, device=self.device)
+        return self.mesh.pipeline.all_reduce(found.contiguous()).cpu()
+
+    def _relay(
+        self, micro: MicroBatch, sums: MetricSums | None, loss: Loss
+    ) -> dict[int, tuple[Activations, Activations]]:
         micro, boundaries = self._model.own_part(micro), {}
 
         def forward(stage: int, inputs: Activations) -> Activations:
-            outputs = self._forward(stage, micro, inputs, sums)
+            outputs = self._forward(stage, micro, inputs, sums, loss_of=loss)
             boundaries[stage] = _examples(inputs), _examples(outputs)
             return outputs
 
         self._set_training(False)
-        relay(forward, self._model.roots, self._model.num_stages, self._mesh.pipeline, self._device)
+        relay(forward, self._model.roots, self._model.num_stages, self.mesh.pipeline, self.device)
         return boundaries
 
     def _forward(
@@ -72,30 +101,37 @@ class Forward:
         inputs: Activations,
         sums: MetricSums | None,
         loss_factor: float = 0.0,
+        loss_of: Loss | None = None,
     ) -> Activations:
         """A stage's outputs, and then a tensor for each extra term. The last stage's are summed losses."""
-        self._heartbeat()
+        self.heartbeat()
         terms = self._model.extra_terms
-        inputs = inputs or tuple(term.empty(micro, self._device) for term in terms)
+        inputs = inputs or tuple(term.empty(micro, self.device) for term in terms)
         inputs, carried = inputs[: len(inputs) - len(terms)], inputs[len(inputs) - len(terms) :]
         with ExitStack() as stack:
             totals = [stack.enter_context(t.adding_to(x)) for t, x in zip(terms, carried, strict=True)]
-            outputs = self._run_stage(stage, micro, inputs, sums, loss_factor)
+            outputs = self._run_stage(stage, micro, inputs, sums, loss_factor, loss_of or self.objective.loss)
         if stage < self._model.num_stages - 1:
             return *outputs, *(total for (total,) in totals)
         losses = {term.name: term.summed(total, micro) for term, (total,) in zip(terms, totals, strict=True)}
-        if sums and self._mesh.tensor.rank == 0:
-            num_records = 0 if self._mesh.context.rank else micro.num_records
+        if sums and self.mesh.tensor.rank == 0:
+            num_records = 0 if self.mesh.context.rank else micro.num_records
             sums.add({name: (loss, num_records) for name, loss in losses.items()}, 1)
         return *outputs, *losses.values()
 
     def _run_stage(
-        self, stage: int, micro: MicroBatch, inputs: Activations, sums: MetricSums | None, loss_factor: float
+        self,
+        stage: int,
+        micro: MicroBatch,
+        inputs: Activations,
+        sums: MetricSums | None,
+        loss_factor: float,
+        loss_of: Loss,
     ) -> Activations:
-        place = stage + self._model.num_stages * self._mesh.context.rank
-        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self._device)
+        place = stage + self._model.num_stages * self.mesh.context.rank
+        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self.device)
         root, batch = self._model.roots[stage], self._move(micro.entries)
-        args, named = self._objective.inputs(batch)
+        args, named = self.objective.inputs(batch)
 
         def forward() -> Any:
             if self._model.num_stages > 1:
@@ -105,19 +141,24 @@ class Forward:
         if stage < self._model.num_stages - 1:
             return _activations(forward())
         loss, metrics, num_targets = self._model.scorer.score(
-            forward, self._objective.loss, micro, batch, self._move, loss_factor
+            forward, loss_of, micro, batch, self._move, loss_factor
         )
         # Every tensor rank has the same values, and they count once.
-        if sums and self._mesh.tensor.rank == 0:
+        if sums and self.mesh.tensor.rank == 0:
             sums.add(metrics, num_targets, None if torch.is_grad_enabled() else loss)
         return (loss,)
 
     def _dry_run(self, micro: MicroBatch) -> None:
+        if not self._has_tried_loss:
+            self._has_tried_loss = True
+            self._try_head(micro, self.objective.loss)
+
+    def _try_head(self, micro: MicroBatch, loss: Loss) -> None:
         """Before its first real pass, a fused head must see what the model and the loss do to the logits."""
-        head, self._untried_head = self._untried_head, None
-        if head:
+        self._has_tried_head = True
+        if head := self._model.scorer.head:
             with torch.compiler.set_stance("force_eager"):
-                head.dry_run(lambda: self.evaluate(micro, None))
+                head.dry_run(lambda: self._relay(micro, None, loss))
             # A model that turns out to need its logits has left its forward pass half done.
             self._store.free_weights()
 
@@ -125,6 +166,10 @@ class Forward:
         for root in self._model.roots.values():
             if root.training != training:
                 root.train(training)
+
+
+def no_loss(output: Output, batch: Batch) -> tuple[torch.Tensor, Any]:
+    return torch.zeros((), device=batch["input_ids"].device), {}
 
 
 def _activations(output: Any) -> Activations:

@@ -17,7 +17,7 @@ from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.tasks.metrics import MetricSums
 from shardtrain.tasks.objective import Objective
-from shardtrain.training.forward import Forward
+from shardtrain.training.forward import Forward, no_loss
 
 if TYPE_CHECKING:
     from shardtrain.parallel.pipeline.schedule import PipelineSchedule
@@ -71,7 +71,7 @@ class ForwardBackward(Forward):
         # But such a pass still has its extra terms, and its experts still serve the other ranks.
         empty = set() if self._model.expert_use or self._model.extra_terms else set(idle)
         self._dry_run(step.micro_batches[0])
-        schedule = self._pipeline(step.micro_batches) if self._mesh.pipeline.size > 1 else None
+        schedule = self._pipeline(step.micro_batches) if self.mesh.pipeline.size > 1 else None
         self._set_training(True)
         if schedule:
             # Final sums would make the first stage wait for the last, so the optimizer's step does them.
@@ -97,7 +97,7 @@ class ForwardBackward(Forward):
         """What only a training pass does: it draws dropout masks, and counts the tokens of each expert."""
         with ExitStack() as stack:
             if micro.places and self._model.masks:
-                stack.enter_context(self._model.masks.drawing(micro.places, position, self._device))
+                stack.enter_context(self._model.masks.drawing(micro.places, position, self.device))
             if micro.places and self._model.expert_use:
                 stack.enter_context(self._model.expert_use.counting(self._move(micro.places.records)))
             yield
@@ -114,9 +114,9 @@ class ForwardBackward(Forward):
                 self._schedule = None
                 gc.collect()
             self._num_micro_batches = len(batch)
-            roots, axis = self._model.roots, self._mesh.pipeline
+            roots, axis = self._model.roots, self.mesh.pipeline
             self._schedule = PipelineSchedule(
-                self._schedule_name, roots, self._boundaries, len(batch), axis, self._device, self._store
+                self._schedule_name, roots, self._boundaries, len(batch), axis, self.device, self._store
             )
         for micro in () if self._links else batch:
             if _shapes(micro) != self._input_shapes:
@@ -131,7 +131,9 @@ class ForwardBackward(Forward):
             self._boundaries, self._input_shapes = self.evaluate(first, None), _shapes(first)
             return
         longest, shortest = (_length(self._model.own_part(micro)) for micro in extremes)
-        self._boundaries, at_shortest = (self.evaluate(micro, None) for micro in extremes)
+        # These lack the entries that a task adds before a step, so its loss could not read them.
+        loss = no_loss if self.objective.works_before_step else self.objective.loss
+        self._boundaries, at_shortest = (self._relay(micro, None, loss) for micro in extremes)
         for stage, (takes, gives) in self._boundaries.items():
             self._links[stage] = (
                 Link(longest, takes, shortest, at_shortest[stage][0]),

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shardtrain import lora
 from shardtrain.config.references import with_references
 from shardtrain.core.axis import Axis
-from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.ops.overrides import faster_cpu_kernels
@@ -33,6 +33,7 @@ from shardtrain.training.checkpointing import inherit_optimizer, starting_point
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
 from shardtrain.training.loop import Loop
+from shardtrain.training.models import ShardedModels
 from shardtrain.training.prefetch import Prefetcher
 from shardtrain.training.sharding import build_mesh, select_kernels, split_model
 from shardtrain.training.summary import run_header, run_summary
@@ -66,14 +67,8 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             write_summary(request.run_dir, summary)
             shown = with_references(config.as_dict(), config.references)
             reporter = Reporter(run_header(request, trainer), config.loggers, shown)
-        try:
-            with reporter or nullcontext():
-                loop.run(reporter)
-        except Exception:
-            if reporter:
-                with suppress(ShardtrainError):  # The disk may be the cause.
-                    write_summary(request.run_dir, summary | loop.results)
-            raise
+        with reporter or nullcontext():
+            loop.run(reporter)
         return run_summary(request, trainer, loop.results, "completed")
 
 
@@ -107,7 +102,7 @@ def build_trainer(
                 optimizer,
                 partial(builders.build_learning_rate, config, optimizer.unwrap()),
                 Length.of(config.trainer, training_data),
-                ForwardBackward(
+                passes := ForwardBackward(
                     model,
                     objective,
                     optimizer,
@@ -116,6 +111,7 @@ def build_trainer(
                     heartbeat,
                     training_data.extremes,
                 ),
+                ShardedModels(request, passes, training_data),
                 Prefetcher(training_data, mesh),
                 validation_data,
                 type(plain).__name__,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from shardtrain.core.batch import to_device
+from shardtrain.core.batch import GlobalBatch, to_device
 from shardtrain.core.phases import phase
 from shardtrain.data.sample.loader import Loader
 from shardtrain.lora import Base
@@ -18,6 +18,7 @@ from shardtrain.report.records import StepRecord
 from shardtrain.tasks.metrics import MetricSums
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
+from shardtrain.training.models import ShardedModels
 from shardtrain.training.prefetch import Prefetcher
 
 
@@ -29,6 +30,7 @@ class Trainer:
     """From a run's number of steps to its learning rate at each."""
     length: Length
     passes: ForwardBackward
+    models: ShardedModels
     batches: Prefetcher
     validation_data: Loader | None
     name: str
@@ -45,6 +47,7 @@ class Trainer:
         self.mesh, self.device = self.model.local_parameters.mesh, self.model.local_parameters.device
         self._metrics = MetricSums(self.mesh.world, self.device)
         self._buffers_before: dict[str, torch.Tensor] = {}
+        self._batch: GlobalBatch | None = None
         self.set_total_steps(self.length.total_steps())
 
     def set_total_steps(self, total_steps: int) -> None:
@@ -58,7 +61,8 @@ class Trainer:
         step, lr = self.step + 1, self.learning_rate(self.step + 1)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1.0)
-        batch = self.batches.take(self.position)
+        # A retry keeps its batch, so that it neither repeats nor changes the task's work on it.
+        batch = self._batch = self._batch or self.models.prepared(self.batches.take(self.position))
         num_targets = batch.num_targets
         self._buffers_before = {name: tensor.clone() for name, tensor in self.buffers().items()}
 
@@ -89,7 +93,7 @@ class Trainer:
             self.undo_attempt()
         # After an overflow, the same batch runs again with a lower loss scale.
         if outcome.verdict is not Verdict.OVERFLOW:
-            self.position = next_position
+            self.position, self._batch = next_position, None
         if not num_targets:
             outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
@@ -105,7 +109,9 @@ class Trainer:
     def validate(self, max_samples: int | None) -> dict[str, float]:
         """`val_loss` and each `val_METRIC`, as means over all counted targets, on every rank."""
         assert self.validation_data is not None
-        means = self.validation_data.measure(lambda data: self.passes.means(data.evaluation(max_samples)))
+        means = self.validation_data.measure(
+            lambda data: self.passes.means(map(self.models.for_validation, data.evaluation(max_samples)))
+        )
         return {f"val_{name}": mean for name, mean in means.items()}
 
     def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:

@@ -1,0 +1,25 @@
+"""Requests for the models that a run reads and does not train. It does not import torch."""
+
+from dataclasses import replace
+
+from shardtrain.config.adoption import locate_pretrained
+from shardtrain.config.schema import LoRA
+from shardtrain.data.hub import at_revision
+from shardtrain.models.hf.files import hub
+from shardtrain.models.hf.files.architectures import model_settings
+from shardtrain.models.specs import MODELS
+from shardtrain.run.request import Request
+
+
+def request_for(request: Request, name: str | None) -> Request:
+    """The same layout and data, for a pretrained model, or with no name for the run's own as it began."""
+    # With no checkpoint to resume, a model is built with its first weights.
+    config = replace(request.config, checkpoint=replace(request.config.checkpoint, resume=None))
+    request = replace(request, config=config, run_dir=request.run_dir / "reference")
+    if name is None:
+        return request
+    names = locate_pretrained(name, None, request.working_folder)
+    source = at_revision(names["pretrained"], names["revision"])
+    settings = model_settings(names["pretrained"], hub.read_config(source)) | {"dropout": 0.0} | names
+    model, checkpoint = MODELS[settings["_target_"]](**settings), replace(config.checkpoint, init_from=None)
+    return replace(request, config=replace(config, model=model, lora=LoRA(), checkpoint=checkpoint))

@@ -1,0 +1,43 @@
+"""The models that a task may run before a step. The layouts have one form of them, and `verify` another."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shardtrain.core.batch import Batch, MicroBatch
+    from shardtrain.core.output import Output
+
+T = TypeVar("T")
+
+
+class Model(ABC):
+    """It runs with no gradients and no dropout. All ranks must make the same calls in the same order."""
+
+    @abstractmethod
+    def read(self, micro: MicroBatch, reader: Callable[[Output, Batch], T]) -> T | None:
+        """What `reader` makes of the output, where a loss would run. Other pipeline stages get None.
+
+        It may ask for the logits only if the task's loss does.
+        """
+
+    @abstractmethod
+    def log_probs(self, micro: MicroBatch) -> Tensor:
+        """As `Output.log_probs`, on the host of every rank that has this micro-batch."""
+
+
+class Models(ABC):
+    policy: Model
+    """The model that is trained, as it is now."""
+
+    @abstractmethod
+    def frozen(self, name: str | None = None) -> Model:
+        """A pretrained model, or with no name the run's own as it began. It is loaded once, and kept."""
+
+    @abstractmethod
+    def total(self, values: Tensor) -> Tensor:
+        """From sums over this rank's micro-batches to those over the global batch, on the host."""
