@@ -21,5 +21,6 @@ def request_for(request: Request, name: str | None) -> Request:
     names = locate_pretrained(name, None, request.working_folder)
     source = at_revision(names["pretrained"], names["revision"])
     settings = model_settings(names["pretrained"], hub.read_config(source)) | {"dropout": 0.0} | names
-    model, checkpoint = MODELS[settings["_target_"]](**settings), replace(config.checkpoint, init_from=None)
+    model = MODELS[str(settings["_target_"])](**settings)
+    checkpoint = replace(config.checkpoint, init_from=None)
     return replace(request, config=replace(config, model=model, lora=LoRA(), checkpoint=checkpoint))

@@ -20,7 +20,6 @@ from shardtrain.tasks.metrics import MetricSums
 from shardtrain.tasks.models import Model
 from shardtrain.tasks.objective import Objective
 
-
 T = TypeVar("T")
 
 

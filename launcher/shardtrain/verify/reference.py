@@ -1,16 +1,24 @@
 """The whole batch through the whole model in fp32, with no mesh, store or fused kernel in its passes."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Batch, MicroBatch, TokenCoordinates, as_tuple, call_model, to_device
+from shardtrain.core.batch import (
+    Batch,
+    GlobalBatch,
+    MicroBatch,
+    TokenCoordinates,
+    as_tuple,
+    call_model,
+    to_device,
+)
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import Balance, plain_balance_loss
 from shardtrain.core.layout import Layout
@@ -19,14 +27,18 @@ from shardtrain.core.parameters import rebind
 from shardtrain.data.sample.loader import Loader
 from shardtrain.run import builders
 from shardtrain.run.loaders import datasets_for
+from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
+from shardtrain.tasks.models import Model, Models
 from shardtrain.verify.router_biases import PlainBiases
 
 _HOST = torch.device("cpu")
+T = TypeVar("T")
 
 
-class PlainProcess:
+class PlainProcess(Model):
     def __init__(self, request: Request) -> None:
+        self._models = _PlainModels(request, self)
         self._config = config = request.config
         model, source = builders.build_model(request)
         if source is not None:
@@ -57,22 +69,24 @@ class PlainProcess:
 
     def batch(self, position: int) -> MicroBatch:
         (whole,) = self._loader.batch(position)
-        return whole
+        step = GlobalBatch([whole], whole.num_targets, whole.num_records, position)
+        return self._objective.before_step(step, self._models)[0]
+
+    @torch.no_grad()
+    def read(self, micro: MicroBatch, reader: Callable[[Output, Batch], T]) -> T:
+        self.model.eval()
+        output, batch, _ = self._output(micro, None)
+        self.model.train()
+        return reader(output, batch)
+
+    def log_probs(self, micro: MicroBatch) -> torch.Tensor:
+        return self.read(micro, lambda output, _: output.log_probs())
 
     def loss_and_gradients(self, whole: MicroBatch, position: int) -> tuple[float, dict[str, torch.Tensor]]:
+        random_state = torch.get_rng_state()
         self.biases.loads.clear()
-        batch, random_state = (
-            to_device(whole.entries, _HOST, torch.float32),
-            torch.get_rng_state(),
-        )
-        # An objective of the user's own may need whole rows, and then gets them from the layout too.
-        is_trimmed = self._objective.scores_each_token and not self._config.pads_records
-        if self._loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
-            assert whole.places is not None
-            output, routed = self._each_alone(batch, whole.places, position)
-        else:
-            output, routed = self._run(batch, whole.places, position)
-        loss = self._objective.loss(Output(output, batch, whole.num_targets), batch)[0] / whole.num_targets
+        output, batch, routed = self._output(whole, position)
+        loss = self._objective.loss(output, batch)[0] / whole.num_targets
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
                 f"{type(self.model).__name__} draws random numbers in its forward pass, and no two layouts "
@@ -82,21 +96,35 @@ class PlainProcess:
         (loss + self._balance_loss(routed, whole)).backward()
         return loss.item(), {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
+    def _output(self, whole: MicroBatch, position: int | None) -> tuple[Output, Batch, list[torch.Tensor]]:
+        """With no position it draws no dropout."""
+        batch = to_device(whole.entries, _HOST, torch.float32)
+        # An objective of the user's own may need whole rows, and then gets them from the layout too.
+        is_trimmed = self._objective.scores_each_token and not self._config.pads_records
+        if self._loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
+            assert whole.places is not None
+            output, routed = self._each_alone(batch, whole.places, position)
+        else:
+            output, routed = self._run(batch, whole.places, position)
+        return Output(output, batch, whole.num_targets), batch, routed
+
     def _run(
-        self, batch: Batch, places: TokenCoordinates | None, position: int
+        self, batch: Batch, places: TokenCoordinates | None, position: int | None
     ) -> tuple[Any, list[torch.Tensor]]:
         """The model's output, and each router's logits for the tokens that are not padding."""
         self._router_logits.clear()
         if places is not None:
             self.biases.is_real = places.records.flatten() >= 0
-        with self._masks.drawing(places, position, _HOST) if self._masks and places else nullcontext():
+        with ExitStack() as stack:
+            if self._masks and places and position is not None:
+                stack.enter_context(self._masks.drawing(places, position, _HOST))
             output = call_model(self.model, *self._objective.inputs(batch))
         if places is None:
             return output, []
         return output, [logits[places.records.flatten() >= 0] for logits in self._router_logits]
 
     def _each_alone(
-        self, batch: Batch, places: TokenCoordinates, position: int
+        self, batch: Batch, places: TokenCoordinates, position: int | None
     ) -> tuple[Any, list[torch.Tensor]]:
         """As `_run`, from a pass of its own for each document. Padding gets logits of zero."""
         rows, routed = [], []
@@ -152,3 +180,16 @@ class PlainProcess:
         if lookahead.k and step % lookahead.k == 0:
             for name, slow in self._slow.items():
                 self.parameters[name].copy_(slow.lerp_(self.parameters[name], lookahead.alpha))
+
+
+class _PlainModels(Models):
+    def __init__(self, request: Request, policy: PlainProcess) -> None:
+        self._request, self.policy, self._frozen = request, policy, dict[str | None, Model]()
+
+    def frozen(self, name: str | None = None) -> Model:
+        if name not in self._frozen:
+            self._frozen[name] = PlainProcess(request_for(self._request, name))
+        return self._frozen[name]
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        return values.double()
