@@ -171,9 +171,8 @@ def _tokens_to_train(
     given: Mapping[str, list[int]],
 ) -> dict[str, list[int]]:
     """By table: the `given` tokens, the new ones, and the data's special ones that were never learnt."""
-    corpus: Any = request.corpus
-    rule = request.config.lora.tokens
-    if not hasattr(corpus, "new_tokens") or base is None or not request.model.pretrained:
+    corpus, rule = request.corpus, request.config.lora.tokens
+    if corpus is None or base is None or not request.model.pretrained:
         return dict(given)
     tables, tokens = _tables(request.model, model), set(corpus.new_tokens)
     if rule == "special":

@@ -41,9 +41,9 @@ class Request:
 def settled(config: Config, corpus: Corpus | None) -> Config:
     if corpus is None or not isinstance(config.data, TextSettings):
         return config
-    return replace(
-        config, data=replace(config.data, window=corpus.settings.window, template=corpus.settings.template)
-    )
+    model = config.model.grown_to(corpus.vocab_size) if corpus.new_tokens else config.model
+    data = replace(config.data, window=corpus.settings.window, template=corpus.settings.template)
+    return replace(config, model=model, data=data)
 
 
 def records_to_plan_for(config: Config) -> Corpus | None:

@@ -91,6 +91,10 @@ class ModelSpec:
         """Fills in the size of the vocabulary, if the settings leave that to the data."""
         return self
 
+    def grown_to(self, vocab_size: int) -> Self:
+        """With tables that have room for `data.new_tokens`."""
+        return self
+
     def info(self) -> ModelInfo:
         return ModelInfo(self.vocab_size, self.context_length, self.pretrained is not None)
 
