@@ -15,7 +15,7 @@ DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run test test-layouts test-families test-faults test-plugins test-templates test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -52,6 +52,9 @@ test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)
 	@if [ -n "$$($(BIN)/python -c '$(CUDA_MAJOR)')" ]; then $(BIN)/python benchmarks/kernels.py --only-gpu; \
 	else echo "Skipped the kernel benchmark: torch sees no GPU."; fi
+
+docs: $(READY)
+	$(BIN)/python docs/generate_keys.py
 
 lint: $(DEVELOPER)
 	$(BIN)/ruff check .

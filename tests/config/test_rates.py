@@ -25,6 +25,7 @@ SCRATCH = {
 def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    (tmp_path / "model.safetensors").touch()
     (tmp_path / "recipe").mkdir()
     (tmp_path / "recipe/mine.yaml").write_text("optimizer: {lr: 1.0e-3}\n")
     with composing(["."]) as composer:
@@ -58,6 +59,11 @@ def test_only_a_rate_that_the_user_wrote_reaches_a_pretrained_model(load, overri
 def test_a_second_stage_goes_by_how_the_first_began(load, run, rate):
     shutil.copytree(SAVED / run, run)
     assert load(f"checkpoint.init_from={run}").optimizer.lr == rate
+
+
+def test_a_folder_with_no_weights_trains_from_scratch(load, tmp_path):
+    (tmp_path / "model.safetensors").unlink()
+    assert load("model.pretrained=.").optimizer.lr == 1e-3
 
 
 def test_finetune_runs_by_epochs_unless_steps_are_given(load):

@@ -17,6 +17,7 @@ from shardtrain.data.text.assistant_turns import TurnFinder
 from shardtrain.data.text.chat_template import with_chat_template
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_files import load_tokenizer
+from shardtrain.models.hf.files.architectures import has_only_settings
 from shardtrain.report import screen, text
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,8 @@ def _context(config: Config, data: TextSettings, prompt: list[int]) -> int | Non
     """How many tokens the model may see at once. One from scratch knows only the positions of its samples."""
     model = config.model
     trained = min(data.sample_length, model.context_length or data.sample_length)
-    context = model.context_length if model.pretrained else trained
+    is_pretrained = model.pretrained and not has_only_settings(model.pretrained)
+    context = model.context_length if is_pretrained else trained
     if model.vocab_size is not None and max(prompt) >= model.vocab_size:
         raise Refusal(
             f"The prompt starts or goes on with token {max(prompt)}, beyond "

@@ -1,5 +1,6 @@
 """`${from_scratch:RATE}`, by which shipped configs keep their learning rates from pretrained models."""
 
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.config.earlier_run import read_earlier_run
 from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files.architectures import has_only_settings
 from shardtrain.optim.settings import OPTIMIZERS, AdamWSettings
 
 
@@ -25,4 +27,5 @@ def from_scratch(rate: float, *, _parent_: DictConfig, _root_: DictConfig) -> fl
     if pretrained is None and (source := setting("checkpoint.init_from")) is not None:
         with suppress(Refusal):  # Whoever takes the model from that run reports its faults.
             pretrained = read_earlier_run(str(source), ".")[1]["model"].get("pretrained")
-    return rate if pretrained in (None, False) else optimizer.finetune_lr
+    is_random = pretrained in (None, False) or has_only_settings(os.path.expanduser(str(pretrained)))
+    return rate if is_random else optimizer.finetune_lr

@@ -55,6 +55,7 @@ class SourceSettings:
     """One of `data.sources`. A key that it leaves unset has the value of that key under `data`."""
 
     name: str
+    """What logs and metrics call it, as in `val_loss/NAME`."""
     path: Any = None
     weight: NotNegative = 1.0
     """Its share of the samples is its weight over the sum of all. With 0 it only validates."""
