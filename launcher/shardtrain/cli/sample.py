@@ -13,8 +13,8 @@ from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.settings import TextSettings, apply_template
-from shardtrain.data.text.assistant_turns import TurnFinder
 from shardtrain.data.text.chat_template import with_chat_template
+from shardtrain.data.text.conversation_encoder import ConversationEncoder
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.models.hf.files.architectures import has_only_settings
@@ -76,12 +76,11 @@ def _chat_prompt(
     if not flags.prompt:
         raise Refusal("This run was trained on conversations. Give the user's message as --prompt.")
     tokenizer = with_chat_template(tokenizer, data.chat_template)
-    finder = TurnFinder(tokenizer)
+    encoder = ConversationEncoder(tokenizer)
     turns = ("system", flags.system), ("user", flags.prompt)
     messages = [{"role": role, "content": content} for role, content in turns if content is not None]
-    conversation = finder.template.adapted(Conversation("The prompt", messages))
-    prompt = finder.template.render(conversation, add_generation_prompt=True)
-    return replace(tokenizer, end_of_turn=finder.end_of_turn), prompt
+    prompt = encoder.prompt(Conversation("The prompt", messages))
+    return replace(tokenizer, end_of_turn=encoder.end_of_turn), prompt
 
 
 def _plain_prompt(data: TextSettings, flags: argparse.Namespace) -> str:
