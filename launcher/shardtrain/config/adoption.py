@@ -46,6 +46,8 @@ def adopt_pretrained(draft: Draft) -> None:
             f"model={chosen} contradicts model.pretrained={name}, which is a {config['model_type']}. "
             "Leave it out: the checkpoint sets the architecture."
         )
+    if "config" in facts:
+        facts["random_init"] = has_only_settings(name)
     draft.overlay("model", facts, f"model.pretrained={name}", TRAINING_KEYS)
     if "_target_" not in (data := draft.section("data")):
         _adapt_data(data, facts, draft.given)

@@ -92,6 +92,13 @@ def mark_experts(model: "nn.Module", experts_per_token: int) -> None:
                 replace(Layout.whole(name, parameter.shape), by_expert=True).attach(parameter)
 
 
+def no_router_biases() -> Refusal:
+    return Refusal(
+        "model.router_bias_rate moves the biases of a mixture's routers, and this model has none. "
+        "Leave it out; model.router_loss balances experts by a loss."
+    )
+
+
 def uneven_experts(num_experts: int, ep: int) -> Refusal:
     fitting = nearest(min(ep, num_experts), lambda n: num_experts % n == 0)
     return Refusal(f"parallel.ep={ep} does not divide the {num_experts} experts. Try parallel.ep={fitting}.")

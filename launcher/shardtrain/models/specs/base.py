@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shardtrain.models.hf.model import Decoder
     from shardtrain.models.hf.weights.stored_names import Origin
 
-TRAINING_KEYS = "dropout", "router_loss"
+TRAINING_KEYS = "dropout", "router_loss", "router_bias_rate"
 """The keys under `model` that are the run's own: no checkpoint sets them, and a resume may change them."""
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 from annotated_types import Interval
 
 from shardtrain.core.errors import Refusal, nearest
-from shardtrain.core.experts import Balance, uneven_experts
+from shardtrain.core.experts import ROUTER_LOSS, Balance, no_router_biases, uneven_experts
 from shardtrain.core.settings import BelowOne, Count, NotNegative, Positive
 from shardtrain.models.hf.files.architectures import (
     TRANSLATIONS,
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from shardtrain.models.hf.model import Decoder
 
 _ASSUMED_VOCABULARY = 50_000
-# The weight that Switch Transformer used.
-_ROUTER_LOSS = 0.01
 # Far beyond any real model, where a size would take hours to check or overflow inside torch.
 _Parts = Annotated[int, Interval(ge=1, le=2**14)]
 _Size = Annotated[int, Interval(ge=1, le=2**32)]
@@ -60,11 +58,15 @@ class BuiltInSpec(ModelSpec):
     pretrained_name: str | None = None
     """How an exported adapter names its base. It is filled in with `pretrained` as you typed it."""
     router_loss: NotNegative | None = None
-    """The weight of a mixture's balance loss. Unset: it follows the checkpoint."""
+    """The weight of the balance loss. Unset: the checkpoint's, or 0.01 from random weights with no bias."""
+    router_bias_rate: NotNegative | None = None
+    """How far a step moves the biases of a mixture's routers. Unset: 0.01 from random weights, and else 0."""
 
     def check(self) -> None:
         if self.revision and not self.pretrained:
             raise Refusal("model.revision is a revision of model.pretrained. Name that too, or leave it out.")
+        if self.router_bias_rate:
+            raise no_router_biases()
         if self.router_loss and not self.experts_visited():
             raise Refusal(
                 "model.router_loss weighs the balance loss of a mixture of experts, and this model has none. "
@@ -215,7 +217,7 @@ class LlamaSpec(BuiltInSpec):
     def balance(self, model: "nn.Module") -> Balance | None:
         if not self.num_experts:
             return None
-        weight = _ROUTER_LOSS if self.router_loss is None else self.router_loss
+        weight = ROUTER_LOSS if self.router_loss is None else self.router_loss
         routers = {f"blocks.{number}.mlp.router": 0 for number in range(self.num_layers)}
         return Balance(weight, routers, self.num_experts, self.experts_per_token) if weight else None
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from shardtrain.core.errors import Refusal, nearest
-from shardtrain.core.experts import Balance, uneven_experts
+from shardtrain.core.experts import Balance, no_router_biases, uneven_experts
 from shardtrain.core.plan import Plan
 from shardtrain.core.settings import BelowOne, NotNegative
 from shardtrain.models.hf.files.architectures import as_setting, first_tensors, grown_config
@@ -37,12 +37,17 @@ class TransformersSpec(ModelSpec):
     config: str
     """The text of its config.json."""
     router_loss: NotNegative | None = None
+    router_bias_rate: NotNegative | None = None
+    random_init: bool = False
+    """Its folder had no weights when training began."""
     revision: str | None = None
     pretrained_name: str | None = None
 
     slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
 
     def check(self) -> None:
+        if self.router_bias_rate and not self.experts_visited():
+            raise no_router_biases()
         if self.router_loss and not self.experts_visited():
             raise Refusal(
                 "model.router_loss weighs the balance loss of a mixture of experts, and "
@@ -100,8 +105,15 @@ class TransformersSpec(ModelSpec):
 
         if not self.experts_visited():
             return None
-        is_asked = bool(self._text().get("output_router_logits"))
-        return balance_of(model, self.config, self.router_loss, self.experts_visited(), is_asked=is_asked)
+        return balance_of(
+            model,
+            self.config,
+            self.experts_visited(),
+            weight=self.router_loss,
+            bias_rate=self.router_bias_rate,
+            is_asked=bool(self._text().get("output_router_logits")),
+            is_new=self.random_init,
+        )
 
     def grown_to(self, vocab_size: int) -> Self:
         if vocab_size <= (self.vocab_size or vocab_size):

@@ -1,15 +1,24 @@
-"""Finds the routers of a transformers mixture, and the balance loss that its checkpoint asks for."""
+"""Finds the routers of a transformers mixture, and how its experts are to be balanced."""
 
 import logging
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from shardtrain import lora
 from shardtrain.core.batch import as_tuple
 from shardtrain.core.errors import Refusal
-from shardtrain.core.experts import Balance, plain_balance_loss
+from shardtrain.core.experts import (
+    ROUTER_BIAS_RATE,
+    ROUTER_LOSS,
+    Balance,
+    no_router_biases,
+    plain_balance_loss,
+    router_biases,
+)
 from shardtrain.models.hf.model import quiet_transformers
 from shardtrain.models.hf.probe.tiny_copy import tiny_copy
 
@@ -17,11 +26,37 @@ log = logging.getLogger(__name__)
 
 
 def balance_of(
-    model: Any, config: str, weight: float | None, experts_per_token: int, *, is_asked: bool
+    model: Any,
+    config: str,
+    experts_per_token: int,
+    *,
+    weight: float | None,
+    bias_rate: float | None,
+    is_asked: bool,
+    is_new: bool,
 ) -> Balance | None:
-    """With no `weight`, it follows the checkpoint, which `is_asked` if it sets `output_router_logits`."""
+    """What the user left open follows the checkpoint, which `is_asked` if it sets `output_router_logits`.
+
+    A model that `is_new` is always balanced: by its routers' biases if it has them, and else by the loss.
+    """
+    biases = router_biases(model)
+    if bias_rate and not biases:
+        raise no_router_biases()
+    if any(lora.is_adapter(name) for name, _ in model.named_parameters()):
+        is_new = False
+        if bias_rate:
+            raise Refusal("model.router_bias_rate would change the base model of LoRA. Leave it out.")
     own_weight = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", 0)
-    if not (chosen := own_weight * is_asked if weight is None else weight):
+    default = own_weight * is_asked or (ROUTER_LOSS if is_new and not biases else 0)
+    balance = _balance_loss(model, config, experts_per_token, weight, default)
+    rate = ROUTER_BIAS_RATE * is_new if bias_rate is None else bias_rate
+    return replace(balance or Balance(), bias_rate=rate, biases=biases) if rate and biases else balance
+
+
+def _balance_loss(
+    model: nn.Module, config: str, experts_per_token: int, weight: float | None, default: float
+) -> Balance | None:
+    if not (chosen := default if weight is None else weight):
         return None
     routers = _routers(model)
     if routers and _is_the_usual_loss(config, experts_per_token):
@@ -29,7 +64,7 @@ def balance_of(
     fault = f"{type(model).__name__} has no balance loss of the usual kind, over the softmax of its routers"
     if weight is not None:
         raise Refusal(f"model.router_loss cannot be trained: {fault}. Set it to 0.")
-    log.warning(f"model.pretrained asks for a loss that balances its experts, which is not trained: {fault}.")
+    log.warning(f"The experts need a balance loss, which is not trained: {fault}.")
     return None
 
 
