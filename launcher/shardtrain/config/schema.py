@@ -276,11 +276,6 @@ class Config(Settings):
         return bool(self.callbacks) or any(isinstance(part, UserTarget) for part in vars(self).values())
 
     @property
-    def keys_dropout(self) -> bool:
-        """Whether there is dropout, with masks that are a function of the logical element."""
-        return not self.model.runs_user_code and bool(self.model.dropout or self.lora.dropout)
-
-    @property
     def pads_records(self) -> bool:
         """A user's model may take only one length, so it gets shorter rows only if the user asks."""
         chosen = getattr(self.data, "pad", True)

@@ -44,7 +44,7 @@ def _wandb(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
         replace_file(id_file, [secrets.token_hex(8).encode()])
     try:
         run = wandb.init(
-            dir=run_dir,
+            dir=str(run_dir),
             id=id_file.read_text().strip(),
             resume="allow",
             config=dict(config),
