@@ -71,7 +71,7 @@ def test_work_before_a_step_sees_the_models_and_the_global_batch_and_no_retry_re
         "data.val_path=a.jsonl",
     ]
     requests = [request_for([*run, *f"parallel.{each}".split()]) for each in layouts]
-    requests[-1].config.scaler.init_scale = 2.0**26
+    requests[-1].config.scaler.init_scale = 2.0**24
 
     def two_steps(request):
         with build_trainer(request, torch.device("cpu")) as trainer:

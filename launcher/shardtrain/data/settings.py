@@ -70,6 +70,8 @@ class SourceSettings:
     prompt_field: str | None = None
     completion_field: str | None = None
     messages_field: str | None = None
+    chosen_field: str | None = None
+    rejected_field: str | None = None
     template: str | None = None
     pack: bool | None = None
     format: str | None = None
@@ -106,6 +108,10 @@ class TextSettings(HoldOut):
     """The field that is context. Unset: `prompt`, or Alpaca's `instruction` and `input`."""
     completion_field: str | None = None
     """The field that is learnt. Unset: `completion`, or Alpaca's `output`."""
+    chosen_field: str = "chosen"
+    """The field with the better answer of a pair."""
+    rejected_field: str = "rejected"
+    """The field with the worse answer of a pair."""
     template: str = PLAIN_TEMPLATE
     """Joins a prompt and its completion as plain text. It may name other fields too."""
     allow_empty: bool = False
@@ -371,12 +377,6 @@ def _check_fields(settings: TextSettings) -> None:
     if settings.label_field in settings.text_fields:
         raise Refusal(f"data.label_field={settings.label_field} is also in data.text_field. Name another.")
     prompt, completion = settings.prompt_field, settings.completion_field
-    if (prompt is None) != (completion is None):
-        given, missing = ("completion", "prompt") if prompt is None else ("prompt", "completion")
-        raise Refusal(
-            f"data.{given}_field is set, but data.{missing}_field is not. "
-            "Set both, or use data.text_field to train on all of one field."
-        )
     if prompt is not None and settings.messages_field is not None:
         raise Refusal(
             "data.messages_field and data.prompt_field are both set. Keep the first for whole conversations, "

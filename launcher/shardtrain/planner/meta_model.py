@@ -198,7 +198,7 @@ class MetaModel:
         self._parallel.fused_wgrad.sink = receive
         scorer = self._parallel.scorer
         score = partial(
-            scorer.score, loss_of=self._objective.loss, micro=self._micro, batch=batch, move=self._move
+            scorer.score, loss_of=self._objective.summed_loss, micro=self._micro, batch=batch, move=self._move
         )
         if is_last and (head := scorer.head):
             with watching(), torch.no_grad():

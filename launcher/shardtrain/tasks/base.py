@@ -19,7 +19,10 @@ CHAT_KEYS = (
     *("prompt_field", "completion_field", "messages_field", "template", "chat_template"),
     *("allow_empty", "allow_omissions"),
 )
-_TASKS_KEYS = *CHAT_KEYS, "text_field", "label_field", "regression", "skip_unlabelled", "pack", "isolate"
+_TASKS_KEYS = (
+    *(*CHAT_KEYS, "text_field", "pack", "isolate", "chosen_field", "rejected_field"),
+    *("label_field", "regression", "skip_unlabelled"),
+)
 
 
 class Task(ExampleBuilder, Objective):
@@ -31,6 +34,8 @@ class Task(ExampleBuilder, Objective):
     max_text_fields: ClassVar[int] = 1
     counts_tokens: ClassVar[bool] = True
     """Whether `count` gives a number of tokens. If not, a run shows its speed in samples."""
+    rate_factors: ClassVar[tuple[float, float]] = 1.0, 1.0
+    """Its default learning rates over those of fine-tuning: for all the weights, and for LoRA."""
     casts_floats = False
     prototype: Example | None = None
     """An example from the data, if that has been read."""

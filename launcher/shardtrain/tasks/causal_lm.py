@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from shardtrain.data.examples import Example, Form
 from shardtrain.data.read.conversations import Conversation, conversation_of, text_of
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.prompts import Prompted, holds_messages
-from shardtrain.data.settings import PLAIN_TEMPLATE
+from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, within_source
 from shardtrain.data.text.answers import encode_completion
 from shardtrain.data.text.conversation_encoder import ConversationEncoder
 from shardtrain.data.text.tokenizer import Tokenizer
@@ -37,6 +38,17 @@ class CausalLM(BuiltInTask):
     data_keys = *CHAT_KEYS, "text_field", "pack", "isolate"
     # A dataset of the user's own may bring the model float inputs.
     scores_each_token = casts_floats = True
+
+    def check_data(self, data: TextSettings) -> None:
+        super().check_data(data)
+        for name, part in data.parts().items():
+            if (part.prompt_field is None) != (part.completion_field is None):
+                given, missing = ("prompt", "completion") if part.prompt_field else ("completion", "prompt")
+                with within_source(name) if name else nullcontext():
+                    raise Refusal(
+                        f"data.{given}_field is set, but data.{missing}_field is not. "
+                        "Set both, or use data.text_field to train on all of one field."
+                    )
 
     def fields(self) -> list[str]:
         data = self.data

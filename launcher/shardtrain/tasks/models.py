@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,6 +30,14 @@ class Model(ABC):
         """As `Output.log_probs`, on the host of every rank that has this micro-batch."""
 
 
+class Anchored(Protocol):
+    """A task that compares with a reference, whose scores depend on nothing but each sequence's tokens."""
+
+    reference: str | None
+
+    def scores(self, model: Model, micro: MicroBatch) -> Tensor: ...
+
+
 class Models(ABC):
     policy: Model
     """The model that is trained, as it is now."""
@@ -37,6 +45,10 @@ class Models(ABC):
     @abstractmethod
     def frozen(self, name: str | None = None) -> Model:
         """A pretrained model, or with no name the run's own as it began. It is loaded once, and kept."""
+
+    def reference_scores(self, task: Anchored, batch: list[MicroBatch]) -> list[Tensor]:
+        """What `task.scores` gives for its reference. A run computes them once, and keeps them."""
+        return [task.scores(self.frozen(task.reference), micro) for micro in batch]
 
     @abstractmethod
     def total(self, values: Tensor) -> Tensor:

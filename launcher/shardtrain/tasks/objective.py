@@ -73,6 +73,10 @@ class Objective:
         named = {key: value for key, value in batch.items() if key not in ("input_ids", "targets")}
         return (batch["input_ids"],) if "input_ids" in batch else (), named
 
+    def summed_loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+        """What a step calls. A task overrides this if it needs the name `loss` for a setting."""
+        return self.loss(output, batch)
+
     def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
         """The loss and the metrics, summed over the micro-batch's `output.num_targets`."""
         local = output.local()

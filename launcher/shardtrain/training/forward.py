@@ -38,7 +38,7 @@ class Forward(Model):
                 "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
                 "that reads them only through cross_entropy may set accepts_split_logits = True."
             )
-        self._model, self.objective, self._store = model, objective, store
+        self.model, self.objective, self.store = model, objective, store
         self._seed, self.heartbeat = seed, heartbeat
         self.mesh, self.device = store.mesh, store.policy.device
         self._move = partial(
@@ -59,7 +59,7 @@ class Forward(Model):
     ) -> dict[int, tuple[Activations, Activations]]:
         """Runs with no gradients and no dropout, and returns examples of what each stage took and gave."""
         self._dry_run(micro)
-        return self._relay(micro, sums, self.objective.loss)
+        return self._relay(micro, sums, self.objective.summed_loss)
 
     def read(self, micro: MicroBatch, reader: Callable[[Output, Batch], T]) -> T | None:
         results: list[T] = []
@@ -82,7 +82,7 @@ class Forward(Model):
     def _relay(
         self, micro: MicroBatch, sums: MetricSums | None, loss: Loss
     ) -> dict[int, tuple[Activations, Activations]]:
-        micro, boundaries = self._model.own_part(micro), {}
+        micro, boundaries = self.model.own_part(micro), {}
 
         def forward(stage: int, inputs: Activations) -> Activations:
             outputs = self._forward(stage, micro, inputs, sums, loss_of=loss)
@@ -90,7 +90,7 @@ class Forward(Model):
             return outputs
 
         self._set_training(False)
-        relay(forward, self._model.roots, self._model.num_stages, self.mesh.pipeline, self.device)
+        relay(forward, self.model.roots, self.model.num_stages, self.mesh.pipeline, self.device)
         return boundaries
 
     def _forward(
@@ -104,13 +104,15 @@ class Forward(Model):
     ) -> Activations:
         """A stage's outputs, and then a tensor for each extra term. The last stage's are summed losses."""
         self.heartbeat()
-        terms = self._model.extra_terms
+        terms = self.model.extra_terms
         inputs = inputs or tuple(term.empty(micro, self.device) for term in terms)
         inputs, carried = inputs[: len(inputs) - len(terms)], inputs[len(inputs) - len(terms) :]
         with ExitStack() as stack:
             totals = [stack.enter_context(t.adding_to(x)) for t, x in zip(terms, carried, strict=True)]
-            outputs = self._run_stage(stage, micro, inputs, sums, loss_factor, loss_of or self.objective.loss)
-        if stage < self._model.num_stages - 1:
+            outputs = self._run_stage(
+                stage, micro, inputs, sums, loss_factor, loss_of or self.objective.summed_loss
+            )
+        if stage < self.model.num_stages - 1:
             return *outputs, *(total for (total,) in totals)
         losses = {term.name: term.summed(total, micro) for term, (total,) in zip(terms, totals, strict=True)}
         if sums and self.mesh.tensor.rank == 0:
@@ -127,19 +129,19 @@ class Forward(Model):
         loss_factor: float,
         loss_of: Loss,
     ) -> Activations:
-        place = stage + self._model.num_stages * self.mesh.context.rank
+        place = stage + self.model.num_stages * self.mesh.context.rank
         seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self.device)
-        root, batch = self._model.roots[stage], self._move(micro.entries)
+        root, batch = self.model.roots[stage], self._move(micro.entries)
         args, named = self.objective.inputs(batch)
 
         def forward() -> Any:
-            if self._model.num_stages > 1:
+            if self.model.num_stages > 1:
                 return root(inputs or args, named | {MODEL_INPUTS: args})
             return call_model(root, args, named)
 
-        if stage < self._model.num_stages - 1:
+        if stage < self.model.num_stages - 1:
             return _activations(forward())
-        loss, metrics, num_targets = self._model.scorer.score(
+        loss, metrics, num_targets = self.model.scorer.score(
             forward, loss_of, micro, batch, self._move, loss_factor
         )
         # Every tensor rank has the same values, and they count once.
@@ -150,19 +152,19 @@ class Forward(Model):
     def _dry_run(self, micro: MicroBatch) -> None:
         if not self._has_tried_loss:
             self._has_tried_loss = True
-            self._try_head(micro, self.objective.loss)
+            self._try_head(micro, self.objective.summed_loss)
 
     def _try_head(self, micro: MicroBatch, loss: Loss) -> None:
         """Before its first real pass, a fused head must see what the model and the loss do to the logits."""
         self._has_tried_head = True
-        if head := self._model.scorer.head:
+        if head := self.model.scorer.head:
             with torch.compiler.set_stance("force_eager"):
                 head.dry_run(lambda: self._relay(micro, None, loss))
             # A model that turns out to need its logits has left its forward pass half done.
-            self._store.free_weights()
+            self.store.free_weights()
 
     def _set_training(self, training: bool) -> None:
-        for root in self._model.roots.values():
+        for root in self.model.roots.values():
             if root.training != training:
                 root.train(training)
 

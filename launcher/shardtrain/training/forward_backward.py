@@ -36,9 +36,9 @@ class ForwardBackward(Forward):
     ) -> None:
         super().__init__(model, objective, optimizer.store, seed, heartbeat)
         self._optimizer, self._schedule_name = optimizer, schedule
-        model.fused_wgrad.sink = self._store.receive
+        model.fused_wgrad.sink = self.store.receive
         if model.scorer.head:
-            model.scorer.head.sink = self._store.receive_at_once
+            model.scorer.head.sink = self.store.receive_at_once
         self._schedule: PipelineSchedule | None = None
         self._input_shapes: list[list[int]] = []
         self._extremes, self._num_micro_batches = extremes, 0
@@ -48,7 +48,7 @@ class ForwardBackward(Forward):
 
     def train(self, step: GlobalBatch, sums: MetricSums) -> None:
         """Leaves the gradients of the global batch's mean loss with the optimizer."""
-        batch = list(map(self._model.own_part, step.micro_batches))
+        batch = list(map(self.model.own_part, step.micro_batches))
         loss_factor = self._optimizer.loss_scale / step.num_targets
 
         def forward(stage: int, number: int, inputs: Activations) -> Activations:
@@ -58,10 +58,10 @@ class ForwardBackward(Forward):
                 with self._training(micro, step.position):
                     outputs = self._forward(stage, micro, inputs, sums, loss_factor)
                 outputs = links[1].padded(outputs, _length(micro)) if links else outputs
-            if stage < self._model.num_stages - 1:
+            if stage < self.model.num_stages - 1:
                 return outputs
             loss = outputs[0] / step.num_targets
-            for term, value in zip(self._model.extra_terms, outputs[1:], strict=True):
+            for term, value in zip(self.model.extra_terms, outputs[1:], strict=True):
                 # This adds it to the gradient, and nothing to the loss that is reported.
                 loss = loss + term.weight * (value - value.detach()) / step.num_records
             return (self._optimizer.scale_loss(loss),)
@@ -69,7 +69,7 @@ class ForwardBackward(Forward):
         # A mean over no targets is NaN, and so may its gradients be. The pass only keeps the ranks in step.
         idle = (number for number, micro in enumerate(step.micro_batches) if not micro.num_targets)
         # But such a pass still has its extra terms, and its experts still serve the other ranks.
-        empty = set() if self._model.expert_use or self._model.extra_terms else set(idle)
+        empty = set() if self.model.expert_use or self.model.extra_terms else set(idle)
         self._dry_run(step.micro_batches[0])
         schedule = self._pipeline(step.micro_batches) if self.mesh.pipeline.size > 1 else None
         self._set_training(True)
@@ -80,26 +80,26 @@ class ForwardBackward(Forward):
         for number in () if schedule else range(len(batch)):
             (loss,) = forward(0, number, ())
             syncing = nullcontext() if number == len(batch) - 1 else self._optimizer.no_sync()
-            with syncing, self._store.backward(discard=number in empty):
+            with syncing, self.store.backward(discard=number in empty):
                 if loss.requires_grad:
                     loss.backward()
-        if self._model.expert_use and (imbalance := self._model.expert_use.end_step()):
+        if self.model.expert_use and (imbalance := self.model.expert_use.end_step()):
             sums.add({"expert_imbalance": imbalance}, 1)
 
     def after_update(self) -> None:
         """Moves the routers' biases, which go by the experts' loads and not by a gradient."""
-        if self._model.expert_use:
-            for bias, step in self._model.expert_use.bias_steps():
-                self._store.add_to(bias, step)
+        if self.model.expert_use:
+            for bias, step in self.model.expert_use.bias_steps():
+                self.store.add_to(bias, step)
 
     @contextmanager
     def _training(self, micro: MicroBatch, position: int) -> Iterator[None]:
         """What only a training pass does: it draws dropout masks, and counts the tokens of each expert."""
         with ExitStack() as stack:
-            if micro.places and self._model.masks:
-                stack.enter_context(self._model.masks.drawing(micro.places, position, self.device))
-            if micro.places and self._model.expert_use:
-                stack.enter_context(self._model.expert_use.counting(self._move(micro.places.records)))
+            if micro.places and self.model.masks:
+                stack.enter_context(self.model.masks.drawing(micro.places, position, self.device))
+            if micro.places and self.model.expert_use:
+                stack.enter_context(self.model.expert_use.counting(self._move(micro.places.records)))
             yield
 
     def _pipeline(self, batch: Sequence[MicroBatch]) -> "PipelineSchedule":
@@ -114,9 +114,9 @@ class ForwardBackward(Forward):
                 self._schedule = None
                 gc.collect()
             self._num_micro_batches = len(batch)
-            roots, axis = self._model.roots, self.mesh.pipeline
+            roots, axis = self.model.roots, self.mesh.pipeline
             self._schedule = PipelineSchedule(
-                self._schedule_name, roots, self._boundaries, len(batch), axis, self.device, self._store
+                self._schedule_name, roots, self._boundaries, len(batch), axis, self.device, self.store
             )
         for micro in () if self._links else batch:
             if _shapes(micro) != self._input_shapes:
@@ -130,9 +130,9 @@ class ForwardBackward(Forward):
         if (extremes := self._extremes()) is None:
             self._boundaries, self._input_shapes = self.evaluate(first, None), _shapes(first)
             return
-        longest, shortest = (_length(self._model.own_part(micro)) for micro in extremes)
+        longest, shortest = (_length(self.model.own_part(micro)) for micro in extremes)
         # These lack the entries that a task adds before a step, so its loss could not read them.
-        loss = no_loss if self.objective.works_before_step else self.objective.loss
+        loss = no_loss if self.objective.works_before_step else self.objective.summed_loss
         self._boundaries, at_shortest = (self._relay(micro, None, loss) for micro in extremes)
         for stage, (takes, gives) in self._boundaries.items():
             self._links[stage] = (

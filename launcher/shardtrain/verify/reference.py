@@ -86,7 +86,7 @@ class PlainProcess(Model):
         random_state = torch.get_rng_state()
         self.biases.loads.clear()
         output, batch, routed = self._output(whole, position)
-        loss = self._objective.loss(output, batch)[0] / whole.num_targets
+        loss = self._objective.summed_loss(output, batch)[0] / whole.num_targets
         if not torch.equal(random_state, torch.get_rng_state()):
             raise Refusal(
                 f"{type(self.model).__name__} draws random numbers in its forward pass, and no two layouts "

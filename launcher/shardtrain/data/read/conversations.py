@@ -105,6 +105,14 @@ def conversation_of(
     )
 
 
+def messages_in(where: FileLocation, value: Any) -> list[Message]:
+    """Those of a field that holds one, a list of them, or JSON text of that. Other fields have none."""
+    if isinstance(value, str) and not _MESSAGES_AS_TEXT.match(value):
+        return []
+    turns = _turns(where, value, "user") if isinstance(value, str | list | dict) else []
+    return [turn for turn in turns if isinstance(turn, dict)]
+
+
 def text_of(message: Message) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "".join(part["text"] for part in content)

@@ -1,0 +1,12 @@
+import pytest
+
+from preferences.plain import RECORDS, save_model, write
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """With the models `model` and `other`, and `data.jsonl`."""
+    folder = tmp_path_factory.mktemp("preferences")
+    save_model(folder / "model"), save_model(folder / "other", "llama", seed=1)
+    write(folder / "data.jsonl", RECORDS)
+    return folder
