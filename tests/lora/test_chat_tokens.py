@@ -9,7 +9,7 @@ from data.chats import SPECIAL, chat, write_lines, write_tokenizer
 from lora.adapters import assert_exports_agree, strictly
 from models.hf.tiny import load, run_in, save_tiny
 from shardtrain.cli import export, resume
-from shardtrain.run.builders import build_model
+from shardtrain.run.builders import build_groups, build_model
 from support.runs import request_for
 
 BEGIN, END = SPECIAL.index("<|"), SPECIAL.index("|>")
@@ -50,6 +50,19 @@ def test_both_exports_of_a_base_model_stop(tmp_path):
     assert answer_of(merged, tmp_path / "merged") == "yes|>"
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert answer_of(adapted, tmp_path / "adapter") == "yes|>"
+
+
+def test_rows_get_a_rate_of_their_own_unless_the_user_gives_one(tmp_path):
+    settings = *base_model(tmp_path, "llama", "yes", spare_rows=3), "lora.rank=4"
+    own = "param_groups=[{match:'*.lora_rows',lr_scale:2}]"
+    for words, scale in ("", 1), ("optimizer.lr=5e-4", 10), ("optimizer.lr=1e-6", 25), (own, 2):
+        request = request_for([*settings, *words.split()])
+        model, _ = build_model(request)
+        scales = {
+            p: group["lr_scale"] for group in build_groups(request.config, model) for p in group["params"]
+        }
+        assert scales.pop(model.embed.lora_rows) == scales.pop(model.head.output.lora_rows) == scale
+        assert set(scales.values()) == {1}
 
 
 def test_new_tokens_grow_a_tied_table_under_lora(tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 from shardtrain import lora
 from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
-from shardtrain.config.schema import LoRA
+from shardtrain.config.schema import Config, LoRA
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.lora.names import ROWS, TOKEN_IDS, beside, ranks_in, tokens_in
@@ -27,12 +27,15 @@ from shardtrain.models.hf.weights.peft_tensors import Tensors, read_adapter
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.models.specs.transformers import TransformersSpec
 from shardtrain.optim.groups import embeddings_and_head
+from shardtrain.optim.settings import GroupRule
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.earlier_weights import BUFFERS
 from shardtrain.run.folder import CHECKPOINTS, open_checkpoint
 from shardtrain.run.request import Request
 
 log = logging.getLogger(__name__)
+
+_ROWS_RATE, _MOST_ROWS_SCALE = 5e-3, 25.0
 
 
 def adapt(
@@ -65,6 +68,17 @@ def adapt_for_planning(settings: LoRA, spec: ModelSpec, model: nn.Module) -> Non
     """Without the rows of tokens, which only the data and the weights can tell, and which are small."""
     whole = _trained_whole(spec, model)
     _add(settings, model, _chosen(settings, spec, model, whole)[0], whole)
+
+
+def rules_for_rows(config: Config, model: nn.Module) -> list[GroupRule]:
+    """Adam and its kin move a weight by about the rate in a step, whatever the gradient.
+
+    At an adapter's rate, a token's row would need many more steps than the adapter to part from its twins.
+    """
+    rate = config.as_dict()["optimizer"].get("lr")
+    if not rate or config.optimizer._target_.endswith("SGD") or not any(map(lora.has_rows, model.modules())):
+        return []
+    return [GroupRule(match=f"*.{ROWS}", lr_scale=min(max(_ROWS_RATE / rate, 1.0), _MOST_ROWS_SCALE))]
 
 
 def whole_architecture(spec: ModelSpec) -> nn.Module | None:

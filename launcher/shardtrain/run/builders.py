@@ -22,7 +22,7 @@ from shardtrain.models.specs.base import ModelSpec
 from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.optim.groups import parameter_groups
 from shardtrain.precision.options import PRECISIONS
-from shardtrain.run.adapters import adapt
+from shardtrain.run.adapters import adapt, rules_for_rows
 from shardtrain.run.earlier_weights import earlier_weights
 from shardtrain.run.request import Request
 from shardtrain.tasks.base import Task
@@ -107,7 +107,12 @@ def build_masks(config: Config) -> Masks | None:
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
     optimizer = locate("optimizer", config.optimizer)
     experts = getattr(config.optimizer, "orthogonalize_experts", True)
-    return parameter_groups(model, config.param_groups, optimizer, orthogonalizes_experts=experts)
+    return parameter_groups(
+        model,
+        [*rules_for_rows(config, model), *config.param_groups],
+        optimizer,
+        orthogonalizes_experts=experts,
+    )
 
 
 def build_optimizer(config: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
