@@ -1,4 +1,4 @@
-"""Packed records on a GPU: one attention kernel a layer, and no wait for the device beyond the step's own."""
+"""Packed records that share a prompt, on a GPU: one attention kernel a layer, and one wait a step."""
 
 import json
 import random
@@ -20,7 +20,7 @@ LLAMA = "model=llama model.num_kv_heads=1 model.num_layers=2 model.num_heads=2 m
 def test_packed_records(gpu, cpu, tmp_path, model, precision, kernel):
     rng, path = random.Random(0), tmp_path / "records.jsonl"
     lines = (
-        json.dumps({"q": "a", "a": "".join(rng.choices("bcd", k=rng.randint(1, 9)))}) for _ in range(200)
+        json.dumps({"q": "same", "a": "".join(rng.choices("bcd", k=rng.randint(1, 9)))}) for _ in range(200)
     )
     path.write_text("\n".join(lines))
     if model == "sliding":

@@ -46,7 +46,11 @@ class MicroBatch:
     """None unless the samples are rows of `input_ids`."""
     num_records: int = 0
     whole: "MicroBatch | None" = None
-    """If this is one context rank's positions, the micro-batch that they are part of."""
+    """If this is only the positions that a rank computes, the micro-batch that they are part of."""
+    shares_prompts: bool = False
+    """Whether the tokens that several of its sequences begin with are to be computed once."""
+    sources: torch.Tensor | None = None
+    """Once that is arranged: for each position of `whole`, the one here that computes it."""
 
     def adding(self, **entries: Any) -> "MicroBatch":
         return replace(self, entries=self.entries | entries)

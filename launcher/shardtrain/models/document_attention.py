@@ -105,7 +105,7 @@ def _in_one_kernel(
     extent = documents.bounds, documents.key_bounds, max(documents.lengths), max(documents.key_lengths)
     grouped = k.size(1) < q.size(1)
     # With more keys than queries, the last of each must line up. torch's `is_causal` lines up the first.
-    is_square = not documents.earlier
+    is_square = documents.lengths == documents.key_lengths
     # torch would pad other head widths before this kernel, but only on its own way there.
     if q.size(3) % 8 == 0 and torch.backends.cuda.can_use_flash_attention(
         SDPAParams(q, k, v, None, dropout, is_square, grouped)

@@ -13,6 +13,7 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters, rebind, shardable
 from shardtrain.core.plan import Plan
+from shardtrain.core.shared_prompts import without_repeats
 from shardtrain.parallel.context.positions import own_part
 from shardtrain.parallel.expert.balance import ExpertUse
 from shardtrain.parallel.extra_terms import ExtraTerm
@@ -48,9 +49,12 @@ class ParallelModel:
     splits_sequence: bool
 
     def own_part(self, micro: MicroBatch) -> MicroBatch:
-        """The positions that this context rank computes."""
+        """The positions that this rank computes: its context rank's, or those that repeat no others."""
         mesh = self.local_parameters.mesh
-        return own_part(micro, mesh.context, mesh.tensor.size if self.splits_sequence else 1)
+        multiple = mesh.tensor.size if self.splits_sequence else 1
+        if micro.shares_prompts:
+            return without_repeats(micro, multiple)
+        return own_part(micro, mesh.context, multiple)
 
     def buffer_values(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
         return {

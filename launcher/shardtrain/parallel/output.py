@@ -132,6 +132,8 @@ class _ShardedOutput(Output):
         return self._whole_rows(vocabulary.log_probs(logits, self._batch["targets"], lambda: any(is_plain)))
 
     def _whole_rows(self, part: torch.Tensor) -> torch.Tensor:
+        if self._micro.sources is not None:
+            return part.index_select(1, self._batch["documents"].sources)
         axis = self._scorer.context
         if axis.size == 1:
             return part

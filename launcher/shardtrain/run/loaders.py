@@ -1,6 +1,7 @@
 """Chooses how text is batched, from what the data needs and what the model and the objective allow."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -57,6 +58,11 @@ def build_loaders(
     config = request.config
     training, validation = datasets_for(request, model, objective)
     batching = _batching(request, training, objective) if isinstance(training, Samples) else Batching()
+    if isinstance(training, Samples):
+        obstacle = _obstacle_to_sharing(request, batching, objective)
+        batching = replace(batching, shares_prompts=not obstacle)
+        if obstacle and training.builder.sequences > 1:
+            log.info(f"A prompt is computed again for each of its answers, because {obstacle}.")
     if batching.marks_documents:
         request.model.isolate(model)
 
@@ -90,6 +96,24 @@ def _batching(request: Request, samples: Samples, objective: Objective) -> Batch
             return Batching("trimmed", sizes.cp > 1, multiple, sizes.pp)
     marks_documents = (samples.isolated or sizes.cp > 1) and request.model.can_isolate()
     return Batching("padded", marks_documents, multiple)
+
+
+def _obstacle_to_sharing(request: Request, batching: Batching, objective: Objective) -> str | None:
+    config = request.config
+    if request.dims.cp > 1:
+        return "parallel.cp splits the positions"
+    if config.model.dropout or config.lora.dropout:
+        return "dropout draws a mask for each"
+    if objective.uses_score or not objective.scores_each_token:
+        return "the objective may need whole rows"
+    if batching.form != "joined":
+        return "each sequence has a row of its own"
+    try:
+        # As under context parallelism, a sequence's end must need only the keys and values before it.
+        request.model.check_context(config.data.sample_length or 0)
+    except Refusal:
+        return "this model must see each sequence whole"
+    return None
 
 
 def _check_context(request: Request, objective: Objective) -> None:

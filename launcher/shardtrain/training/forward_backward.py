@@ -99,7 +99,7 @@ class ForwardBackward(Forward):
             if micro.places and self.model.masks:
                 stack.enter_context(self.model.masks.drawing(micro.places, position, self.device))
             if micro.places and self.model.expert_use:
-                stack.enter_context(self.model.expert_use.counting(self._move(micro.places.records)))
+                stack.enter_context(self.model.expert_use.counting(micro, self.device))
             yield
 
     def _pipeline(self, batch: Sequence[MicroBatch]) -> "PipelineSchedule":

@@ -24,9 +24,16 @@ class Batching:
     """Of every row's length."""
     num_stages: int = 1
     """The pipeline's ranks."""
+    shares_prompts: bool = False
+    """Whether a joined row's repeated prompts are computed once."""
 
-    def deal(self, lengths: Sequence[int], num_ranks: int, most_passes: int, capacity: int) -> list[Groups]:
-        """Each rank's micro-batches. All ranks get as many as each other, and about as many tokens."""
+    def deal(
+        self, lengths: Sequence[int], num_ranks: int, most_passes: int, capacity: int, num_shared: int = 0
+    ) -> list[Groups]:
+        """Each rank's micro-batches. All ranks get as many as each other, and about as many tokens.
+
+        `lengths` leave out `num_shared` positions that are not computed, but whose keys take room.
+        """
         order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
         if self.form == "trimmed":
             # Samples of like length share a micro-batch, so that they pad each other little. A pipeline's
@@ -38,8 +45,9 @@ class Batching:
                 groups = [order[n * size : (n + 1) * size] for n in range(num_ranks * most_passes)]
             loads = [lengths[group[0]] * len(group) if group else 0 for group in groups]
         else:
+            least = -(-(sum(lengths) + num_shared) // (num_ranks * capacity))
             # The last count always fits: some micro-batch then has fewer samples than the even share.
-            for passes in self._pass_counts(-(-sum(lengths) // (num_ranks * capacity)), most_passes):
+            for passes in self._pass_counts(least, most_passes):
                 groups, loads = _balanced(order, lengths, num_ranks * passes)
                 if max(loads) <= capacity:
                     break

@@ -157,9 +157,10 @@ class Loader:
             ]
         indices = list(map(index_of, numbers))
         most_passes = self.batch_size // (ranks.size * self._micro_batch_size)
-        dealt = self.batching.deal(
-            list(map(self.dataset.length, indices)), ranks.size, most_passes, self._capacity
-        )
+        shares, multiple = self.batching.shares_prompts, self.batching.multiple
+        shared = [self.dataset.shared_length(index, multiple) if shares else 0 for index in indices]
+        lengths = [self.dataset.length(index) - less for index, less in zip(indices, shared, strict=True)]
+        dealt = self.batching.deal(lengths, ranks.size, most_passes, self._capacity, sum(shared))
         batch = []
         for group in dealt[ranks.rank]:
             in_stream = [numbers[place] for place in group]
@@ -192,6 +193,5 @@ class Loader:
         )
         counted = self._objective.count(batch) if indices else 0
         num_records = int(places.records.max()) + 1 if places else 0
-        return MicroBatch(
-            batch, len(indices) if counted is None else int(counted), start, places, num_records
-        )
+        num_targets, shares = len(indices) if counted is None else int(counted), self.batching.shares_prompts
+        return MicroBatch(batch, num_targets, start, places, num_records, shares_prompts=shares)

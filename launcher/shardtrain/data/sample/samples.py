@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from shardtrain.core.batch import Batch, TokenCoordinates
+from shardtrain.core.shared_prompts import borrowings
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.examples import Example, ExampleBuilder
 from shardtrain.data.sample.places import token_places
@@ -53,6 +54,12 @@ class Samples:
         """The most positions that a sample takes."""
         split, index = self._locate(index)
         return split.length(index)
+
+    def shared_length(self, index: int, multiple: int) -> int:
+        """How many of those its sequences can take from each other."""
+        split, index = self._locate(index)
+        rows = self._rows(split, split[index]) if self.builder.sequences > 1 else []
+        return sum(count for *_, count in borrowings(rows, multiple))
 
     def micro_batch(
         self, indices: Sequence[int], numbers: Sequence[int], shape: Shape

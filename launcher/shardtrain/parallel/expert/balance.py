@@ -48,6 +48,8 @@ class BalanceLoss:
             self._totals = None
 
     def summed(self, totals: torch.Tensor, micro: MicroBatch) -> torch.Tensor:
+        if micro.whole and micro.sources is not None:
+            totals, micro = totals.index_select(1, to_device(micro.sources, totals.device, None)), micro.whole
         records = to_device(_records(micro), totals.device, totals.dtype)
         # Padding, which is record -1, goes to a row that is then left out.
         by_record = totals.new_zeros(micro.num_records + 1, totals.size(-1))
@@ -78,7 +80,7 @@ class ExpertUse:
 
     def __init__(self, model: nn.Module, balance: Balance | None, mesh: Mesh) -> None:
         self._model, self.balance, self._mesh = model, balance or Balance(), mesh
-        self._is_real: torch.Tensor | None = None
+        self._weights: torch.Tensor | None = None
         self._counts: dict[str, torch.Tensor] = {}
         self.loads: dict[str, torch.Tensor] = {}
         """For each layer, its experts' tokens in the last step's global batch."""
@@ -93,12 +95,14 @@ class ExpertUse:
                 vars(owner)["fp32_buffers"] = [*getattr(owner, "fp32_buffers", ()), attribute]
 
     @contextmanager
-    def counting(self, records: torch.Tensor) -> Iterator[None]:
-        self._is_real = (records >= 0).long().view(-1, 1)
+    def counting(self, micro: MicroBatch, device: torch.device) -> Iterator[None]:
+        # Padding does not count, and a token of a shared prompt counts for each sequence that has it.
+        weights = (_records(micro) >= 0).long() * (1 if micro.sources is None else micro.sources.bincount())
+        self._weights = to_device(weights.view(-1, 1), device, None)
         try:
             yield
         finally:
-            self._is_real = None
+            self._weights = None
 
     def end_step(self) -> tuple[torch.Tensor, int] | None:
         """Returns a sum and a count of layers, for the mean ratio of the busiest expert to the average one.
@@ -128,11 +132,11 @@ class ExpertUse:
     @uncompiled
     def _count(self, name: str, num_experts: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
         chosen = [*args, *kwargs.values()][1]
-        if self._is_real is None:
+        if self._weights is None:
             return
-        if chosen.numel() == len(self._is_real) * chosen.size(-1):
-            counts = self._counts.setdefault(name, self._is_real.new_zeros(num_experts))
-            counts.index_add_(0, chosen.flatten(), self._is_real.expand(-1, chosen.size(-1)).flatten())
+        if chosen.numel() == len(self._weights) * chosen.size(-1):
+            counts = self._counts.setdefault(name, self._weights.new_zeros(num_experts))
+            counts.index_add_(0, chosen.flatten(), self._weights.expand(-1, chosen.size(-1)).flatten())
         elif name in self.balance.biases:
             raise ShardtrainError(
                 f"{name} does not get every token of the micro-batch at once, which balancing by the "
