@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from annotated_types import Interval
 
 from shardtrain.core.errors import Refusal
+from shardtrain.core.generation import Generation
 from shardtrain.core.settings import AUTO as AUTO
 from shardtrain.core.settings import Auto, BelowOne, Count, Positive, Share, Whole
 from shardtrain.core.targets import UserTarget
@@ -221,6 +222,7 @@ class Settings:
     lookahead: Lookahead = field(default_factory=Lookahead)
     lora: LoRA = field(default_factory=LoRA)
     checkpoint: Checkpoints = field(default_factory=Checkpoints)
+    generation: Generation = field(default_factory=Generation)
     param_groups: list[GroupRule] = field(default_factory=list)
     """Rules for parameters by name. Where several set one thing, the last wins."""
     loggers: list[str] = field(default_factory=list)
@@ -274,6 +276,10 @@ class Config(Settings):
     @property
     def has_user_code(self) -> bool:
         return bool(self.callbacks) or any(isinstance(part, UserTarget) for part in vars(self).values())
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.generation.metrics) or getattr(self.objective, "generates", False)
 
     @property
     def pads_records(self) -> bool:

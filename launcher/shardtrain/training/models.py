@@ -1,16 +1,22 @@
 """The models that a task runs before a step, split over the ranks as the one that trains is."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
 import torch
 
 from shardtrain.core.batch import GlobalBatch, MicroBatch
 from shardtrain.core.progress import activity
 from shardtrain.data.sample.loader import Loader
+from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.run import builders
 from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
 from shardtrain.tasks.models import Models
 from shardtrain.training.forward import Forward
 from shardtrain.training.frozen import freeze
+from shardtrain.training.generator import Generator
 
 
 class ShardedModels(Models):
@@ -30,6 +36,31 @@ class ShardedModels(Models):
         # The context ranks have the same samples.
         own = values.to(self.policy.device, torch.float64) * (mesh.context.rank == 0)
         return mesh.data.all_reduce(own).cpu()
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        places: Sequence[int],
+        *,
+        temperature: float,
+        group_size: int = 1,
+    ) -> list[list[int]]:
+        """As `Generator.complete`, with the run's settings."""
+        settings = replace(self._request.config.generation, temperature=temperature)
+        return self._generator.complete(prompts, places, settings, group_size)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        corpus = self._request.corpus
+        assert corpus is not None and corpus.tokenizer_folder is not None
+        return Tokenizer.load(corpus.tokenizer_folder)
+
+    @cached_property
+    def _generator(self) -> Generator:
+        policy, request = self.policy, self._request
+        return Generator(
+            request.model, policy.model, policy.store, self.tokenizer, request.config.seed, policy.heartbeat
+        )
 
     def prepared(self, step: GlobalBatch) -> GlobalBatch:
         """A training step's batch after the task's work on it."""

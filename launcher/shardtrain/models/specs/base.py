@@ -150,6 +150,10 @@ class ModelSpec:
         """Whether the model can keep apart the documents that share a row."""
         return False
 
+    def can_cache(self) -> bool:
+        """Whether, once isolated, it needs nothing of earlier tokens but their keys and values."""
+        return self.can_isolate()
+
     def isolate(self, model: "nn.Module") -> None:
         """Makes a model that can do so follow a batch's `token_positions` and `documents`."""
 

@@ -171,6 +171,11 @@ class TransformersSpec(ModelSpec):
 
         return can_isolate(self.config)
 
+    def can_cache(self) -> bool:
+        from shardtrain.models.hf.probe.isolation import can_split_positions
+
+        return can_split_positions(self.config)
+
     def isolate(self, model: "nn.Module") -> None:
         from shardtrain.models.hf.probe.isolation import isolate
 

@@ -8,7 +8,7 @@ import logging
 import sys
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from shardtrain.core.documents import Attention, Documents
 from shardtrain.core.errors import Refusal
 from shardtrain.models.document_attention import attend_within, one_by_one, visible
 from shardtrain.models.hf.probe.tiny_copy import tiny_copy
+from shardtrain.models.key_value_cache import NextTokens
 
 log = logging.getLogger(__name__)
 
@@ -148,6 +149,8 @@ def _own(
 
     @cache
     def mask(num_queries: int, num_keys: int) -> torch.Tensor:
+        if isinstance(documents, NextTokens):
+            return documents.mask(attention_mask.window, q.dtype)
         hidden = ~visible(num_queries, num_keys, attention_mask.window, q.device)
         masked: torch.Tensor = q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)
         return masked[None, None]
@@ -156,7 +159,10 @@ def _own(
         y: torch.Tensor = eager(module, q, k, v, mask(q.size(2), k.size(2)), **options)[0]
         return y
 
-    return documents.attend(partial(one_by_one, attend), q, k, v).contiguous(), None
+    def in_turn(documents: Documents, *qkv: torch.Tensor) -> torch.Tensor:
+        return attend(*qkv) if isinstance(documents, NextTokens) else one_by_one(attend, documents, *qkv)
+
+    return documents.attend(in_turn, q, k, v).contiguous(), None
 
 
 for _name, _attention in ("documents_fused", _fused), ("documents_own", _own):
