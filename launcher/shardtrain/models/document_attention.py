@@ -13,6 +13,7 @@ from torch.backends.cuda import SDPAParams
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.documents import Documents
 from shardtrain.dropout import attention, keys_attention
+from shardtrain.models.key_value_cache import NextTokens
 
 _CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = 1, 2
 
@@ -44,11 +45,16 @@ def _attend_here(
     scale: float | None,
     window: int | None,
 ) -> torch.Tensor:
+    if isinstance(documents, NextTokens):
+        # The heads that share keys act as several queries of one head, so that those keys are read once.
+        grouped = q.reshape(len(q), k.size(1), -1, q.size(3))
+        y = attention(grouped, k, v, documents.mask(window, q.dtype), scale=scale)
+        return y.reshape(len(q), 1, q.size(1), -1)
     if window is not None and window >= max(documents.key_lengths):
         window = None
     may_fuse = q.is_cuda and not (dropout and keys_attention())
-    if may_fuse and (y := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
-        return y.view(q.size(0), -1, *y.shape[1:])
+    if may_fuse and (flat := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
+        return flat.view(q.size(0), -1, *flat.shape[1:])
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         num_queries, num_keys = q.size(2), k.size(2)

@@ -86,6 +86,8 @@ def _batching(request: Request, samples: Samples, objective: Objective) -> Batch
     multiple = sizes.tp if request.config.parallel.sequence else 1
     if sizes.cp > 1:
         _check_context(request, objective)
+    # The generator's cache reaches attention in the same way as documents do.
+    needs_documents = sizes.cp > 1 or request.config.generates
     if samples.has_records and not request.config.pads_records:
         if objective.scores_each_token and request.model.can_isolate():
             return Batching("joined", True, multiple, sizes.pp)
@@ -93,8 +95,8 @@ def _batching(request: Request, samples: Samples, objective: Objective) -> Batch
             log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
         # An Objective on text is promised rows of one length.
         if objective.scores_each_token or isinstance(objective, Task) or samples.corpus.classes:
-            return Batching("trimmed", sizes.cp > 1, multiple, sizes.pp)
-    marks_documents = (samples.isolated or sizes.cp > 1) and request.model.can_isolate()
+            return Batching("trimmed", needs_documents and request.model.can_isolate(), multiple, sizes.pp)
+    marks_documents = (samples.isolated or needs_documents) and request.model.can_isolate()
     return Batching("padded", marks_documents, multiple)
 
 
