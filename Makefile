@@ -15,7 +15,7 @@ DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -41,6 +41,9 @@ test-plugins: $(DEVELOPER)
 
 test-templates: $(DEVELOPER) $(TEMPLATES)/.trl
 	TRL_FILES=$(abspath $(TEMPLATES)) $(BIN)/pytest -q -m templates $(ARGS)
+
+test-trl: $(DEVELOPER) $(TRL)/.trl
+	TRL_PYTHON=$(abspath $(TRL))/bin/python $(BIN)/pytest -q -m trl $(ARGS)
 
 test-real-weights: $(DEVELOPER)
 	$(BIN)/pytest -q -m real_weights $(ARGS)

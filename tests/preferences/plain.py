@@ -35,7 +35,7 @@ def write(path, records):
     return path
 
 
-def save_model(folder, kind="qwen2", seed=0, **options):
+def save_model(folder, kind="qwen2", seed=0, auto=transformers.AutoModelForCausalLM, **options):
     vocabulary = ["<pad>", "<s>", "</s>", "<t>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(vocabulary)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -48,7 +48,7 @@ def save_model(folder, kind="qwen2", seed=0, **options):
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **sizes | ids | options)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    auto.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -107,7 +107,7 @@ def test_refusals():
         ("model.width=32", "contradicts checkpoint.init_from"),
         ("+model.rope_theta=5", "no rotary settings"),
         ("data.tokenizer=bpe", "would not fit the weights"),
-        ("lora.rank=2", "export that run"),
+        ("lora.rank=2 checkpoint.init_optimizer=true", "Only one of"),
         ("optimizer=sgd checkpoint.init_optimizer=true", "choose that optimizer"),
     ):
         with pytest.raises(Refusal, match=message):

@@ -21,7 +21,7 @@ LAYOUTS = [
 def beside_a_trainer(request):
     with build_trainer(request, CPU) as trainer:
         frozen = freeze(request, *builders.build_model(request), trainer.mesh, CPU)
-        forward = Forward(frozen.model, trainer.passes._objective, frozen.store, 0, lambda: None)
+        forward = Forward(frozen.model, trainer.passes.objective, frozen.store, 0, lambda: None)
         first = trainer.validate(17)["val_loss"]
         trainer.attempt()
         loss = forward.means(trainer.validation_data.evaluation(17))["loss"]

@@ -24,6 +24,11 @@ def partial_folder(folder: Path, step: int) -> Path:
     return step_folder(folder, step).with_suffix(_PARTIAL)
 
 
+def home_of(step: Path) -> Path:
+    """The folder of a step's run, or the step's own if it was copied out."""
+    return step.parents[1] if step.parent.name == "checkpoints" else step
+
+
 def committed(folder: Path) -> dict[int, Path]:
     """The complete steps, newest first. A step moved aside counts until its replacement is in place."""
     found = dict(_listing(folder, _REPLACED)) | dict(_listing(folder, ""))

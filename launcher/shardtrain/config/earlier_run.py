@@ -34,11 +34,7 @@ def adopt_earlier_run(draft: Draft) -> bool:
     step, saved = read_earlier_run(str(settings["init_from"]), draft.folder)
     # The step, so that every rank reads the same one even if that run goes on.
     settings["init_from"] = str(step)
-    if isinstance(saved.get("lora"), dict) and saved["lora"].get("rank"):
-        raise Refusal(
-            f"checkpoint.init_from: {step} holds only a LoRA adapter. Export it, and name the export as "
-            "model.pretrained, or export it with --adapter and name that as lora.init_from."
-        )
+    _adopt_adapters(draft, saved.get("lora") or {})
     if "_target_" not in data:
         _adopt_tokenizer(data, saved["data"], step, given)
         if "data.window" not in given and data.get("window") == TextSettings.window:
@@ -76,6 +72,25 @@ def _step_of(source: Path) -> Path:
         f"checkpoint.init_from: {source} {fault}. Name a run's folder, or a step's like "
         "RUN/checkpoints/step_00000100. A Hugging Face model goes in model.pretrained."
     )
+
+
+def _adopt_adapters(draft: Draft, saved: dict[str, Any]) -> None:
+    """A run with LoRA goes on with that run's adapters. A run without takes them merged."""
+    had, has = bool(saved.get("rank")), bool(draft.section("lora").get("rank"))
+    if had != has and draft.section("checkpoint").get("init_optimizer"):
+        raise Refusal(
+            "Only one of this run and checkpoint.init_from has LoRA, so the optimizer's state does not fit. "
+            "Leave out checkpoint.init_optimizer."
+        )
+    if not (had and has):
+        return
+    if (rank := draft.section("lora")["rank"]) != saved["rank"]:
+        raise Refusal(
+            f"lora.rank={rank} contradicts checkpoint.init_from, whose adapters this run goes on with. Set "
+            f"lora.rank={saved['rank']}, or export that run and name the export as model.pretrained."
+        )
+    facts = saved | {"init_from": None, "alpha": saved.get("alpha") or 2.0 * rank}
+    draft.overlay("lora", facts, "checkpoint.init_from", ("dropout", "tokens"))
 
 
 def _adopt_tokenizer(

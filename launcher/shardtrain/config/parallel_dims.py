@@ -126,7 +126,7 @@ def _check_model(config: Config, virtual_stages: int) -> None:
     model.check_layout(tp, pp, virtual_stages, data.sample_length)
     if config.parallel.ep > 1:
         model.check_experts(config.parallel.ep)
-    if config.parallel.cp > 1 and (model.head != "causal_lm" or not data.sample_length):
+    if config.parallel.cp > 1 and (model.head not in ("causal_lm", "reward") or not data.sample_length):
         raise Refusal(
             "parallel.cp splits the positions of text, for a built-in or transformers' causal language "
             "model. This run has another kind of model or data. Use parallel.dp in its place."

@@ -231,11 +231,6 @@ class Settings:
     """Each is the `_target_` of a `shardtrain.Callback`, with its arguments."""
 
     def check(self) -> None:
-        if self.lora.rank and self.checkpoint.init_from is not None:
-            raise Refusal(
-                "LoRA reads its base model again at every resume and export, and a run's steps get deleted. "
-                "In place of checkpoint.init_from, export that run and name the export as model.pretrained."
-            )
         check_loggers(self.loggers)
 
 

@@ -37,9 +37,10 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
             raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")
         base = lora.Base.of(plain.requires_grad_(False), weights, mesh.world) if config.lora.rank else None
         frozen = freeze(request, plain, weights, mesh, rank.device)
-    restore_weights(frozen, base, Checkpoint.open(Path(str(config.checkpoint.resume))))
+    restore_weights(frozen, base, checkpoint := Checkpoint.open(Path(str(config.checkpoint.resume))))
     forward, counts = Forward(frozen.model, objective, frozen.store, config.seed, rank.heartbeat), []
     models = ShardedModels(request, forward, data)
+    models.reference.restore(checkpoint)
 
     def batches_of(loader: Loader) -> Iterator[list[MicroBatch]]:
         num_samples = min(config.trainer.eval_samples or loader.num_samples, loader.num_samples)

@@ -14,9 +14,10 @@ from shardtrain.lora.names import weight_of
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.adapters import saved_adapter
 from shardtrain.run.builders import bare_model
-from shardtrain.run.earlier_weights import BUFFERS
+from shardtrain.run.earlier_weights import BUFFERS, check_base
+from shardtrain.run.earlier_weights import saved_weight as saved_weight
 from shardtrain.run.saved import SavedRun
-from shardtrain.training.checkpointing import check_base
+from shardtrain.run.start import base_weights, start_before
 
 
 class TrainedWeights:
@@ -31,7 +32,8 @@ class TrainedWeights:
         """With LoRA, the source of the frozen weights."""
         self.adapter = saved_adapter(checkpoint)
         if config.lora.rank:
-            self.model, self.base = config.model.first_weights(self.model, config.seed)
+            start = start_before(checkpoint.path, config.checkpoint.init_from)
+            self.model, self.base = base_weights(start, config.model, self.model, config.seed)
             check_base(checkpoint, lora.base_hash(self.model, self.base, Axis()))
         self._parameters = dict(self.model.named_parameters())
         for name in saved_names(checkpoint):
@@ -79,12 +81,6 @@ class TrainedWeights:
 def saved_names(checkpoint: Checkpoint) -> list[str]:
     """Of the parameters that it holds."""
     return [key.removeprefix(f"{WEIGHTS}/") for key in checkpoint.entries if key.startswith(f"{WEIGHTS}/")]
-
-
-def saved_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-    tensor = torch.empty(checkpoint.entries[f"{WEIGHTS}/{name}"].shape)
-    load(checkpoint, {f"{WEIGHTS}/{name}": tensor})
-    return tensor
 
 
 def trained_model(run: SavedRun, checkpoint: Checkpoint) -> nn.Module:

@@ -23,9 +23,12 @@ class Base:
         return cls(base_hash(model, source, world), frozenset(frozen))
 
 
-def base_hash(model: nn.Module, source: WeightSource | None, world: Axis) -> str:
-    """Of the names, shapes and fp32 values of all that is not an adapter. The ranks share the reading."""
-    base = sorted((n, p) for n, p in model.named_parameters() if p.is_floating_point() and not is_adapter(n))
+def base_hash(
+    model: nn.Module, source: WeightSource | None, world: Axis, *, with_adapters: bool = False
+) -> str:
+    """Of the names, shapes and fp32 values of the weights. The ranks share the reading."""
+    weights = ((name, p) for name, p in model.named_parameters() if with_adapters or not is_adapter(name))
+    base = sorted((name, p) for name, p in weights if p.is_floating_point())
     mine, lines = base[world.rank :: world.size], []
     with activity("Hashing the base model", len(mine)) as advance:
         for name, parameter in mine:

@@ -101,7 +101,9 @@ def fuse_head(split: Split) -> None:
 
 
 def split_by_expert(split: Split) -> None:
-    split_experts(split.model, split.mesh.expert)
+    # A reference or a teacher may be dense beside a mixture that trains.
+    if expert_layers(split.model) or any(parameter.requires_grad for parameter in split.model.parameters()):
+        split_experts(split.model, split.mesh.expert)
 
 
 def split_into_stages(split: Split) -> None:

@@ -39,12 +39,15 @@ _ROWS_RATE, _MOST_ROWS_SCALE = 5e-3, 25.0
 
 
 def adapt(
-    request: Request, model: nn.Module, base: WeightSource | None, *, is_resumed: bool
+    request: Request, model: nn.Module, base: WeightSource | None, start: Path | None, *, is_resumed: bool
 ) -> WeightSource | None:
     """Changes `model`, and returns the source of all its weights. A resumed run keeps the adapters it had."""
     settings, spec, given = request.config.lora, request.model, Tensors()
     whole = _trained_whole(spec, model)
-    if not is_resumed:
+    if not is_resumed and start and (given := saved_adapter(Checkpoint.open(start))):
+        ranks = ranks_in(given)
+        tokens = _tokens_to_train(request, model, base, ranks, tokens_in(given))
+    elif not is_resumed:
         ranks, given = _chosen(settings, spec, model, whole)
         tokens = _tokens_to_train(request, model, base, ranks, tokens_in(given))
         given |= {name: given[name] - rows for name, rows in base_rows(model, base, given).items()}

@@ -23,8 +23,8 @@ from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.optim.groups import parameter_groups
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.run.adapters import adapt, rules_for_rows
-from shardtrain.run.earlier_weights import earlier_weights
 from shardtrain.run.request import Request
+from shardtrain.run.start import base_weights, start_of
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.objective import Objective
 
@@ -40,12 +40,13 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     # A checkpoint is about to overwrite the weights, so they need not be read. LoRA's lacks the base.
     restoring = restores(config, request.run_dir)
     skips_reading = spec.pretrained and restoring and not config.lora.rank
-    if config.checkpoint.init_from is not None and not restoring:
-        source = earlier_weights(config.checkpoint.init_from, spec, model)
-    else:
-        model, source = (model, _zeros) if skips_reading else spec.first_weights(model, config.seed)
+    start = start_of(request) if config.lora.rank or not restoring else None
+    source: WeightSource | None = _zeros
+    if not skips_reading:
+        merges = not config.lora.rank
+        model, source = base_weights(start, spec, model, config.seed, merges=merges, checks=not restoring)
     if config.lora.rank:
-        source = adapt(request, model, source, is_resumed=restoring)
+        source = adapt(request, model, source, start, is_resumed=restoring)
     mark_fp32_tensors(model, PRECISIONS[config.trainer.precision])
     return model.train(), source
 

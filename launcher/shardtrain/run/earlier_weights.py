@@ -14,17 +14,18 @@ from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.precision.master_state import WEIGHTS
 
 BUFFERS = "buffers"
+BASE = "lora.base"
+"""The hash of the frozen weights, among the settings that a checkpoint fixes."""
 _POSITIONS = "embed.positions.weight"
 """The built-in GPT-2's table, which is the only weight that may change its size."""
 
 
-def earlier_weights(step: str, spec: ModelSpec, model: nn.Module) -> WeightSource | None:
+def earlier_weights(step: Path, spec: ModelSpec, model: nn.Module) -> WeightSource | None:
     """Fills the buffers. A model that was built on the host is filled whole, and needs no source."""
-    checkpoint = Checkpoint.open(Path(step))
+    checkpoint = Checkpoint.open(step)
     parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
     _check_shapes(checkpoint, parameters, _POSITIONS if isinstance(spec, BuiltInSpec) else None)
-    buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers()}
-    load(checkpoint, {key: buffer for key, buffer in buffers.items() if key in checkpoint.entries})
+    load_buffers(checkpoint, model)
 
     def source(layout: Layout) -> torch.Tensor:
         key = f"{WEIGHTS}/{layout.name}"
@@ -40,6 +41,28 @@ def earlier_weights(step: str, spec: ModelSpec, model: nn.Module) -> WeightSourc
     for name, parameter in parameters.items():
         parameter.data.copy_(source(Layout.whole(name, parameter.shape)).view(parameter.shape))
     return None
+
+
+def load_buffers(checkpoint: Checkpoint, model: nn.Module) -> None:
+    buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers()}
+    load(checkpoint, {key: buffer for key, buffer in buffers.items() if key in checkpoint.entries})
+
+
+def saved_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    tensor = torch.empty(checkpoint.entries[f"{WEIGHTS}/{name}"].shape)
+    load(checkpoint, {f"{WEIGHTS}/{name}": tensor})
+    return tensor
+
+
+def check_base(checkpoint: Checkpoint, found: str) -> None:
+    """Refuses a base model whose hash is not the one that the checkpoint's adapter was trained on."""
+    if (saved := checkpoint.values["fixed"].get(BASE)) != found:
+        raise Refusal(
+            f"The base model has changed since {checkpoint.path} was saved (its hash was {str(saved)[:12]}, "
+            f"and is {found[:12]}), and that checkpoint holds only the adapter. Put the weights back, "
+            "or name a copy with model.pretrained=FOLDER. Your own model must build the same weights "
+            "every time."
+        )
 
 
 def _check_shapes(checkpoint: Checkpoint, parameters: dict[str, nn.Parameter], resizable: str | None) -> None:

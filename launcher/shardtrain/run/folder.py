@@ -28,6 +28,7 @@ from shardtrain.run.request import Request
 CHECKPOINTS, LOG, HYDRA = "checkpoints", "shardtrain.log", ".hydra"
 CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
 TOKENIZER, ORIGINAL, SWEEP_RECORDS = folders.TOKENIZER, folders.ORIGINAL, ".jobs"
+START, REFERENCE = "start", "reference.bin"
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
 
@@ -77,7 +78,7 @@ def _check_usable(run_dir: Path, continuing: bool) -> None:
     if is_run(run_dir):
         read_about(run_dir)
     elif not has_checkpoint(run_dir):
-        for name in CONFIG, TOKENIZER, ORIGINAL, METRICS, SUMMARY, PAGE:
+        for name in CONFIG, TOKENIZER, ORIGINAL, START, REFERENCE, METRICS, SUMMARY, PAGE:
             if os.path.lexists(run_dir / name):
                 raise Refusal(f"{run_dir} is not a run's folder, and its {name} would be lost. {_ELSEWHERE}.")
     if is_completed(run_dir) and not has_checkpoint(run_dir) and has_progress(run_dir):

@@ -16,8 +16,9 @@ _FILES = (
     "metrics.jsonl",
     "samples.jsonl",
     "report.html",
+    "reference.bin",
 )
-_FOLDERS = ".hydra", "tokenizer", "original", "checkpoints", "profile", "tensorboard"
+_FOLDERS = ".hydra", "tokenizer", "original", "start", "checkpoints", "profile", "tensorboard"
 _IN_SWEEP = "multirun.yaml", "optimization_results.yaml", "sweep.csv", ".jobs", "[0-9]*"
 
 

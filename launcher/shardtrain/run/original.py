@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from shardtrain.config.adoption import restores
+from shardtrain.config.earlier_run import read_earlier_run
 from shardtrain.config.schema import AUTO
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files import hub
@@ -39,7 +40,10 @@ def keep_original(request: Request) -> None:
     source = (
         config.checkpoint.init_from if config.checkpoint.resume in (None, AUTO) else config.checkpoint.resume
     )
-    if source is not None or restores(config, request.run_dir):
+    is_resumed = restores(config, request.run_dir)
+    # A run with LoRA has kept none of the tensors, and has just read them from `model.pretrained`.
+    had_adapters = source and not is_resumed and read_earlier_run(source, ".")[1].get("lora", {}).get("rank")
+    if (source is not None and not had_adapters) or is_resumed:
         # The weights are an earlier run's, and `model.pretrained` may hold another model by now.
         # Training needs no copy, and the export says what it lacks.
         with suppress(Refusal):

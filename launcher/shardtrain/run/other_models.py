@@ -1,4 +1,4 @@
-"""Requests for the models that a run reads and does not train. It does not import torch."""
+"""Requests for the models that a run reads and does not train."""
 
 from dataclasses import replace
 
@@ -9,12 +9,15 @@ from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.architectures import model_settings
 from shardtrain.models.specs import MODELS
 from shardtrain.run.request import Request
+from shardtrain.run.start import start_of
 
 
 def request_for(request: Request, name: str | None) -> Request:
     """The same layout and data, for a pretrained model, or with no name for the run's own as it began."""
     # With no checkpoint to resume, a model is built with its first weights.
-    config = replace(request.config, checkpoint=replace(request.config.checkpoint, resume=None))
+    start = start_of(request)
+    checkpoint = replace(request.config.checkpoint, resume=None, init_from=str(start) if start else None)
+    config = replace(request.config, checkpoint=checkpoint)
     request = replace(request, config=config, run_dir=request.run_dir / "reference")
     if name is None:
         return request

@@ -4,14 +4,28 @@ from shardtrain.tasks.base import BuiltInTask
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.dpo import DPO
+from shardtrain.tasks.kto import KTO
 from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.model_loss import ModelLoss
 from shardtrain.tasks.multi_label import MultiLabel
 from shardtrain.tasks.orpo import ORPO
+from shardtrain.tasks.reward import Reward
 from shardtrain.tasks.simpo import SimPO
 from shardtrain.tasks.token_classification import TokenClassification
 
-_BUILT_IN = CausalLM, MaskedLM, Classification, MultiLabel, TokenClassification, ModelLoss, DPO, SimPO, ORPO
+_BUILT_IN = (
+    CausalLM,
+    MaskedLM,
+    Classification,
+    MultiLabel,
+    TokenClassification,
+    ModelLoss,
+    DPO,
+    SimPO,
+    ORPO,
+    KTO,
+    Reward,
+)
 
 TASKS: dict[str, type[BuiltInTask]] = {task.target(): task for task in _BUILT_IN}
 """By `objective._target_`."""

@@ -11,7 +11,7 @@ from shardtrain.tasks.preference import AnswerTask, answer_sums
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batch import Batch, MicroBatch
     from shardtrain.tasks.models import Model, Models
 
 
@@ -22,9 +22,9 @@ class AnchoredTask(AnswerTask):
     reference: str | None = None
     """A Hugging Face name or folder with the same tokenizer. Unset: the model as the run first had it."""
 
-    def to_score(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
+    def to_score(self, batch: list[MicroBatch], models: Models) -> list[MicroBatch]:
         """All the micro-batches that the reference must score for a step."""
-        return step.micro_batches
+        return batch
 
     def scores(self, model: Model, micro: MicroBatch) -> Tensor:
         """Each answer's log-probability, on the host."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from shardtrain.core.batch import Batch, MicroBatch
     from shardtrain.core.output import Output
+    from shardtrain.data.examples import Example
 
 T = TypeVar("T")
 
@@ -49,6 +50,14 @@ class Models(ABC):
     def reference_scores(self, task: Anchored, batch: list[MicroBatch]) -> list[Tensor]:
         """What `task.scores` gives for its reference. A run computes them once, and keeps them."""
         return [task.scores(self.frozen(task.reference), micro) for micro in batch]
+
+    @abstractmethod
+    def gathered(self, items: list[T]) -> list[T]:
+        """From items of this rank's micro-batches to those of the global batch, in no particular order."""
+
+    @abstractmethod
+    def micro_batch(self, examples: list[Example]) -> MicroBatch:
+        """One for a `Model` to run, from examples that the task has made."""
 
     @abstractmethod
     def total(self, values: Tensor) -> Tensor:

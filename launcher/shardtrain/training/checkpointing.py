@@ -22,7 +22,7 @@ from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import folder as run_folder
-from shardtrain.run.earlier_weights import BUFFERS
+from shardtrain.run.earlier_weights import BASE, BUFFERS, check_base
 from shardtrain.run.request import Request
 from shardtrain.training.frozen import Frozen
 from shardtrain.training.trainer import Trainer
@@ -30,7 +30,6 @@ from shardtrain.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_BASE = "lora.base"
 _VALUES: dict[str, Any] = {
     "fixed": dict,
     "losses": dict,
@@ -69,19 +68,8 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
             f"model.{key}": value for key, value in model.items() if key not in (*TRAINING_KEYS, "pretrained")
         },
         **config.lora.fixed(),
-        **({_BASE: trainer.base.hash} if trainer.base else {}),
+        **({BASE: trainer.base.hash} if trainer.base else {}),
     }
-
-
-def check_base(checkpoint: Checkpoint, found: str) -> None:
-    """Refuses a base model whose hash is not the one that the checkpoint's adapter was trained on."""
-    if (saved := checkpoint.values["fixed"].get(_BASE)) != found:
-        raise Refusal(
-            f"The base model has changed since {checkpoint.path} was saved (its hash was {str(saved)[:12]}, "
-            f"and is {found[:12]}), and that checkpoint holds only the adapter. Put the weights back, "
-            "or name a copy with model.pretrained=FOLDER. Your own model must build the same weights "
-            "every time."
-        )
 
 
 def saved_config(request: Request) -> str:
@@ -105,7 +93,8 @@ def _without_base(base: Base | None, tensors: Mapping[str, T]) -> dict[str, T]:
 
 def saved_values(trainer: Trainer) -> dict[str, Any]:
     """There is no random state: every draw follows from the seed and the position."""
-    return {"position": trainer.position, **trainer.optimizer.masters.counters()}
+    values = {"position": trainer.position, **trainer.optimizer.masters.counters()}
+    return values | ({"reference": identity} if (identity := trainer.models.reference.identity) else {})
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) -> None:
@@ -116,7 +105,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
     for key, value in fixed.items():
         if (saved := checkpoint.values["fixed"].get(key, value)) == value:
             continue
-        if key == _BASE:
+        if key == BASE:
             check_base(checkpoint, value)
         if key == "data" and checkpoint.values.get(EARLIER_RULES):
             log.warning(
@@ -137,6 +126,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
     _check_shapes(trainer.model, trainer.base, checkpoint)
     _restore_optimizer(trainer, checkpoint)
     load(checkpoint, _buffers(trainer.model))
+    trainer.models.reference.restore(checkpoint)
     trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
 
 
@@ -160,7 +150,11 @@ def inherit_optimizer(trainer: Trainer, request: Request) -> None:
     if (saved := checkpoint.values["fixed"]["optimizer"]) != request.config.optimizer._target_:
         raise Refusal(f"{checkpoint.path} holds the state of {saved}. {fix}, or choose that optimizer.")
     for name, shape in trainer.model.shapes.items():
-        if checkpoint.entries[f"{WEIGHTS}/{name}"].shape != tuple(shape):
+        entry, is_frozen = (
+            checkpoint.entries.get(f"{WEIGHTS}/{name}"),
+            trainer.base and name in trainer.base.frozen,
+        )
+        if not is_frozen and (entry is None or entry.shape != tuple(shape)):
             raise Refusal(f"{name} has changed its size, so the optimizer's state does not fit it. {fix}.")
     _restore_optimizer(trainer, checkpoint)
 

@@ -28,6 +28,7 @@ from shardtrain.run import folder as run_folder
 from shardtrain.run.loaders import build_loaders
 from shardtrain.run.original import keep_original
 from shardtrain.run.request import Request
+from shardtrain.run.start import keep_start
 from shardtrain.run.user_data import workers_for
 from shardtrain.training.checkpointing import inherit_optimizer, starting_point
 from shardtrain.training.forward_backward import ForwardBackward
@@ -57,12 +58,14 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             state = "weights and the optimizer's state" if config.checkpoint.init_optimizer else "weights"
             log.info(f"Starting from the {state} of {config.checkpoint.init_from}.")
         loop.check()
+        trainer.models.reference.course = trainer.course(config.trainer.eval_samples)
 
         # The folder changes only once every rank has accepted the checkpoint.
         summary, reporter = run_summary(request, trainer, loop.results, "running"), None
         if world.rank == 0:
             run_folder.record_request(request)
             keep_original(request)
+            keep_start(request)
             rewind_metrics(request.run_dir, loop.saving.saved_step)
             write_summary(request.run_dir, summary)
             shown = with_references(config.as_dict(), config.references)

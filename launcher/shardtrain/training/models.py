@@ -8,15 +8,17 @@ import torch
 
 from shardtrain.core.batch import GlobalBatch, MicroBatch
 from shardtrain.core.progress import activity
+from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.run import builders
 from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
-from shardtrain.tasks.models import Models
+from shardtrain.tasks.models import Anchored, Models, T
 from shardtrain.training.forward import Forward
 from shardtrain.training.frozen import freeze
 from shardtrain.training.generator import Generator
+from shardtrain.training.reference import Reference
 
 
 class ShardedModels(Models):
@@ -25,11 +27,22 @@ class ShardedModels(Models):
     def __init__(self, request: Request, policy: Forward, loader: Loader) -> None:
         self.policy, self._request, self._loader = policy, request, loader
         self._frozen: dict[str | None, Forward] = {}
+        self.reference = Reference(request, policy, self._load)
 
     def frozen(self, name: str | None = None) -> Forward:
         if name not in self._frozen:
             self._frozen[name] = self._load(name)
         return self._frozen[name]
+
+    def gathered(self, items: list[T]) -> list[T]:
+        mesh = self.policy.mesh
+        return [item for some in mesh.data.all_gather_objects(items)[:: mesh.context.size] for item in some]
+
+    def micro_batch(self, examples: list[Example]) -> MicroBatch:
+        return self._loader.micro_batch_of(examples)
+
+    def reference_scores(self, task: Anchored, batch: list[MicroBatch]) -> list[torch.Tensor]:
+        return self.reference.scores(task, batch)
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         mesh = self.policy.mesh

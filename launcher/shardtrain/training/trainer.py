@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 
-from shardtrain.core.batch import GlobalBatch, to_device
+from shardtrain.core.batch import GlobalBatch, MicroBatch, to_device
 from shardtrain.core.phases import phase
 from shardtrain.data.sample.loader import Loader
 from shardtrain.lora import Base
@@ -15,11 +16,13 @@ from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
+from shardtrain.tasks.anchored import AnchoredTask
 from shardtrain.tasks.metrics import MetricSums
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
 from shardtrain.training.models import ShardedModels
 from shardtrain.training.prefetch import Prefetcher
+from shardtrain.training.reference import Course
 
 
 @dataclass
@@ -113,6 +116,25 @@ class Trainer:
             lambda data: self.passes.means(map(self.models.for_validation, data.evaluation(max_samples)))
         )
         return {f"val_{name}": mean for name, mean in means.items()}
+
+    def course(self, max_samples: int | None) -> Course:
+        """The batches that are still to come, for a reference to score."""
+        loader, task, held_out = self.batches.loader, self.passes.objective, self.validation_data
+        parts = list(held_out.parts().values()) if held_out else []
+
+        def positions() -> range:
+            return range(self.position, 2**62, loader.batch_size)[: self.total_steps - self.step]
+
+        def steps() -> Iterator[list[MicroBatch]]:
+            assert isinstance(task, AnchoredTask)
+            for batch in chain(
+                *(part.evaluation(max_samples) for part in parts), map(loader.batch, positions())
+            ):
+                yield task.to_score(batch, self.models)
+
+        sizes = (min(part.num_samples, max_samples or part.num_samples) for part in parts)
+        validations = sum(-(-size // loader.batch_size) for size in sizes)
+        return Course(lambda: validations + len(positions()), steps, lambda: self.step == 0)
 
     def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
         return self.model.buffer_values(saved_only=saved_only)

@@ -24,6 +24,7 @@ from shardtrain.core.experts import Balance, plain_balance_loss
 from shardtrain.core.layout import Layout
 from shardtrain.core.output import Output
 from shardtrain.core.parameters import rebind
+from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader
 from shardtrain.run import builders
 from shardtrain.run.loaders import datasets_for
@@ -57,7 +58,7 @@ class PlainProcess(Model):
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
         self._objective = builders.build_objective(config, request.working_folder, request.corpus)
-        self._loader = Loader(
+        self.loader = Loader(
             datasets_for(request, self.model, self._objective)[0],
             self._objective,
             seed=config.seed,
@@ -68,7 +69,7 @@ class PlainProcess(Model):
         )
 
     def batch(self, position: int) -> MicroBatch:
-        (whole,) = self._loader.batch(position)
+        (whole,) = self.loader.batch(position)
         step = GlobalBatch([whole], whole.num_targets, whole.num_records, position)
         return self._objective.before_step(step, self._models)[0]
 
@@ -101,7 +102,7 @@ class PlainProcess(Model):
         batch = to_device(whole.entries, _HOST, torch.float32)
         # An objective of the user's own may need whole rows, and then gets them from the layout too.
         is_trimmed = self._objective.scores_each_token and not self._config.pads_records
-        if self._loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
+        if self.loader.isolated or (is_trimmed and (batch["document_ids"] < 0).any()):
             assert whole.places is not None
             output, routed = self._each_alone(batch, whole.places, position)
         else:
@@ -130,7 +131,7 @@ class PlainProcess(Model):
         rows, routed = [], []
         for row, ids in enumerate(batch["document_ids"]):
             parts = []
-            ids = ids if self._loader.isolated else ids.clamp(max=0)
+            ids = ids if self.loader.isolated else ids.clamp(max=0)
             for document in ids[ids >= 0].unique():
                 alone = {
                     name: value[row, ids == document][None] if torch.is_tensor(value) else value
@@ -183,6 +184,8 @@ class PlainProcess(Model):
 
 
 class _PlainModels(Models):
+    policy: PlainProcess
+
     def __init__(self, request: Request, policy: PlainProcess) -> None:
         self._request, self.policy, self._frozen = request, policy, dict[str | None, Model]()
 
@@ -190,6 +193,12 @@ class _PlainModels(Models):
         if name not in self._frozen:
             self._frozen[name] = PlainProcess(request_for(self._request, name))
         return self._frozen[name]
+
+    def gathered(self, items: list[T]) -> list[T]:
+        return items
+
+    def micro_batch(self, examples: list[Example]) -> MicroBatch:
+        return self.policy.loader.micro_batch_of(examples)
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         return values.double()

@@ -13,10 +13,11 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import Batch, MicroBatch
 from shardtrain.core.documents import Documents
 from shardtrain.core.seeds import derive_seed
+from shardtrain.data.examples import Example
 from shardtrain.data.sample.batching import Batching
 from shardtrain.data.sample.order import EpochOrder, MixedOrder
-from shardtrain.data.sample.places import row_places
-from shardtrain.data.sample.rows import Shape
+from shardtrain.data.sample.places import row_places, token_places
+from shardtrain.data.sample.rows import Shape, collated, rows_of
 from shardtrain.data.sample.samples import Samples
 from shardtrain.data.sample.user_samples import Draw, UserSamples, UserStream
 
@@ -111,14 +112,40 @@ class Loader:
             name: float(position * shares[name] / len(part)) for name, part in self.dataset.splits.items()
         }
 
+    def micro_batch_of(self, examples: Sequence[Example]) -> MicroBatch:
+        """From examples that are not in the dataset, for a pass with no gradients. It may be of any size."""
+        builder, batching, seq_len = self.dataset.builder, self.batching, self.dataset.seq_len
+        rows, is_joined = rows_of(builder, examples), batching.form == "joined"
+        lengths = [len(row["input_ids"]) for row in rows]
+        length = max(seq_len, *lengths) if batching.form == "padded" else None
+        shape = Shape(is_joined, len(examples), length, batching.multiple)
+        batch = collated(builder, examples, rows, shape, seq_len)
+        if batching.marks_documents:
+            batch["documents"] = Documents.of(batch["token_positions"])
+        places = token_places(
+            batch["input_ids"].shape,
+            range(len(rows)),
+            lengths if is_joined else None,
+            batch["document_ids"],
+            [True] * len(rows),
+        )
+        return MicroBatch(batch, self._objective.count(batch) or len(examples), 0, places, len(rows))
+
+    def parts(self) -> dict[str, "Loader"]:
+        """One for each source of a mixture, by its name. Other data is one part with no name."""
+        if not (isinstance(self.dataset, Samples) and self.dataset.corpus.is_mixture):
+            return {"": self}
+        parts = {source: copy(self) for source in self.dataset.splits}
+        for source, alone in parts.items():
+            alone.dataset, alone.num_samples = self.dataset.only(source), len(self.dataset.splits[source])
+        return parts
+
     def measure(self, means_of: Callable[["Loader"], dict[str, float]]) -> dict[str, float]:
         """`means_of` this data. A mixture has each source's as NAME/SOURCE, and their mean by share."""
-        if not (isinstance(self.dataset, Samples) and self.dataset.corpus.is_mixture):
+        if "" in self.parts():
             return means_of(self)
         by_name: dict[str, dict[str, float]] = {}
-        for source, part in self.dataset.splits.items():
-            alone = copy(self)
-            alone.dataset, alone.num_samples = self.dataset.only(source), len(part)
+        for source, alone in self.parts().items():
             for name, mean in means_of(alone).items():
                 by_name.setdefault(name, {})[source] = mean
         overall, shares = {}, self.dataset.shares

@@ -21,10 +21,31 @@ def build_with_head(settings: Any, head: str, **options: Any) -> nn.Module:
             f"objective={head}. Name an encoder such as BERT, RoBERTa, DeBERTa or ModernBERT."
         )
     model = auto_class.from_config(settings, **options)
+    if head == "reward":
+        _score_every_position(model)
     new = {f"^{re.escape(name)}$" for name in head_parameters(model)}
     model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *new}
     result: nn.Module = model
     return result
+
+
+def _score_every_position(model: Any) -> None:
+    """transformers gives one score a row, but a row may hold several sequences, or a part of one."""
+    if not isinstance(getattr(model, "score", None), nn.Linear):
+        raise Refusal(
+            f"objective=reward reads a causal model at its last token, and a {model.config.model_type} model "
+            "has no such head. Name a model such as Llama, Qwen or GPT-2."
+        )
+    model.score.register_forward_hook(_keep_scores)
+    model.register_forward_hook(_give_scores)
+
+
+def _keep_scores(layer: nn.Module, args: Any, scores: Any) -> None:
+    vars(layer)["scores"] = scores
+
+
+def _give_scores(model: Any, args: Any, output: Any) -> None:
+    output.logits = vars(model.score).pop("scores")
 
 
 def head_modules(model: Any) -> list[str]:

@@ -21,5 +21,6 @@ HEADS = {
     "multi_label": HeadKind(
         "SequenceClassification", "SEQUENCE_CLASSIFICATION", "SEQ_CLS", "multi_label_classification"
     ),
+    "reward": HeadKind("SequenceClassification", "SEQUENCE_CLASSIFICATION", "SEQ_CLS", "regression"),
     "token_classification": HeadKind("TokenClassification", "TOKEN_CLASSIFICATION", "TOKEN_CLS"),
 }
