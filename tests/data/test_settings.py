@@ -53,7 +53,6 @@ def files(own_folder):
         ({"encoding": "base64"}, "not a known encoding"),
         ({"tokenizer": "char"}, "Did you mean chars"),
         ({"tokenizer": "./missing"}, "is not a folder"),
-        ({"path": "rows.jsonl", "prompt_field": "q"}, "data.completion_field is not"),
         ({"path": "rows.jsonl", "prompt_field": "q", "completion_field": "q"}, "are both 'q'"),
         ({"path": "rows.jsonl", "template": "{completion}{prompt}", **PAIR}, "data.template"),
         ({"path": "corpus", **PAIR}, "story.txt has no fields"),

@@ -103,6 +103,24 @@ def test_the_recipe_has_a_rate_for_preferences(folder, more, rate):
     assert request.config.optimizer.lr == rate
 
 
+@pytest.mark.parametrize(
+    ("objective", "record", "message"),
+    [
+        ("kto", {"prompt": "q", "completion": "a", "label": "maybe"}, "'label' is 'maybe'"),
+        ("reward", GOOD | {"margin": "wide"}, "'margin' is 'wide'"),
+    ],
+)
+def test_a_faulty_label_or_margin_is_named(read, objective, record, message):
+    with pytest.raises(Refusal, match=f"line 1: {message}"):
+        read([record], f"objective={objective}")
+
+
+def test_fine_tuning_takes_no_prompt_field_alone_and_no_field_of_a_pair(read):
+    for key, message in ("prompt_field", "completion_field is not"), ("chosen_field", "does not apply"):
+        with pytest.raises(Refusal, match=message):
+            read([GOOD], "objective=causal_lm", f"data.{key}=q")
+
+
 def test_smoothing_that_a_loss_would_ignore_is_refused(read):
     with pytest.raises(Refusal, match=r"needs objective\.loss=robust"):
         read([GOOD], "objective.label_smoothing=0.1")

@@ -16,6 +16,7 @@ CASES = [
     ("kto", {"desirable_weight": 1.5}, "parallel.dp=2 trainer.micro_batch_size=1"),
     ("kto", {"beta": 0.3}, "parallel.cp=2"),
     ("kto", {}, "parallel.pp=2"),
+    ("kto", {}, "parallel.tp=2 data.pad=true"),
     ("simpo", {"gamma": 0.3}, "parallel.cp=2"),
     ("orpo", {"beta": 0.4}, "parallel.pp=2 data.pad=true"),
 ]
@@ -64,5 +65,6 @@ def results(folder):
 def test_steps_on_two_ranks_are_those_of_each_answer_alone(number, folder, results):
     objective, settings, layout = CASES[number]
     expected = Plain(folder / "model").steps(objective, **settings)
+    assert objective != "kto" or any(step["kl"] > 0.01 for step in expected)
     for of_rank in results:
         assert_same_steps(of_rank[number], expected, layout, 5e-2 if "fp16" in layout else 1e-4)

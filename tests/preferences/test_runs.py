@@ -84,7 +84,7 @@ def test_it_starts_from_a_fine_tuning_run_with_lora_on_either_side(command, fold
             adapted.model = peft.PeftModel.from_pretrained(adapted.model, "adapter")
         assert adapted.dpo(RECORDS)[0].item() == pytest.approx(loss.item(), rel=1e-5)
     if first and second:
-        scored = json.loads(command("eval dpo --json").splitlines()[-1])
+        scored = json.loads(command("eval dpo --json").splitlines()[0])
         assert scored["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 

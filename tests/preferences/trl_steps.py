@@ -16,6 +16,8 @@ TRAINERS = {
     "simpo": (cpo.CPOTrainer, cpo.CPOConfig),
     "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig),
 }
+# KTO's trainer shuffles its data whatever the sampler.
+datasets.Dataset.shuffle = lambda self, **_: self
 
 
 def steps(objective, folder, records, batch_size, rate, settings):

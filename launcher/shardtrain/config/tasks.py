@@ -60,6 +60,8 @@ def check_task(config: Config, folder: str) -> None:
         fix = "Name one of transformers' models in model.pretrained, such as google-bert/bert-base-uncased"
         if model.head not in (None, "causal_lm"):
             fix = f"Keep objective={model.head}, or export its run and name the result in model.pretrained"
+        elif config.checkpoint.init_from is not None:
+            fix = "In place of checkpoint.init_from, export that run and name the result in model.pretrained"
         raise Refusal(f"This model has no head for objective={head}. {fix}.")
 
 

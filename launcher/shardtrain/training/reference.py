@@ -1,6 +1,7 @@
 """A reference model's scores of the answers, computed once and kept with the run in place of that model."""
 
 import gc
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class Course:
     steps: Callable[[], Iterable[list[MicroBatch]]]
     """What the reference must score for each batch of training and of validation."""
     is_untrained: Callable[[], bool]
+    period: int
+    """So many batches hold all of the data. If they bring nothing new, a long run only repeats itself."""
 
 
 class Reference:
@@ -90,11 +93,15 @@ class Reference:
         """Finds the weights, and refuses other ones than the run began with."""
         if self._is_checked:
             return
+        # Building the model has said all that it has to say once already.
+        logging.disable(logging.INFO)
         try:
             model, weights = builders.build_model(request_for(self._request, name))
             found = lora.base_hash(model, weights, self._mesh.world, with_adapters=True)
         except Refusal as refusal:
             raise Refusal(f"Some answers need scores from the reference. {refusal}") from refusal
+        finally:
+            logging.disable(logging.NOTSET)
         if self.identity and self.identity["hash"] != found:
             raise Refusal(
                 f"The reference, {name or 'the model that this run started from'}, has other weights than "
@@ -107,10 +114,14 @@ class Reference:
         is_policy = task.reference is None and course.is_untrained()
         model = self._policy if is_policy else self._load(task.reference)
         with activity("Scoring the reference", course.num_steps()) as advance:
-            for batch in course.steps():
+            last_new = 0
+            for number, batch in enumerate(course.steps()):
                 self._policy.heartbeat()
                 if self._lacks(batch):
                     self._score(task, model, batch)
+                    last_new = number
+                elif number > last_new + course.period:
+                    break
                 advance(1)
         # A model refers to itself through its hooks, and training needs its memory now.
         del model

@@ -134,7 +134,8 @@ class Trainer:
 
         sizes = (min(part.num_samples, max_samples or part.num_samples) for part in parts)
         validations = sum(-(-size // loader.batch_size) for size in sizes)
-        return Course(lambda: validations + len(positions()), steps, lambda: self.step == 0)
+        period = validations + 2 * -(-loader.num_samples // loader.batch_size)
+        return Course(lambda: validations + len(positions()), steps, lambda: self.step == 0, period)
 
     def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
         return self.model.buffer_values(saved_only=saved_only)
