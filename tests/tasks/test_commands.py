@@ -68,6 +68,23 @@ def test_a_classifier_from_a_masked_model(tmp_path, capsys, rank):
         torch.testing.assert_close(adapted(ids).logits, pipeline.model(ids).logits)
 
 
+@pytest.mark.parametrize("tokenizer", [{}, {"pad_token": None}, {"padding_side": "left"}])
+def test_an_export_predicts_the_same_in_a_batch_as_one_by_one(tmp_path, tokenizer):
+    base, data = (
+        save_tiny(tmp_path / "model", "gpt2", "AutoModelForCausalLM"),
+        write_csv(tmp_path / "a.csv", ROWS),
+    )
+    transformers.BertTokenizer.from_pretrained(base, **tokenizer).save_pretrained(base)
+    trained(run := tmp_path / "run", [*plain_sgd(base, data), "objective=classification", "trainer.steps=1"])
+    assert export.main([str(run), str(tmp_path / "out")]) == 0
+    pipeline, texts = (
+        transformers.pipeline("text-classification", str(tmp_path / "out")),
+        [row[0] for row in ROWS],
+    )
+    alone, together = ([each["score"] for each in pipeline(texts, batch_size=size)] for size in (1, 16))
+    assert together == pytest.approx(alone, abs=1e-5)
+
+
 def test_a_masked_model_from_one_with_no_head(tmp_path):
     base, data = save_tiny(tmp_path / "model", "deberta3", "AutoModel"), write_csv(tmp_path / "a.csv", ROWS)
     common = [*plain_sgd(base, data), "objective=masked_lm", "trainer.steps=2"]

@@ -38,7 +38,8 @@ class ModelInfo:
     vocab_size: int | None = None
     context_length: int | None = None
     is_pretrained: bool = False
-    padding: int = 0
+    padding: int | None = None
+    """The token that a classifier takes for padding."""
     takes_token_types: bool = False
     classes: Classes | None = None
     """Those of the head that it has already."""

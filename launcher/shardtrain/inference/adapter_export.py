@@ -51,7 +51,7 @@ def export_adapter(
     adapter = {name: rounded_to(name, tensor, stored) for name, tensor in adapter.items()}
     write_adapter(folder, model, peft_names(spec, model), adapter, _settings(run, model))
     if tokenizer is not None:
-        export_tokenizer(tokenizer, folder)
+        export_tokenizer(tokenizer, folder, spec.info().padding)
         if spec.head == "causal_lm":
             _write_generation_config(run, tokenizer, folder)
     remove_paths(folder)

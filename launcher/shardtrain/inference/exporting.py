@@ -51,7 +51,7 @@ def export(
             f"Load {hub.WEIGHTS} with safetensors.torch.load_file and load_state_dict."
         )
     if tokenizer is not None:
-        export_tokenizer(tokenizer, folder)
+        export_tokenizer(tokenizer, folder, spec.info().padding)
     remove_paths(folder)
 
 

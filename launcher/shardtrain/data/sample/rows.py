@@ -75,7 +75,7 @@ def collated(
     length += -length % shape.multiple
 
     fill = {
-        "input_ids": builder.model.padding,
+        "input_ids": builder.model.padding or 0,
         "document_ids": -1,
         "sequence_ids": -1,
         **builder.token_columns,

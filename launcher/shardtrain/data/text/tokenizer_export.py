@@ -8,8 +8,11 @@ from shardtrain.data.text.tokenizer import Tokenizer, write_files
 from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
 
 
-def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Call it last: it reads the folder's config.json, and may add a stop token to generation_config.json."""
+def export_tokenizer(tokenizer: Tokenizer, folder: Path, padding: int | None = None) -> None:
+    """Call it last: it reads the folder's config.json, and may add a stop token to generation_config.json.
+
+    `padding` is the token that a classifier was trained with.
+    """
     config = _read_json(folder / "config.json")
     _remove_another(tokenizer, folder)
     if tokenizer.model_type is not None and tokenizer.model_type == config.get("model_type"):
@@ -27,6 +30,18 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
                 file.unlink()
     if tokenizer.end_of_turn is not None and config:
         _stop_at(tokenizer.id_of(tokenizer.end_of_turn), folder)
+    if padding is not None:
+        _pad_as_trained(tokenizer, padding, folder)
+
+
+def _pad_as_trained(tokenizer: Tokenizer, token: int, folder: Path) -> None:
+    """A classifier finds a text's end by the padding token of its config, and numbers positions from 0."""
+    for name in "tokenizer_config.json", "special_tokens_map.json":
+        settings = _read_json(folder / name)
+        changes = {} if tokenizer.pad_id == token else {"pad_token": tokenizer.decode([token])}
+        changes |= {"padding_side": "right"} if name == "tokenizer_config.json" else {}
+        if settings and changes:
+            write_json(folder / name, settings | changes)
 
 
 def _remove_another(tokenizer: Tokenizer, folder: Path) -> None:

@@ -73,7 +73,7 @@ class HeadSpec(TransformersSpec):
         known, text = self.classes or self.pretrained_classes, self._text()
         return replace(
             super().info(),
-            padding=text["pad_token_id"] if self.peft_task else 0,
+            padding=text["pad_token_id"] if self.peft_task else None,
             # BERT's default is 2, and GPT-2 would add a token's embedding for each type.
             takes_token_types=text.get("type_vocab_size", 2 * (text.get("model_type") == "bert")) > 1,
             classes=tuple(json.loads(known)) if known else None,
