@@ -144,8 +144,8 @@ def test_records_share_a_system_prompt_and_a_mixture_counts_it_for_each():
     requests = [request_for([*RUN[1:], *run.split(), f"data.pad={pads}"]) for pads in ("false", "true")]
     by_rank = on_ranks(2, lambda: list(map(step_of, requests)))
     for (record, weights, _), (padded, expected, _) in by_rank:
-        assert record.extras.keys() == {"aux_loss", "expert_imbalance"}
-        assert record.extras == pytest.approx(padded.extras, rel=1e-5)
+        assert record.own_metrics.keys() == {"aux_loss", "expert_imbalance"}
+        assert record.own_metrics == pytest.approx(padded.own_metrics, rel=1e-5)
         torch.testing.assert_close(weights, expected, atol=1e-6, rtol=0)
     every = sum(len(r["prompt"] + r["answers"][0]) for r in RECORDS)
     assert by_rank[0][0][2] + by_rank[1][0][2] == every - 2 * len(SYSTEM)

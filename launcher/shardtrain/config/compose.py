@@ -30,6 +30,7 @@ from shardtrain.config.adoption import adopt_adapter, adopt_pretrained
 from shardtrain.config.draft import Draft, flat_keys
 from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
+from shardtrain.config.other_models import adopt_other_models
 from shardtrain.config.parse import GROUPS, parse, resolved
 from shardtrain.config.rates import from_scratch
 from shardtrain.config.schema import Config, Settings
@@ -102,6 +103,7 @@ class Composer:
         if not adopt_earlier_run(draft):
             adopt_pretrained(draft)
         adopt_adapter(draft)
+        adopt_other_models(draft)
         return parse(values, folder)
 
     @contextmanager

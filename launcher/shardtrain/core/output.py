@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from shardtrain.core.batch import IGNORED, Batch, describe
 from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.soft_targets import SOFT_TARGETS, KeptLogits
 
 
 class LocalOutput(NamedTuple):
@@ -51,6 +52,19 @@ class Output:
                 f"The model gave {describe(logits)}. It must return logits, or an object with .logits."
             )
         return logits
+
+    def kept_logits(self) -> KeptLogits:
+        """Those of the positions that count, for a student to learn from."""
+        return KeptLogits(self.logits[self._batch["targets"] != IGNORED], self.logits.size(-1))
+
+    def distillation(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The loss of the batch's SoftTargets, and the divergence and the cross-entropy in it.
+
+        All are sums. Only the first has a gradient, and it must be returned as it is.
+        """
+        soft, cross_entropy = self._batch[SOFT_TARGETS], self.cross_entropy()
+        divergence = soft.plain_divergence(self.logits[self._batch["targets"] != IGNORED].float())
+        return divergence + soft.ce_weight * cross_entropy, divergence.detach(), cross_entropy.detach()
 
     def local(self) -> LocalOutput:
         """For a loss that is a sum over positions. Each context rank then returns the sum over its own."""

@@ -66,6 +66,11 @@ class LogitTransform(NamedTuple):
     scale: float = 1.0
     cap: float = 0.0
 
+    def applied_(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
 
 class SoftmaxRows(NamedTuple):
     """The rows of one softmax call. Every field but `logits` is a contiguous vector, with one entry a row."""

@@ -3,12 +3,14 @@
 It takes the counted positions a chunk at a time, and gives their targets' log-probabilities. The backward
 pass computes each chunk's logits again, which suits any loss. A loss that is just the summed cross-entropy
 is spared that: its gradient is known beforehand, so it is computed while the logits are first at hand.
+So is that of distillation.
 
 Shapes: N counted positions; C channels; V tokens on this rank.
 """
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -20,6 +22,7 @@ from shardtrain.core import scratch
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import ALIGNMENT, Gradient, Product, aligned_parts
 from shardtrain.core.layout import Layout
+from shardtrain.parallel.distillation import Distiller
 from shardtrain.parallel.lazy_logits import LazyLogits, LogitsNeeded
 from shardtrain.parallel.tensor.loss import Vocabulary
 
@@ -39,7 +42,12 @@ class Targets:
     loss_factor: float
     """What the summed loss is multiplied by before the backward pass."""
     is_plain: bool = False
-    """The loss has turned out to be their summed cross-entropy, and nothing else."""
+    """The loss has turned out to be the one whose gradient is known beforehand, and nothing else."""
+    distiller: Distiller | None = None
+    """If set, that loss is distillation's, and not the summed cross-entropy."""
+    keeps_states: bool = False
+    states: torch.Tensor | None = None
+    """[N, C]: with `keeps_states`, the head's input, from which it then computes nothing."""
 
     def of_counted(self, flat: torch.Tensor) -> torch.Tensor:
         return flat if self.counted is None else flat[self.counted]
@@ -64,6 +72,8 @@ class FusedHead:
         self.transform: ops.LogitTransform | None = None
         """What the model does to its logits. With None they are computed in full."""
         self.expects_plain_loss = True
+        self.gathered: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Within it, `logits_of` can read the weights."""
         self._targets: Targets | None = None
         self._is_dry, self._dry_calls = False, 0
 
@@ -94,27 +104,50 @@ class FusedHead:
         if self._is_dry:
             self.transform = logits.transform()
         assert logits.transform() == self.transform, "the model changed how it scales its logits"
+        assert is_plain or not (targets.distiller and torch.is_grad_enabled()), "its gradient is computed"
         targets.is_plain = is_plain
         self.expects_plain_loss &= is_plain
         # Backward must reach the head even if the loss does not use it, to take back what was expected.
         return loss if is_plain else loss + logits.log_probs()[:0].sum()
 
+    def logits_of(self, states: torch.Tensor) -> torch.Tensor:
+        """From [N, C] to [N, V], outside the model's forward pass and with no gradient."""
+        assert self.transform is not None
+        weight = self.layer.weight
+        logits = _project(states, weight, self.layer.bias, _buffer(len(states), len(weight), states))
+        return self.transform.applied_(logits)
+
     @uncompiled
     def forward(self, unfused: Callable[[torch.Tensor], torch.Tensor], input: torch.Tensor) -> torch.Tensor:
         weight, targets = self.layer.weight, self._targets
-        if targets is not None and self._is_dry:
-            self._dry_calls += 1
+        if targets is not None and (self._is_dry or (targets.keeps_states and self.transform is not None)):
+            self._dry_calls += self._is_dry
             if self._dry_calls > 1:
                 raise LogitsNeeded("the model uses its output layer twice")
+            if targets.keeps_states:
+                targets.states = targets.of_counted(input.flatten(0, -2))
             log_probs = input.new_zeros(input.shape[:-1], dtype=torch.float32)
         elif targets is not None and self.transform is not None:
-            early = targets.loss_factor if self.expects_plain_loss and torch.is_grad_enabled() else 0.0
+            is_known = self.expects_plain_loss or targets.distiller
+            early = targets.loss_factor if is_known and torch.is_grad_enabled() else 0.0
             places, added = lora.own_rows(self.layer) if lora.has_rows(self.layer) else (None, None)
             log_probs = _log_probs(self, targets, early, input, weight, self.layer.bias, places, added)
         else:
             return unfused(input)
         # It has one element, because the planner counts every meta tensor as memory.
         return LazyLogits.of(log_probs, torch.empty((), device="meta").expand(*input.shape[:-1], len(weight)))
+
+
+def _buffer(height: int, width: int, like: torch.Tensor) -> torch.Tensor:
+    # Matmuls are fastest when each row of their result starts on an aligned address.
+    return scratch.empty([height, width + -width % ALIGNMENT], like.dtype, like.device)[:, :width]
+
+
+def _project(inputs: torch.Tensor, weight: torch.Tensor, bias: Any, buffer: torch.Tensor) -> torch.Tensor:
+    logits = buffer[: len(inputs)]
+    for part in aligned_parts(len(weight), inputs):
+        torch.mm(inputs, weight[part].T, out=logits[:, part])
+    return logits if bias is None else logits.add_(bias)
 
 
 class _Sweep:
@@ -150,16 +183,11 @@ class _Sweep:
         if with_gradients and self._added is not None:
             self._added_grad = torch.zeros_like(self._added, dtype=torch.float32)
         num_chunks = max(-(-len(inputs) // self._head.chunk_rows), 1)
-        height, width = max(-(-len(inputs) // num_chunks), 1), len(weight)
-        # Matmuls are fastest when each row of their result starts on an aligned address.
-        buffer = scratch.empty([height, width + -width % ALIGNMENT], inputs.dtype, inputs.device)[:, :width]
+        height = max(-(-len(inputs) // num_chunks), 1)
+        buffer = _buffer(height, len(weight), inputs)
         for start in range(0, len(inputs), height):
             rows = slice(start, start + height)
-            logits = buffer[: len(inputs[rows])]
-            for part in self._parts:
-                torch.mm(inputs[rows], weight[part].T, out=logits[:, part])
-            if bias is not None:
-                logits += bias
+            logits = _project(inputs[rows], weight, bias, buffer)
             if self._added is not None:
                 logits.index_add_(1, self._places, inputs[rows] @ self._added.T)
             yield rows, logits
@@ -201,8 +229,13 @@ class _LogProbs(torch.autograd.Function):
         log_totals, picked = torch.empty(2, len(sweep.columns), device=sweep.columns.device)
         weights = torch.full_like(picked, early)
         for rows, logits in sweep.chunks(with_gradients=bool(early)):
-            log_totals[rows], picked[rows] = head.vocabulary.statistics(
-                logits, sweep.columns[rows], head.transform, weights[rows] if early else None
+            columns = sweep.columns[rows]
+            log_totals[rows], picked[rows] = (
+                targets.distiller.statistics(logits, rows.start, columns, head.transform, early)
+                if targets.distiller
+                else head.vocabulary.statistics(
+                    logits, columns, head.transform, weights[rows] if early else None
+                )
             )
         ctx.head, ctx.targets, ctx.early = head, targets, early
         ctx.save_for_backward(*operands, log_totals, *sweep.gradients())

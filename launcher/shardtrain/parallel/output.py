@@ -1,6 +1,7 @@
 """Gives a loss the whole of an output that lies on several ranks, or whose logits were never stored."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED, Batch, MicroBatch
 from shardtrain.core.output import LocalOutput, Output, check_targets
+from shardtrain.core.soft_targets import KEEPS_LOGITS, SOFT_TARGETS, KeptLogits, finite
 from shardtrain.parallel.context.positions import in_whole_rows
+from shardtrain.parallel.distillation import Distiller
 from shardtrain.parallel.fused_head import FusedHead, Targets
 from shardtrain.parallel.lazy_logits import LazyLogits, LogitsNeeded
 from shardtrain.parallel.tensor.loss import Vocabulary
@@ -49,15 +52,18 @@ class Scorer:
 
         The caller must multiply the loss by `loss_factor` and by nothing else before the backward pass.
         """
-        targets = None
-        if self.head and torch.is_tensor(tokens := micro.entries.get("targets")):
+        targets, soft, keeps = None, batch.get(SOFT_TARGETS), KEEPS_LOGITS in batch
+        if (self.head or soft or keeps) and torch.is_tensor(tokens := micro.entries.get("targets")):
             # Found on the host, because the number of them decides the shapes.
             counts = (tokens.flatten() != IGNORED) & bool(micro.num_targets)
             counted = None if counts.all() else move(counts.nonzero().flatten())
-            targets = Targets(batch["targets"], counted, loss_factor)
-        raw = self.head.predicting(targets, forward) if self.head else forward()
-        output = _ShardedOutput(raw, micro, batch, self)
-        loss, metrics = loss_of(output, move(micro.whole.entries) if micro.whole else batch)
+            distiller = soft and Distiller(soft, self.vocabulary, batch["targets"].device)
+            targets = Targets(batch["targets"], counted, loss_factor, distiller=distiller, keeps_states=keeps)
+        # Before the forward pass, since the ranks may take different paths within it.
+        with soft.teacher.gathered() if soft else nullcontext():
+            raw = self.head.predicting(targets, forward) if self.head else forward()
+            output = _ShardedOutput(raw, micro, batch, targets, self)
+            loss, metrics = loss_of(output, move(micro.whole.entries) if micro.whole else batch)
         output.is_plain.append(output.is_cross_entropy(loss))
         if self.head and isinstance(lazy := getattr(raw, "logits", raw), LazyLogits):
             loss = self.head.settle(lazy, targets, loss, is_plain=any(output.is_plain))
@@ -76,8 +82,10 @@ class Scorer:
 
 
 class _ShardedOutput(Output):
-    def __init__(self, raw: Any, micro: MicroBatch, batch: Batch, scorer: Scorer) -> None:
-        self._micro, self._whole, self._scorer = micro, micro.whole or micro, scorer
+    def __init__(
+        self, raw: Any, micro: MicroBatch, batch: Batch, targets: Targets | None, scorer: Scorer
+    ) -> None:
+        self._micro, self._whole, self._targets, self._scorer = micro, micro.whole or micro, targets, scorer
         super().__init__(raw, batch, self._whole.num_targets)
         self.is_local = False
         self.is_plain: list[bool] = []
@@ -96,6 +104,30 @@ class _ShardedOutput(Output):
     @property
     def logits(self) -> torch.Tensor:
         return self._logits
+
+    def kept_logits(self) -> KeptLogits:
+        logits, head, vocabulary = super().logits, self._scorer.head, self._scorer.vocabulary
+        assert self._targets is not None
+        size, split = vocabulary.size or logits.size(-1), (vocabulary.axis, vocabulary.first_token)
+        if head and self._targets.states is not None and isinstance(logits, LazyLogits):
+            return KeptLogits(self._targets.states.cpu(), size, *split, head.logits_of, head.gathered)
+        return KeptLogits(finite(self._targets.of_counted(logits.flatten(0, -2))).cpu(), size, *split)
+
+    def distillation(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        logits, targets, context = super().logits, self._targets, self._scorer.context
+        assert targets is not None and targets.distiller is not None
+        self._check_targets(logits)
+        if isinstance(logits, LazyLogits):
+            # The head has computed the gradient already, and backward has only to reach it.
+            cross_entropy = carrier = -logits.log_probs().sum()
+        else:
+            tokens, rows = map(targets.of_counted, (targets.tokens.flatten(), logits.flatten(0, -2)))
+            cross_entropy, carrier = targets.distiller.of_stored(finite(rows), tokens)
+        own = torch.stack([targets.distiller.divergence, cross_entropy.detach()])
+        divergence, cross_entropy = context.all_reduce(own)
+        total = divergence + targets.distiller.soft.ce_weight * cross_entropy + (carrier - carrier.detach())
+        self._sums.append((total, total.grad_fn))
+        return total, divergence, cross_entropy
 
     def local(self) -> LocalOutput:
         if isinstance(getattr(self.raw, "logits", self.raw), LazyLogits):
@@ -124,12 +156,15 @@ class _ShardedOutput(Output):
     @cached_property
     def _log_probs(self) -> torch.Tensor:
         logits, vocabulary = super().logits, self._scorer.vocabulary
-        rows = self._whole.entries["targets"].shape if self._micro.whole else logits.shape[:-1]
-        check_targets(self._whole.entries, (*rows, vocabulary.size or logits.size(-1)))
+        self._check_targets(logits)
         if isinstance(logits, LazyLogits):
             return self._whole_rows(logits.log_probs())
         is_plain = self.is_plain
         return self._whole_rows(vocabulary.log_probs(logits, self._batch["targets"], lambda: any(is_plain)))
+
+    def _check_targets(self, logits: torch.Tensor) -> None:
+        rows = self._whole.entries["targets"].shape if self._micro.whole else logits.shape[:-1]
+        check_targets(self._whole.entries, (*rows, self._scorer.vocabulary.size or logits.size(-1)))
 
     def _whole_rows(self, part: torch.Tensor) -> torch.Tensor:
         if self._micro.sources is not None:

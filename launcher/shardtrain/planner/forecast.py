@@ -21,6 +21,7 @@ from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.planner.stages import Share, Totals, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
+from shardtrain.planner.teacher import teacher_usage
 from shardtrain.tasks.objective import Objective
 
 MEMORY_TIERS = ("device", "host", "disk")
@@ -152,7 +153,9 @@ class Forecast:
                 self.num_micro_batches,
                 self.footprints[-1].by_size.get("large", Footprint()).peak if on_cpu else 0,
             )
-            lasting = step.lasting()
+            lasting = step.lasting() + teacher_usage(
+                self.config, self.sizes, self.model.dtype, self.num_shards
+            )
             moments = [(name, lasting + usage) for name, usage in step.moments()]
             if self.built_bytes:
                 on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}

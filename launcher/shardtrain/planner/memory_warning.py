@@ -12,6 +12,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.planner.capacity import host_memory, swap_space
 from shardtrain.planner.forecast import Forecaster
 from shardtrain.planner.runtime import runtime_usage
+from shardtrain.planner.teacher import teacher_usage
 from shardtrain.report import text
 from shardtrain.run.builders import build_objective
 from shardtrain.run.request import Request
@@ -84,4 +85,5 @@ def upper_bound(request: Request, plain: nn.Module) -> int:
     scores = config.model.attention_scores(seq_len)
     activations = _BYTES_PER_FEATURE * samples * seq_len * (sum(map(sum, shapes)) + scores)
     tensors = _BYTES_PER_PARAMETER * sum(shape.numel() for shape in shapes) + activations
+    tensors += teacher_usage(config, sizes, torch.float32, 1).total()
     return tensors + max(runtime_usage(sizes.device, tensors, activations).values())

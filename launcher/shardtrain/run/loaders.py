@@ -36,9 +36,13 @@ def datasets_for(request: Request, model: nn.Module, objective: Objective) -> tu
             "data.isolate=true ends a document at the end-of-text token, and token files do not say which "
             "that is. Name the tokenizer that made them as data.tokenizer."
         )
-    if "document_ids" in entries_taken(model) or request.model.can_isolate():
+    masks_itself = "document_ids" in entries_taken(model)
+    if _can_isolate(request) or (masks_itself and not request.readers[1:]):
         return training, validation
-    cause = f"{type(model).__name__} cannot keep the documents of a sample apart"
+    name = (
+        "The objective's other model" if masks_itself or request.model.can_isolate() else type(model).__name__
+    )
+    cause = f"{name} cannot keep the documents of a sample apart"
     if (unpacked := training.unpacked()) is None:
         raise Refusal(
             f"{cause}, so leave out data.isolate=true. A model of your own can, if its forward takes "
@@ -89,15 +93,19 @@ def _batching(request: Request, samples: Samples, objective: Objective) -> Batch
     # The generator's cache reaches attention in the same way as documents do.
     needs_documents = sizes.cp > 1 or request.config.generates
     if samples.has_records and not request.config.pads_records:
-        if objective.scores_each_token and request.model.can_isolate():
+        if objective.scores_each_token and _can_isolate(request):
             return Batching("joined", True, multiple, sizes.pp)
         if objective.scores_each_token:
             log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
         # An Objective on text is promised rows of one length.
         if objective.scores_each_token or isinstance(objective, Task) or samples.corpus.classes:
-            return Batching("trimmed", needs_documents and request.model.can_isolate(), multiple, sizes.pp)
-    marks_documents = (samples.isolated or needs_documents) and request.model.can_isolate()
+            return Batching("trimmed", needs_documents and _can_isolate(request), multiple, sizes.pp)
+    marks_documents = (samples.isolated or needs_documents) and _can_isolate(request)
     return Batching("padded", marks_documents, multiple)
+
+
+def _can_isolate(request: Request) -> bool:
+    return all(spec.can_isolate() for spec in request.readers)
 
 
 def _obstacle_to_sharing(request: Request, batching: Batching, objective: Objective) -> str | None:
@@ -112,14 +120,15 @@ def _obstacle_to_sharing(request: Request, batching: Batching, objective: Object
         return "each sequence has a row of its own"
     try:
         # As under context parallelism, a sequence's end must need only the keys and values before it.
-        request.model.check_context(config.data.sample_length or 0)
+        _check_context(request, objective)
     except Refusal:
         return "this model must see each sequence whole"
     return None
 
 
 def _check_context(request: Request, objective: Objective) -> None:
-    request.model.check_context(request.config.data.sample_length or 0)
+    for spec in request.readers:
+        spec.check_context(request.config.data.sample_length or 0)
     if objective.uses_score and not objective.scores_each_token:
         raise Refusal(
             f"The objective {type(objective).__name__} may need whole rows, and parallel.cp splits them. "

@@ -2,12 +2,8 @@
 
 from dataclasses import replace
 
-from shardtrain.config.adoption import locate_pretrained
+from shardtrain.config.other_models import pretrained_spec
 from shardtrain.config.schema import LoRA
-from shardtrain.data.hub import at_revision
-from shardtrain.models.hf.files import hub
-from shardtrain.models.hf.files.architectures import model_settings
-from shardtrain.models.specs import MODELS
 from shardtrain.run.request import Request
 from shardtrain.run.start import start_of
 
@@ -21,9 +17,6 @@ def request_for(request: Request, name: str | None) -> Request:
     request = replace(request, config=config, run_dir=request.run_dir / "reference")
     if name is None:
         return request
-    names = locate_pretrained(name, None, request.working_folder)
-    source = at_revision(names["pretrained"], names["revision"])
-    settings = model_settings(names["pretrained"], hub.read_config(source)) | {"dropout": 0.0} | names
-    model = MODELS[str(settings["_target_"])](**settings)
+    model = pretrained_spec(name, request.working_folder)
     checkpoint = replace(config.checkpoint, init_from=None)
     return replace(request, config=replace(config, model=model, lora=LoRA(), checkpoint=checkpoint))

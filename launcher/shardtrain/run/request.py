@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shardtrain.config.other_models import check_other_models, other_models
 from shardtrain.config.parallel_dims import ParallelDims, with_micro_batch
 from shardtrain.config.schema import Config
 from shardtrain.config.tasks import data_task
@@ -13,6 +14,7 @@ from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.run_tokenizer import LEARNT
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.distill import Distill
 
 
 @dataclass
@@ -37,6 +39,11 @@ class Request:
         spec = self.config.model.with_vocabulary(lambda: self.corpus.vocab_size if self.corpus else None)
         return spec.with_classes(self.corpus.classes if self.corpus else None)
 
+    @property
+    def readers(self) -> list[ModelSpec]:
+        """Every model that reads the run's micro-batches, which must suit them all. The first is `model`."""
+        return [self.model, *other_models(self.config).values()]
+
 
 def settled(config: Config, corpus: Corpus | None) -> Config:
     if corpus is None or not isinstance(config.data, TextSettings):
@@ -51,7 +58,7 @@ def records_to_plan_for(config: Config) -> Corpus | None:
     if not isinstance(data := config.data, TextSettings) or not (data.path or data.dataset or data.sources):
         return None
     task = data_task(config, os.getcwd())
-    if type(task) is CausalLM:
+    if type(task) in (CausalLM, Distill):
         # Even the first record of a dataset on the Hub cannot be seen without fetching all of it.
         is_remote = any(part.dataset for part in data.parts().values())
         if data.seq_len or (is_remote and not (data.chat or data.prompt_field or data.messages_field)):
@@ -71,4 +78,6 @@ def prepare_corpus(config: Config, working_folder: str | None = None) -> Corpus 
             "A tokenizer that is learnt from this data would not fit the weights of checkpoint.init_from. "
             "Name the one that they were trained with: data.tokenizer=NAME_OR_FOLDER."
         )
-    return prepare(data, data_task(config, working_folder or os.getcwd()), config.model.info())
+    corpus = prepare(data, data_task(config, working_folder or os.getcwd()), config.model.info())
+    check_other_models(config, corpus)
+    return corpus

@@ -3,6 +3,7 @@
 from shardtrain.tasks.base import BuiltInTask
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.kto import KTO
 from shardtrain.tasks.masked_lm import MaskedLM
@@ -25,6 +26,7 @@ _BUILT_IN = (
     ORPO,
     KTO,
     Reward,
+    Distill,
 )
 
 TASKS: dict[str, type[BuiltInTask]] = {task.target(): task for task in _BUILT_IN}

@@ -1,6 +1,7 @@
 """A model that is split and sharded as for training, with no gradients, masters or optimizer state."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -40,4 +41,6 @@ def freeze(
     local = model.local_parameters
     store = Store(local.parameters, (), local.structure, mesh, policy, weights)
     model.fused_wgrad.sink = store.receive
+    if head := model.scorer.head:
+        head.gathered = partial(store.gathered, head.layer)
     return Frozen(model, store)

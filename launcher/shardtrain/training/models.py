@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 
 from shardtrain.core.batch import GlobalBatch, MicroBatch
+from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
 from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader
@@ -97,6 +98,8 @@ class ShardedModels(Models):
         with activity(f"Loading {name or 'the first weights'}"):
             plain, weights = builders.build_model(request)
             if self._loader.batching.marks_documents:
+                if not request.model.can_isolate():
+                    raise Refusal(f"{name} cannot keep the records of a row apart. Set data.pad=true.")
                 request.model.isolate(plain)
             frozen = freeze(request, plain, weights, policy.mesh, policy.device)
         return Forward(frozen.model, policy.objective, frozen.store, request.config.seed, policy.heartbeat)

@@ -88,7 +88,11 @@ class Tokenizer:
 
     @cached_property
     def vocab_size(self) -> int:
-        return int(max(self._backend.get_vocab().values())) + 1
+        return max(self.vocabulary.values()) + 1
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:

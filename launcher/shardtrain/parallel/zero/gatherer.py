@@ -1,6 +1,7 @@
 """ZeRO-3: gathers each block's weights just before use, and frees them after."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +89,16 @@ class Gatherer:
         """Gathers the root's weights again, if an earlier backward pass through this graph freed them."""
         self._residency.hold(self._root_call.buckets)
         self._residency.wait(self._root_call.buckets)
+
+    @contextmanager
+    def holding(self, buckets: list[Bucket]) -> Iterator[None]:
+        """Gathers them outside a forward pass. Every rank must ask for the same ones."""
+        self._residency.hold(buckets)
+        self._residency.wait(buckets)
+        try:
+            yield
+        finally:
+            self._residency.release(buckets)
 
     def reset(self, *, keep_first: bool = False) -> None:
         """Frees all gathered weights. It is called after a backward pass, and before the weights change.

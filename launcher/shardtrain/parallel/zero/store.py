@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -239,6 +239,11 @@ class Store:
         for bucket in self.buckets:
             if bucket.gradients is not None:
                 bucket.gradients.clear()
+
+    def gathered(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Within it, the module's weights can be read outside a forward pass."""
+        buckets = self._buckets_of(module.parameters())
+        return self._gatherer.holding(buckets) if self._gatherer else nullcontext()
 
     def free_weights(self) -> None:
         if self._gatherer is not None:

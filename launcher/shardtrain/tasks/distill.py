@@ -1,0 +1,63 @@
+"""Teaches the model to predict each next token as a frozen teacher does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardtrain.core.errors import Refusal
+from shardtrain.core.settings import NotNegative, Positive, Share
+from shardtrain.data.text.tokenizer_files import load_tokenizer
+from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.objective import Metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.output import Output
+    from shardtrain.core.soft_targets import KeptLogits
+    from shardtrain.tasks.models import Models
+
+
+@dataclass
+class Distill(CausalLM):
+    teacher: str | None = None
+    """A Hugging Face name or folder, of any family with the same tokenizer."""
+    beta: Share = 0.0
+    """0 is KL(teacher‖student), 1 is the reverse, and between them lies the Jensen-Shannon divergence."""
+    temperature: Positive = 1.0
+    """Divides both models' logits."""
+    ce_weight: NotNegative = 0.0
+    """Adds this many times the cross-entropy of the data's own tokens."""
+
+    def check(self) -> None:
+        if not self.teacher:
+            raise Refusal("objective=distill needs a teacher. Add objective.teacher=NAME_OR_FOLDER.")
+
+    def before_step(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
+        from shardtrain.core.soft_targets import KEEPS_LOGITS
+
+        teacher, batch = models.frozen(self.teacher), []
+        for micro in step.micro_batches:
+            kept = teacher.read(micro.adding(**{KEEPS_LOGITS: True}), lambda output, _: output.kept_logits())
+            batch.append(micro.adding(**self._entries(kept)) if kept else micro)
+        return batch
+
+    def example(self, size: int, seq_len: int) -> Batch:
+        import torch
+
+        from shardtrain.core.soft_targets import KeptLogits
+
+        width = self.model.vocab_size or load_tokenizer(str(self.teacher)).vocab_size
+        kept = KeptLogits(torch.zeros(size * seq_len, 1), width, head=lambda states: states.repeat(1, width))
+        return super().example(size, seq_len) | self._entries(kept)
+
+    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+        loss, divergence, cross_entropy = output.distillation()
+        return loss, {"divergence": divergence, "cross_entropy": cross_entropy}
+
+    def _entries(self, teacher: KeptLogits) -> Batch:
+        from shardtrain.core.soft_targets import SOFT_TARGETS, SoftTargets
+
+        return {SOFT_TARGETS: SoftTargets(teacher, self.beta, self.temperature, self.ce_weight)}
