@@ -1,6 +1,7 @@
 """shardtrain beside TRL, DeepSpeed and torch's own trainers, in alternating rounds. Prints Markdown."""
 
 import argparse
+import json
 import sys
 import tempfile
 from collections import defaultdict
@@ -10,6 +11,7 @@ from statistics import mean, median
 
 from running import GPT2_SMALL, Case, FineTune, run, shardtrain_command, watch
 
+from shardtrain.data.text.vocabularies import bytes_tokenizer
 from shardtrain.launch.gpus import num_visible_gpus
 
 # FSDP2's fp16 needs minutes for a step of GPT-2 small on a CPU.
@@ -165,6 +167,46 @@ def fine_tune(flags):
     side_by_side(cases, flags, lambda runs: [mean(steady_times([result])) for result in runs])
 
 
+def preferences(flags):
+    if not flags.trl_python or not flags.gsm8k:
+        print("The comparison with TRL's DPO needs --trl-python and --gsm8k, so it was left out.\n")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        full = FineTune("shardtrain", f"{folder}/short.jsonl", objective="dpo", model=flags.model, lr=1e-6)
+        full = replace(full, batch_size=flags.batch_size, steps=flags.steps)
+        lora = replace(full, lora_rank=16, lr=1e-5)
+        long = replace(lora, records=f"{folder}/long.jsonl")
+        write_pairs(flags.gsm8k, lora, 0)
+        write_pairs(flags.gsm8k, long, 3)
+        cases = {}
+        for name, case in {
+            "LoRA, short prompts": lora,
+            "LoRA, long prompts": long,
+            "all weights": full,
+        }.items():
+            cases |= {f"shardtrain's DPO, {name}": case, f"TRL's DPO, {name}": replace(case, trainer="trl")}
+        # Both score the reference within their first step, so every step counts.
+        side_by_side(
+            cases, flags, lambda runs: [mean(m["step_seconds"] for m in run.metrics) for run in runs]
+        )
+
+
+def write_pairs(gsm8k, case, prompt_ratio):
+    """The rejected answer is the next question's. Other questions lengthen a prompt to the ratio, if any."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(case.model)
+    records = list(map(json.loads, gsm8k.read_text().splitlines()))
+    with open(case.records, "w") as file:
+        for number in range(case.batch_size * case.steps):
+            chosen, rejected = (record["answer"] for record in records[number : number + 2])
+            prompt = records[number]["question"] + "\n"
+            if length := prompt_ratio * len(tokenizer.encode(chosen + rejected)) // 2:
+                others = "\n".join(record["question"] for record in records[-20 - number :][:20])
+                prompt = tokenizer.decode(tokenizer.encode(f"{others}\n{prompt}")[-length:])
+            print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}), file=file)
+
+
 def other_layouts(flags):
     tensor = Case("shardtrain", family="llama", model=LLAMA, axis="tp", steps=flags.steps)
     pipeline = replace(tensor, axis="pp", passes=4)
@@ -211,6 +253,25 @@ def vocabulary(flags):
     print(f"4,096 tokens a pass add {extra / 1e6:,.0f} MB, which is {extra / logits:.3f} of their logits.\n")
 
 
+def distillation(flags):
+    """What a teacher of its own size adds to the peak of such a model, the teacher's weights included."""
+    import transformers
+
+    sizes = {"vocab_size": 150_000, "n_layer": 1, "n_head": 4, "n_embd": 128, "n_positions": 256}
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(folder)
+        bytes_tokenizer().save(folder)
+        alone = Case("shardtrain", model=sizes, pretrained=folder, batch_size=16, ranks=1, steps=2)
+        distils = "objective=distill", f"objective.teacher={folder}", "objective.beta=0.5"
+        without, taught = (run(case, {}) for case in (alone, replace(alone, overrides=distils)))
+    extra, logits = (
+        peak([taught]) - peak([without]),
+        4 * alone.batch_size * alone.seq_len * sizes["vocab_size"],
+    )
+    print(f"Distillation adds {extra / 1e6:,.0f} MB, which is {extra / logits:.3f} of one model's logits.")
+    print("A step takes {:.1f} s, and {:.1f} s with no teacher.\n".format(*steady_times([taught, without])))
+
+
 def startup(flags):
     times = []
     for _ in range(flags.rounds + 1):
@@ -236,12 +297,14 @@ def growth(flags):
 if __name__ == "__main__":
     parts = {"gpu": one_gpu, "finetune": fine_tune, "compare": compare, "layouts": other_layouts}
     parts |= {"experts": experts, "dropout": dropout, "vocabulary": vocabulary}
-    parts |= {"startup": startup, "growth": growth}
+    parts |= {"preferences": preferences, "distillation": distillation, "startup": startup, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="run just this one")
     parser.add_argument("--only", default="", help="compare just the trainers with this in their names")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--batch-size", type=int, default=FineTune.batch_size, help="DPO's pairs in a step")
+    parser.add_argument("--model", default=FineTune.model, help="the model that DPO trains")
     parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
     parser.add_argument("--trl-python", type=Path, help="the python of a venv that has TRL and peft")
     parser.add_argument("--release-python", type=Path, help="the python of a venv that has shardtrain 0.1.0")

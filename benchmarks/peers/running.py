@@ -54,7 +54,7 @@ class Case:
 
 @dataclass(frozen=True)
 class FineTune:
-    """On JSON Lines with GSM8K's `question` and `answer`, in the order of the file."""
+    """On JSON Lines with GSM8K's `question` and `answer`, or for DPO with pairs, in the order of the file."""
 
     trainer: str
     records: str
@@ -63,6 +63,7 @@ class FineTune:
     batch_size: int = 8
     steps: int = 4
     lr: float = 5e-5
+    objective: str = "causal_lm"
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,14 @@ def _fine_tune(case, python):
             job = json.dumps(asdict(case) | {"folder": name, "cuda": cuda})
             variables = PEER_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "0"}
             return watch([([python, HERE / "trl_worker.py", job], variables)], folder)
+        fields = "data.prompt_field=question", "data.completion_field=answer"
         overrides = [
             *("+recipe=finetune", f"model.pretrained={case.model}", f"data.path={case.records}"),
-            *("data.prompt_field=question", "data.completion_field=answer", "data.shuffle=false"),
+            *(
+                f"objective={case.objective}",
+                *(() if case.objective == "dpo" else fields),
+                "data.shuffle=false",
+            ),
             *("data.val_fraction=0", "parallel.dp=1", "checkpoint.every=0", f"lora.rank={case.lora_rank}"),
             *(
                 f"trainer.steps={case.steps}",

@@ -1,24 +1,25 @@
-"""Fine-tunes with TRL's SFTTrainer, on the records, order and optimizer settings that shardtrain gets."""
+"""Runs TRL's SFTTrainer or DPOTrainer, on the records, order and optimizer settings that shardtrain gets."""
 
 import json
 import resource
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
 class Logger(TrainerCallback):
     def __init__(self, file):
-        self.file, self.started = file, 0.0
+        self.file, self.started, self.owed = file, 0.0, 0.0
 
     def on_step_begin(self, *args, **kwargs):
-        self.started = time.perf_counter()
+        self.started, self.owed = time.perf_counter() - self.owed, 0.0
 
     def on_log(self, *args, logs, **kwargs):
         if "loss" in logs:
@@ -27,14 +28,33 @@ class Logger(TrainerCallback):
                 print(json.dumps(line), file=file)
 
 
+class TimedDPOTrainer(DPOTrainer):
+    """Its pass over the reference counts towards the first step, as shardtrain's does."""
+
+    def _precompute_ref_logps(self, *args):
+        started = time.perf_counter()
+        dataset = super()._precompute_ref_logps(*args)
+        (logger,) = (each for each in self.callback_handler.callbacks if isinstance(each, Logger))
+        logger.owed += time.perf_counter() - started
+        return dataset
+
+
 def main():
     job = json.loads(sys.argv[1])
     folder, cuda = Path(job["folder"]), job["cuda"]
-    records = map(json.loads, Path(job["records"]).read_text().splitlines())
-    pairs = [{"prompt": record["question"], "completion": record["answer"]} for record in records]
+    records = list(map(json.loads, Path(job["records"]).read_text().splitlines()))
+    if job["objective"] == "dpo":
+        # Scoring the reference beforehand spares it a second model.
+        trainer, settings = (
+            TimedDPOTrainer,
+            partial(DPOConfig, precompute_ref_log_probs=True, max_length=None),
+        )
+    else:
+        trainer, settings = SFTTrainer, partial(SFTConfig, max_length=512)
+        records = [{"prompt": record["question"], "completion": record["answer"]} for record in records]
     # On a CPU one record a pass is its fastest setting, since nothing is padded. Recomputation is off.
     records_a_pass = job["batch_size"] if cuda else 1
-    config = SFTConfig(
+    config = settings(
         output_dir=folder / "trl",
         max_steps=job["steps"],
         per_device_train_batch_size=records_a_pass,
@@ -44,7 +64,6 @@ def main():
         lr_scheduler_type="constant",
         adam_beta2=0.95,
         optim="adamw_torch_fused",
-        max_length=512,
         gradient_checkpointing=False,
         bf16=cuda,
         use_cpu=not cuda,
@@ -53,10 +72,10 @@ def main():
         report_to="none",
     )
     rank = job["lora_rank"]
-    SFTTrainer(
+    trainer(
         AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32),
-        config,
-        train_dataset=Dataset.from_list(pairs),
+        args=config,
+        train_dataset=Dataset.from_list(records),
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None,
         callbacks=[Logger(folder / "metrics.jsonl")],
     ).train()
