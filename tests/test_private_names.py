@@ -30,7 +30,7 @@ def private_names():
     """Those that the source imports or reads, and does not define itself."""
     files = Path(shardtrain.__file__).parent.rglob("*.py")
     # These are Python's own.
-    used, defined = set(), {"_asdict", "_replace", "_thread", "_current_frames", "_run_exitfuncs"}
+    used, defined = set(), {"_asdict", "_fields", "_replace", "_thread", "_current_frames", "_run_exitfuncs"}
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_bytes()))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             used.update(".".join([getattr(node, "module", ""), *(a.name for a in node.names)]).split("."))

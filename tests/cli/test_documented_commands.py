@@ -10,6 +10,7 @@ import math
 import re
 import shlex
 import shutil
+import sys
 from importlib import import_module
 from itertools import product
 from pathlib import Path
@@ -86,7 +87,9 @@ def stand_in_for(override):
         write(f"{value}/config.json", json.dumps(LLAMA))
         write(f"{value}/tokenizer.json", "{}")
     elif key.endswith("._target_") and not value.startswith(("torch.", "shardtrain.")):
-        write(f"{value.partition('.')[0]}.py", "")
+        # A user's objective is imported while the config is read.
+        if not Path(file := f"{value.partition('.')[0]}.py").exists():
+            write(file, "def __getattr__(name):\n    return type(name, (), {})")
     elif key.startswith("data."):
         for name in re.findall(r"[\w*/.-]+\.(?:txt|jsonl?|csv|tsv|parquet|bin|npy|jinja)[\w.]*", value):
             write(name.replace("*", "x"), "{}\n")
@@ -110,7 +113,7 @@ def jobs_of(overrides):
 
 
 @pytest.mark.parametrize(("line", "given_ranks"), documented())
-def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys):
+def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys, request):
     words = shlex.split(line.partition(" | ")[0], comments=True)
     command = words.pop(0) if words[0].isalpha() else "train"
     assert command in ("train", *COMMANDS)
@@ -128,6 +131,8 @@ def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys):
 
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    request.addfinalizer(lambda: [sys.modules.pop(file.stem, None) for file in tmp_path.glob("*.py")])
     for override in overrides:
         stand_in_for(override)
     folders = [flags.config_dir] if getattr(flags, "config_dir", None) else []

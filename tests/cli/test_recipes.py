@@ -11,6 +11,8 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.paths import shipped
 from shardtrain.run import builders
 
+FROM_SCRATCH = "deberta", "gpt2", "gpt2_pretrain", "gpt2_xl", "llama_3d", "moe", "shakespeare_char", "tiny"
+
 
 def names(folder):
     return sorted(path.stem for path in folder.glob("*.yaml"))
@@ -24,11 +26,12 @@ def load(recipe, *overrides):
 @pytest.mark.parametrize("recipe", names(shipped("recipes") / "recipe"))
 def test_any_optimizer_and_schedule_go_on_top(recipe, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    needed = [f"model.pretrained={tmp_path}"] * (recipe in ("finetune", "chat", "lora", "classify", "mlm"))
+    is_pretrained = recipe not in FROM_SCRATCH
+    needed = [f"model.pretrained={tmp_path}"] * is_pretrained
+    needed += [f"objective.teacher={tmp_path}"] * (recipe == "distill")
+    needed += ["objective.rewards=[exact_match]"] * (recipe == "grpo")
     (tmp_path / "a.csv").write_text("text,label\n")
-    needed += [f"data.path={tmp_path / 'a.csv'}", "data.tokenizer=owner/name"] * (
-        recipe in ("classify", "mlm")
-    )
+    needed += [f"data.path={tmp_path / 'a.csv'}", "data.tokenizer=owner/name"] * is_pretrained
     own = load(recipe, *needed)
     arrange(own, 0)
     optimizers, schedules = (names(shipped("conf") / group) for group in ("optimizer", "lr_schedule"))
@@ -56,7 +59,7 @@ def test_published_sizes(recipe, parameters, tokens_a_step, tokens):
     config = load(recipe)
     model = builders.bare_model(config.model, 0, ".")
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
-    assert config.trainer.batch_size * config.data.seq_len == tokens_a_step
+    assert config.trainer.batch_size * config.data.sample_length == tokens_a_step
     assert config.trainer.steps * tokens_a_step == pytest.approx(tokens, rel=1e-3)
 
 

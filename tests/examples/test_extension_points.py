@@ -25,6 +25,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS, BATCH, END = 3, 4, 255
 SGD = (
     f"optimizer=sgd optimizer.lr=0.1 lr_schedule=constant clip.max_norm=null data.shuffle=false "
+    "data.val_split=tail "
     f"trainer.batch_size={BATCH} trainer.device=cpu lr_schedule.warmup_steps=0"
 )
 MASKED = "objective._target_=masked.MaskedTokens +objective.rate=0.1"

@@ -24,6 +24,7 @@ EXAMPLES = HERE.parents[1] / "examples"
 STEPS, BATCH = 4, 8
 PLAIN_SGD = [
     *("optimizer=sgd", "optimizer.lr=0.05", "lr_schedule=constant", "clip.max_norm=null", "seed=3"),
+    "data.val_split=tail",
     *("data.shuffle=false", f"trainer.batch_size={BATCH}", f"trainer.steps={STEPS}", "trainer.device=cpu"),
 ]
 CLASSIFIER = [

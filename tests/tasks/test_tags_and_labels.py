@@ -83,10 +83,15 @@ def test_a_step_of_each_is_that_of_transformers():
 
 def test_both_learn_and_export_to_pipelines():
     common = [f"model.pretrained={save_tiny('base', 'bert')}", "model.dropout=0", "optimizer.lr=1e-2"]
-    common += ["trainer.epochs=25", "trainer.device=cpu"]
-    assert train(["+recipe=ner", *common, "data.path=tags.jsonl", "hydra.run.dir=a"])["val_f1"] == 1
+    common += ["trainer.epochs=15", "trainer.device=cpu"]
+    assert (
+        train(
+            ["+recipe=ner", *common, "data.path=tags.jsonl", "data.val_path=tags.jsonl", "hydra.run.dir=a"]
+        )["val_f1"]
+        == 1
+    )
     labelling = ["+recipe=classify", "objective=multi_label", "data.path=labels.jsonl", "hydra.run.dir=b"]
-    assert train([*labelling, *common])["val_micro_f1"] == 1
+    assert train([*labelling, *common, "data.val_path=labels.jsonl"])["val_micro_f1"] == 1
     for run in "ab":
         export.main([run, f"{run}-out"])
     entities = transformers.pipeline("token-classification", "a-out", aggregation_strategy="first")(

@@ -71,6 +71,7 @@ def ask(tmp_path_factory):
     path.write_text("".join(json.dumps({"q": q, "a": a}) + "\n" for q, a in RECORDS))
     base = (
         f"data.path={path} data.val_path={path} data.prompt_field=q data.completion_field=a "
+        "data.val_split=tail "
         f"data.tokenizer=bytes data.seq_len={SEQ_LEN} data.shuffle=false trainer.batch_size=16 "
         "trainer.device=cpu trainer.eval_samples=19 optimizer=sgd optimizer.lr=0.3 lr_schedule=constant "
         "clip.max_norm=null"
@@ -225,6 +226,7 @@ def test_a_stream_is_isolated_at_the_end_of_text(tmp_path):
     tokens = np.random.default_rng(0).choice([1, 2, 3, 4, END], 400).astype(np.uint16)
     np.save(path := Path(tmp_path, "tokens.npy"), tokens)
     base = (
+        "data.val_split=tail "
         f"data.path={path} data.seq_len={SEQ_LEN} data.shuffle=false trainer.batch_size=4 data.isolate=true"
     )
     with pytest.raises(Refusal, match=r"Name the tokenizer that made them as data\.tokenizer"):

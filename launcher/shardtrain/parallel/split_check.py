@@ -92,7 +92,7 @@ class _Check:
         with self._drawing(self.masks):
             self._logits = logits = plain(self.tokens).logits
         # A classifier has logits for each sample, and a language model for each position.
-        self._targets = self.tokens.roll(-1, 1) if logits.ndim == 3 else self.tokens[:, 0] % logits.size(1)
+        self._targets = (self.tokens.roll(-1, 1) if logits.ndim == 3 else self.tokens[:, 0]) % logits.size(-1)
         loss = F.cross_entropy(logits.flatten(0, -2), self._targets.flatten())
         loss.backward()
         self._loss = loss.item()

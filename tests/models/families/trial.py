@@ -70,6 +70,7 @@ def overrides_for(folder, tokens):
             f"data.seq_len={SEQ_LEN}",
             "data.tokenizer=bytes",
         ),
+        "data.val_split=tail",
         *("data.shuffle=false", f"trainer.batch_size={BATCH}", "trainer.device=cpu", "trainer.steps=3"),
         *("optimizer=sgd", f"optimizer.lr={LR}", "lr_schedule=constant", "clip.max_norm=null"),
     ]

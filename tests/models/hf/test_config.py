@@ -50,7 +50,7 @@ def test_it_replaces_a_recipes_model_and_tokenizer(llama, monkeypatch, recipe):
     model = config.model
     assert model._target_.endswith("Llama")
     assert (model.num_layers, model.width, model.num_kv_heads, model.rope_theta) == (2, 24, 2, 500)
-    assert (model.dropout, config.data.seq_len) == (0.25, CONTEXT)
+    assert (model.dropout, config.data.sample_length) == (0.25, CONTEXT)
     assert config.data.tokenizer == model.pretrained == str(llama)
 
 
@@ -167,7 +167,7 @@ assert "torch" not in sys.modules and "transformers" not in sys.modules
 
 def test_verify_starts_from_the_checkpoint_even_when_it_drops_layers(tmp_path, monkeypatch, capsys):
     save_tiny(tmp_path, "llama", num_hidden_layers=3)
-    monkeypatch.setattr(shrink, "_MAX_FLOPS", 0)
+    monkeypatch.setattr(shrink, "_bytes_needed", lambda config: 2**60 * (config.model.num_layers > 2))
     with logging_to(None, visible=True):
         assert verify.main([*fine_tuning(tmp_path, write_text(tmp_path)), "parallel.tp=2", "--steps=1"]) == 0
     output = capsys.readouterr()

@@ -101,6 +101,7 @@ def plain_sgd(model, text, steps):
 def fine_tuning(pretrained, text):
     return [
         *(f"model.pretrained={pretrained}", f"data.path={text}", f"data.seq_len={SEQ_LEN}"),
+        "data.val_split=tail",
         *("data.shuffle=false", "trainer.batch_size=4", "trainer.device=cpu", "trainer.steps=3"),
         *("optimizer=sgd", "optimizer.lr=0.05", "lr_schedule=constant", "clip.max_norm=null"),
     ]

@@ -30,6 +30,7 @@ def common(tmp_path_factory):
     path.write_text("".join(json.dumps({"q": q, "a": a}) + "\n" for q, a in RECORDS))
     return (
         f"data.path={path} data.val_path={path} data.prompt_field=q data.completion_field=a "
+        "data.val_split=tail "
         f"data.tokenizer=bytes data.seq_len={SEQ_LEN} data.shuffle=false trainer.batch_size={BATCH} "
         f"trainer.device=cpu trainer.eval_samples=3 optimizer=sgd optimizer.lr={LR} lr_schedule=constant "
         "clip.max_norm=null"
@@ -222,7 +223,7 @@ def test_the_export_has_the_original_names(common, tmp_path):
     [
         ("mixtral", "parallel.ep=2", "does not divide the 3 experts"),
         ("mixtral", "parallel.ep=3 parallel.dp=2", r"must divide that\. Try parallel\.dp=3"),
-        ("mixtral", "model.router_loss=-1", "a number from 0 up"),
+        ("mixtral", "model.router_loss=-1", "0 or more"),
         ("qwen2", "parallel.ep=2", "this model is neither"),
         ("qwen2", "model.router_loss=0.1", "has none"),
         ("llama", "model.router_loss=0.1", "has none"),
