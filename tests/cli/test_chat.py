@@ -1,5 +1,6 @@
 """A base model learns a few conversations by heart, and then chats: here, and in transformers."""
 
+import io
 import json
 
 import pytest
@@ -38,7 +39,8 @@ def test_prepare_shows_what_is_learnt(home, capsys):
     assert "[[no|>]]\n<|user\nthree|>\n<|assistant\n[[\\x1b[2J|>]]\n" in second
 
 
-def test_the_run_and_its_export_stop_at_the_end_of_the_turn(home, capsys):
+def test_the_run_and_its_export_stop_at_the_end_of_the_turn(home, capsys, monkeypatch, caplog):
+    caplog.set_level("INFO", "shardtrain")
     run, out = home / "run", home / "out"
     length = ["trainer.steps=60", "trainer.batch_size=2", "optimizer.lr=0.02", "trainer.device=cpu"]
     train([*settings(home), *length, "parallel.dp=1", f"hydra.run.dir={run}"])
@@ -55,6 +57,12 @@ def test_the_run_and_its_export_stop_at_the_end_of_the_turn(home, capsys):
     assert capsys.readouterr().out.startswith("<s><|system\none|>\n<|user\ntwo|>\n")
 
     assert export.main([str(run), str(out)]) == 0
+    # The second answer was learnt only after the first turn, and the last line no longer fits beside both.
+    for model in run, out:
+        monkeypatch.setattr("sys.stdin", io.StringIO(f"two\n\nthree\n{'one ' * 8}\n"))
+        assert sample.main([str(model), "--temperature=0", "--max-tokens=20"]) == 0
+        assert capsys.readouterr().out.startswith("no\n\\x1b[2J\n")
+    assert "forgets the oldest turn" in caplog.text
     assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [1, 3]
     pipeline = transformers.pipeline("text-generation", str(out), device="cpu")
     assert pipeline.tokenizer.chat_template == PLAIN

@@ -12,7 +12,7 @@ from shardtrain.cli.completion import completions
     ("line", "expected"),
     [
         ("ex", "export"),
-        ("p", "parallel. param_groups= plan prepare"),
+        ("p", "parallel. param_groups= plan predict prepare"),
         ("seed=1 pl", ""),
         ("+rec", "+recipe="),
         ("+recipe=ti", "+recipe=tiny"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors import SafetensorError
 
-from shardtrain.cli.finished import open_run, run_parser, tokenizer_name
+from shardtrain.cli.finished import model_parser, open_run, tokenizer_name
 from shardtrain.config.compose import key_of
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.files import drafted
@@ -30,7 +30,7 @@ _LOCK = "lock"
 
 
 def main(arguments: list[str]) -> int:
-    parser = run_parser("export", ("out", "a new or empty folder"))
+    parser = model_parser("export", "RUN", "a run's folder, or a step's", out="a new or empty folder")
     parser.add_argument("--dtype", help="fp32, fp16 or bf16 (default: fp32 for all that was trained)")
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter for peft, unmerged")
     flags = parser.parse_intermixed_args(arguments)

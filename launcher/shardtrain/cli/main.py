@@ -21,8 +21,9 @@ COMMANDS = {
     "verify": "[OVERRIDES]  Check that a layout computes what one plain process computes.",
     "plan": "[OVERRIDES]  Predict each rank's memory; with --ranks, list the layouts that fit.",
     "prepare": "[OVERRIDES]  Tokenize the data into the cache.",
-    "eval": "RUN [--data PATH]  Print a run's loss and perplexity.",
-    "sample": "RUN --prompt TEXT  Generate text.",
+    "eval": "MODEL [--data PATH]  Print the loss and metrics of a run, an export or a model on the Hub.",
+    "predict": "MODEL --data FILE --out FILE  Write an answer, label or score for each record.",
+    "sample": "MODEL [--prompt TEXT]  Generate text, or chat.",
     "export": "RUN OUT  Write a folder that transformers loads.",
     "doctor": " Show devices, versions and which kernels will run.",
 }

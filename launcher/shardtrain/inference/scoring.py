@@ -1,23 +1,19 @@
-"""What each rank of `shardtrain eval` does: the mean loss of a checkpoint on a dataset."""
+"""What each rank of `shardtrain eval` does: the mean loss of a model on a dataset."""
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
-from shardtrain import lora
-from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.batch import MicroBatch
 from shardtrain.core.errors import Refusal
 from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.data.sample.loader import Loader
+from shardtrain.inference.loading import checkpoint_of, load
 from shardtrain.ops.overrides import faster_cpu_kernels
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders
 from shardtrain.run.request import Request
-from shardtrain.training.checkpointing import restore_weights
 from shardtrain.training.forward import Forward
-from shardtrain.training.frozen import freeze
 from shardtrain.training.models import ShardedModels
 from shardtrain.training.sharding import build_mesh, select_kernels
 
@@ -25,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, float], int]:
-    """The mean loss and metrics of `checkpoint.resume`, and the number of targets."""
+    """The mean loss and metrics, and the number of targets."""
     request, is_held_out = payload
     config, mesh = request.config, build_mesh(request)
     select_kernels(request, rank.device)
@@ -35,12 +31,11 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
         data = build_loaders(request, plain, objective, mesh.samples)[is_held_out]
         if data is None:
             raise Refusal("This run held out no data. Give some with --data PATH, or set data.val_fraction.")
-        base = lora.Base.of(plain.requires_grad_(False), weights, mesh.world) if config.lora.rank else None
-        frozen = freeze(request, plain, weights, mesh, rank.device)
-    restore_weights(frozen, base, checkpoint := Checkpoint.open(Path(str(config.checkpoint.resume))))
+        frozen = load(request, plain, weights, mesh, rank.device)
     forward, counts = Forward(frozen.model, objective, frozen.store, config.seed, rank.heartbeat), []
     models = ShardedModels(request, forward, data)
-    models.reference.restore(checkpoint)
+    if checkpoint := checkpoint_of(request):
+        models.reference.restore(checkpoint)
 
     def batches_of(loader: Loader) -> Iterator[list[MicroBatch]]:
         num_samples = min(config.trainer.eval_samples or loader.num_samples, loader.num_samples)

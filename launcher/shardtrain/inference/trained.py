@@ -1,7 +1,6 @@
-"""A checkpoint's model, whole and in one process, whatever layout saved it."""
+"""A checkpoint's weights, whole and in one process, whatever layout saved it."""
 
 import torch
-from torch import nn
 
 from shardtrain import lora
 from shardtrain.checkpoint.loading import load
@@ -9,7 +8,6 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.core.parameters import rebind
 from shardtrain.lora.names import weight_of
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.adapters import saved_adapter
@@ -62,17 +60,6 @@ class TrainedWeights:
         layer = self.model.get_submodule(name.rpartition(".")[0])
         return lora.merged(layer, name, weight, self.adapter, self._settings.scale)
 
-    def whole_model(self) -> nn.Module:
-        """Fills `model`, on the host and with dropout off. Nothing can be read after that."""
-        model = self.model.requires_grad_(False)
-        for name, parameter in self._parameters.items():
-            rebind(parameter, self.read(name))
-        lasting = model.float().state_dict().keys()
-        for name, buffer in model.named_buffers():
-            if name in lasting:
-                buffer.copy_(self.read(name))
-        return model.eval()
-
     def _loaded(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         load(self._checkpoint, {key: tensor})
         return tensor
@@ -81,13 +68,3 @@ class TrainedWeights:
 def saved_names(checkpoint: Checkpoint) -> list[str]:
     """Of the parameters that it holds."""
     return [key.removeprefix(f"{WEIGHTS}/") for key in checkpoint.entries if key.startswith(f"{WEIGHTS}/")]
-
-
-def trained_model(run: SavedRun, checkpoint: Checkpoint) -> nn.Module:
-    """In fp32 on the host, with dropout off and adapters merged."""
-    return TrainedWeights(run, checkpoint).whole_model()
-
-
-def device_for(run: SavedRun) -> torch.device:
-    """A run that trained on a GPU can be used where there is none."""
-    return torch.device("cuda" if run.config.trainer.device != "cpu" and torch.cuda.is_available() else "cpu")

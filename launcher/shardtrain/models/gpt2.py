@@ -7,7 +7,7 @@ from torch import nn
 from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan
 from shardtrain.dropout import dropped_features
-from shardtrain.models.attention import KeyValues, attend, positions
+from shardtrain.models.attention import attend, positions
 from shardtrain.models.transformer import Head, Transformer
 
 
@@ -18,15 +18,8 @@ class Embed(nn.Module):
         self.positions = nn.Embedding(context_length, width)
         self.dropout = dropout
 
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        cache: KeyValues | None = None,
-        token_positions: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        x = self.tokens(input_ids) + self.positions(
-            positions(input_ids, input_ids.size(1), cache, token_positions)
-        )
+    def forward(self, input_ids: torch.Tensor, token_positions: torch.Tensor | None = None) -> torch.Tensor:
+        x = self.tokens(input_ids) + self.positions(positions(input_ids, input_ids.size(1), token_positions))
         return dropped_features(x, self.dropout, self.training)
 
 
@@ -37,12 +30,10 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width)
         self.head_width, self.dropout = width // num_heads, dropout
 
-    def forward(
-        self, x: torch.Tensor, cache: KeyValues | None = None, documents: Documents | None = None
-    ) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, documents: Documents | None = None) -> torch.Tensor:
         heads = self.qkv(x).unflatten(2, (3, -1, self.head_width)).unbind(2)  # 3 × [B, T, H, D]
         q, k, v = (part.transpose(1, 2) for part in heads)  # [B, H, T, D]
-        y = attend(q, k, v, self.dropout * self.training, cache, documents)  # [B, T, C]
+        y = attend(q, k, v, self.dropout * self.training, documents)  # [B, T, C]
         output: torch.Tensor = self.output(y)
         return output
 
@@ -67,10 +58,8 @@ class Block(nn.Module):
         self.mlp = MLP(width)
         self.dropout = dropout
 
-    def forward(
-        self, x: torch.Tensor, cache: KeyValues | None = None, documents: Documents | None = None
-    ) -> torch.Tensor:
-        attended = self.attention(self.attention_norm(x), cache, documents)
+    def forward(self, x: torch.Tensor, documents: Documents | None = None) -> torch.Tensor:
+        attended = self.attention(self.attention_norm(x), documents)
         x = x + dropped_features(attended, self.dropout, self.training)
         return x + dropped_features(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
@@ -95,12 +84,11 @@ class GPT2(Transformer):
     def forward(
         self,
         input_ids: torch.Tensor,
-        caches: list[KeyValues] | None = None,
         token_positions: torch.Tensor | None = None,
         documents: Documents | None = None,
     ) -> torch.Tensor:
-        x = self.embed(input_ids, caches[0] if caches else None, token_positions)
-        return self.logits_from(x, caches, documents=documents)
+        x = self.embed(input_ids, token_positions)
+        return self.logits_from(x, documents=documents)
 
     def plan(self) -> Plan:
         return Plan(

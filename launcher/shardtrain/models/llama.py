@@ -6,7 +6,7 @@ from torch import nn
 from shardtrain.core.documents import Documents
 from shardtrain.core.plan import Plan, Style
 from shardtrain.dropout import dropped_features
-from shardtrain.models.attention import KeyValues, attend, positions
+from shardtrain.models.attention import attend, positions
 from shardtrain.models.layers import RMSNorm, swiglu
 from shardtrain.models.moe import MoE
 from shardtrain.models.sizes import default_mlp_width
@@ -34,7 +34,6 @@ class Attention(nn.Module):
     def forward(
         self,
         x: torch.Tensor,
-        cache: KeyValues | None = None,
         token_positions: torch.Tensor | None = None,
         documents: Documents | None = None,
     ) -> torch.Tensor:
@@ -44,10 +43,10 @@ class Attention(nn.Module):
         )
         # Not a buffer: it must stay fp32 whatever the model is cast to.
         exponents = torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
-        places = positions(x, q.size(2), cache, token_positions)
+        places = positions(x, q.size(2), token_positions)
         angles = places[:, None, :, None] * (1 / self.rope_theta**exponents)  # [B, 1, T, D/2]
         q, k = rotate(q, k, angles)
-        y = attend(q, k, v, self.dropout * self.training, cache, documents)  # [B, T, C]
+        y = attend(q, k, v, self.dropout * self.training, documents)  # [B, T, C]
         output: torch.Tensor = self.output(y)
         return output
 
@@ -78,11 +77,10 @@ class Block(nn.Module):
     def forward(
         self,
         x: torch.Tensor,
-        cache: KeyValues | None = None,
         token_positions: torch.Tensor | None = None,
         documents: Documents | None = None,
     ) -> torch.Tensor:
-        attended = self.attention(self.attention_norm(x), cache, token_positions, documents)
+        attended = self.attention(self.attention_norm(x), token_positions, documents)
         x = x + dropped_features(attended, self.dropout, self.training)
         return x + dropped_features(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
@@ -126,12 +124,11 @@ class Llama(Transformer):
     def forward(
         self,
         input_ids: torch.Tensor,
-        caches: list[KeyValues] | None = None,
         token_positions: torch.Tensor | None = None,
         documents: Documents | None = None,
     ) -> torch.Tensor:
         x = self.embed(input_ids)
-        return self.logits_from(x, caches, token_positions=token_positions, documents=documents)
+        return self.logits_from(x, token_positions=token_positions, documents=documents)
 
     def plan(self) -> Plan:
         mlp = {"mlp.gate": Plan.column(), "mlp.up": Plan.column(), "mlp.down": Plan.row()}

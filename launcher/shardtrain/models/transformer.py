@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from shardtrain.models.attention import KeyValues
 from shardtrain.models.initial import transformer_distribution
 
 
@@ -19,14 +18,12 @@ class Head(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Its `forward` takes token ids and, to go on from earlier ones, a cache for each block."""
-
     blocks: nn.ModuleList
     head: Head
 
-    def logits_from(self, x: torch.Tensor, caches: list[KeyValues] | None, **entries: object) -> torch.Tensor:
-        for number, block in enumerate(self.blocks):
-            x = block(x, caches[number] if caches else None, **entries)
+    def logits_from(self, x: torch.Tensor, **entries: object) -> torch.Tensor:
+        for block in self.blocks:
+            x = block(x, **entries)
         logits: torch.Tensor = self.head(x)
         return logits
 

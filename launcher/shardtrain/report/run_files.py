@@ -25,6 +25,12 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(_plain(value), allow_nan=False, indent=indent)
 
 
+def json_line(value: Any) -> bytes:
+    """For users' records, whose text stays readable. What JSON lacks, such as a date, becomes text."""
+    line = json.dumps(_plain(value), allow_nan=False, ensure_ascii=False, default=str)
+    return f"{line}\n".encode(errors="backslashreplace")
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}

@@ -62,7 +62,9 @@ def load_run(
         values = _decode(checkpoint.values.get("config"), step / MANIFEST)
     else:
         values = _decode(_read(run_dir / run_folder.CONFIG), run_dir / run_folder.CONFIG)
-    values = {key: value for key, value in values.items() if key not in without}
+    for section, _, key in (name.rpartition(".") for name in without):
+        if isinstance(holder := values.get(section) if section else values, dict):
+            holder.pop(key, None)
     tokenizer = run_dir / run_folder.TOKENIZER
     has_tokenizer = (tokenizer / "tokenizer.json").is_file()
     if checkpoint:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, ExampleBuilder
+from shardtrain.data.read.fields import Record
 from shardtrain.data.settings import TextSettings
+from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.objective import Objective
 
 if TYPE_CHECKING:
@@ -55,6 +58,23 @@ class Task(ExampleBuilder, Objective):
 
     def title(self) -> str:
         return f"the objective {type(self).__name__}"
+
+    @property
+    def predicts(self) -> bool:
+        """If not, `shardtrain predict` asks the built-in task with the same head."""
+        return type(self).prediction is not Task.prediction
+
+    def input_fields(self) -> list[str]:
+        """As `fields`, for records that need no label or answer."""
+        return []
+
+    def to_predict(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        """The sequences that the model reads to make a prediction for the record."""
+        raise NotImplementedError(f"{type(self).__name__} needs a to_predict(record, tokenizer) method.")
+
+    def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
+        """The fields that the record gains, from each sequence's logits, or a language model's completion."""
+        raise NotImplementedError
 
     def example(self, size: int, seq_len: int) -> Batch:
         """A full micro-batch as `prepare` takes it, with any values. The planner goes by its shapes."""

@@ -6,15 +6,19 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, Form
 from shardtrain.data.read.conversations import Conversation, conversation_of, text_of
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.prompts import Prompted, holds_messages
+from shardtrain.data.read.prompts import ALPACA_TEMPLATE, Prompted, holds_messages
+from shardtrain.data.read.questions import read_question
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, within_source
-from shardtrain.data.text.answers import encode_completion
+from shardtrain.data.text.answers import decode_completion, encode_completion, encode_prompt
 from shardtrain.data.text.conversation_encoder import ConversationEncoder
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.base import CHAT_KEYS, BuiltInTask
@@ -75,8 +79,7 @@ class CausalLM(BuiltInTask):
             return "stream"
         if not self._is_conversation(first, names):
             if not is_named and names == _ALPACA and data.template == PLAIN_TEMPLATE:
-                # Alpaca's instructions end with nothing that shows where the answer begins.
-                self.data = replace(data, template="{prompt}\\n\\n{completion}")
+                self.data = replace(data, template=ALPACA_TEMPLATE)
             return "records"
         if data.template != PLAIN_TEMPLATE:
             raise Refusal(
@@ -108,6 +111,18 @@ class CausalLM(BuiltInTask):
 
     def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
         return output.cross_entropy(), returned_metrics(output)
+
+    def input_fields(self) -> list[str]:
+        return list(filter(None, [self.data.prompt_field or self.data.messages_field]))
+
+    def to_predict(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        if (question := read_question(record, self.data)) is None:
+            return []
+        return [{"input_ids": np.array(encode_prompt(tokenizer, question.context, record.where))}]
+
+    def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
+        ids = outputs[0].tolist()
+        return {"prediction": decode_completion(tokenizer, ids), "prediction_ids": ids}
 
     def _names(self, record: Record) -> tuple[str, ...]:
         """The field with the messages, or those with the prompt and the completion, or none."""

@@ -6,15 +6,16 @@ import logging
 import re
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example
 from shardtrain.data.read.fields import Record
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.labelled import NUMBER, LabelledTask, Labels, listed, where
+from shardtrain.tasks.labelled import NUMBER, LabelledTask, Labels, listed, softmax, where
 from shardtrain.tasks.objective import Metrics, Predictions
 
 if TYPE_CHECKING:
@@ -118,6 +119,13 @@ class Classification(LabelledTask):
             "accuracy": (predicted == targets).sum(),
             "f1_scores": Predictions(predicted, targets, finish),
         }
+
+    def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
+        (logits,), classes = outputs, self.classes or ()
+        if len(logits) == 1:
+            return {"prediction": logits.item()}
+        scores = dict(zip(classes, softmax(logits).tolist(), strict=True))
+        return {"prediction": classes[logits.argmax()], "prediction_scores": scores}
 
     def _target(self, record: Record, label: str, classes: Classes) -> float | int | None:
         if len(classes) == 1:

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import MAX_POSITIONS, Classes, Example, LabelCount
@@ -69,6 +70,18 @@ class LabelledTask(BuiltInTask):
                 f"tokens. Make it {least} or more."
             )
         return example | self.framed(record, tokenizer, self.max_length)
+
+    def input_fields(self) -> list[str]:
+        return self.data.text_fields
+
+    def to_predict(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        if not any(text.strip() for text in self.texts(record)):
+            return []
+        example = self.framed(record, tokenizer)
+        if len(example["input_ids"]) > self.max_length and self.data.overlong in (None, "cut"):
+            record.note(f"record(s) were cut to {self.max_length:,} tokens")
+            example = self.framed(record, tokenizer, self.max_length)
+        return [example]
 
     def name_of(self, record: Record, value: Any) -> str:
         """One spelling for each label, since one file's 1 and true are another's 1.0 and TRUE."""
@@ -136,6 +149,10 @@ def as_list(record: Record, name: str, key: str, separators: str) -> list[Any]:
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             return list(ast.literal_eval(text))
     return [part.strip() for part in re.split(separators, text) if part.strip()]
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
+    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, -1, np.float64, keepdims=True)))
 
 
 def where(labels: Labels, name: str) -> str:

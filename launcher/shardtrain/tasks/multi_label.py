@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example, Form
@@ -113,6 +114,11 @@ class MultiLabel(LabelledTask):
             "micro_f1": (2 * (predicted & wanted).sum(), predicted.sum() + wanted.sum()),
             "f1_scores": Predictions(predicted, wanted, _macro_f1),
         }
+
+    def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
+        shares = np.exp(-np.logaddexp(0, -outputs[0], dtype=np.float64))
+        scores = dict(zip(self.classes or (), shares.tolist(), strict=True))
+        return {"prediction": [name for name in scores if scores[name] > 0.5], "prediction_scores": scores}
 
     @property
     def _flag_names(self) -> list[str]:

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from shardtrain.core.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example, LabelCount
+from shardtrain.data.read.conversations import conversation_of
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.pairs import Answer
+from shardtrain.data.read.pairs import Answer, prompt_name, read_answer, read_pair
+from shardtrain.data.read.questions import answer_name, dialogue_name
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.objective import Metrics
 from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics
@@ -72,6 +74,30 @@ class Reward(PairTask):
         scores = answer_sums(output.logits[..., 0].where(is_last & (batch["targets"] != IGNORED), 0), batch)
         chosen, rejected = pairs(scores)
         return -logsigmoid(chosen - rejected - batch["margin"]).sum(), reward_metrics(scores)
+
+    def to_predict(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        """A pair, a prompt with one answer, or a whole conversation."""
+        data, prompt = self.data, prompt_name(record, self.data)
+        if all(record.get(name) is not None for name in self.fields()):
+            answers = read_pair(record, data)
+        elif prompt and (name := answer_name(record, data)):
+            answers = list(filter(None, [read_answer(record, prompt, name, "data.completion_field", data)]))
+        elif name := dialogue_name(record):
+            answers = [conversation_of(record, record[name], allow_empty=True)]
+        else:
+            raise Refusal(
+                f"{record.where}: the record has no answer to score. Give it 'prompt' and 'completion', "
+                f"'messages', or {data.chosen_field!r} and {data.rejected_field!r}."
+            )
+        return [
+            {"input_ids": self.sequence_of(each, record, tokenizer)["input_ids"][:-1]} for each in answers
+        ]
+
+    def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
+        scores = [logits[-1].item() for logits in outputs]
+        return {
+            "prediction": dict(zip(("chosen", "rejected"), scores, strict=True)) if scores[1:] else scores[0]
+        }
 
 
 def _margin(record: Record) -> NDArray[np.float64]:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtrain.core.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example, Form
 from shardtrain.data.read.fields import Record, as_text
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.labelled import NUMBER, LabelledTask, Labels, as_list, listed
+from shardtrain.tasks.labelled import NUMBER, LabelledTask, Labels, as_list, listed, softmax
 from shardtrain.tasks.objective import Metrics
 
 if TYPE_CHECKING:
@@ -85,11 +86,8 @@ class TokenClassification(LabelledTask):
             )
         indices = [IGNORED if tag in _UNTAGGED else self.index_of(record, tag) for tag in tags]
         encoding = tokenizer.encode_framed(words, max_length=max_length)
-        targets, seen = np.full(len(encoding), IGNORED), set()
-        for position, word in enumerate(encoding.word_ids):
-            if word is not None and word not in seen:
-                targets[position] = indices[word]
-                seen.add(word)
+        targets, seen = np.full(len(encoding), IGNORED), _first_tokens(encoding)
+        targets[list(seen.values())] = [indices[word] for word in seen]
         if (targets == IGNORED).all():
             record.note("record(s) with no tagged word were left out")
             return []
@@ -124,6 +122,33 @@ class TokenClassification(LabelledTask):
             "f1": (2 * hits, num_true + num_found),
         }
 
+    def input_fields(self) -> list[str]:
+        return [name for name in self.data.text_fields if name != "text"]
+
+    def to_predict(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        self.form(record)
+        words = self.texts(record)
+        return [self.tokens_of(tokenizer.encode_framed(words))] if words else []
+
+    def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
+        """An entity's `start` and `end` count words, and its `score` is the mean of theirs."""
+        import torch
+
+        self.form(record)
+        words, classes = self.texts(record), self.classes or ()
+        firsts = _first_tokens(tokenizer.encode_framed(words))
+        numbers, scores = list(firsts), softmax(outputs[0][list(firsts.values())])
+        tags, entities = scores.argmax(1), []
+        marks = self._tag_table(len(classes))[torch.from_numpy(tags)][None]
+        for first, (kind, last) in enumerate(_entities(marks, torch.tensor(True))[0].tolist()):
+            if kind:
+                start, end = numbers[first], numbers[last] + 1
+                entity = {"type": _parts(classes[tags[first]])[1], "text": " ".join(words[start:end])}
+                score = scores[first : last + 1].max(1).mean().item()
+                entities.append(entity | {"start": start, "end": end, "score": score})
+        by_word = {number: classes[tag] for number, tag in zip(numbers, tags, strict=True)}
+        return {"prediction": entities, "prediction_tags": list(map(by_word.get, range(len(words))))}
+
     def _tags(self, record: Record) -> list[str]:
         return [
             self.name_of(record, tag) for tag in as_list(record, self.label_field, "data.label_field", r"\s")
@@ -138,10 +163,23 @@ class TokenClassification(LabelledTask):
 
         rows, kinds = [], {"O": 0}
         for name in self.classes or ["O"] * count:
-            match = re.fullmatch(r"([BIESLU])(?:[-_](.+))?", name)
-            prefix, kind = (match[1], match[2] or "") if match else ("S", name)
+            prefix, kind = _parts(name)
             rows.append([kinds.setdefault(kind, len(kinds)), prefix in "BSU", prefix in "ELSU"])
         return torch.tensor(rows)
+
+
+def _parts(tag: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([BIESLU])(?:[-_](.+))?", tag)
+    return (match[1], match[2] or "") if match else ("S", tag)
+
+
+def _first_tokens(encoding: Any) -> dict[int, int]:
+    """The position of each word that has a token."""
+    firsts: dict[int, int] = {}
+    for position, word in enumerate(encoding.word_ids):
+        if word is not None:
+            firsts.setdefault(word, position)
+    return firsts
 
 
 def _entities(tags: Tensor, is_word: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ class Generator:
         self, groups: list[list[_Row]], cache: KeyValueCache
     ) -> Iterator[tuple[_Pass, list[_Row]]]:
         size = len(groups[0])
-        for part in _in_passes(range(len(groups)), lambda number: len(groups[number][0].prompt)):
+        for part in in_passes(range(len(groups)), lambda number: len(groups[number][0].prompt)):
             joined = self._joined([groups[number][0].prompt for number in part], [0] * len(part))
             documents = cache.reading(joined.documents, [slice(n * size, (n + 1) * size) for n in part])
             yield joined._replace(documents=documents), [row for number in part for row in groups[number]]
@@ -146,7 +146,7 @@ class Generator:
 
     def _over_whole_rows(self, rows: list[_Row]) -> Iterator[tuple[_Pass, list[_Row]]]:
         """The padding comes after a row's tokens, where a causal model does not see it."""
-        for part in _in_passes(rows, len):
+        for part in in_passes(rows, len):
             width = (longest := max(map(len, part))) + -longest % self._multiple
             ids = torch.tensor([[*row.prompt, *row.completion, *[0] * (width - len(row))] for row in part])
             positions = torch.arange(width).expand_as(ids)
@@ -212,11 +212,12 @@ class Generator:
         return bool(self._in_step.all_reduce(torch.tensor([int(has_work)], device="cpu")))
 
 
-def _in_passes(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+def in_passes(items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
     part, total = list[T](), 0
     for item in items:
         if (total := total + length(item)) > _TOKENS_IN_A_PASS and part:
             yield part
             part, total = [], length(item)
         part.append(item)
-    yield part
+    if part:
+        yield part

@@ -54,7 +54,7 @@ class Conversation:
 
 
 def conversation_of(
-    record: Record, messages: Any, prompt: Any = None, *, allow_empty: bool = False
+    record: Record, messages: Any, prompt: Any = None, *, allow_empty: bool = False, for_training: bool = True
 ) -> Conversation:
     """Both are a list of messages or JSON text of one. No turn of `prompt` counts.
 
@@ -94,7 +94,7 @@ def conversation_of(
             record.note(
                 "message(s) are flagged to be learnt, but are context, as they are not the assistant's"
             )
-    if not counted:
+    if for_training and not counted:
         part = "completion" if context else "conversation"
         raise Refusal(
             f"{where}: the {part} has no assistant turn to learn from. Add one, or remove the record."

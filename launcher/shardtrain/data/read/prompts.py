@@ -7,6 +7,9 @@ from shardtrain.data.read.conversations import Conversation, conversation_of
 from shardtrain.data.read.fields import Record, as_text
 from shardtrain.data.settings import TextSettings, apply_template
 
+# Alpaca's instructions end with nothing that shows where the answer begins.
+ALPACA_TEMPLATE = "{prompt}\\n\\n{completion}"
+
 
 def holds_messages(value: Any) -> bool:
     """A list of them, or a single one."""
@@ -39,11 +42,15 @@ class Prompted:
             record.note("record(s) have an empty prompt")
         return answer
 
+    def with_history(self) -> Any:
+        if isinstance(self.prompt, str) and (history := self._history()):
+            return [*history, {"role": "user", "content": self.prompt}]
+        return self.prompt
+
     def conversation(self, answer: Any) -> Conversation:
-        prompt = self.prompt
-        if isinstance(prompt, str) and (history := self._history()):
-            prompt = [*history, {"role": "user", "content": prompt}]
-        return conversation_of(self._record, answer, prompt, allow_empty=self._settings.allow_empty)
+        return conversation_of(
+            self._record, answer, self.with_history(), allow_empty=self._settings.allow_empty
+        )
 
     def texts(self, answer: str) -> tuple[str, str]:
         """The text that is context, and the text that counts."""

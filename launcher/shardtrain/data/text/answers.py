@@ -1,10 +1,12 @@
-"""The tokens of a prompt and its answer, where no chat template frames them."""
+"""The tokens of a prompt with its answer where no chat template frames them, and of any prompt alone."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtrain.data.files import FileLocation
+from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.documents import record_pieces
+from shardtrain.data.text.conversation_encoder import ConversationEncoder
 from shardtrain.data.text.tokenizer import Ids, Tokenizer
 
 
@@ -30,3 +32,16 @@ def encode_completion(
     # The first token of a sample is never a target, so something must come before the completion.
     context = tokenizer.with_start(context) if len(context) or start else end
     return np.concatenate([context, answer]), np.arange(len(context) + len(answer)) >= len(context)
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: Conversation | str, where: FileLocation) -> list[int]:
+    """Those that come before the answer in training."""
+    if isinstance(prompt, Conversation):
+        return ConversationEncoder.of(tokenizer).prompt_ids(prompt)
+    ids, counts = encode_completion(tokenizer, prompt, "", where)
+    return list(ids[~counts].tolist())
+
+
+def decode_completion(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Without the token that stopped it."""
+    return tokenizer.decode(ids[:-1] if ids[-1] in tokenizer.stop_ids else ids)

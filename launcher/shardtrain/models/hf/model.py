@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,6 @@ from shardtrain.core.parameters import parameters_on_meta
 from shardtrain.models.hf.files.architectures import HEAD_KEY, not_causal
 from shardtrain.models.hf.files.vision import auto_class, freeze_all_but_text
 from shardtrain.models.hf.heads import build_with_head
-
-Decoder = Callable[[torch.Tensor], torch.Tensor]
-"""Takes the tokens that follow those it has had, as [1, T], and returns their logits."""
 
 _DROPOUT = re.compile(r".*(dropout|dropout_prob|dropout_rate|pdrop)")
 # With these, a config.json could name code to fetch, or weights that are not safetensors.
@@ -75,24 +72,6 @@ def setting(config: Any, key: str) -> Any:
 
 def is_foreign(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
-
-
-def cached_decoder(model: nn.Module) -> Decoder:
-    seen: list[torch.Tensor] = []
-    kept: dict[str, Any] = {}
-    options = {"use_cache": True} if is_foreign(model) else {}
-
-    def read(ids: torch.Tensor) -> torch.Tensor:
-        """A model that hands back no cache reads everything again."""
-        seen.append(ids)
-        output = model(ids if kept else torch.cat(seen, dim=1), **kept, **options)
-        # The name depends on the version of transformers.
-        if name := next((key for key in ("cache", "past_key_values") if options and key in output), None):
-            kept[name] = output[name]
-        logits: torch.Tensor = getattr(output, "logits", output)
-        return logits
-
-    return read
 
 
 @contextmanager

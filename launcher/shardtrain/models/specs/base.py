@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from shardtrain.core.experts import Balance
     from shardtrain.core.layout import WeightSource
-    from shardtrain.models.hf.model import Decoder
     from shardtrain.models.hf.weights.stored_names import Origin
 
 TRAINING_KEYS = "dropout", "router_loss", "router_bias_rate"
@@ -193,12 +192,6 @@ class ModelSpec:
         if translation := self.translation():
             return built_in_origins(model, translation, self.saved_settings(), keys)
         return transformers_origins(model, keys)
-
-    def decoder(self, model: "nn.Module") -> "Decoder":
-        """A new function that takes the next tokens of a sequence and returns their logits."""
-        from shardtrain.models.hf.model import cached_decoder
-
-        return cached_decoder(model)
 
     def estimated_parameters(self) -> int | None:
         """A rough count that needs no model to be built, or None if there is none."""

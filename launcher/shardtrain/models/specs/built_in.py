@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from shardtrain.core.layout import WeightSource
-    from shardtrain.models.hf.model import Decoder
 
 _ASSUMED_VOCABULARY = 50_000
 # Far beyond any real model, where a size would take hours to check or overflow inside torch.
@@ -135,12 +134,6 @@ class BuiltInSpec(ModelSpec):
 
     def translation(self) -> Translation:
         return TRANSLATIONS[self._target_]
-
-    def decoder(self, model: "nn.Module") -> "Decoder":
-        from shardtrain.models.attention import KeyValues
-
-        caches = [KeyValues() for _ in range(self.num_layers)]
-        return lambda ids: model(ids, caches)
 
     def estimated_parameters(self) -> int:
         return (12 * self.num_layers * self.width + (self.vocab_size or _ASSUMED_VOCABULARY)) * self.width

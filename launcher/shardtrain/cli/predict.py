@@ -1,0 +1,104 @@
+"""`shardtrain predict MODEL --data FILE --out FILE`."""
+
+import logging
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.cli.finished import model_parser, open_model, text_settings, tokenizer_for, with_other_data
+from shardtrain.cli.side_job import LAYOUT_KEYS, run_side_job, side_request
+from shardtrain.config.amend import read_override
+from shardtrain.config.compose import key_of
+from shardtrain.config.schema import Config
+from shardtrain.config.tasks import data_task
+from shardtrain.core.errors import Refusal
+from shardtrain.data.cache import digest_of
+from shardtrain.data.read.questions import read_question
+from shardtrain.data.read.source import Source
+from shardtrain.data.settings import TextSettings
+from shardtrain.inference.prediction_file import PredictionFile
+from shardtrain.inference.questionnaire import Questionnaire
+from shardtrain.launch import job as launch
+from shardtrain.launch.external.environment import is_leader
+from shardtrain.report import text
+from shardtrain.run.saved import SavedRun
+from shardtrain.tasks import BY_HEAD
+
+log = logging.getLogger(__name__)
+
+_FIELDS = "data.prompt_field", "data.completion_field"
+_DRAWING = ("max_tokens", "temperature", "top_p", "top_k")
+_USES = (
+    *("model", "data", "objective", "seed", *LAYOUT_KEYS),
+    *(f"generation.{key}" for key in (*_DRAWING, "batch_size")),
+)
+
+
+def main(arguments: list[str]) -> int:
+    parser = model_parser("predict")
+    parser.add_argument("--data", required=True, help="a file, folder or glob of records")
+    parser.add_argument("--out", required=True, type=Path, help="gets a line of JSON for each record")
+    flags = parser.parse_intermixed_args(arguments)
+    keys = set(map(key_of, flags.overrides))
+    # A config names these two together, and a prompt needs no answer here.
+    fields = {key: each for each in flags.overrides if (key := key_of(each)) in _FIELDS}
+    flags.overrides = [each for each in flags.overrides if each not in fields.values()]
+    run, checkpoint = open_model(["predict", *arguments], flags, uses=_USES)
+    named: dict[str, Any] = {
+        key.removeprefix("data."): read_override(each).value() for key, each in fields.items()
+    }
+    asked = _questionnaire(run, replace(with_other_data(text_settings(run), flags.data, keys), **named))
+    request = side_request(run.config, run, checkpoint, keys)
+    out = PredictionFile(flags.out.expanduser().absolute(), _job(request.config, checkpoint, asked))
+    if is_leader():
+        out.check()
+    launch.warm_up()
+    total = asked.checked_count()
+    for kind, (count, first) in asked.source.notes.items():
+        log.warning(f"--data: {count:,} {kind} (first: {asked.source.location(first)}).")
+    if not total:
+        raise Refusal(f"--data {flags.data} has no records. Name a file that has some.")
+    target = "shardtrain.inference.predicting:predict_rank"
+    seconds = run_side_job("predict", target, request, (asked, out, total))
+    if is_leader():
+        log.info(f"{total:,} predictions are in {flags.out}. Predicting took {text.duration(seconds)}.")
+    return 0
+
+
+def _questionnaire(run: SavedRun, data: TextSettings) -> Questionnaire:
+    task = data_task(run.config, run.working_folder)
+    if not task.predicts:
+        task = BY_HEAD[task.head or "causal_lm"]()
+    if not task.predicts:
+        raise Refusal(
+            f"A model for {task.title()} predicts nothing for a record. Score it with `shardtrain eval`."
+        )
+    source = Source("--data", list(map(Path, data.path)), data)
+    source.check_has_records()
+    task.data, task.model = data, run.config.model.info()
+    task.classes, first = task.model.classes, source.first_record(task.input_fields())
+    question = read_question(first, data) if first and task.head == "causal_lm" else None
+    is_chat = question is not None and not isinstance(question.prompt, str)
+    tokenizer, task.data = tokenizer_for(run, data, is_chat=is_chat)
+    return Questionnaire(source, task, tokenizer)
+
+
+def _job(config: Config, checkpoint: Checkpoint | None, asked: Questionnaire) -> dict[str, str]:
+    """The layout is left out, so that predictions can go on with another."""
+    task = asked.task
+    folders = [checkpoint.path] if checkpoint else [config.model.pretrained, config.lora.init_from]
+    files = (
+        file for folder in folders if folder and os.path.isdir(folder) for file in Path(folder).iterdir()
+    )
+    weights = sorted((f.name, f.stat().st_mtime_ns) for f in files if f.suffix in (".bin", ".safetensors"))
+    parts = {
+        "the model": [config.model.source, weights, asked.tokenizer.identity, config.trainer.precision],
+        "the data": [asked.source.cache_key(), asdict(replace(task.data, path=None)), task.title()],
+        "a setting under generation or the seed": [
+            config.seed,
+            *(getattr(config.generation, k) for k in _DRAWING),
+        ],
+    }
+    return {name: digest_of(part) for name, part in parts.items()}
