@@ -1,5 +1,6 @@
 """Writes a run's adapter alone, as peft does."""
 
+import logging
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_export import export_tokenizer
 from shardtrain.inference.export_config import remove_paths
 from shardtrain.inference.exporting import rounded_to
-from shardtrain.inference.trained import TrainedWeights, saved_names, saved_weight
+from shardtrain.inference.trained import TrainedWeights, saved_names
 from shardtrain.lora.linear import is_linear
 from shardtrain.lora.names import ranks_in, tokens_in
 from shardtrain.lora.targets import peft_refuses
@@ -24,9 +25,13 @@ from shardtrain.models.hf.files.original import Original, is_kept_in
 from shardtrain.models.hf.weights.peft_tensors import write_adapter
 from shardtrain.run.adapters import base_rows, peft_names, saved_adapter, whole_architecture
 from shardtrain.run.builders import bare_model
+from shardtrain.run.earlier_weights import saved_weight
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
+from shardtrain.run.start import rests_on_a_run
+
+log = logging.getLogger(__name__)
 
 
 def export_adapter(
@@ -49,7 +54,14 @@ def export_adapter(
     adapter |= {name: saved_weight(checkpoint, name) for name in whole}
     stored = getattr(torch, dtype or "float32")
     adapter = {name: rounded_to(name, tensor, stored) for name, tensor in adapter.items()}
-    write_adapter(folder, model, peft_names(spec, model), adapter, _settings(run, model))
+    settings = _settings(run, model)
+    if rests_on_a_run(checkpoint.path):
+        settings |= {"base_model_name_or_path": None, "revision": None}
+        log.warning(
+            "This adapter belongs to the weights of checkpoint.init_from, so it names no base model. Load it "
+            "onto an export of that run, or export this run without --adapter."
+        )
+    write_adapter(folder, model, peft_names(spec, model), adapter, settings)
     if tokenizer is not None:
         export_tokenizer(tokenizer, folder, spec.info().padding)
         if spec.head == "causal_lm":

@@ -13,7 +13,6 @@ from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.adapters import saved_adapter
 from shardtrain.run.builders import bare_model
 from shardtrain.run.earlier_weights import BUFFERS, check_base
-from shardtrain.run.earlier_weights import saved_weight as saved_weight
 from shardtrain.run.saved import SavedRun
 from shardtrain.run.start import base_weights, start_before
 

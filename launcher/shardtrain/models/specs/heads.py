@@ -112,7 +112,7 @@ class HeadSpec(TransformersSpec):
         return model, converted_weights(model, self.pretrained, kept, fresh)
 
     def can_isolate(self) -> bool:
-        return False
+        return self.head == "reward" and super().can_isolate()
 
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> None:  # type: ignore[override]
         """A step counts its targets, which here say little of its work."""
