@@ -6,3 +6,5 @@ os.environ["SHARDTRAIN_CACHE"] = str(Path(__file__).parent.parent / ".test_cache
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Test workers and their ranks already fill the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Hundreds of child processes would each compile the package again. Some containers set this.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

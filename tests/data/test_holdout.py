@@ -44,7 +44,7 @@ def test_hashes_stay_together_within_the_limit_and_every_class_trains():
         classes = hashes % rng.integers(1, 9)
         chosen = by_hash(hashes, classes, 0.1, most)
         assert not set(hashes[chosen]) & set(hashes[~chosen])
-        assert chosen.any() or len(set(hashes)) == len(set(classes))
+        assert chosen.any() or size < 40
         assert len(set(classes)) > (most or size) // 2 or set(classes[~chosen]) == set(classes)
         assert chosen.sum() <= max(most or size, np.bincount(hashes).max())
 
@@ -82,6 +82,7 @@ def test_answers_to_one_prompt_stay_together_unless_all_share_it(caplog):
     assert len(val) == 20 and not set(train) & set(val)
     assert sides([("a", "b")] * 20) == (["ab"] * 20, None)
     assert "there is no validation" in caplog.text
+    assert sides([("a", "b"), ("c", "d")] * 10)[1] is None
 
 
 def test_a_stream_gives_spread_windows_and_no_target_is_on_both_sides():

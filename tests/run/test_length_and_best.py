@@ -77,7 +77,7 @@ def test_epochs_give_the_steps_and_hold_when_the_batch_size_changes(command):
 
 
 def test_tokens_give_the_fewest_steps_that_reach_them(command):
-    records = [{"q": "x" * (n % 3 + 1), "a": "y" * (n * n % 5)} for n in range(11)]
+    records = [{"q": "x" * (n % 3 + 1), "a": "y" * (n * n % 5 + 1)} for n in range(11)]
     Path("records.jsonl").write_text("\n".join(map(json.dumps, records)))
     data = "data.path=records.jsonl data.prompt_field=q data.completion_field=a data.tokenizer=bytes"
     command(f"{OPEN_ENDED} {data} trainer.tokens=70 checkpoint.every=0 hydra.run.dir=records")

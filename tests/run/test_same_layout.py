@@ -89,7 +89,7 @@ def test_a_run_with_no_checkpoint_starts_again_and_says_so(command, died, finish
 
 
 def test_a_run_that_died_while_tokenizing_starts_again(command, finished, monkeypatch):
-    def die(config):
+    def die(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -61,7 +61,8 @@ def by_hash(hashes: NDArray[Any], classes: NDArray[Any] | None, fraction: float,
     chosen = np.zeros(len(sizes), bool)
     for groups in (groups for groups in strata if len(groups) > 1):
         quota = max(math.floor(sizes[groups].sum() * share + 0.5), 1)
-        small = groups[sizes[groups] <= max(quota, sizes[groups].min())]
+        # A group may pass the quota if none is smaller, but not so far that it costs much of the training.
+        small = groups[sizes[groups] <= min(max(quota, sizes[groups].min()), 3 * quota)]
         taken = max(int((sizes[small].cumsum() <= quota).sum()), 1)
         chosen[small[: min(taken, len(groups) - 1)]] = True
     return chosen[group_of]

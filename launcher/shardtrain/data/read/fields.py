@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, Self
 
 from shardtrain.core.errors import Refusal
@@ -61,6 +62,12 @@ class Record(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return self.field(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        # Most optional fields are absent from most records, and wording a refusal for each is slow.
+        if "." not in name and folded(name) not in _folded_names(tuple(self._names)):
+            return default
+        return super().get(name, default)
 
     def field(self, name: str, key: str | None = None, other_fix: str = "") -> Any:
         """If the field is missing, the refusal names the setting `key`, and offers any `other_fix`."""
@@ -150,6 +157,11 @@ def too_long(where: FileLocation, fix: str = "Check for an unclosed quote") -> R
 
 def folded(name: str) -> str:
     return name.strip().casefold()
+
+
+@lru_cache(64)
+def _folded_names(names: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(map(folded, names))
 
 
 def _kind(value: Any) -> str:

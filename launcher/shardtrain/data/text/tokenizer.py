@@ -26,6 +26,7 @@ DEFINITION, CONFIG, CHAT_TEMPLATE = "tokenizer.json", "tokenizer_config.json", "
 
 _ORIGINAL, _ABOUT = "original", "shardtrain.json"
 _ABOUT_FIELDS = ("model_type", "model_stops", "end_of_turn", "chat_template_source")
+_THREADED_CHARACTERS = 1 << 13
 _ABOUT_FORMAT = 1
 # Every config that is written here ends with these, which is how it is known again.
 _LAST_SETTINGS = ["tokenizer_class", "eos_token", "clean_up_tokenization_spaces", "model_input_names"]
@@ -283,6 +284,9 @@ class Tokenizer:
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         with _encoding():
+            # Waking the library's threads takes longer than encoding one record's few short texts.
+            if sum(map(len, texts)) < _THREADED_CHARACTERS:
+                return [self._backend.encode(text, add_special_tokens=False).ids for text in texts]
             return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
