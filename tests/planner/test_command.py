@@ -175,6 +175,15 @@ def test_what_cannot_be_known_of_a_users_model_is_said(ask, own_model):
         ask(f"{own_model} parallel.pp=2")
 
 
+def test_a_forecast_without_activations_never_fits_and_is_never_recommended(ask, own_model, capsys):
+    blind = f"{own_model} +model.peeks=true"
+    assert [ask(f"{blind} --memory {size}")["fits"] for size in ("1TiB", "1MiB")] == [None, False]
+    plan.main([*blind.split(), "--memory", "1TiB"])
+    assert "It fits" not in capsys.readouterr().out
+    with pytest.raises(Refusal, match="can be shown to fit, because the model does not run"):
+        ask(f"{blind} --ranks 2 --memory 1TiB")
+
+
 def test_the_table_has_a_row_for_each_stage_and_memory(capsys):
     plan.main(
         ["+recipe=tiny", "parallel.dp=2", "parallel.pp=2", "trainer.offload=disk", "trainer.device=cpu"]

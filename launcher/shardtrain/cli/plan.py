@@ -27,6 +27,7 @@ Answer = tuple[dict[str, Any], Iterable[str]]
 
 _MAX_RANKS = 2**16
 _NUM_SHOWN = 10
+_VERDICTS = {True: "It fits", False: "It does not fit", None: "So it is not known whether it fits"}
 
 
 def main(arguments: list[str]) -> int:
@@ -70,8 +71,9 @@ def _one_layout(
     values = presenting.as_json(forecast, flags.ranks_per_host)
     lines = [*presenting.forecast_lines(forecast, flags.ranks_per_host), *values["notes"]]
     if memory is not None:
-        values["fits"] = values["needed_bytes"] <= memory
-        lines.append(f"It {'fits' if values['fits'] else 'does not fit'} in {text.size(memory)} a rank.")
+        # A lower bound can show only that it does not fit.
+        values["fits"] = values["needed_bytes"] <= memory and (values["activations_known"] or None)
+        lines.append(f"{_VERDICTS[values['fits']]} in {text.size(memory)} a rank.")
     return values, lines
 
 
@@ -93,9 +95,16 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace, me
     candidates = wanted.candidates()
     ranks = f"{flags.ranks:,} {'GPU' if device == 'cuda' else 'CPU rank'}{'s' if flags.ranks > 1 else ''}"
     fitting = search.fitting(candidates, memory, _NUM_SHOWN)
+    causes = [cause for one in candidates if (cause := one.forecast.model.unknown)]
     if not fitting:
         leanest = search.leanest(candidates)
         needed = max(rank.needed for rank in leanest.forecast.memory)
+        if causes and needed <= memory:
+            raise Refusal(
+                f"No layout of {ranks} can be shown to fit, because {causes[0]}. Without activations, the "
+                f"leanest needs {text.size(needed)}: {' '.join(leanest.overrides)}. Train it for a step, "
+                "and read peak_memory_bytes in summary.json."
+            )
         raise Refusal(
             f"No layout of {ranks} fits in {text.size(memory)} each. The leanest needs "
             f"{text.size(needed)}: {' '.join(leanest.overrides)}. "
@@ -106,6 +115,8 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace, me
         for one in fitting
     ]
     notes = layouts[0]["notes"]
+    if causes:
+        notes = [*notes, f"{len(causes):,} layouts are left out, because with them {causes[0]}."]
     if (batch_size := fitting[0].forecast.config.trainer.batch_size) != config.trainer.batch_size:
         notes = [
             f"No layout can share out trainer.batch_size={config.trainer.batch_size}, so these have "

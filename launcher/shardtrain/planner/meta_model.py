@@ -163,8 +163,10 @@ class MetaModel:
         assert builder is not None
         alike: dict[tuple[object, ...], tuple[Footprint, Activations]] = {}
         for number, block in enumerate(self.blocks):
-            is_last, kind = number == len(self.blocks) - 1, type(builder.sections[number][-1])
-            key = kind, is_last, *((x.shape, x.requires_grad) for x in (*block.parameters, *args))
+            is_last, module = number == len(self.blocks) - 1, builder.sections[number][-1]
+            # Hooks hold the collectives, and the last layer may have one more, which joins the positions.
+            kind = type(module), len(module._forward_pre_hooks), len(module._forward_hooks), is_last
+            key = *kind, *((x.shape, x.requires_grad) for x in (*block.parameters, *args))
             if key not in alike:
                 stage = builder.build(range(number, number + 1))
                 alike[key] = self._trace(stage, args, batch, how, is_last=is_last)

@@ -140,11 +140,13 @@ class Search:
 def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candidate]:
     """The first `limit` that fit, with only the fastest of those that share a mesh and a ZeRO stage.
 
+    A forecast that lacks the activations cannot show that a layout fits.
     Offload needs host memory that may not be there, so the fastest layout without it is always among them.
     """
 
     def fits(candidate: Candidate) -> bool:
-        return all(rank.needed <= memory for rank in candidate.forecast.each_memory())
+        forecast = candidate.forecast
+        return all(rank.needed <= memory for rank in forecast.each_memory()) and not forecast.model.unknown
 
     best: dict[tuple[int, ...], Candidate] = {}
     for candidate in candidates:
