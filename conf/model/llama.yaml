@@ -15,5 +15,6 @@ num_experts: 0  # above 0, each MLP is a mixture of that many, each mlp_width wi
 experts_per_token: 2
 pretrained: null  # a Hugging Face name or folder; it replaces all of the above but dropout
 revision: null  # a branch, tag or commit of that name on the Hub
+allow_unused: false  # true leaves out its tensors that its config has no place for
 router_loss: null  # the weight of the balance loss in a mixture of experts; null follows the checkpoint
 router_bias_rate: null  # how far a step moves its routers' biases; null moves them only from random weights

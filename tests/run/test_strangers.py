@@ -84,7 +84,8 @@ def test_a_link_out_of_the_run_is_refused(command, died, tmp_path, name):
     link.unlink(missing_ok=True)
     link.symlink_to(outside)
     for arguments in "resume run", "export run out", f"{GPT} hydra.run.dir=run checkpoint.resume=auto":
-        assert f"{link} is a link to" in command.refused(arguments, tmp_path)
+        message = command.refused(arguments, tmp_path)
+        assert f"{link} is a link to" in message and "make that folder the link" in message
 
 
 def test_links_that_do_no_harm_are_left_alone(command, died, tmp_path):

@@ -18,6 +18,8 @@ FORMAT_VERSION = 3
 """Of a run's folder, and of the config that it and each of its checkpoints hold."""
 EARLIER_RULES = "tokens_by_earlier_rules"
 """The checkpoint value that is true if today's rules may correct the tokens or masks that the run had."""
+UNSCALED_FP8 = "fp8_without_scales"
+"""The checkpoint value that is true if the run would have read a base model's fp8 codes as its weights."""
 
 _MOVED = {
     "shardtrain.models.foreign.build": "shardtrain.models.hf.model.build",
@@ -73,7 +75,11 @@ def checkpoint_values(values: Values) -> Values:
     values = {"samples_trained": values.get("position")} | values
     if isinstance(best := values.pop("best", None), dict):
         values["callbacks"] = {"Best": json.dumps(_state_of_best(best))}
-    return values | {"fixed": fixed, EARLIER_RULES: "_target_" not in config["data"]}
+    return values | {
+        "fixed": fixed,
+        EARLIER_RULES: "_target_" not in config["data"],
+        UNSCALED_FP8: _adapts_base(config),
+    }
 
 
 def _state_of_best(best: Values) -> Values:
@@ -131,6 +137,13 @@ def _section(config: Values, name: str) -> Values:
     return section if isinstance(section := config.get(name), dict) else {}
 
 
+def _adapts_base(config: Values) -> bool:
+    """Whether the run needs `model.pretrained` whenever it is opened."""
+    model = config["model"]
+    is_ours = str(model.get("_target_")).startswith("shardtrain.")
+    return bool(is_ours and model.get("pretrained") and _section(config, "lora").get("rank"))
+
+
 def _moved(value: Any) -> Any:
     return _MOVED.get(value, value) if isinstance(value, str) else value
 
@@ -144,6 +157,8 @@ def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
         yield "optimizer.lr", config["optimizer"]["lr"]
     if is_tuned and trainer.get("steps") == 200:  # The length of the recipe `finetune`.
         yield from (("trainer.steps", 200), ("trainer.epochs", None))
+    if _adapts_base(config):
+        yield "model.allow_unused", True
     if data.get("val_split") in (None, "tail", "stratified") or not is_text:
         yield "data.val_split", "stratified" if is_text and data.get("label_field") else "tail"
     yield "data.val_fraction", data.get("val_fraction", 0.1)

@@ -11,7 +11,15 @@ from hydra.utils import get_object
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 
-_NOT_ARGUMENTS = "_target_", "pretrained", "revision", "pretrained_name", "router_loss", "router_bias_rate"
+_NOT_ARGUMENTS = (
+    "_target_",
+    "pretrained",
+    "revision",
+    "pretrained_name",
+    "router_loss",
+    "router_bias_rate",
+    "allow_unused",
+)
 
 
 @dataclass

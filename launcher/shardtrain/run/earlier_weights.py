@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from shardtrain.checkpoint.loading import load
+from shardtrain.checkpoint.migrate import UNSCALED_FP8
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
@@ -18,6 +19,11 @@ BASE = "lora.base"
 """The hash of the frozen weights, among the settings that a checkpoint fixes."""
 _POSITIONS = "embed.positions.weight"
 """The built-in GPT-2's table, which is the only weight that may change its size."""
+_FP8_CAUSE = (
+    " If the base has fp8 weights, that is the cause: the release that saved this run left out their scales, "
+    "so the adapter was trained on another model than the one that you meant. Train it again. To open it as "
+    "it was, name a copy of the base with those weights cast to bf16 and with no scales."
+)
 
 
 def earlier_weights(step: Path, spec: ModelSpec, model: nn.Module) -> WeightSource | None:
@@ -61,7 +67,7 @@ def check_base(checkpoint: Checkpoint, found: str) -> None:
             f"The base model has changed since {checkpoint.path} was saved (its hash was {str(saved)[:12]}, "
             f"and is {found[:12]}), and that checkpoint holds only the adapter. Put the weights back, "
             "or name a copy with model.pretrained=FOLDER. Your own model must build the same weights "
-            "every time."
+            f"every time.{_FP8_CAUSE if checkpoint.values.get(UNSCALED_FP8) else ''}"
         )
 
 

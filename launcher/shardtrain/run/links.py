@@ -38,9 +38,11 @@ def _check(folder: Path, patterns: Iterable[str]) -> None:
         # A glob with no wildcard would miss a link to a file that does not exist yet.
         for path in folder.glob(pattern) if "*" in pattern else [folder / pattern]:
             if path.is_symlink() and leads_out(path, folder):
+                # Even the user's own is refused, since they also own those that tar or git makes for them.
                 raise Refusal(
                     f"{path} is a link to {os.path.realpath(path)}, and shardtrain follows no link out of a "
-                    "run's folder. Delete the link, or put a copy of what it leads to in its place."
+                    "run's folder. Delete the link, or put what it leads to in its place. To keep a run on "
+                    f"another disk, move the rest of {folder} there too, and make that folder the link."
                 )
             if path.is_fifo():
                 raise Refusal(f"{path} is a pipe, which could block for ever. Delete it.")

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from shardtrain.checkpoint.migrate import read_config
+from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.schema import UserData
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import entries_taken
@@ -22,7 +24,9 @@ from shardtrain.tasks.objective import Objective
 log = logging.getLogger(__name__)
 
 
-def datasets_for(request: Request, model: nn.Module, objective: Objective) -> tuple[Any, Any | None]:
+def datasets_for(
+    request: Request, model: nn.Module, objective: Objective, resumed: Checkpoint | None = None
+) -> tuple[Any, Any | None]:
     """For training and for validation. A model that cannot keep packed records apart gets them one by one."""
     config, corpus = request.config, request.corpus
     if isinstance(config.data, UserData):
@@ -31,6 +35,9 @@ def datasets_for(request: Request, model: nn.Module, objective: Objective) -> tu
     training, validation = Samples.of(corpus, task_of(objective, config, request.working_folder, corpus))
     if not training.isolated:
         return training, validation
+    if resumed and _could_not_pack(resumed) and (unpacked := training.unpacked()) is not None:
+        log.info("This run began without packing, as its model could not keep records apart, and goes on so.")
+        return unpacked, validation and validation.unpacked()
     if not training.has_records and corpus.end_of_text is None:
         raise Refusal(
             "data.isolate=true ends a document at the end-of-text token, and token files do not say which "
@@ -55,12 +62,19 @@ def datasets_for(request: Request, model: nn.Module, objective: Objective) -> tu
     return unpacked, validation and validation.unpacked()
 
 
+def _could_not_pack(checkpoint: Checkpoint) -> bool:
+    """What a model can do is found by trying it, so it may change with a release of ours or transformers'."""
+    data = (read_config(checkpoint.values.get("config")) or {}).get("data", {})
+    was_asked = (data.get("pack") or data.get("sources")) and data.get("isolate") is not False
+    return bool(was_asked) and checkpoint.values.get("fixed", {}).get("data.isolate") is False
+
+
 def build_loaders(
-    request: Request, model: nn.Module, objective: Objective, data: Axis
+    request: Request, model: nn.Module, objective: Objective, data: Axis, resumed: Checkpoint | None = None
 ) -> tuple[Loader, Loader | None]:
     """For training and for validation. It also makes `model` ready for the micro-batches that they give."""
     config = request.config
-    training, validation = datasets_for(request, model, objective)
+    training, validation = datasets_for(request, model, objective, resumed)
     batching = _batching(request, training, objective) if isinstance(training, Samples) else Batching()
     if isinstance(training, Samples):
         obstacle = _obstacle_to_sharing(request, batching, objective)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardtrain import lora
+from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.references import with_references
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
@@ -47,7 +48,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
     """The entry point of a rank. It returns the run's summary."""
     config, world = request.config, Axis.of(dist.group.WORLD)
     checkpoint = starting_point(request, world)
-    with build_trainer(request, rank.device, rank.heartbeat) as trainer:
+    with build_trainer(request, rank.device, rank.heartbeat, checkpoint) as trainer:
         _check_same_data(trainer.batches.loader.num_samples, world)
         loop = Loop(request, trainer, rank)
         if checkpoint is not None:
@@ -80,6 +81,7 @@ def build_trainer(
     request: Request,
     device: torch.device,
     heartbeat: Callable[[], object] = lambda: None,
+    resumed: Checkpoint | None = None,
 ) -> Iterator[Trainer]:
     """Builds the mesh, the kernels, the plain objects, this rank's part of the model, and its optimizer."""
     config, mesh, kernels = request.config, build_mesh(request), select_kernels(request, device)
@@ -89,7 +91,7 @@ def build_trainer(
             plain, weights = builders.build_model(request)
             objective = builders.build_objective(config, request.working_folder, request.corpus)
             warn_if_short(request, plain, mesh.world, device)
-            training_data, validation_data = build_loaders(request, plain, objective, mesh.samples)
+            training_data, validation_data = build_loaders(request, plain, objective, mesh.samples, resumed)
             # Before the shards exist, since a forked process keeps a copy of each page that the rank changes.
             stack.enter_context(workers_for(config, training_data, validation_data))
             groups = builders.build_groups(config, plain)

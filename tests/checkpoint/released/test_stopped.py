@@ -11,8 +11,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from run.runs import summary, updates
 from shardtrain.run.builders import build_objective
@@ -72,3 +73,21 @@ def test_the_same_command_goes_on_as_its_release_did(command, run, source):
     folder, after = (run, 0) if source == "auto" else ("new", EXPECTED[run]["step"])
     command(shlex.join([*first, f"checkpoint.resume={source}", f"hydra.run.dir={folder}"]))
     assert_as_released(folder, run, after)
+
+
+def test_a_base_with_unused_tensors_still_serves_its_adapter_and_fp8_is_explained(command):
+    tensors = {name: tensor.clone() for name, tensor in load_file("decoder/model.safetensors").items()}
+    save_file(tensors | {"model.layers.0.extra": torch.ones(2)}, "decoder/model.safetensors")
+    first = yaml.safe_load(Path("chat/.hydra/overrides.yaml").read_text())
+    assert "model.allow_unused=true" in command(shlex.join([*first, "hydra.run.dir=new"]), status=2)
+    command(shlex.join(["export", "chat", "out", *repeated("chat")]))
+    shutil.copytree("chat", "again")
+    command(shlex.join(["resume", "again", *repeated("chat")]))
+    assert_as_released("again", "chat")
+
+    up = "model.layers.0.mlp.up_proj.weight"
+    tensors |= {up: tensors[up].to(torch.float8_e4m3fn), f"{up}_scale": torch.tensor(2.0)}
+    save_file(tensors, "decoder/model.safetensors")
+    assert "left out their scales" in command(
+        shlex.join(["export", "chat", "fp8", *repeated("chat")]), status=2
+    )

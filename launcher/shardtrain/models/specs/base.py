@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from shardtrain.core.layout import WeightSource
     from shardtrain.models.hf.weights.stored_names import Origin
 
-TRAINING_KEYS = "dropout", "router_loss", "router_bias_rate"
+TRAINING_KEYS = "dropout", "router_loss", "router_bias_rate", "allow_unused"
 """The keys under `model` that are the run's own: no checkpoint sets them, and a resume may change them."""
 
 

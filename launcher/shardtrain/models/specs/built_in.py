@@ -56,6 +56,8 @@ class BuiltInSpec(ModelSpec):
     """A branch, tag or commit of `pretrained` on the Hub. A run saves the commit, and stays on it."""
     pretrained_name: str | None = None
     """How an exported adapter names its base. It is filled in with `pretrained` as you typed it."""
+    allow_unused: bool = False
+    """Leaves out the tensors of `pretrained` that its config has no place for, instead of refusing it."""
     router_loss: NotNegative | None = None
     """The weight of the balance loss. Unset: the checkpoint's, or 0.01 from random weights with no bias."""
     router_bias_rate: NotNegative | None = None
@@ -109,7 +111,7 @@ class BuiltInSpec(ModelSpec):
 
     def fetch(self) -> None:
         if self.pretrained and (tensors := first_tensors(self.source)):
-            refuse_unused(unused_tensors(asdict(self), tensors))
+            refuse_unused(unused_tensors(asdict(self), tensors), self.allow_unused)
 
     def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
         from shardtrain.models.hf.weights.importing import imported_weights

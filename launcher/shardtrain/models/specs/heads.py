@@ -109,7 +109,7 @@ class HeadSpec(TransformersSpec):
         if new := [name for name in head_parameters(model) if state[name] not in read]:
             layers = dict.fromkeys(name.rpartition(".")[0] for name in new)
             log.info(f"These layers are new, and start from the seed: {', '.join(layers)}.")
-        return model, converted_weights(model, self.pretrained, kept, fresh)
+        return model, converted_weights(model, self.pretrained, kept, fresh, self.allow_unused)
 
     def can_isolate(self) -> bool:
         return self.head == "reward" and super().can_isolate()

@@ -42,6 +42,7 @@ class TransformersSpec(ModelSpec):
     """Its folder had no weights when training began."""
     revision: str | None = None
     pretrained_name: str | None = None
+    allow_unused: bool = False
 
     slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
 
@@ -136,7 +137,7 @@ class TransformersSpec(ModelSpec):
 
         fresh = fresh_weights(self.build, seed)
         if self.pretrained and (tensors := first_tensors(self.source)):
-            return model, converted_weights(model, self.pretrained, tensors, fresh)
+            return model, converted_weights(model, self.pretrained, tensors, fresh, self.allow_unused)
         return model, fresh
 
     def plan(self, model: "nn.Module", tp: int = 1, pp: int = 1) -> Plan:

@@ -119,13 +119,13 @@ def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, Weight]) -
     return [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
 
 
-def refuse_unused(keys: list[str]) -> None:
+def refuse_unused(keys: list[str], are_allowed: bool) -> None:
     """Such a tensor, be it a layer, a bias or a scale, may be what makes the stored model work."""
-    if unknown := [key for key in keys if not _SPARE_PARTS.search(key)]:
+    if not are_allowed and (unknown := [key for key in keys if not _SPARE_PARTS.search(key)]):
         raise Refusal(
             f"model.pretrained has {len(unknown)} tensors that its config.json has no place for, such as "
-            f"{unknown[0]}. Use the config that it was saved with. If they are not needed, load the model "
-            "with transformers' from_pretrained and save it again, which leaves them out."
+            f"{unknown[0]}. Use the config that it was saved with. If they are not needed, add "
+            "model.allow_unused=true."
         )
 
 

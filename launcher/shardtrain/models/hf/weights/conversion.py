@@ -53,11 +53,11 @@ class _Group:
 
 
 def converted_weights(
-    model: Any, name: str, tensors: Mapping[str, Weight], fresh: WeightSource
+    model: Any, name: str, tensors: Mapping[str, Weight], fresh: WeightSource, allow_unused: bool
 ) -> WeightSource:
     """Also fills the model's buffers. `fresh` is for tensors that transformers lets a checkpoint lack."""
     wanted = model.state_dict(keep_vars=True)
-    renamed, groups = _sorted_out(model, name, wanted, tensors)
+    renamed, groups = _sorted_out(model, name, wanted, tensors, allow_unused)
     # A tied tensor may be stored under any of its names.
     aliases: dict[torch.Tensor, list[str]] = {}
     for key, tensor in wanted.items():
@@ -110,7 +110,7 @@ def may_be_missing(model: Any, name: str) -> bool:
 
 
 def _sorted_out(
-    model: Any, name: str, wanted: dict[str, torch.Tensor], tensors: Mapping[str, Weight]
+    model: Any, name: str, wanted: dict[str, torch.Tensor], tensors: Mapping[str, Weight], allow_unused: bool
 ) -> tuple[dict[str, str], dict[str, _Group]]:
     """By the model's names: the stored name of each tensor that needs no conversion, and the groups."""
     matches, rules = match_keys(model, wanted, tensors)
@@ -128,7 +128,7 @@ def _sorted_out(
         else:
             group = groups.setdefault(target, _Group(target, by_pattern[pattern]))
             group.sources.setdefault(pattern, []).append(key)
-    refuse_unused(_unexplained(model, tensors, unused))
+    refuse_unused(_unexplained(model, tensors, unused), allow_unused)
 
     # A conversion of tensors with no values shows which of the model's it makes.
     made = {}
