@@ -49,7 +49,7 @@ def _flags(command: str) -> list[str]:
 
 def _wants_a_path(command: str, words: list[str]) -> bool:
     """Before the command has its RUN and OUT, and after a flag that takes a path."""
-    num_paths = len(re.findall(r"\b(RUN|MODEL|OUT)\b", COMMANDS.get(command, "")))
+    num_paths = len(re.findall(r"\b(RUN|MODEL|OUT|FOLDER)\b", COMMANDS.get(command, "")))
     after_flag = bool(words) and words[-1] in (
         "--config-dir",
         "-cd",

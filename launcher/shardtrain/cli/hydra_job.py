@@ -12,7 +12,7 @@ from shardtrain.config.adoption import restores
 from shardtrain.config.compose import Composer, key_of
 from shardtrain.config.parse import resolved
 from shardtrain.config.schema import Config
-from shardtrain.core.environment import concealed
+from shardtrain.core.environment import concealed, shell_command
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files.architectures import has_only_settings
 from shardtrain.run import folder as run_folder
@@ -45,8 +45,9 @@ def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False
     if reads_first_weights or config.lora.rank:
         config.model.fetch()
     modules = module_folder(config.as_dict(), hydra.runtime.cwd)
+    command = shell_command(["shardtrain", *composer.flags, *overrides])
     return run_job(
-        config, run_dir, modules, map(key_of, overrides), requeued=requeued, on_new_run=record_hydra
+        config, run_dir, modules, map(key_of, overrides), command, requeued=requeued, on_new_run=record_hydra
     )
 
 

@@ -29,8 +29,9 @@ from shardtrain.launch.external.environment import given_ranks, is_leader
 from shardtrain.launch.gpus import check_driver, visible_gpus
 from shardtrain.report.console import logging_to
 from shardtrain.report.page import write_run_page
-from shardtrain.report.run_files import SUMMARY, iterate_metrics, read_summary, write_summary
+from shardtrain.report.run_files import SUMMARY, read_summary, write_summary
 from shardtrain.run import folder as run_folder
+from shardtrain.run.overview import latest_results
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.run.saved import inherited_settings
 from shardtrain.run.user_modules import foreign_targets
@@ -54,6 +55,7 @@ def run_job(
     run_dir: Path,
     working_folder: str,
     overridden: Iterable[str],
+    command: str,
     *,
     resuming: bool = False,
     requeued: bool = False,
@@ -82,7 +84,9 @@ def run_job(
                     log.warning(run_folder.STARTS_AGAIN)
                 # Before the data, so that a run that dies while tokenizing can be resumed too.
                 if not resuming:
-                    run_folder.record_config(run_dir, config, working_folder)
+                    run_folder.record_config(
+                        run_dir, config, working_folder, command=command, started=run_folder.now()
+                    )
                     on_new_run()
             request = Request(config, dims, prepare_corpus(config, working_folder), run_dir, working_folder)
         job = launch.Job(
@@ -216,12 +220,7 @@ def _fingerprint(request: Request) -> dict[str, str]:
 def _unfinished_summary(run_dir: Path, error: ShardtrainError) -> dict[str, Any]:
     summary = (read_summary(run_dir) or {}) | {"error": str(error)}
     summary["status"] = "interrupted" if isinstance(error, Interrupted) else "failed"
-    for line in iterate_metrics(run_dir):
-        if "val_loss" in line:
-            summary |= {name: value for name, value in line.items() if name.startswith("val_")}
-        elif line.get("skipped") is False:
-            summary |= {"steps": line["step"], "loss": line.get("loss")}
-    return summary
+    return summary | latest_results(run_dir) | {"updated": run_folder.now()}
 
 
 def _finish(run_dir: Path, summary: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ COMMANDS = {
     "predict": "MODEL --data FILE --out FILE  Write an answer, label or score for each record.",
     "sample": "MODEL [--prompt TEXT]  Generate text, or chat.",
     "export": "RUN OUT  Write a folder that transformers loads.",
+    "runs": "[FOLDER ...]  List runs; given several, compare their settings and curves.",
     "doctor": " Show devices, versions and which kernels will run.",
 }
 

@@ -67,7 +67,8 @@ def main(arguments: list[str]) -> int:
     if not in_place:
         log.info(f"This goes on as a new run in {destination}, and {run_dir} stays as it is.")
     folder = run_dir if in_place else destination
-    run_job(config, folder, saved.working_folder, map(key_of, overrides), resuming=in_place)
+    typed = shell_command(["shardtrain", "resume", *arguments])
+    run_job(config, folder, saved.working_folder, map(key_of, overrides), typed, resuming=in_place)
     return 0
 
 

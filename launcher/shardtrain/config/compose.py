@@ -42,6 +42,8 @@ from shardtrain.launch.external.agreement import agree
 
 log = logging.getLogger(__name__)
 
+_FOLDER_FLAGS = "--config-dir", "--config-path"
+
 # On import, since a sweep's launcher may resolve a job's config in a fresh process.
 OmegaConf.register_new_resolver("from_scratch", from_scratch, replace=True)
 
@@ -65,6 +67,8 @@ def unreadable_override(override: str) -> Refusal:
 class Composer:
     loader: ConfigLoader
     config_name: str
+    flags: Sequence[str]
+    """Those with which a command finds the same config files."""
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.refusing(overrides):
@@ -192,7 +196,9 @@ def composing(user_folders: Sequence[str] = (), config_name: str | None = None) 
     GlobalHydra.instance().clear()
     try:
         initialize(config_path=None, job_name="shardtrain", version_base="1.3")
-        yield Composer(GlobalHydra.instance().config_loader(), config_name or "train")
+        flags = [f"{flag}={folder}" for flag, folder in zip(_FOLDER_FLAGS, user_folders, strict=False)]
+        flags += [f"--config-name={config_name}"] if config_name else []
+        yield Composer(GlobalHydra.instance().config_loader(), config_name or "train", flags)
     finally:
         GlobalHydra.instance().hydra, SearchPath.folders = outer, ()
 

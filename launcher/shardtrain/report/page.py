@@ -64,7 +64,7 @@ def html_table(rows: Iterable[Sequence[str]], head: Sequence[str] = ()) -> str:
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
-def write_page(folder: Path, title: str, sections: Iterable[str]) -> Path:
+def write_page(folder: Path, title: str, sections: Iterable[str], name: str = PAGE) -> Path:
     content = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -73,8 +73,8 @@ def write_page(folder: Path, title: str, sections: Iterable[str]) -> Path:
         + "\n".join(sections)
         + "\n</body></html>\n"
     )
-    replace_file(folder / PAGE, [content.encode()])
-    return folder / PAGE
+    replace_file(folder / name, [content.encode()])
+    return folder / name
 
 
 def write_run_page(run_dir: Path) -> Path:

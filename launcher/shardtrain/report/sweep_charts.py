@@ -1,6 +1,5 @@
 """A sweep's loss curves, overlaid. Radio buttons choose the axis and the smoothing, with CSS alone."""
 
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +9,12 @@ from shardtrain.report.run_files import iterate_metrics
 _AXES = ("steps", "tokens")
 _SMOOTHING = {"off": 0.0, "light": 0.9, "strong": 0.99}
 _POINTS_PER_CURVE = 600
+_LARGEST = 1e39  # No fp32 number is so large.
+
+
+def figure(value: object) -> float | None:
+    """A value from a run's files, if it is a number that can be drawn."""
+    return value if isinstance(value, int | float) and abs(value) < _LARGEST else None
 
 
 def overlaid_curves(jobs: Sequence[tuple[str, str, Path]]) -> str:
@@ -48,10 +53,9 @@ def _curves(run_dir: Path) -> Iterator[tuple[tuple[str, str], list[Point]]]:
     tokens = 0
     for line in iterate_metrics(run_dir):
         metric = "val_loss" if "val_loss" in line else "loss"
-        if not line.get("skipped"):
-            tokens += line.get("tokens") or 0
-            value = line.get(metric)
-            value = value if isinstance(value, int | float) and math.isfinite(value) else None
+        if not line.get("skipped") and figure(line["step"]) is not None:
+            tokens += int(figure(line.get("tokens")) or 0)
+            value = figure(line.get(metric))
             points[metric, "steps"].append((line["step"], value))
             points[metric, "tokens"].append((tokens, value))
     for axis in _AXES:

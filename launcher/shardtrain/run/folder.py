@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from shardtrain.run.request import Request
 CHECKPOINTS, LOG, HYDRA = "checkpoints", "shardtrain.log", ".hydra"
 CONFIG, ABOUT = f"{HYDRA}/config.yaml", "run.json"
 TOKENIZER, ORIGINAL, SWEEP_RECORDS = folders.TOKENIZER, folders.ORIGINAL, ".jobs"
-START, REFERENCE = "start", "reference.bin"
+START, REFERENCE, LOCK = "start", "reference.bin", ".lock"
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
 
@@ -40,7 +41,7 @@ def claimed(run_dir: Path, *, continuing: bool) -> Iterator[None]:
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
             check_run_links(run_dir)
-            stack.enter_context(FileLock(run_dir / ".lock", timeout=0))
+            stack.enter_context(FileLock(run_dir / LOCK, timeout=0))
             _check_usable(run_dir, continuing)
         except Timeout:
             raise Refusal(
@@ -157,9 +158,21 @@ def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
     return stamped(with_references(values, config.references))
 
 
-def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
+def read_origin(run_dir: Path) -> dict[str, Any]:
+    """The command that began the run, and when. Each is None if the folder does not say."""
+    about = {}
+    with suppress(Refusal):
+        about = read_about(run_dir)
+    return {key: about.get(key) for key in ("command", "started")}
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
+def record_config(run_dir: Path, config: Config, working_folder: str, **origin: Any) -> None:
     """Keeps what `shardtrain resume` needs to start the run again."""
-    about = {"format_version": FORMAT_VERSION, "working_folder": working_folder or os.getcwd()}
+    about = {"format_version": FORMAT_VERSION, "working_folder": working_folder or os.getcwd(), **origin}
     replace_file(run_dir / ABOUT, [json.dumps(about, indent=2).encode(), b"\n"])
     with writing(run_dir / HYDRA):
         (run_dir / HYDRA).mkdir(exist_ok=True)
@@ -168,7 +181,7 @@ def record_config(run_dir: Path, config: Config, working_folder: str) -> None:
 
 def record_request(request: Request) -> None:
     """With the tokenizer. One that no checkpoint depends on may be an earlier try's, or half written."""
-    record_config(request.run_dir, request.config, request.working_folder)
+    record_config(request.run_dir, request.config, request.working_folder, **read_origin(request.run_dir))
     folder = request.run_dir / TOKENIZER
     if not has_checkpoint(request.run_dir):
         shutil.rmtree(folder, ignore_errors=True)

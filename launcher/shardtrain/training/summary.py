@@ -11,8 +11,11 @@ from typing import Any
 import torch
 
 from shardtrain.config.parallel_dims import describe
+from shardtrain.config.references import with_references
 from shardtrain.report.records import RunHeader
 from shardtrain.report.sources import source_table
+from shardtrain.run.folder import now, read_origin
+from shardtrain.run.overview import subject
 from shardtrain.run.request import Request
 from shardtrain.training.trainer import Trainer
 
@@ -69,6 +72,9 @@ def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], s
         "status": status,
         "steps": trainer.step,
         **latest,
+        **read_origin(request.run_dir),
+        "updated": now(),
+        **subject(with_references(request.config.as_dict(), request.config.references)),
         "parameters": trainer.model.num_parameters,
         "world_size": trainer.mesh.world.size,
         "layout": _layout(request, trainer),
