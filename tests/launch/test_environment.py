@@ -27,8 +27,8 @@ TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_ADDR": "h
         (BATCH, None),
         ({**STEP, "SLURM_STEP_ID": "4294967290"}, None),
         ({**STEP, "SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, None),
-        (STEP, GivenRanks(5, 8, 1, "12", 0, "gpu07", 20373, False)),
-        ({**STEP, **TORCHRUN}, GivenRanks(3, 4, 1, "12", 0, "head", 29500, False)),
+        (STEP, GivenRanks(5, 8, 1, 0, "gpu07", 20373, False)),
+        ({**STEP, **TORCHRUN}, GivenRanks(3, 4, 1, 0, "head", 29500, False)),
     ],
 )
 def test_who_started_this_process(monkeypatch, environment, expected):

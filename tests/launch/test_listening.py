@@ -28,7 +28,7 @@ def test_the_store_and_the_control_channel_listen_where_the_hosts_name_leads(mon
         lambda host, *rest: open_store("127.0.0.2", *rest),
     )
     before = set(listening_addresses())
-    channel = ControlChannel(GivenRanks(0, 1, 0, "job", 0, "head.test", port, one_host=False))
+    channel = ControlChannel(GivenRanks(0, 1, 0, 0, "head.test", port, one_host=False))
     assert set(listening_addresses()) - before == {"0200007F"}
     assert asked == ["127.0.0.2"] * 2
     assert "no other host can reach" in caplog.text

@@ -1,6 +1,7 @@
 """Writes a run's adapter alone, as peft does."""
 
 import logging
+import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,7 @@ from shardtrain.lora.targets import peft_refuses
 from shardtrain.models.hf.files.hub import GENERATION_CONFIG
 from shardtrain.models.hf.files.original import Original, is_kept_in
 from shardtrain.models.hf.weights.peft_tensors import write_adapter
+from shardtrain.models.specs.base import ModelSpec
 from shardtrain.run.adapters import base_rows, peft_names, saved_adapter, whole_architecture
 from shardtrain.run.builders import bare_model
 from shardtrain.run.earlier_weights import saved_weight
@@ -69,6 +71,12 @@ def export_adapter(
     remove_paths(folder)
 
 
+def _base_name(spec: ModelSpec) -> str | None:
+    """It is never an absolute path that the user did not type."""
+    name = spec.pretrained
+    return spec.pretrained_name or (os.path.basename(name) if name and os.path.isabs(name) else name)
+
+
 def _settings(run: SavedRun, model: nn.Module) -> dict[str, Any]:
     spec, settings, translation = run.config.model, run.config.lora, run.config.model.translation()
     places = translation.parameters(spec.saved_settings()).values() if translation else ()
@@ -76,7 +84,7 @@ def _settings(run: SavedRun, model: nn.Module) -> dict[str, Any]:
     config: dict[str, Any] = {
         "task_type": spec.peft_task,
         "modules_to_save": spec.adapter_modules(model) or None,
-        "base_model_name_or_path": spec.base_name,
+        "base_model_name_or_path": _base_name(spec),
         "revision": spec.revision,
         "r": settings.rank,
         "lora_alpha": settings.effective_alpha,

@@ -93,11 +93,22 @@ def whole_architecture(spec: ModelSpec) -> nn.Module | None:
 def peft_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
     """For each layer, its name in the checkpoint's own architecture."""
     whole = whole_architecture(spec)
-    return spec.layer_names(model) if whole is None else names_in_whole(model, whole)
+    return _layer_names(spec, model) if whole is None else names_in_whole(model, whole)
+
+
+def _layer_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
+    """The name that each layer with a weight has where transformers or peft loads the model."""
+    if (translation := spec.translation()) is None:
+        return {name: name for name, _ in model.named_modules()}
+    return {
+        ours.removesuffix(".weight"): place.name.removesuffix(".weight")
+        for ours, place in translation.parameters(spec.saved_settings()).items()
+        if ours.endswith(".weight")
+    }
 
 
 def _described(spec: ModelSpec, model: nn.Module) -> str:
-    names = spec.layer_names(model)
+    names = _layer_names(spec, model)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
     def counted(weights: Collection[str], *, keep: int) -> str:

@@ -15,8 +15,6 @@ class GivenRanks:
     rank: int
     world_size: int
     local_rank: int
-    job_id: str
-    """The same on every rank, and after a restart or a requeue."""
     restarts: int
     address: str
     """Of rank 0's host."""
@@ -49,7 +47,6 @@ def _from_torchrun() -> GivenRanks | None:
         rank=rank,
         world_size=world_size,
         local_rank=_number("LOCAL_RANK", 0),
-        job_id=os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID", "none"),
         restarts=_number("TORCHELASTIC_RESTART_COUNT", 0),
         address=os.environ["MASTER_ADDR"],
         port=_number("MASTER_PORT"),
@@ -62,7 +59,7 @@ def _from_submitit_local() -> GivenRanks | None:
     if "SUBMITIT_LOCAL_GLOBALID" not in os.environ or (world_size := _number("SUBMITIT_LOCAL_NTASKS")) == 1:
         return None
     rank, job = _number("SUBMITIT_LOCAL_GLOBALID"), _number("SUBMITIT_LOCAL_JOB_ID")
-    return GivenRanks(rank, world_size, rank, str(job), 0, "127.0.0.1", _port_for(job, 0), one_host=True)
+    return GivenRanks(rank, world_size, rank, 0, "127.0.0.1", _port_for(job, 0), one_host=True)
 
 
 def _port_for(job: int, step: int) -> int:
@@ -86,7 +83,6 @@ def _from_srun() -> GivenRanks | None:
         rank=_number("SLURM_PROCID"),
         world_size=world_size,
         local_rank=_number("SLURM_LOCALID", 0),
-        job_id=str(job),
         restarts=_number("SLURM_RESTART_COUNT", 0),
         address=os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_host else first_host(hosts)),
         port=_number("MASTER_PORT", _port_for(job, step)),

@@ -1,6 +1,5 @@
 """All that the launcher knows about one kind of model."""
 
-import os
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -54,12 +53,6 @@ class ModelSpec:
     def source(self) -> str:
         """The folder that `pretrained` names, or its name on the Hub with the run's commit."""
         return at_revision(self.pretrained or "", self.revision)
-
-    @property
-    def base_name(self) -> str | None:
-        """What an adapter calls its base. It is never an absolute path that the user did not type."""
-        name = self.pretrained
-        return self.pretrained_name or (os.path.basename(name) if name and os.path.isabs(name) else name)
 
     def check(self) -> None:
         """Refuses settings that no layout could use."""
@@ -174,16 +167,6 @@ class ModelSpec:
     def translation(self) -> Translation | None:
         """The model's Hugging Face names, if they differ from those of its own parameters."""
         return None
-
-    def layer_names(self, model: "nn.Module") -> dict[str, str]:
-        """The name that each layer with a weight has where transformers or peft loads the model."""
-        if (translation := self.translation()) is None:
-            return {name: name for name, _ in model.named_modules()}
-        return {
-            ours.removesuffix(".weight"): place.name.removesuffix(".weight")
-            for ours, place in translation.parameters(self.saved_settings()).items()
-            if ours.endswith(".weight")
-        }
 
     def origins(self, model: "nn.Module", keys: Collection[str]) -> dict[str, "Origin"]:
         """What each tensor of a pretrained checkpoint is made from. It leaves out those that are unused."""
