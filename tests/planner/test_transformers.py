@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-# transformers' norms keep fp32 copies that the built-in ones do not. Beside wide MLPs, those are small.
 SIZES = {
     "vocab_size": 4096,
     "hidden_size": 512,
@@ -45,7 +44,8 @@ def test_both_llamas_get_nearly_the_same_forecast(forecast_of, llamas, layout):
     assert ours.config.model._target_ != theirs.config.model._target_
     activations = [[rank.usage["device", "activations"] for rank in one.memory] for one in (ours, theirs)]
     assert (ours.model.unknown, theirs.model.unknown) == (None, None)
-    assert activations[1] == pytest.approx(activations[0], rel=0.15)
-    assert [m.reported for m in theirs.memory] == pytest.approx([m.reported for m in ours.memory], rel=0.05)
+    # transformers' MLP keeps four tensors where ours keeps three, and its norms keep fp32 copies.
+    assert all(own < other < 1.4 * own for own, other in zip(*activations, strict=True))
+    assert [m.reported for m in theirs.memory] == pytest.approx([m.reported for m in ours.memory], rel=0.2)
     for own, other in zip(ours.sent, theirs.sent, strict=True):
         assert other == pytest.approx(own, rel=0.05)
