@@ -14,6 +14,7 @@ from shardtrain.tasks import BY_HEAD, TASKS
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.judges import check_names
 from shardtrain.tasks.model_loss import ModelLoss
 
 
@@ -56,6 +57,9 @@ def check_task(config: Config, folder: str) -> None:
             )
     else:
         data_task(config, folder).check_data(data)
+    check_names("generation.metrics", config.generation.metrics)
+    if config.generates and not (isinstance(data, TextSettings) and head in (None, "causal_lm")):
+        raise Refusal("generation.metrics scores a language model's answers to records. Leave it out here.")
     if head and model.head != head and (model.head is not None or BY_HEAD[head].has_classes()):
         fix = "Name one of transformers' models in model.pretrained, such as google-bert/bert-base-uncased"
         if model.head not in (None, "causal_lm"):

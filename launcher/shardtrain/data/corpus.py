@@ -93,7 +93,9 @@ def has_records(settings: TextSettings, builder: ExampleBuilder, model: ModelInf
     return any(reading.form != "stream" for reading in _open(settings, builder, model, chat=False))
 
 
-def prepare(settings: TextSettings, builder: ExampleBuilder, model: ModelInfo) -> Corpus:
+def prepare(
+    settings: TextSettings, builder: ExampleBuilder, model: ModelInfo, *, with_questions: bool = False
+) -> Corpus:
     """Fills the cache if need be. No entry depends on a weight or on the split, so those tokenize nothing."""
     check(settings)
     wants_tokenizer = settings.isolate or set(settings.formats()) != {"tokens"}
@@ -108,7 +110,7 @@ def prepare(settings: TextSettings, builder: ExampleBuilder, model: ModelInfo) -
     for reading in readings:
         with _naming(reading.part):
             reading.builder.classes = classes
-            tables.append(_table(reading, tokenizer))
+            tables.append(_table(reading, tokenizer, with_questions))
     settings = _settled(settings, readings, tables)
     parts, hashes = _divide(settings, readings, tables)
     if classes:
@@ -186,13 +188,15 @@ def _choose_classes(readings: list[_Reading]) -> Classes | None:
     return builder.choose_classes(labels)
 
 
-def _table(reading: _Reading, tokenizer: Tokenizer | None) -> Table:
+def _table(reading: _Reading, tokenizer: Tokenizer | None, with_questions: bool) -> Table:
     source, builder = reading.source, reading.builder
     if source.holds_tokens:
         return token_files(source, builder.model.vocab_size)
     assert tokenizer is not None
-    is_stream = reading.form == "stream"
-    table = tokenized_stream(source, tokenizer) if is_stream else encoded_records(source, builder, tokenizer)
+    if is_stream := reading.form == "stream":
+        table = tokenized_stream(source, tokenizer)
+    else:
+        table = encoded_records(source, builder, tokenizer, with_questions=with_questions)
     for kind, (count, first) in table.metadata["notes"].items():
         log.warning(f"{source.key}: {count:,} {kind} (first: {source.location(first)}).")
     if unread := table.metadata["unread"]:

@@ -13,6 +13,7 @@ from shardtrain.ops.overrides import faster_cpu_kernels
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders
 from shardtrain.run.request import Request
+from shardtrain.training.answers import Answers
 from shardtrain.training.forward import Forward
 from shardtrain.training.models import ShardedModels
 from shardtrain.training.sharding import build_mesh, select_kernels
@@ -37,6 +38,8 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
     if checkpoint := checkpoint_of(request):
         models.reference.restore(checkpoint)
 
+    answers = Answers(request, models, data) if config.generation.metrics else None
+
     def batches_of(loader: Loader) -> Iterator[list[MicroBatch]]:
         num_samples = min(config.trainer.eval_samples or loader.num_samples, loader.num_samples)
         if num_samples < loader.num_samples:
@@ -56,4 +59,5 @@ def score_rank(payload: tuple[Request, bool], rank: Rank) -> tuple[dict[str, flo
             raise Refusal("Every target in this data is masked. Raise data.seq_len, or give other data.")
 
     with faster_cpu_kernels(frozen.store.policy.dtype, rank.device):
-        return data.measure(lambda loader: forward.means(batches_of(loader))), sum(counts)
+        means = data.measure(lambda loader: forward.means(batches_of(loader)))
+        return means | (answers.score() if answers else {}), sum(counts)

@@ -5,14 +5,22 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.files import open_to_append
 from shardtrain.report.display import Display
 from shardtrain.report.loggers import LOGGERS, check_loggers
 from shardtrain.report.records import RunHeader, StepRecord
-from shardtrain.report.run_files import METRICS, read_summary, strict_json, write_summary, writing
+from shardtrain.report.run_files import (
+    METRICS,
+    SAMPLES,
+    json_line,
+    read_summary,
+    strict_json,
+    write_summary,
+    writing,
+)
 
 __all__ = ["FolderLost", "Reporter", "check_loggers"]
 
@@ -69,6 +77,11 @@ class Reporter:
         for log in self._logs:
             log(step, metrics)
 
+    def samples(self, step: int, samples: Sequence[Mapping[str, Any]]) -> None:
+        if samples:
+            with self._writing(), open_to_append(self._path.with_name(SAMPLES)) as file:
+                _write_whole(file, b"".join(json_line({"step": step, **sample}) for sample in samples))
+
     def sync(self) -> None:
         """Lets the lines so far outlast a crash of the host, as a checkpoint does."""
         with self._writing():
@@ -87,13 +100,16 @@ class Reporter:
             yield
 
     def _append(self, metrics: Mapping[str, float]) -> None:
-        line = f"{strict_json(metrics)}\n".encode()
         with self._writing():
-            end = self._file.tell()
-            try:
-                while line:
-                    line = line[self._file.write(line) :]
-            except OSError:
-                with suppress(OSError):  # Half a line would spoil the next one too.
-                    self._file.truncate(self._file.seek(end))
-                raise
+            _write_whole(self._file, f"{strict_json(metrics)}\n".encode())
+
+
+def _write_whole(file: BinaryIO, lines: bytes) -> None:
+    end = file.tell()
+    try:
+        while lines:
+            lines = lines[file.write(lines) :]
+    except OSError:
+        with suppress(OSError):  # Half a line would spoil the next one too.
+            file.truncate(file.seek(end))
+        raise

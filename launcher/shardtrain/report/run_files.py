@@ -1,4 +1,4 @@
-"""A run folder's metrics.jsonl and summary.json."""
+"""A run folder's metrics.jsonl, samples.jsonl and summary.json."""
 
 import json
 import logging
@@ -16,6 +16,7 @@ from shardtrain.core.files import drafted, read_json
 logger = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 SUMMARY = "summary.json"
 FORMAT_VERSION = 1
 
@@ -58,8 +59,8 @@ def replace_file(path: Path, parts: Iterable[bytes]) -> None:
         file.writelines(parts)
 
 
-def iterate_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:
-    path = Path(run_dir) / METRICS
+def iterate_metrics(run_dir: Path, name: str = METRICS) -> Iterator[dict[str, Any]]:
+    path = Path(run_dir) / name
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -92,6 +93,9 @@ def rewind_metrics(run_dir: Path, step: int) -> None:
             yield f"{strict_json(record)}\n".encode()
 
     replace_file(Path(run_dir) / METRICS, kept())
+    if (samples := Path(run_dir) / SAMPLES).exists():
+        lines = iterate_metrics(run_dir, SAMPLES)
+        replace_file(samples, (json_line(line) for line in lines if step and line["step"] <= step))
 
 
 def write_summary(run_dir: Path, summary: Mapping[str, Any]) -> None:

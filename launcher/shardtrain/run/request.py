@@ -78,6 +78,7 @@ def prepare_corpus(config: Config, working_folder: str | None = None) -> Corpus 
             "A tokenizer that is learnt from this data would not fit the weights of checkpoint.init_from. "
             "Name the one that they were trained with: data.tokenizer=NAME_OR_FOLDER."
         )
-    corpus = prepare(data, data_task(config, working_folder or os.getcwd()), config.model.info())
+    task = data_task(config, working_folder or os.getcwd())
+    corpus = prepare(data, task, config.model.info(), with_questions=config.generates)
     check_other_models(config, corpus)
     return corpus

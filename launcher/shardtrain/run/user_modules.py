@@ -10,15 +10,23 @@ from typing import Any
 
 from shardtrain.config.parse import BUILT_IN
 from shardtrain.run.folder import is_run, is_step_folder
+from shardtrain.tasks.judges import is_function
+
+_FUNCTION_LISTS = "generation.metrics", "objective.rewards"
 
 
 def foreign_targets(values: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each `_target_`, at any depth, with its dotted key, unless it is one of ours for that very group."""
+    """Each `_target_`, at any depth, with its dotted key, unless it is one of ours for that very group.
+
+    The user's metrics and rewards are code too.
+    """
     if isinstance(values, Mapping | list):
         for name, value in values.items() if isinstance(values, Mapping) else enumerate(values):
             key = f"{prefix}{name}"
             group, _, last = key.rpartition(".")
-            if last != "_target_":
+            if group in _FUNCTION_LISTS and isinstance(value, str) and is_function(value):
+                yield key, value
+            elif last != "_target_":
                 yield from foreign_targets(value, f"{key}.")
             elif str(value) not in BUILT_IN.get(group, ()):
                 yield key, str(value)

@@ -23,6 +23,8 @@ from shardtrain.report import text
 from shardtrain.report.records import StepRecord
 from shardtrain.report.reporter import FolderLost, Reporter
 from shardtrain.run.request import Request
+from shardtrain.tasks.judges import short_name
+from shardtrain.training.answers import Answers
 from shardtrain.training.checkpointing import (
     restore,
 )
@@ -64,6 +66,9 @@ class Loop:
         own += [Profiler(trainer.device)] if self.settings.profile else []
         self.state = State(trainer.step, trainer.total_steps, request.run_dir, world.rank)
         self.hooks = Hooks(build_callbacks(config.callbacks), own, self.state, world)
+        self._answers = (
+            Answers(request, trainer.models, trainer.validation_data) if config.generation.metrics else None
+        )
         self._reporter: Reporter | None = None
         self._reporter_fault: Exception | None = None
         self._bad_in_a_row = self._dropped_in_this_step = 0
@@ -132,7 +137,7 @@ class Loop:
         config, losses = self.request.config, self.progress.losses
         is_trained = config.model.pretrained or config.checkpoint.init_from
         if self._validates and is_trained and self.trainer.step == 0:
-            results = self.trainer.validate(self.settings.eval_samples)
+            results = self._validate()
             losses |= {f"initial_{name}": value for name, value in results.items()}
             log.info(f"Before training, the validation loss is {text.loss(results['val_loss'])}.")
         self.state.metrics |= {name: value for name, value in losses.items() if value is not None}
@@ -168,7 +173,7 @@ class Loop:
     def _validate_and_save(self, *, saves: bool) -> None:
         """Does what is due after this step. With `saves`, it is saved out of turn too."""
         if self.progress.validation_due:
-            results = self.trainer.validate(self.settings.eval_samples)
+            results = self._validate()
             self.progress.losses |= results
             self.state.metrics |= results
             self.hooks.call("after_validation")
@@ -177,6 +182,13 @@ class Loop:
         in_turn = self._save_every > 0 and (self._is_over() or self.trainer.step % self._save_every == 0)
         if self.best.needs_saving or (self.saving.has_unsaved_steps and (saves or in_turn)):
             self._save(is_interim=not in_turn)
+
+    def _validate(self) -> dict[str, float]:
+        results = self.trainer.validate(self.settings.eval_samples)
+        if self._answers:
+            results |= {f"val_{name}": mean for name, mean in self._answers.score().items()}
+            self._report(Reporter.samples, self.trainer.step, self._answers.samples)
+        return results
 
     def _save(self, *, is_interim: bool = False) -> None:
         self.progress.callbacks = self.hooks.states()
@@ -234,9 +246,10 @@ class Loop:
         """The last lines, and the faults that did not have to stop the run sooner."""
         if self._reporter_fault:
             raise self._reporter_fault
-        before, after = (self.progress.losses.get(name) for name in ("initial_val_loss", "val_loss"))
-        if before is not None and after is not None:
-            log.info(f"The validation loss went from {text.loss(before)} to {text.loss(after)}.")
+        for name in "loss", *map(short_name, self.request.config.generation.metrics):
+            before, after = (self.progress.losses.get(f"{when}val_{name}") for when in ("initial_", ""))
+            if before is not None and after is not None:
+                log.info(f"The validation {name} went from {text.loss(before)} to {text.loss(after)}.")
         if self.hooks.stopped_by not in (None, Patience.__name__):
             log.info(f"The callback {self.hooks.stopped_by} stopped the run at step {self.trainer.step}.")
         if dropped := self.progress.dropped_batches:

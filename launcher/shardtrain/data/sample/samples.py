@@ -11,6 +11,7 @@ from shardtrain.data.corpus import Corpus
 from shardtrain.data.examples import Example, ExampleBuilder
 from shardtrain.data.sample.places import token_places
 from shardtrain.data.sample.rows import Row, Shape, collated, row_of, rows_of
+from shardtrain.data.store.records import StoredQuestion
 from shardtrain.data.store.splits import Records, Split
 
 
@@ -60,6 +61,11 @@ class Samples:
         split, index = self._locate(index)
         rows = self._rows(split, split[index]) if self.builder.sequences > 1 else []
         return sum(count for *_, count in borrowings(rows, multiple))
+
+    def questions(self, index: int) -> list[StoredQuestion]:
+        """Those of a sample's records. The cache has them only for a run that generates."""
+        split, index = self._locate(index)
+        return split.questions(index) if isinstance(split, Records) else []
 
     def micro_batch(
         self, indices: Sequence[int], numbers: Sequence[int], shape: Shape

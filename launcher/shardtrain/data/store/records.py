@@ -12,7 +12,7 @@ from contextlib import closing
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +22,17 @@ from shardtrain.data.cache import cached, digest_of
 from shardtrain.data.examples import Example, ExampleBuilder, LabelCount, positions
 from shardtrain.data.files import FileLocation
 from shardtrain.data.read.fields import Record
+from shardtrain.data.read.questions import read_question
 from shardtrain.data.read.source import Source, StoredNotes
 from shardtrain.data.store.table import CacheMetadata, Table, TableWriter
+from shardtrain.data.text.answers import encode_prompt
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.workers import Workers
 
 INPUT_HASH, RECORD_HASH = "_input_hash", "_record_hash"
 """Columns that are equal for the examples of records with the same input, and for those of copies."""
+QUESTION = "_question"
+"""If a run generates, a record's last example has a `StoredQuestion` in this column, as JSON."""
 
 # These decide which files are read and how examples become samples, and not what an example holds.
 _LATER_KEYS = {"path", "val_path", "val_fraction", "val_split", "val_samples", "dataset", "subset", "split"}
@@ -37,6 +41,14 @@ _CHUNK_RECORDS, _MAX_WORKERS, _PROBED_RECORDS = 64, 16, 16
 # Below this, starting workers takes longer than they save.
 _PARALLEL_BYTES = 1 << 22
 _TYPES = {"b": "|b1", "i": "<i8", "u": "<i8", "f": "<f8"}
+
+
+class StoredQuestion(TypedDict):
+    ids: list[int]
+    prompt: Any
+    answer: str | None
+    columns: dict[str, Any]
+    """All of the record's fields."""
 
 
 class _Encoded(NamedTuple):
@@ -62,9 +74,11 @@ def count_labels(source: Source, builder: ExampleBuilder) -> dict[str, LabelCoun
     return {label: LabelCount(number, source.location(first)) for label, (number, first) in found.items()}
 
 
-def encoded_records(source: Source, builder: ExampleBuilder, tokenizer: Tokenizer) -> Table:
+def encoded_records(
+    source: Source, builder: ExampleBuilder, tokenizer: Tokenizer, *, with_questions: bool = False
+) -> Table:
     def encode(records: list[Record]) -> list[_Encoded]:
-        return [_encode(record, builder, tokenizer) for record in records]
+        return [_encode(record, builder, tokenizer, with_questions) for record in records]
 
     def build(folder: Path) -> CacheMetadata:
         longest, needed, unread = 0, 0, dict[str, None]()
@@ -92,11 +106,11 @@ def encoded_records(source: Source, builder: ExampleBuilder, tokenizer: Tokenize
         builder.max_length,
         builder.model.takes_token_types,
     ]
-    key += [tokenizer.digest, tokenizer.stop_tokens, tokenizer.extras]
+    key += [tokenizer.digest, tokenizer.stop_tokens, tokenizer.extras, *[QUESTION] * with_questions]
     return Table.open(*cached("examples", key, build))
 
 
-def _encode(record: Record, builder: ExampleBuilder, tokenizer: Tokenizer) -> _Encoded:
+def _encode(record: Record, builder: ExampleBuilder, tokenizer: Tokenizer, with_question: bool) -> _Encoded:
     made, examples, needed = builder.encode(record, tokenizer), [], 0
     for given in made if isinstance(made, list) else [made]:
         example = _checked(given, record, builder)
@@ -113,7 +127,18 @@ def _encode(record: Record, builder: ExampleBuilder, tokenizer: Tokenizer) -> _E
             RECORD_HASH: _hash(list(first.values())),
         }
         examples = [example | hashes for example in examples]
+    if examples and with_question:
+        examples = [example | {QUESTION: np.zeros(0, np.uint8)} for example in examples]
+        examples[-1][QUESTION] = np.frombuffer(_question(record, builder, tokenizer).encode(), np.uint8)
     return _Encoded(record.where, examples, record.notes, needed, record.unread())
+
+
+def _question(record: Record, builder: ExampleBuilder, tokenizer: Tokenizer) -> str:
+    if (question := read_question(record, builder.data)) is None:
+        return ""
+    ids = encode_prompt(tokenizer, question.context, record.where)
+    stored = StoredQuestion(ids=ids, prompt=question.prompt, answer=question.answer, columns=dict(record))
+    return json.dumps(stored, default=str)
 
 
 def _fitted(

@@ -1,6 +1,7 @@
 """Divides tables into samples for training and for validation."""
 
 import hashlib
+import json
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from shardtrain.data.cache import cached, digest_of
 from shardtrain.data.examples import Example
 from shardtrain.data.read.source import Source
 from shardtrain.data.settings import TextSettings
-from shardtrain.data.store.records import INPUT_HASH, RECORD_HASH
+from shardtrain.data.store.records import INPUT_HASH, QUESTION, RECORD_HASH, StoredQuestion
 from shardtrain.data.store.table import Table
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,12 @@ class Records:
         """The number of a sample's tokens, less one if its last is only a target."""
         bounds = (self.table.bounds("input_ids", member) for member in self._members(index))
         return sum(stop - start for start, stop in bounds) - ("loss_mask" in self.table.metadata["columns"])
+
+    def questions(self, index: int) -> list[StoredQuestion]:
+        cells = (
+            self.table.cell(QUESTION, member).astype(np.uint8).tobytes() for member in self._members(index)
+        )
+        return [json.loads(cell) for cell in cells if cell]
 
     def target_counts(self) -> Integers:
         """Of each sample. Where no token is marked as counted, all that are read count."""
