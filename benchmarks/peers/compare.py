@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
 
+from generating import with_shardtrain, with_transformers
 from running import GPT2_SMALL, Case, FineTune, run, shardtrain_command, watch
 
 from shardtrain.data.text.vocabularies import bytes_tokenizer
@@ -207,6 +208,24 @@ def write_pairs(gsm8k, case, prompt_ratio):
             print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}), file=file)
 
 
+def predictions(flags):
+    """Greedy answers to 32 of GSM8K's questions, which are of uneven length."""
+    if not flags.gsm8k:
+        print("The comparison with transformers' generate needs --gsm8k, so it was left out.\n")
+        return
+    prompts = [json.loads(line)["question"] for line in flags.gsm8k.read_text().splitlines()[:32]]
+    writers = {"shardtrain predict": with_shardtrain, "transformers' batched generate": with_transformers}
+    rates, tokens = defaultdict(list), {}
+    for number in range(flags.rounds):
+        for name in list(writers)[:: -1 if number % 2 else 1]:
+            seconds, tokens[name] = writers[name](flags.chat_model, prompts, flags.max_tokens)
+            rates[name].append(sum(map(len, tokens[name])) / seconds)
+    ours, theirs = (median(rates[name]) for name in writers)
+    table(["Generator", "Tokens/s (range)"], [[name, spread(rates[name], 0)] for name in writers])
+    same = sum(one == other for one, other in zip(*tokens.values(), strict=True))
+    print(f"The speed ratio is {ours / theirs:.2f}, and {same} of 32 answers have the same tokens.\n")
+
+
 def other_layouts(flags):
     tensor = Case("shardtrain", family="llama", model=LLAMA, axis="tp", steps=flags.steps)
     pipeline = replace(tensor, axis="pp", passes=4)
@@ -298,6 +317,7 @@ if __name__ == "__main__":
     parts = {"gpu": one_gpu, "finetune": fine_tune, "compare": compare, "layouts": other_layouts}
     parts |= {"experts": experts, "dropout": dropout, "vocabulary": vocabulary}
     parts |= {"preferences": preferences, "distillation": distillation, "startup": startup, "growth": growth}
+    parts |= {"predict": predictions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="run just this one")
     parser.add_argument("--only", default="", help="compare just the trainers with this in their names")
@@ -305,6 +325,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=FineTune.batch_size, help="DPO's pairs in a step")
     parser.add_argument("--model", default=FineTune.model, help="the model that DPO trains")
+    parser.add_argument("--chat-model", default=f"{FineTune.model}-Instruct", help="the model that predicts")
+    parser.add_argument("--max-tokens", type=int, default=128, help="of a prediction")
     parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
     parser.add_argument("--trl-python", type=Path, help="the python of a venv that has TRL and peft")
     parser.add_argument("--release-python", type=Path, help="the python of a venv that has shardtrain 0.1.0")
