@@ -1,4 +1,4 @@
-# The command line beats a recipe, which beats this base. docs/config.md describes every key.
+# The command line beats a recipe, which beats this base. docs/reference/keys.md describes every key.
 defaults:
   - settings  # seed, parallel, trainer, clip, scaler, lookahead, lora and checkpoint, from the typed schema
   - model: gpt2

@@ -31,7 +31,7 @@ def newest(tmp_path):
 
 
 def rewrite(folder, edit):
-    """Edits the manifest and signs it again, as docs/checkpoint-format.md says."""
+    """Edits the manifest and signs it again, as docs/reference/checkpoint-format.md says."""
     document = json.loads((folder / "manifest.json").read_text())
     del document["sha256"]
     edit(document)

@@ -148,7 +148,7 @@ def test_format_1_still_opens():
 
 
 def test_the_documented_reader_needs_only_numpy():
-    page, names = (Path(__file__).parents[2] / "docs" / "checkpoint-format.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/reference/checkpoint-format.md").read_text(), {}
     exec(page.split("```python")[1].split("```")[0], names)
     read = [names["read"](FIXTURE / "step_00000007", key).tolist() for key in ("matrix", "count")]
     assert read == [counting((4, 3)).tolist(), 7]

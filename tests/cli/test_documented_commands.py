@@ -38,7 +38,7 @@ PLACEHOLDER = re.compile(r"\s\[|\.\.\.|[ =](?!RUN\b|OUT\b)[A-Z][A-Z_]*(\s|$)")
 def documented():
     """Each command's words after `shardtrain`, with the ranks that torchrun or srun start for it."""
     found = {}
-    for page in ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")):
+    for page in ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")):
         parts = re.split(r"^```.*\n", page.read_text().replace("\\\n", " "), flags=re.MULTILINE)
         spans = [span.replace("\n", " ") for prose in parts[::2] for span in re.findall("`([^`]+)`", prose)]
         for block in *parts[1::2], *spans:
@@ -83,7 +83,7 @@ def parsed(command, words, monkeypatch):
 def stand_in_for(override):
     key, _, value = override.partition("=")
     value = value.strip("'\"")
-    if key.endswith(".pretrained"):
+    if key.endswith((".pretrained", ".teacher")):
         write(f"{value}/config.json", json.dumps(LLAMA))
         write(f"{value}/tokenizer.json", "{}")
     elif key.endswith("._target_") and not value.startswith(("torch.", "shardtrain.")):
@@ -133,6 +133,8 @@ def test_a_documented_command(line, given_ranks, tmp_path, monkeypatch, capsys, 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     request.addfinalizer(lambda: [sys.modules.pop(file.stem, None) for file in tmp_path.glob("*.py")])
+    # An earlier run gives a model and a tokenizer, as a pretrained model does.
+    overrides = [override.replace("checkpoint.init_from=", "model.pretrained=") for override in overrides]
     for override in overrides:
         stand_in_for(override)
     folders = [flags.config_dir] if getattr(flags, "config_dir", None) else []

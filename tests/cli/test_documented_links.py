@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
 
 
 def prose(page):
@@ -28,9 +29,16 @@ def broken_links(page):
     return broken
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "examples/README.md", *MANUAL], ids=lambda p: p.name
+)
 def test_links_resolve(page):
     assert broken_links(page) == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in MANUAL if f"]({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_a_missing_file_or_heading_is_found(tmp_path):

@@ -154,3 +154,19 @@ def test_the_examples_in_the_manual_train_together(command):
     data = f"data.path={write_tokens('.')} data.seq_len=8 trainer.device=cpu hydra.run.dir=run"
     command(f"{line} {data} trainer.steps=12 optimizer.lr=0.05 lr_schedule.warmup_steps=0")
     assert summary("run")["val_accuracy"] > 0.2
+
+
+def test_the_example_task_weighs_its_records(command):
+    shutil.copy(EXAMPLES / "weighted.py", ".")
+    sizes = "data.tokenizer=bytes data.val_fraction=0 trainer.steps=1 trainer.batch_size=2 trainer.device=cpu"
+    losses = []
+    for weights in (1, 0), (0, 1), (2, 3):
+        records = [{"text": text, "weight": n} for text, n in zip(("one", "another"), weights, strict=True)]
+        name = f"run{len(losses)}"
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+        command(
+            f"objective._target_=weighted.WeightedText data.path={name}.jsonl {sizes} hydra.run.dir={name}"
+        )
+        losses.append(summary(name)["loss"])
+    assert losses[2] == pytest.approx(2 * losses[0] + 3 * losses[1], rel=1e-5)
+    assert losses[1] > 2 * losses[0] > 0

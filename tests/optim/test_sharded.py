@@ -48,7 +48,7 @@ class RowNormalized(torch.optim.Optimizer):
 
 
 def documented(params, lr):
-    page, names = (Path(__file__).parents[2] / "docs" / "optimizers.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/guides/optimizers.md").read_text(), {}
     exec(page.split("```python")[1].split("```")[0], names)
     return names["NormalizedSGD"](params, lr)
 

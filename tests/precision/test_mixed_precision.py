@@ -346,7 +346,7 @@ def test_misuse_is_refused_with_the_cause():
 
 
 def test_the_own_loop_example_in_the_docs_learns():
-    page = (Path(__file__).parents[2] / "docs" / "library.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/library.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     assert names["loss"].item() < 0.05
     assert isinstance(names["optimizer"].unwrap(), torch.optim.AdamW)

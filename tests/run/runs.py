@@ -98,7 +98,7 @@ def step_folder(run, step):
 
 
 def state(run):
-    """The last checkpoint's tensors and counters, read as docs/checkpoint-format.md says."""
+    """The last checkpoint's tensors and counters, read as docs/reference/checkpoint-format.md says."""
     folder = step_folder(run, saved_steps(run)[-1])
     manifest, tensors = json.loads((folder / "manifest.json").read_text()), {}
     for key, entry in manifest["tensors"].items():

@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds and where. docs/checkpoint-format.md describes it.
+"""The manifest: what a checkpoint holds and where. docs/reference/checkpoint-format.md describes it.
 
 Nothing in a manifest is trusted until it has been checked here.
 """

@@ -182,7 +182,7 @@ class MasterState:
                 "This state was saved for other parameters or groups. Load it with the same model and "
                 "the same parameter groups."
             )
-        # Another bucket size, or an earlier release, shards the same tensors at different rows.
+        # Another bucket size shards the same tensors at different rows.
         shard_axis = self.store.mesh.shard
         spans_by_rank = shard_axis.all_gather_objects((state["spans"], self._spans()))
         is_recut = any(saved != ours for saved, ours in spans_by_rank)

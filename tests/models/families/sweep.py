@@ -8,10 +8,11 @@ import os
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGE = ROOT / "docs" / "families.md"
+PAGE = ROOT / "docs/reference/families.md"
 MARK = "<!-- make test-families writes everything below. -->"
 LAYOUTS = {
     "tp=2": "parallel.tp=2",
@@ -79,7 +80,11 @@ def sweep(kinds):
 
 def read_rows():
     lines = re.findall(r"^\| `(.+)` \|(.*)\|$", PAGE.read_text().partition(MARK)[2], re.MULTILINE)
-    return {kind: [cell.strip() for cell in cells.split("|")] for kind, cells in lines}
+    return {
+        kind: [cell.strip() for cell in cells.split("|")]
+        for kinds, cells in lines
+        for kind in kinds.split("`, `")
+    }
 
 
 def write_rows(rows, version):
@@ -89,6 +94,9 @@ def write_rows(rows, version):
     def counts(verdict):
         return [str(sum(row[column] == verdict for row in rows.values())) for column in range(len(LAYOUTS))]
 
+    alike = defaultdict(list)
+    for kind, row in sorted(rows.items()):
+        alike[tuple(row)].append(f"`{kind}`")
     verdicts = [
         v for v in ("exact", "refused", "differs", "untested", "wrong") if any(v in r for r in rows.values())
     ]
@@ -98,9 +106,12 @@ def write_rows(rows, version):
         "|---" * (len(LAYOUTS) + 1) + "|",
         *(line(verdict, *counts(verdict)) for verdict in verdicts),
         "",
-        line("Type", *LAYOUTS, "tp splits"),
+        line("Types", *LAYOUTS, "tp splits"),
         "|---" * (len(LAYOUTS) + 2) + "|",
-        *(line(f"`{kind}`", *row) for kind, row in sorted(rows.items())),
+        *(
+            line(", ".join(kinds), *row)
+            for row, kinds in sorted(alike.items(), key=lambda item: -len(item[1]))
+        ),
     ]
     PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n")
 

@@ -1,6 +1,6 @@
 """CUDA devices, streams and NCCL, simulated inside a process that has only the CPU.
 
-A "GPU tensor" is a CPU tensor whose storage is labelled with a device. docs/simulated-gpu.md says what is
+A "GPU tensor" is a CPU tensor whose storage is labelled with a device. docs/internals/gpus.md says what is
 checked, and what is not.
 """
 
