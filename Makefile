@@ -19,6 +19,7 @@ NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
+	@echo "To get the shardtrain command on your PATH, run: . $(BIN)/activate"
 
 test: $(DEVELOPER)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
