@@ -91,7 +91,7 @@ def stand_in_for(override):
         if not Path(file := f"{value.partition('.')[0]}.py").exists():
             write(file, "def __getattr__(name):\n    return type(name, (), {})")
     elif key.startswith("data."):
-        for name in re.findall(r"[\w*/.-]+\.(?:txt|jsonl?|csv|tsv|parquet|bin|npy|jinja)[\w.]*", value):
+        for name in re.findall(r"[\w*/.-]+\.(?:txt|jsonl?|csv|tsv|parquet|bin|npy|jinja|conll)[\w.]*", value):
             write(name.replace("*", "x"), "{}\n")
 
 
