@@ -81,14 +81,19 @@ def splits_of(files: Collection[Path]) -> dict[Path, Split]:
 def outside_the_splits(files: Collection[Path], splits: dict[Path, Split]) -> list[Path]:
     """Beside train.csv and test.csv, a file such as all.csv is likely to hold the test split too.
 
-    Beside gsm_train.csv and gsm_test.csv, that goes only for gsm.csv.
+    Beside gsm_train.csv and gsm_test.csv, that goes only for gsm.csv. The datasets library gives each split
+    a folder or numbered shards, so what lies beside a `train` in that form is another split.
     """
     found: dict[tuple[Path, tuple[str, ...]], set[Split]] = {}
+    divided = set()
     for file, split in splits.items():
         for folder, name in zip(reversed(file.parents), map(split_name, _parts(file)), strict=True):
             if name.split == split:
                 found.setdefault((folder, name.rest), set()).add(split)
-    divided = {place for place, kinds in found.items() if "train" in kinds and len(kinds) > 1}
+                is_folder = folder != file.parent and format_of(file) != "text"
+                if split == "train" and not name.rest and (is_folder or _SHARD.search(file.name)):
+                    divided.add((folder, name.rest))
+    divided |= {place for place, kinds in found.items() if "train" in kinds and len(kinds) > 1}
     if not divided:
         return []
     others = {file: split_name(_parts(file)[-1]).rest for file in files if file not in splits}

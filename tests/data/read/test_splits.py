@@ -46,6 +46,10 @@ SHARDS = "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet"
         ("training_data/train.jsonl", "", "training_data/test.jsonl"),
         ("train_test_split/train.jsonl", "", "train_test_split/test.jsonl"),
         ("dev.jsonl", "", ""),
+        ("train/data-00000-of-00001.arrow", "", "unsupervised/data-00000-of-00001.arrow"),
+        (SHARDS, "", "data/unsupervised-00000-of-00001.parquet"),
+        ("more.jsonl train.jsonl", "", ""),
+        ("bus/a.txt train/a.txt", "", ""),
         # Names that only look like splits.
         ("eval.py model.py test.py test/a.py test_utils.py train.py", "", ""),
         ("a.py b.py c.py dev/notes.txt requirements-dev.txt requirements.txt test/a.py", "", ""),
