@@ -73,6 +73,18 @@ CHAT = {"chat": True, "tokenizer": "chatty"}
         (ALPACA | {"text": "in another format"}, CHAT, "<user>Add\n\n1 2$<assistant>[3$]"),
         (ALPACA | {"history": [["x", "y"]]}, CHAT, "<user>x$<assistant>y$<user>Add\n\n1 2$<assistant>[3$]"),
         ({"prompt": "a", "completion": ""}, {"allow_empty": True}, "a[$]"),
+        ({"prompt": "a", "completion": "b", "system_prompt": "S"}, {}, "S\n\na[b$]"),
+        ({"prompt": "a", "completion": "b", "text": "c"}, {"template": "Q{prompt}A{completion}"}, "QaA[b$]"),
+        ({"history": "a", "tools": "b"}, {"prompt_field": "history", "completion_field": "tools"}, "a[b$]"),
+        (ALPACA | {"history": "prose", "tools": [{}]}, {"allow_omissions": True}, "Add\n\n1 2\n\n[3$]"),
+        # As a table's cells hold them.
+        (ALPACA | {"history": "[]", "tools": "[]", "system": ""}, {}, "Add\n\n1 2\n\n[3$]"),
+        (ALPACA | {"history": '[["x", "y"]]'}, CHAT, "<user>x$<assistant>y$<user>Add\n\n1 2$<assistant>[3$]"),
+        (
+            {"prompt": '[{"role": "user", "content": "a"}]', "completion": "b"},
+            {"tokenizer": "chatty"},
+            "<user>a$<assistant>[b$]",
+        ),
     ],
 )
 def test_forms_are_recognised_as_they_come(record, settings, expected):

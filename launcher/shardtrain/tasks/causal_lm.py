@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, Form
-from shardtrain.data.read.conversations import Conversation, conversation_of, text_of
+from shardtrain.data.read.conversations import Conversation, conversation_of, messages_in, text_of
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.prompts import ALPACA_TEMPLATE, Prompted, holds_messages
 from shardtrain.data.read.questions import read_question
@@ -67,8 +67,9 @@ class CausalLM(BuiltInTask):
             return "records" if is_named else "stream"
         names = self._names(first)
         # For a chat model, a `text` beside other fields is usually the same in another model's format.
+        wants_answers = data.chat or (len(names) == 2 and data.template != PLAIN_TEMPLATE)
         is_text = not is_named and (
-            data.text_field != "text" or (first.get("text") is not None and not data.chat)
+            data.text_field != "text" or (first.get("text") is not None and not wants_answers)
         )
         if names and is_text:
             log.info(
@@ -137,7 +138,11 @@ class CausalLM(BuiltInTask):
         return next((pair for pair in _PAIRS if all(name in record for name in pair)), ())
 
     def _is_conversation(self, record: Record, names: tuple[str, ...]) -> bool:
-        return len(names) == 1 or bool(self.data.chat) or any(holds_messages(record.get(n)) for n in names)
+        if len(names) == 1 or self.data.chat or any(holds_messages(record.get(name)) for name in names):
+            return True
+        # A table holds messages as JSON text. In a completion alone, such text may be what is to be written.
+        prompt = record.get(names[0]) if self.data.template == PLAIN_TEMPLATE else None
+        return isinstance(prompt, str) and prompt.endswith("]") and bool(messages_in(record.where, prompt))
 
     def _read(self, record: Record) -> Conversation | tuple[str, str] | None:
         """A conversation, or the text that is context and the text that counts. None if it is empty."""

@@ -28,12 +28,12 @@ _MESSAGES_AS_TEXT = re.compile(
 )
 _REASONING_NAMES = (REASONING, "reasoning", "thinking", "thought")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_SYSTEM, _TOOLS, _MASKS = (
+SYSTEM, TOOLS, _MASKS = (
     ("system", "system_prompt"),
     ("tools", "functions"),
     ("message_loss_mask", "loss_mask"),
 )
-_BESIDE = {*_MEDIA, *_SYSTEM, *_TOOLS, *_MASKS, "chat_template_kwargs"}
+_BESIDE = {*_MEDIA, *SYSTEM, *TOOLS, *_MASKS, "chat_template_kwargs"}
 """The fields of a record that belong to its conversation."""
 # For each flag that other trainers put on a message, the value which means that it is learnt.
 _FLAGS = {"masked": False} | dict.fromkeys(
@@ -73,7 +73,7 @@ def conversation_of(
     read = [_message(where, number, turn) for number, turn in enumerate(turns, 1)]
     for name in _MASKS:
         if name in fields:
-            if not isinstance(flags := _decoded(where, fields[name]), list) or len(flags) != len(read):
+            if not isinstance(flags := decoded(where, fields[name]), list) or len(flags) != len(read):
                 raise Refusal(f"{where}: {name!r} must hold a 0 or a 1 for each message. Mend or remove it.")
             read = [message | {"loss_mask": flag} for message, flag in zip(read, flags, strict=True)]
 
@@ -130,11 +130,11 @@ def with_function(call_or_tool: dict[str, Any], **changes: Any) -> dict[str, Any
 
 def _turns(where: FileLocation, value: Any, role_of_text: str | None) -> list[Any]:
     if isinstance(value, str) and (role_of_text is None or _MESSAGES_AS_TEXT.match(value)):
-        value = _decoded(where, value)
+        value = decoded(where, value)
     if isinstance(value, dict) and {"role", "from"} & set(value):
         return [value]
     if isinstance(value, list):
-        return [_decoded(where, turn) for turn in value]
+        return [decoded(where, turn) for turn in value]
     if role_of_text is None:
         raise Refusal(
             f"{where}: there is no list of messages. Write it as "
@@ -159,13 +159,13 @@ def _message(where: FileLocation, number: int, turn: Any) -> Message:
     content = next(
         (message.pop(key) for key in ("content", "value", "text", "refusal") if key in message), None
     )
-    calls = _as_list(_decoded(where, message.pop("tool_calls", None)))
+    calls = _as_list(decoded(where, message.pop("tool_calls", None)))
     bare_calls = message.pop("function_call", None)
     if folded(given) == "function_call":
         bare_calls, content = content, None
-    calls += [{"type": "function", "function": call} for call in _as_list(_decoded(where, bare_calls))]
+    calls += [{"type": "function", "function": call} for call in _as_list(decoded(where, bare_calls))]
     if calls:
-        message["tool_calls"] = [_call(where, place, _decoded(where, call)) for call in calls]
+        message["tool_calls"] = [_call(where, place, decoded(where, call)) for call in calls]
     reasoning = [message.pop(key) for key in _REASONING_NAMES if key in message]
     if content is None and not calls and not any(reasoning):
         raise Refusal(f'{place} has no content. Give it a "content", or remove it.')
@@ -238,7 +238,7 @@ def _refuse_media(place: object, fields: dict[str, Any]) -> None:
 
 def _system_message(where: FileLocation, fields: dict[str, Any], first: Message) -> list[Message]:
     """The one that the record keeps beside its turns, unless they begin with it."""
-    texts = [as_text(where, name, fields[name]) for name in _SYSTEM if name in fields]
+    texts = [as_text(where, name, fields[name]) for name in SYSTEM if name in fields]
     has_own = first["role"] in ("system", "developer")
     if len({text.strip() for text in [*texts, *[text_of(first)] * has_own]}) > 1:
         raise Refusal(
@@ -248,24 +248,24 @@ def _system_message(where: FileLocation, fields: dict[str, Any], first: Message)
 
 
 def _variables(where: FileLocation, fields: dict[str, Any]) -> dict[str, Any]:
-    variables = _decoded(where, fields.get("chat_template_kwargs", {}))
+    variables = decoded(where, fields.get("chat_template_kwargs", {}))
     if not isinstance(variables, dict):
         raise Refusal(f"{where}: 'chat_template_kwargs' is not an object. Make it one, or remove it.")
     tools, functions = (
-        [_decoded(where, tool) for tool in _as_list(_decoded(where, fields.get(name)))] for name in _TOOLS
+        [decoded(where, tool) for tool in _as_list(decoded(where, fields.get(name)))] for name in TOOLS
     )
     if not all(isinstance(tool, dict) for tool in [*tools, *functions]):
         raise Refusal(f"{where}: 'tools' is not a list of JSON schemas. Make it one, or remove it.")
     tools += [{"type": "function", "function": function_of(function)} for function in functions]
     for index, tool in enumerate(tools):
         if isinstance(schema := function_of(tool).get("parameters"), str):
-            tools[index] = with_function(tool, parameters=_decoded(where, schema))
+            tools[index] = with_function(tool, parameters=decoded(where, schema))
     # A table writes null for a variable that only other records set.
     variables = {key: value for key, value in variables.items() if value is not None}
     return variables | {"tools": tools} if tools else variables
 
 
-def _decoded(where: FileLocation, value: Any) -> Any:
+def decoded(where: FileLocation, value: Any) -> Any:
     """Tables keep nested values as JSON text. Other text is left for the caller to refuse."""
     is_json = isinstance(value, str) and (value.lstrip().startswith(("[", "{")) or value == "null")
     return parse_json(where, value) if is_json else value

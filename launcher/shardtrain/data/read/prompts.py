@@ -3,8 +3,8 @@
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.read.conversations import Conversation, conversation_of
-from shardtrain.data.read.fields import Record, as_text
+from shardtrain.data.read.conversations import SYSTEM, TOOLS, Conversation, conversation_of, decoded
+from shardtrain.data.read.fields import Record, as_text, folded
 from shardtrain.data.settings import TextSettings, apply_template
 
 # Alpaca's instructions end with nothing that shows where the answer begins.
@@ -20,12 +20,12 @@ def holds_messages(value: Any) -> bool:
 class Prompted:
     def __init__(self, record: Record, name: str, settings: TextSettings) -> None:
         self._record, self._settings = record, settings
-        self._named = {each: self._optional(each, "data.template") for each in settings.template_fields()}
+        self._named = {n: self._text(n, record.field(n, "data.template")) for n in settings.template_fields()}
         self.prompt = self._value(name, "data.prompt_field")
         """Text, or a list of messages."""
         if name.casefold() == "instruction" and isinstance(self.prompt, str):
             # Alpaca keeps what an instruction is about in a field of its own.
-            self.prompt = "\n\n".join(filter(None, [self.prompt, self._beside("input")]))
+            self.prompt = "\n\n".join(filter(None, [self.prompt, self._text_beside("input")]))
 
     def answer(self, name: str, key: str) -> Any:
         """Text, or a list of messages. None if the whole record is empty, which is then noted."""
@@ -54,46 +54,51 @@ class Prompted:
 
     def texts(self, answer: str) -> tuple[str, str]:
         """The text that is context, and the text that counts."""
-        record = self._record
-        if not (self._named.keys() & {"tools", "history"}) and (record.get("tools") or self._history()):
-            name = "tools" if record.get("tools") else "history"
-            raise Refusal(
-                f"{record.where}: {name!r} has no place in plain text. Use +recipe=chat with a model that "
-                "has a chat template, or give one as data.chat_template."
-            )
+        for name in *TOOLS, "history":
+            if not (value := self._beside(name)) or value in ("[]", "null"):
+                continue
+            if not self._settings.allow_omissions:
+                raise Refusal(
+                    f"{self._record.where}: {name!r} has no place in plain text. Use +recipe=chat with a "
+                    "model that has a chat template, or give one as data.chat_template. If it is text, put "
+                    f"{{{name}}} in data.template. data.allow_omissions=true trains without it."
+                )
+            self._record.note(f"record(s) are read without their {name!r}")
         context, counted = apply_template(self._settings.template, self.prompt, answer, self._named)
-        system = self._beside("system")
-        return f"{system}\n\n{context}" if system else context, counted
+        systems = dict.fromkeys(filter(None, map(self._text_beside, SYSTEM)))
+        return "\n\n".join([*systems, context]), counted
 
     def _value(self, name: str, key: str) -> Any:
         value = self._record.field(name, key)
         return value if holds_messages(value) else as_text(self._record.where, name, value)
 
-    def _optional(self, name: str, key: str | None = None) -> str:
-        """A table writes a field as null where it is empty. With a `key`, the field must be there."""
-        value = self._record.field(name, key) if key else self._record.get(name)
+    def _text(self, name: str, value: Any) -> str:
+        """A table writes a field as null where it is empty."""
         return as_text(self._record.where, name, "" if value is None else value)
 
-    def _beside(self, name: str) -> str:
+    def _beside(self, name: str) -> Any:
         """A field that goes with the prompt, unless the template or another setting has placed it."""
         placed = *self._named, self._settings.prompt_field, self._settings.completion_field
-        return "" if name in (str(each).casefold() for each in placed) else self._optional(name)
+        return None if name in (folded(str(each)) for each in placed) else self._record.get(name)
+
+    def _text_beside(self, name: str) -> str:
+        return self._text(name, self._beside(name))
 
     def _history(self) -> list[dict[str, str]]:
         """Alpaca's form keeps earlier turns as a list of [prompt, answer] pairs."""
-        history = self._record.get("history")
-        if not isinstance(history, list) or not all(
-            isinstance(pair, list) and len(pair) == 2 for pair in history
-        ):
-            if isinstance(history, list) and holds_messages(history):
-                return list(history)
-            if history and history != "[]":
-                raise Refusal(
-                    f"{self._record.where}: 'history' is not a list of [prompt, answer]. Make it one."
-                )
-            return []
-        return [
-            {"role": r, "content": text}
-            for pair in history
-            for r, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        history = decoded(self._record.where, self._beside("history")) or []
+        if isinstance(history, list) and holds_messages(history):
+            return history
+        if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            return [
+                {"role": role, "content": text}
+                for pair in history
+                for role, text in zip(("user", "assistant"), pair, strict=True)
+            ]
+        if not self._settings.allow_omissions:
+            raise Refusal(
+                f"{self._record.where}: 'history' is not a list of [prompt, answer]. Make it one, or set "
+                "data.allow_omissions=true to train without it."
+            )
+        self._record.note("record(s) are read without their 'history'")
+        return []
