@@ -62,6 +62,12 @@ def test_whole_numbers_can_be_regressed_exactly(tmp_path):
     assert targets(corpus, 0).tolist() == [3, 16777217]
 
 
+def test_minus_one_is_a_number_to_predict_unless_it_is_said_to_be_unlabelled(tmp_path):
+    for skips, expected in (None, [0.5, -1, 2]), (True, [0.5, 2]):
+        corpus = prepared(tmp_path, [0.5, -1.0, 2], val_fraction=0, skip_unlabelled=skips)
+        assert targets(corpus, 0).tolist() == expected
+
+
 def test_a_pretrained_head_keeps_its_classes_by_name_or_number(tmp_path):
     model = replace(NEW, classes=("yes", "no"))
     for labels in ["no", "yes"], ["NO", "Yes"], [1, 0]:
@@ -108,9 +114,9 @@ def test_a_datasets_class_names_meet_the_models_own_order(tmp_path, caplog):
     import datasets
 
     features = datasets.Features(
-        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=[*"rgb"])}
+        {"text": datasets.Value("string"), "Label": datasets.ClassLabel(names=[*"rgb"])}
     )
-    rows = [{"text": "a", "label": label} for label in (0, 1, -1, 2, 0)]
+    rows = [{"text": "a", "Label": label} for label in (0, 1, -1, 2, 0)]
     datasets.Dataset.from_list(rows, features=features).to_parquet(path := str(tmp_path / "a.parquet"))
     for known, classes, expected in (None, "rgb", [0, 1, 2, 0]), (tuple("bgr"), "bgr", [2, 1, 0, 2]):
         settings = TextSettings(path, tokenizer="bytes", val_fraction=0)
@@ -183,6 +189,11 @@ def test_the_shares_of_masked_tokens(common):
         ("objective=masked_lm data.label_field=label", "data.label_field does not apply"),
         ("objective=masked_lm data.tokenizer=bytes", "needs a mask token"),
         ("objective=classification data.pack=true", "data.pack does not apply"),
+        (
+            "objective=classification data.path=null data.sources=[{name:a,dataset:a/b,pack:true}]",
+            "source a of data.sources: data.pack does not apply",
+        ),
+        ("objective=multi_label data.skip_unlabelled=false", "data.skip_unlabelled does not apply"),
         ("objective=classification data.text_field=[a,b,c]", "lists 3 fields"),
         ("objective=classification model.pretrained=null", "no head for objective=classification"),
     ],

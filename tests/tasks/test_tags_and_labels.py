@@ -1,11 +1,13 @@
 """Token classification and several labels for a text, against transformers' own losses and pipelines."""
 
+import csv
 import json
 import random
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -120,7 +122,13 @@ def test_each_form_of_a_file_gives_the_same_examples():
     lines = ("".join(f"{w} X {tag}\n" for w, tag in zip(s, tags_of(s), strict=True)) for s in SENTENCES)
     Path("a.conll").write_text("-DOCSTART- X O\n\n" + "\n".join(lines))
     Path("a.tsv").write_text("words\ttags\n" + "".join(f"{s}\t{' '.join(tags_of(s))}\n" for s in SENTENCES))
-    assert len({examples("token_classification", path) for path in ("tags.jsonl", "a.conll", "a.tsv")}) == 1
+    # The datasets library writes lists to a table as NumPy prints them.
+    with open("a.csv", "w", newline="") as file:
+        csv.writer(file).writerows(
+            [("words", "tags"), *((np.array(s), np.array(tags_of(s))) for s in SENTENCES)]
+        )
+    paths = "tags.jsonl", "a.conll", "a.tsv", "a.csv"
+    assert len({examples("token_classification", path) for path in paths}) == 1
 
     rows = [
         (" ".join(words), [int(name in labels_of(words)) for name in ("BAD", "GOOD")], words)

@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     if corpus.is_mixture:
         screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))), sys.stdout)
     task = data_task(config, os.getcwd())
-    task.classes = corpus.classes
+    task.data, task.model, task.classes = corpus.settings, config.model.info(), corpus.classes
     for part in corpus.parts if flags.show else ():
         if part.name:
             screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, ExampleBuilder
 from shardtrain.data.read.fields import Record
-from shardtrain.data.settings import TextSettings
+from shardtrain.data.settings import TextSettings, within_source
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.objective import Objective
 
@@ -45,9 +46,14 @@ class Task(ExampleBuilder, Objective):
 
     def check_data(self, data: TextSettings) -> None:
         """Refuses settings that it would ignore, before any file is read."""
+        for name, part in {"": data, **data.parts()}.items():
+            with within_source(name) if name else nullcontext():
+                self._check_keys(part)
+
+    def _check_keys(self, data: TextSettings) -> None:
         for entry in fields(data):
             value = getattr(data, entry.name)
-            is_set = value != entry.default and (value or entry.name == "regression")
+            is_set = value != entry.default and (value or entry.name in ("regression", "skip_unlabelled"))
             if is_set and entry.name in _TASKS_KEYS and entry.name not in self.data_keys:
                 raise Refusal(f"data.{entry.name} does not apply to {self.title()}. Leave one of them out.")
         if not 1 <= len(data.text_fields) <= self.max_text_fields:

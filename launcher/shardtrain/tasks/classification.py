@@ -128,6 +128,10 @@ class Classification(LabelledTask):
         return {"prediction": classes[logits.argmax()], "prediction_scores": scores}
 
     def _target(self, record: Record, label: str, classes: Classes) -> float | int | None:
+        skips = self.data.skip_unlabelled
+        if label == _UNLABELLED and label not in classes and (len(classes) > 1 if skips is None else skips):
+            record.note("record(s) with the label -1 were left out as unlabelled")
+            return None
         if len(classes) == 1:
             if not NUMBER.fullmatch(label):
                 raise Refusal(
@@ -135,9 +139,6 @@ class Classification(LabelledTask):
                     f"to predict. Correct the record, or {_AS_CLASSES}."
                 )
             return float(label)
-        if label == _UNLABELLED and label not in classes and self.data.skip_unlabelled is not False:
-            record.note("record(s) with the label -1 were left out as unlabelled")
-            return None
         return self.index_of(record, label)
 
     def _is_unlabelled(self, labels: Labels) -> bool:

@@ -1,6 +1,7 @@
 """What the tasks with a head for classes share: framing texts, and telling classes from labels."""
 
 import ast
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import MAX_POSITIONS, Classes, Example, LabelCount
-from shardtrain.data.read.fields import Record, as_text
+from shardtrain.data.read.fields import Record, as_text, folded
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.base import BuiltInTask
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 MAX_CLASSES = 10_000
 NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,60}|\.\d{1,60})([eE][-+]?\d{1,2})?", re.ASCII)
+_PRINTED_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,]+""")
 Labels = Mapping[str, LabelCount]
 
 
@@ -121,7 +123,9 @@ class LabelledTask(BuiltInTask):
 
     @property
     def _given_names(self) -> Sequence[str]:
-        return self.class_names.get(self.label_field, ())
+        """Letter case is forgiven here as it is in a record's fields."""
+        by_folded = {folded(column): names for column, names in self.class_names.items()}
+        return self.class_names.get(self.label_field) or by_folded.get(folded(self.label_field), ())
 
     @cached_property
     def _class_indices(self) -> dict[str, int]:
@@ -142,12 +146,15 @@ def canonical(label: str) -> str:
 
 
 def as_list(record: Record, name: str, key: str, separators: str) -> list[Any]:
-    """A table's cell holds a list as JSON or Python would print it, or as text with one of `separators`."""
+    """A table's cell holds a list as JSON, Python or NumPy prints it, or as text with one of `separators`."""
     if isinstance(value := record.field(name, key), list):
         return value
     if (text := as_text(record.where, name, value).strip()).startswith("[") and text.endswith("]"):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return list(ast.literal_eval(text))
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(text))
+        # Item by item, since NumPy writes no commas, and Python would then join the strings into one.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return list(map(ast.literal_eval, _PRINTED_ITEM.findall(text[1:-1])))
     return [part.strip() for part in re.split(separators, text) if part.strip()]
 
 
