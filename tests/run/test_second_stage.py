@@ -100,6 +100,14 @@ def test_other_rotary_settings_are_trained_and_exported(kind, scaling):
     assert first_step(ask(second)) == pytest.approx(expected, rel=1e-5)
 
 
+def test_short_records_do_not_shorten_the_next_stages_windows():
+    save_tiny(Path("base"), "gpt2")
+    Path("pairs.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 4)
+    train("one", "data.path=pairs.jsonl model.pretrained=base")
+    config = ask("checkpoint.init_from=one data.path=second.txt").config
+    assert config.data.sample_length == config.model.context_length > 4
+
+
 def test_refusals():
     train("one", f"{FIRST} {SIZES} data.tokenizer=bytes")
     for overrides, message in (

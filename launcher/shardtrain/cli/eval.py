@@ -11,7 +11,9 @@ from shardtrain.cli.side_job import LAYOUT_KEYS, run_side_job, side_request
 from shardtrain.config.compose import key_of
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
+from shardtrain.data.corpus import Corpus
 from shardtrain.data.settings import TextSettings
+from shardtrain.data.store.splits import Windows
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import is_leader
 from shardtrain.report import screen, text
@@ -40,6 +42,8 @@ def main(arguments: list[str]) -> int:
     request = side_request(config, run, checkpoint, keys)
     launch.warm_up()
     request = replace(request, corpus=prepare_corpus(request.config, run.working_folder))
+    if checkpoint and request.corpus and flags.data is None:
+        _check_windows(request.corpus, checkpoint, keys)
     is_own = flags.data is None and not any(key.startswith("data.") for key in keys)
     if (
         is_own
@@ -82,6 +86,18 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
     if "trainer.eval_samples" not in overridden:
         config = replace(config, trainer=replace(config.trainer, eval_samples=None))
     return replace(config, data=data)
+
+
+def _check_windows(corpus: Corpus, checkpoint: Checkpoint, overridden: set[str]) -> None:
+    """Held-out windows lie among those that were trained on, and another length would choose others."""
+    trained = checkpoint.values["fixed"].get("data.seq_len")
+    is_spread = any(isinstance(part.val, Windows) and part.val.chosen for part in corpus.parts)
+    is_other = overridden & {"data.path", "data.dataset", "data.sources"}
+    if is_spread and not is_other and trained not in (None, corpus.settings.sample_length):
+        raise Refusal(
+            f"This run held out windows of {trained:,} tokens, so windows of another length would score text "
+            "that it was trained on. Keep its data.seq_len, or give other text with --data PATH."
+        )
 
 
 def _check_data(config: Config, run: SavedRun, checkpoint: Checkpoint | None) -> None:

@@ -38,9 +38,7 @@ def adopt_earlier_run(draft: Draft) -> bool:
     if "_target_" not in data:
         _adopt_tokenizer(data, saved["data"], step, given)
         if "data.window" not in given and data.get("window") == TextSettings.window:
-            data["window"] = (
-                saved["data"].get("seq_len") or saved["data"].get("window") or TextSettings.window
-            )
+            data["window"] = saved["data"].get("seq_len") or _window_after(saved)
     target = str(saved["model"].get("_target_"))
     is_ours, is_named = target in MODELS, draft.section("model").get("_target_") == target
     if not is_named and (not is_ours or {"model", "model._target_"} & given.keys()):
@@ -72,6 +70,13 @@ def _step_of(source: Path) -> Path:
         f"checkpoint.init_from: {source} {fault}. Name a run's folder, or a step's like "
         "RUN/checkpoints/step_00000100. A Hugging Face model goes in model.pretrained."
     )
+
+
+def _window_after(saved: dict[str, Any]) -> int:
+    """A run on records saves the longest one's length, which is no reason to give its base less text."""
+    window, model = saved["data"].get("window") or TextSettings.window, saved["model"]
+    usual = min(TextSettings.window, model.get("context_length") or TextSettings.window)
+    return int(max(window, usual) if model.get("pretrained") else window)
 
 
 def _adopt_adapters(draft: Draft, saved: dict[str, Any]) -> None:
