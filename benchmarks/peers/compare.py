@@ -257,10 +257,10 @@ def experts(flags):
 
 def dropout(flags):
     if not flags.release_python:
-        print("Dropout is compared with release 0.1.0, whose python is given with --release-python.\n")
+        print("Dropout is compared with another version, whose python is given with --release-python.\n")
         return
     ours = Case("shardtrain", model=SMALL | {"dropout": 0.1}, batch_size=8, ranks=1, steps=4 * flags.steps)
-    side_by_side({"shardtrain, dropout 0.1": ours, "Release 0.1.0": replace(ours, trainer="release")}, flags)
+    side_by_side({"shardtrain, dropout 0.1": ours, "Other version": replace(ours, trainer="release")}, flags)
 
 
 def vocabulary(flags):
@@ -329,7 +329,7 @@ if __name__ == "__main__":
     parser.add_argument("--max-tokens", type=int, default=128, help="of a prediction")
     parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
     parser.add_argument("--trl-python", type=Path, help="the python of a venv that has TRL and peft")
-    parser.add_argument("--release-python", type=Path, help="the python of a venv that has shardtrain 0.1.0")
+    parser.add_argument("--release-python", type=Path, help="the python of a venv with another shardtrain")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's test split, as JSON Lines")
     flags = parser.parse_args()
     for name, part in parts.items():
