@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 from shardtrain.core.errors import Refusal
+from shardtrain.data.corpus import has_records
+from shardtrain.data.examples import ModelInfo
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.store import records as store
 from shardtrain.data.text.tokenizer_files import load_tokenizer
+from shardtrain.tasks.causal_lm import CausalLM
 from support.corpora import prepare_text, samples_of, train_of
 from support.runs import request_for
 
@@ -109,6 +112,16 @@ def test_forms_are_recognised_as_they_come(record, settings, expected):
 def test_what_cannot_be_learnt_is_refused_by_its_line(second, message):
     with pytest.raises(Refusal, match=message):
         prepared([*pairs(("a", "b")), second], context=20)
+
+
+def test_a_plan_sees_the_conversations_that_training_reads():
+    prepared([ALPACA | {"text": "in another format"}], **CHAT)
+    assert has_records(TextSettings("a.jsonl", **CHAT), CausalLM(), ModelInfo())
+
+
+def test_keys_that_records_of_plain_text_cannot_follow_are_named(caplog):
+    prepared([{"text": "abcdef"}], seq_len=2, overlong="drop", template="Q{prompt}A{completion}")
+    assert "data.overlong has no effect" in caplog.text and "data.template has no effect" in caplog.text
 
 
 def test_fields_that_are_not_read_are_named(caplog):

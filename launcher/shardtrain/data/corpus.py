@@ -90,7 +90,7 @@ class _Reading:
 
 def has_records(settings: TextSettings, builder: ExampleBuilder, model: ModelInfo) -> bool:
     """Whether any of the data is read record by record. It looks only at the first of each source."""
-    return any(reading.form != "stream" for reading in _open(settings, builder, model, chat=False))
+    return any(reading.form != "stream" for reading in _open(settings, builder, model, chat=settings.chat))
 
 
 def prepare(
@@ -203,8 +203,9 @@ def _table(reading: _Reading, tokenizer: Tokenizer | None, with_questions: bool)
         log.info(
             f"{source.key}: the field(s) {', '.join(repr(name[:40]) for name in unread[:20])} are not read."
         )
-    if is_stream and builder.data.pack and reading.first is not None:
-        log.warning("data.pack has no effect: the records are plain text, which is always joined.")
+    for key in ("pack", "template", "overlong") if is_stream and reading.first is not None else ():
+        if getattr(builder.data, key) != getattr(TextSettings, key):
+            log.warning(f"data.{key} has no effect: {source.key} has plain text, which is always joined.")
     return table
 
 
