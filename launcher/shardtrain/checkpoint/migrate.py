@@ -163,6 +163,8 @@ def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
         yield "data.val_split", "stratified" if is_text and data.get("label_field") else "tail"
     yield "data.val_fraction", data.get("val_fraction", 0.1)
     yield "data.val_samples", None
+    if "classes" in config["model"]:  # The same labels may give other classes today.
+        yield "model.classes", config["model"]["classes"]
     if is_text:
         yield "data.seq_len", data.get("seq_len", 256)
         yield "data.chat", False

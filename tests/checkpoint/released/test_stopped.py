@@ -75,6 +75,13 @@ def test_the_same_command_goes_on_as_its_release_did(command, run, source):
     assert_as_released(folder, run, after)
 
 
+def test_the_same_command_keeps_a_classifiers_classes(command):
+    first = yaml.safe_load(Path("classifier/.hydra/overrides.yaml").read_text())
+    said = command(shlex.join([*first, "checkpoint.resume=auto", "hydra.run.dir=classifier"]))
+    assert "model.classes=" in said
+    assert_as_released("classifier", "classifier")
+
+
 def test_a_base_with_unused_tensors_still_serves_its_adapter_and_fp8_is_explained(command):
     tensors = {name: tensor.clone() for name, tensor in load_file("decoder/model.safetensors").items()}
     save_file(tensors | {"model.layers.0.extra": torch.ones(2)}, "decoder/model.safetensors")
