@@ -68,7 +68,7 @@ def test_refusals(trained, evaluate, tmp_path):
     step = shutil.copytree(run / "checkpoints/step_00000002", tmp_path / "step_00000002")
     for arguments, message in [
         ([tmp_path / "absent"], "does not exist"),
-        ([run, "data.val_split=spread", "data.seq_len=6"], "would score text that it was trained on"),
+        ([run, "data.val_split=spread", "data.seq_len=6"], "other samples would be held out"),
         ([run, "--data", tmp_path / "absent.txt"], "absent.txt"),
         ([run, "data.val_fraction=0"], "held out no data"),
         ([run, "model.num_layers=1"], "model.num_layers is 1"),

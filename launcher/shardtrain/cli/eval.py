@@ -24,6 +24,7 @@ from shardtrain.tasks.causal_lm import CausalLM
 
 log = logging.getLogger(__name__)
 
+_LENGTH_KEYS = {"data.seq_len", "data.window", "data.overlong"}
 _USES = (
     *("model", "data", "objective", "generation", "seed", *LAYOUT_KEYS),
     *("trainer.eval_samples", "trainer.micro_batch_size"),
@@ -43,7 +44,7 @@ def main(arguments: list[str]) -> int:
     launch.warm_up()
     request = replace(request, corpus=prepare_corpus(request.config, run.working_folder))
     if checkpoint and request.corpus and flags.data is None:
-        _check_windows(request.corpus, checkpoint, keys)
+        _check_held_out(request.corpus, checkpoint, keys)
     is_own = flags.data is None and not any(key.startswith("data.") for key in keys)
     if (
         is_own
@@ -88,16 +89,19 @@ def _on_other_data(run: SavedRun, path: str, overridden: set[str]) -> Config:
     return replace(config, data=data)
 
 
-def _check_windows(corpus: Corpus, checkpoint: Checkpoint, overridden: set[str]) -> None:
-    """Held-out windows lie among those that were trained on, and another length would choose others."""
-    trained = checkpoint.values["fixed"].get("data.seq_len")
-    is_spread = any(isinstance(part.val, Windows) and part.val.chosen for part in corpus.parts)
-    is_other = overridden & {"data.path", "data.dataset", "data.sources"}
-    if is_spread and not is_other and trained not in (None, corpus.settings.sample_length):
-        raise Refusal(
-            f"This run held out windows of {trained:,} tokens, so windows of another length would score text "
-            "that it was trained on. Keep its data.seq_len, or give other text with --data PATH."
-        )
+def _check_held_out(corpus: Corpus, checkpoint: Checkpoint, overridden: set[str]) -> None:
+    """Spread windows go by their length, and records by the tokens that a cut leaves them."""
+    if not overridden & _LENGTH_KEYS or overridden & {"data.path", "data.dataset", "data.sources"}:
+        return
+    fixed, settings = checkpoint.values["fixed"], corpus.settings
+    for part, own in zip(corpus.parts, settings.parts().values(), strict=True):
+        is_spread = own.val_split == "spread" and part.val is not None and part.val.table is part.train.table
+        is_resized = isinstance(part.val, Windows) and fixed.get("data.seq_len") != settings.sample_length
+        if is_spread and (is_resized or fixed.get("data") != corpus.hash):
+            raise Refusal(
+                "At this length other samples would be held out, so eval would score text that the run was "
+                "trained on. Keep the run's own length, or give other text with --data PATH."
+            )
 
 
 def _check_data(config: Config, run: SavedRun, checkpoint: Checkpoint | None) -> None:
