@@ -39,7 +39,7 @@ def test_a_run_with_no_files(tmp_path):
 
 def test_the_summary_is_strict_json(tmp_path):
     write_summary(tmp_path, {"loss": math.nan, "nested": {"list": (math.inf, 1.5)}})
-    expected = {"loss": None, "nested": {"list": [None, 1.5]}, "format_version": 1}
+    expected = {"loss": None, "nested": {"list": [None, 1.5]}, "format_version": 2}
     assert json.loads((tmp_path / "summary.json").read_text()) == read_summary(tmp_path) == expected
 
 
@@ -57,7 +57,7 @@ def test_a_full_disk_leaves_the_old_summary(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [('{"format_version": 2}', "Upgrade"), ("{", "Cannot read"), ("{}", "format_version")],
+    [('{"format_version": 3}', "Upgrade"), ("{", "Cannot read"), ("{}", "format_version")],
 )
 def test_a_summary_that_cannot_be_trusted_is_refused(tmp_path, content, said):
     (tmp_path / "summary.json").write_text(content)

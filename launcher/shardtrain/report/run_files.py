@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 SUMMARY = "summary.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
