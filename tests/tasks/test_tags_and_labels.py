@@ -153,6 +153,10 @@ def test_each_form_of_a_file_gives_the_same_examples():
     )
     assert examples("multi_label", "flags.jsonl") == examples("multi_label", "numbers.jsonl")
 
+    write("two.jsonl", ({"text": "a", "labels": flags} for flags in ([0, 1], [1, 0])))
+    with pytest.raises(Refusal, match="line 1: 'labels' may be a flag for each of two classes"):
+        examples("multi_label", "two.jsonl")
+
     write("uneven.jsonl", [{"tokens": ["a", "b"], "tags": ["O", "B-X", "O"]}])
     with pytest.raises(Refusal, match="line 1: there are 2 words and 3 tags"):
         examples("token_classification", "uneven.jsonl")

@@ -79,7 +79,9 @@ def test_a_bad_batch_is_dropped_on_every_rank_and_leaves_the_scale_alone(layout)
 
 
 def test_five_validation_samples_on_two_ranks_count_once_each():
-    request = regression([1] * 10, [0] * 5 + [1, 4, 9, 16, 25], "parallel.dp=2 data.val_fraction=0.5")
+    request = regression(
+        [1] * 10, [0] * 5 + [1, 4, 9, 16, 25], "parallel.dp=2 data.val_fraction=0.5 data.val_split=tail"
+    )
     assert (
         run(request, lambda trainer: trainer.validate(request.config.trainer.eval_samples)["val_loss"])
         == [pytest.approx(11)] * 2

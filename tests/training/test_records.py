@@ -176,7 +176,11 @@ def test_a_model_that_cannot_isolate_is_not_packed_and_is_padded_little(ask, cap
         shapes = [micro.entries["input_ids"].shape for micro in trainer.batches.loader.batch(0)]
     assert "its records are not packed" in caplog.text
     lengths = sorted((len(q + a) for q, a in RECORDS[:16]), reverse=True)
-    assert shapes == [(4, length) for length in lengths[::4]]
+    # Each micro-batch takes the next longest records, as many as fit the tokens of four of the longest kind.
+    for rows, length in shapes:
+        assert (rows, length) == (min(4 * SEQ_LEN // lengths[0], len(lengths)), lengths[0])
+        del lengths[:rows]
+    assert not lengths
     layouts = ["parallel.dp=2 parallel.zero=2 trainer.micro_batch_size=2", "parallel.pp=2"]
     check_layouts(ask, f"{OWN} data.pack=true", layouts, False)
 
@@ -209,7 +213,8 @@ def test_only_real_tokens_are_computed_unless_padding_is_asked_for(ask):
         return seen
 
     real = sum(len(q + a) for q, a in RECORDS[:16])
-    assert sum(sizes := computed("")) == real and len(sizes) == -(-real // (2 * SEQ_LEN))
+    # Two records of one micro-batch share the first letter of their prompts, which is computed once.
+    assert sum(sizes := computed("")) == real - 1 and len(sizes) == -(-real // (2 * SEQ_LEN))
     assert computed("data.pad=true") == [2 * SEQ_LEN] * 8
 
 

@@ -34,6 +34,7 @@ class MultiLabel(LabelledTask):
 
     head = "multi_label"
     _recognised = "label"
+    _may_be_flags = False
     _num_flags = 0
     """The length of the lists, if they hold a 0 or a 1 for each class in place of names."""
 
@@ -53,6 +54,7 @@ class MultiLabel(LabelledTask):
             # Only flags repeat, or are written as 1.0 or true.
             if _are_flags(values) and (_repeats(values) or isinstance(values[0], float | bool)):
                 self._num_flags = len(values)
+            self._may_be_flags = not self._num_flags and len(values) == 2 and _are_flags(values)
         return "records"
 
     def labels(self, record: Record) -> list[str]:
@@ -76,6 +78,11 @@ class MultiLabel(LabelledTask):
         classes = tuple(self.columns or self._flag_names) or self.named_classes(labels)
         if not labels:
             raise Refusal("No record of data.path has a label. Name the field with them in data.label_field.")
+        if self._may_be_flags and labels.keys() == {"0", "1"} and labels["0"].records == labels["1"].records:
+            raise Refusal(
+                f"{labels['0'].first}: {self.label_field!r} may be a flag for each of two classes, or name "
+                "both. Write flags as 0.0 and 1.0, or give the classes names."
+            )
         if self._num_flags == len(self.model.classes or ()) > 0 or set(classes) == set(
             self.model.classes or ()
         ):
