@@ -4,3 +4,4 @@ teacher: null
 beta: 0.0
 temperature: 1.0
 ce_weight: 0.0
+on_policy: false

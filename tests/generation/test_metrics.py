@@ -91,7 +91,7 @@ def test_a_function_gets_messages_for_messages_and_is_named_when_it_fails(monkey
 
     def judged(function):
         monkeypatch.setattr(json, "judge", function, raising=False)
-        return Judge("generation.metrics", "json.judge", "")([Completion(question, [5], "abc")])
+        return Judge("generation.metrics", "json.judge", "", 1000)([Completion(question, [5], "abc")])
 
     assert judged(lambda completions, n, **_: [len(completions[0][0]["content"]) * n[0]]) == [6]
     for function, message in (

@@ -15,7 +15,10 @@ from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.heads import HeadSpec
 from shardtrain.tasks import TASKS
+from shardtrain.tasks.grpo import GRPO
+from shardtrain.tasks.judges import is_model
 
 _KEYS = "teacher", "reference"
 
@@ -29,6 +32,10 @@ def adopt_other_models(draft: Draft) -> None:
                 objective[key] = pretrained_spec(str(objective[key]), draft.folder).source
             if "_target_" not in data and data.get("tokenizer") is None:
                 data["tokenizer"] = objective[key]
+    rewards = objective.get("rewards") if objective.get("_target_") == GRPO.target() else None
+    for number, name in enumerate(rewards) if isinstance(rewards, list) else ():
+        if is_model(str(name)):
+            objective["rewards"][number] = _reward_spec(str(name), draft.folder).source
 
 
 def pretrained_spec(name: str, folder: str = ".") -> ModelSpec:
@@ -42,6 +49,22 @@ def other_models(config: Config) -> dict[str, ModelSpec]:
     """By their keys under `objective`."""
     names = vars(config.objective) if config.objective._target_ in TASKS else {}
     return {key: pretrained_spec(names[key]) for key in _KEYS if names.get(key)}
+
+
+def reward_models(config: Config) -> dict[str, ModelSpec]:
+    """By their entries in `objective.rewards`."""
+    names = config.objective.rewards if isinstance(config.objective, GRPO) else []
+    return {name: _reward_spec(name) for name in names if is_model(name)}
+
+
+def _reward_spec(name: str, folder: str = ".") -> ModelSpec:
+    with _naming("rewards", name):
+        names = locate_pretrained(name, None, folder)
+        config = hub.read_config(at_revision(names["pretrained"], names["revision"]))
+        spec = HeadSpec(**HeadSpec.adopted(names["pretrained"], config, "reward"), **names, dropout=0.0)
+        if len(classes := spec.info().classes or ()) != 1 or has_only_settings(spec.source):
+            raise Refusal("it is not a reward model. Name a trained sequence classifier with one output.")
+        return spec.with_classes(classes)
 
 
 def check_other_models(config: Config, corpus: Corpus) -> None:
@@ -58,6 +81,10 @@ def check_other_models(config: Config, corpus: Corpus) -> None:
             spec.check_layout(parallel.tp, parallel.pp, 1, length)
             if parallel.ep > 1 and spec.experts_visited():
                 spec.check_experts(parallel.ep)
+            spec.fetch()
+    for name, spec in reward_models(config).items():
+        with _naming("rewards", name):
+            load_tokenizer(spec.source)
             spec.fetch()
 
 

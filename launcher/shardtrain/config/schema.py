@@ -273,8 +273,12 @@ class Config(Settings):
         return bool(self.callbacks) or any(isinstance(part, UserTarget) for part in vars(self).values())
 
     @property
+    def trains_on_samples(self) -> bool:
+        return getattr(self.objective, "generates", False)
+
+    @property
     def generates(self) -> bool:
-        return bool(self.generation.metrics) or getattr(self.objective, "generates", False)
+        return bool(self.generation.metrics) or self.trains_on_samples
 
     @property
     def pads_records(self) -> bool:

@@ -14,8 +14,10 @@ from shardtrain.tasks import BY_HEAD, TASKS
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.grpo import GRPO
 from shardtrain.tasks.judges import check_names
 from shardtrain.tasks.model_loss import ModelLoss
+from shardtrain.tasks.rollouts import Prompts
 
 
 def settle_objective(values: dict[str, Any]) -> None:
@@ -37,6 +39,8 @@ def head_of(target: object, data: Mapping[str, Any], folder: str) -> str | None:
 
 def data_task(config: Config, folder: str) -> Task:
     """What reads the data: the objective if it is a Task, and otherwise the built-in one for its head."""
+    if config.trains_on_samples:
+        return Prompts()
     if isinstance(config.objective, Task):
         return copy(config.objective)
     kind = _class_of(config.objective._target_, folder)
@@ -58,6 +62,8 @@ def check_task(config: Config, folder: str) -> None:
     else:
         data_task(config, folder).check_data(data)
     check_names("generation.metrics", config.generation.metrics)
+    if config.trains_on_samples:
+        _check_sampling(config)
     if config.generates and not (isinstance(data, TextSettings) and head in (None, "causal_lm")):
         raise Refusal("generation.metrics scores a language model's answers to records. Leave it out here.")
     if head and model.head != head and (model.head is not None or BY_HEAD[head].has_classes()):
@@ -67,6 +73,21 @@ def check_task(config: Config, folder: str) -> None:
         elif config.checkpoint.init_from is not None:
             fix = "In place of checkpoint.init_from, export that run and name the result in model.pretrained"
         raise Refusal(f"This model has no head for objective={head}. {fix}.")
+
+
+def _check_sampling(config: Config) -> None:
+    if config.trainer.tokens is not None:
+        raise Refusal(
+            "trainer.tokens cannot count completions that are still to be sampled. Give trainer.steps or "
+            "trainer.epochs."
+        )
+    if isinstance(config.objective, GRPO):
+        check_names("objective.rewards", config.objective.rewards, allows_models=True)
+        if config.generation.temperature == 0 or config.generation.top_k == 1:
+            raise Refusal(
+                "With greedy generation, a group's completions are all alike, and GRPO learns nothing. Leave "
+                "out generation.temperature=0 and generation.top_k=1."
+            )
 
 
 def _class_of(target: str, folder: str) -> Any:

@@ -51,6 +51,8 @@ class MicroBatch:
     """Whether the tokens that several of its sequences begin with are to be computed once."""
     sources: torch.Tensor | None = None
     """Once that is arranged: for each position of `whole`, the one here that computes it."""
+    questions: tuple[tuple[int, Any], ...] = ()
+    """For a task that generates: each record's place in the stream, with its prompt and its columns."""
 
     def adding(self, **entries: Any) -> "MicroBatch":
         return replace(self, entries=self.entries | entries)

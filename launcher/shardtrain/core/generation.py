@@ -24,3 +24,7 @@ class Generation:
     """Validation answers its prompts, and scores them: `exact_match`, `final_number` or `module.function`."""
     log: Whole | None = 4
     """How many prompts' samples of each step or validation go into `samples.jsonl`. Unset: all."""
+
+    @property
+    def training_temperature(self) -> float:
+        return 1.0 if self.temperature is None else self.temperature

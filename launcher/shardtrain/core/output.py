@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from shardtrain.core.batch import IGNORED, Batch, describe
+from shardtrain.core.columns import TEMPERATURE
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.soft_targets import SOFT_TARGETS, KeptLogits
 
@@ -41,7 +42,11 @@ class Output:
     def log_probs(self) -> torch.Tensor:
         """The fp32 log-probability of each of `batch["targets"]`, or 0 where it does not count."""
         check_targets(self._batch, self.logits.shape)
-        return plain_log_probs(self.logits, self._batch["targets"])
+        return plain_log_probs(self._tempered(self.logits), self._batch["targets"])
+
+    def _tempered(self, logits: torch.Tensor) -> torch.Tensor:
+        temperature: float = self._batch.get(TEMPERATURE, 1)
+        return logits if temperature == 1 else logits.float() / temperature
 
     @property
     def logits(self) -> torch.Tensor:

@@ -48,6 +48,10 @@ class Targets:
     keeps_states: bool = False
     states: torch.Tensor | None = None
     """[N, C]: with `keeps_states`, the head's input, from which it then computes nothing."""
+    temperature: float = 1.0
+
+    def tempered(self, transform: ops.LogitTransform) -> ops.LogitTransform:
+        return ops.LogitTransform(transform.scale / self.temperature, transform.cap / self.temperature)
 
     def of_counted(self, flat: torch.Tensor) -> torch.Tensor:
         return flat if self.counted is None else flat[self.counted]
@@ -234,7 +238,7 @@ class _LogProbs(torch.autograd.Function):
                 targets.distiller.statistics(logits, rows.start, columns, head.transform, early)
                 if targets.distiller
                 else head.vocabulary.statistics(
-                    logits, columns, head.transform, weights[rows] if early else None
+                    logits, columns, targets.tempered(head.transform), weights[rows] if early else None
                 )
             )
         ctx.head, ctx.targets, ctx.early = head, targets, early
@@ -248,7 +252,7 @@ class _LogProbs(torch.autograd.Function):
             sweep = _Sweep(ctx.head, ctx.targets, *operands)
             weights = -ctx.targets.of_counted(grads[0].flatten()) - ctx.early
             for rows, logits in sweep.chunks(with_gradients=True):
-                columns, transform = sweep.columns[rows], ctx.head.transform
+                columns, transform = sweep.columns[rows], ctx.targets.tempered(ctx.head.transform)
                 ops.softmax_gradient_(logits, columns, transform, weights[rows], log_totals[rows])
             input_grads, bias_grad, added_grad = (
                 late if early is None else early + late

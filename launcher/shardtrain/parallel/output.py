@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.batch import IGNORED, Batch, MicroBatch
+from shardtrain.core.columns import TEMPERATURE
 from shardtrain.core.output import LocalOutput, Output, check_targets
 from shardtrain.core.soft_targets import KEEPS_LOGITS, SOFT_TARGETS, KeptLogits, finite
 from shardtrain.parallel.context.positions import in_whole_rows
@@ -59,6 +60,7 @@ class Scorer:
             counted = None if counts.all() else move(counts.nonzero().flatten())
             distiller = soft and Distiller(soft, self.vocabulary, batch["targets"].device)
             targets = Targets(batch["targets"], counted, loss_factor, distiller=distiller, keeps_states=keeps)
+            targets.temperature = batch.get(TEMPERATURE, 1.0)
         # Before the forward pass, since the ranks may take different paths within it.
         with soft.teacher.gathered() if soft else nullcontext():
             raw = self.head.predicting(targets, forward) if self.head else forward()
@@ -159,7 +161,7 @@ class _ShardedOutput(Output):
         self._check_targets(logits)
         if isinstance(logits, LazyLogits):
             return self._whole_rows(logits.log_probs())
-        is_plain = self.is_plain
+        is_plain, logits = self.is_plain, self._tempered(logits)
         return self._whole_rows(vocabulary.log_probs(logits, self._batch["targets"], lambda: any(is_plain)))
 
     def _check_targets(self, logits: torch.Tensor) -> None:

@@ -16,6 +16,7 @@ from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.passes import Options
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
+from shardtrain.planner.generation import cache_usage, judges_usage
 from shardtrain.planner.meta_model import INNER_AXES, Footprint, MetaModel, Pass, no_values
 from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
@@ -156,7 +157,12 @@ class Forecast:
             lasting = step.lasting() + teacher_usage(
                 self.config, self.sizes, self.model.dtype, self.num_shards
             )
+            lasting += judges_usage(self.config, self.sizes, self.model.dtype, self.num_shards)
             moments = [(name, lasting + usage) for name, usage in step.moments()]
+            if self.config.generates:
+                moments.append(
+                    ("generation", lasting + cache_usage(self.config, self.sizes, self.model.dtype))
+                )
             if self.built_bytes:
                 on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
                 moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))

@@ -11,6 +11,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.planner.capacity import host_memory, swap_space
 from shardtrain.planner.forecast import Forecaster
+from shardtrain.planner.generation import cache_usage, judges_usage
 from shardtrain.planner.runtime import runtime_usage
 from shardtrain.planner.teacher import teacher_usage
 from shardtrain.report import text
@@ -86,4 +87,8 @@ def upper_bound(request: Request, plain: nn.Module) -> int:
     activations = _BYTES_PER_FEATURE * samples * seq_len * (sum(map(sum, shapes)) + scores)
     tensors = _BYTES_PER_PARAMETER * sum(shape.numel() for shape in shapes) + activations
     tensors += teacher_usage(config, sizes, torch.float32, 1).total()
+    if config.generates:
+        tensors += (
+            cache_usage(config, sizes, torch.float32) + judges_usage(config, sizes, torch.float32, 1)
+        ).total()
     return tensors + max(runtime_usage(sizes.device, tensors, activations).values())

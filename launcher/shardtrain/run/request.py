@@ -80,5 +80,10 @@ def prepare_corpus(config: Config, working_folder: str | None = None) -> Corpus 
         )
     task = data_task(config, working_folder or os.getcwd())
     corpus = prepare(data, task, config.model.info(), with_questions=config.generates)
+    if config.trains_on_samples:
+        # The longest prompt needs room for a completion, whose last token is no input.
+        window = corpus.settings.window + config.generation.max_tokens - 1
+        window = min(window, config.model.context_length or window)
+        corpus = replace(corpus, settings=replace(corpus.settings, window=window))
     check_other_models(config, corpus)
     return corpus

@@ -5,6 +5,7 @@ from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
+from shardtrain.tasks.grpo import GRPO
 from shardtrain.tasks.kto import KTO
 from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.model_loss import ModelLoss
@@ -27,6 +28,7 @@ _BUILT_IN = (
     KTO,
     Reward,
     Distill,
+    GRPO,
 )
 
 TASKS: dict[str, type[BuiltInTask]] = {task.target(): task for task in _BUILT_IN}

@@ -10,6 +10,7 @@ from shardtrain.core.settings import NotNegative, Positive, Share
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.rollouts import STATISTICS, micro_batches_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,14 +31,29 @@ class Distill(CausalLM):
     """Divides both models' logits."""
     ce_weight: NotNegative = 0.0
     """Adds this many times the cross-entropy of the data's own tokens."""
+    on_policy: bool = False
+    """Distils on the student's own completions of the data's prompts, in place of the data's answers."""
+
+    @property
+    def generates(self) -> bool:
+        return self.on_policy
 
     def check(self) -> None:
         if not self.teacher:
             raise Refusal("objective=distill needs a teacher. Add objective.teacher=NAME_OR_FOLDER.")
+        if self.on_policy and self.ce_weight:
+            raise Refusal(
+                "objective.ce_weight learns the data's answers, which objective.on_policy does not read. "
+                "Leave one of them out."
+            )
 
     def before_step(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
         from shardtrain.core.soft_targets import KEEPS_LOGITS
 
+        if self.on_policy:
+            step = step._replace(
+                micro_batches=micro_batches_of(models.rollouts(step, 1), step.position, models)
+            )
         teacher, batch = models.frozen(self.teacher), []
         for micro in step.micro_batches:
             kept = teacher.read(micro.adding(**{KEEPS_LOGITS: True}), lambda output, _: output.kept_logits())
@@ -55,7 +71,7 @@ class Distill(CausalLM):
 
     def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
         loss, divergence, cross_entropy = output.distillation()
-        return loss, {"divergence": divergence, "cross_entropy": cross_entropy}
+        return loss, {"divergence": divergence, "cross_entropy": cross_entropy, **batch.get(STATISTICS, {})}
 
     def _entries(self, teacher: KeptLogits) -> Batch:
         from shardtrain.core.soft_targets import SOFT_TARGETS, SoftTargets

@@ -1,5 +1,6 @@
 """Functions that give each completion a number: metrics and rewards. It does not import torch."""
 
+import asyncio
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from hydra.utils import get_object
 
+from shardtrain.core.deadline import Overdue, deadline
 from shardtrain.core.errors import Refusal, ShardtrainError, suggest
 from shardtrain.core.targets import import_from
 from shardtrain.data.store.records import StoredQuestion
@@ -22,6 +24,11 @@ class Completion(NamedTuple):
     question: StoredQuestion
     ids: list[int]
     text: str
+
+    def line(self) -> dict[str, Any]:
+        """What samples.jsonl says of any completion."""
+        texts = {"prompt": self.question["prompt"], "completion": self.text}
+        return texts | {"prompt_ids": self.question["ids"], "completion_ids": self.ids}
 
 
 def exact_match(text: str, answer: str) -> float | None:
@@ -45,14 +52,19 @@ def is_function(name: str) -> bool:
     return "." in name and all(map(str.isidentifier, name.split(".")))
 
 
+def is_model(name: str) -> bool:
+    """A name on the Hub has a slash, and a folder can be given one."""
+    return "/" in name
+
+
 def short_name(name: str) -> str:
-    return name.rpartition(".")[2]
+    return name.rpartition("/")[2].partition("@")[0] if is_model(name) else name.rpartition(".")[2]
 
 
-def check_names(key: str, names: Sequence[str]) -> None:
+def check_names(key: str, names: Sequence[str], *, allows_models: bool = False) -> None:
     shorts = ["loss", *map(short_name, names)]
     for name in names:
-        if name not in BUILT_IN and not is_function(name):
+        if name not in BUILT_IN and not is_function(name) and not (allows_models and is_model(name)):
             raise Refusal(
                 f"{key}: {name} is not built in, or like my_file.function. {suggest(name, BUILT_IN)}"
             )
@@ -65,9 +77,12 @@ def check_names(key: str, names: Sequence[str]) -> None:
 class Judge:
     """A built-in function compares with the record's own answer. The user's is called as TRL calls it."""
 
-    def __init__(self, key: str, name: str, working_folder: str) -> None:
+    def __init__(self, key: str, name: str, working_folder: str, timeout: float, model: Any = None) -> None:
+        """`model` is the loaded reward model that `name` stands for, on the rank that calls it."""
+        # The job must not count as stalled first, or it could not save.
+        self._function, self._seconds = model, timeout / 2
         self.name, self._title, self._built_in = short_name(name), f"{key}: {name}", BUILT_IN.get(name)
-        if self._built_in is None:
+        if is_function(name):
             import_from(working_folder)
             try:
                 self._function = get_object(name)
@@ -80,8 +95,15 @@ class Judge:
             answers = ((each.text, each.question["answer"]) for each in completions)
             return [None if answer is None else built_in(text, answer) for text, answer in answers]
         try:
-            # A copy, since the function may change what it is given.
-            returned = self._function(**deepcopy(_arguments(completions)))
+            with deadline(self._seconds):
+                # A copy, since the function may change what it is given.
+                returned = self._function(**deepcopy(_arguments(completions)))
+                returned = asyncio.run(returned) if asyncio.iscoroutine(returned) else returned
+        except Overdue as error:
+            raise ShardtrainError(
+                f"{self._title} has not returned after {self._seconds:g} s. If it is only slow, raise "
+                "trainer.timeout, of which it may take half."
+            ) from error
         except Exception as error:
             raise ShardtrainError(f"{self._title} raised {type(error).__name__}: {error}") from error
         fix = f"Return a number or None for each of the {len(completions):,} completions."

@@ -4,16 +4,33 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, MicroBatch
+    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.generation import Generation
     from shardtrain.core.output import Output
     from shardtrain.data.examples import Example
 
 T = TypeVar("T")
+
+
+class Rollout(NamedTuple):
+    """A completion that the model has sampled."""
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    """With the token that stopped it, unless it was cut off."""
+    is_cut_off: bool
+    scores: dict[str, float | None]
+    """By the reward's name. None if that does not apply."""
+
+    @property
+    def reward(self) -> float | None:
+        scores = [score for score in self.scores.values() if score is not None]
+        return sum(scores) if scores else None
 
 
 class Model(ABC):
@@ -42,6 +59,7 @@ class Anchored(Protocol):
 class Models(ABC):
     policy: Model
     """The model that is trained, as it is now."""
+    generation: Generation
 
     @abstractmethod
     def frozen(self, name: str | None = None) -> Model:
@@ -58,6 +76,14 @@ class Models(ABC):
     @abstractmethod
     def micro_batch(self, examples: list[Example]) -> MicroBatch:
         """One for a `Model` to run, from examples that the task has made."""
+
+    @abstractmethod
+    def rollouts(self, step: GlobalBatch, group_size: int) -> list[Rollout]:
+        """The policy's completions of all the global batch's prompts, in order, with the task's rewards."""
+
+    @abstractmethod
+    def dealt(self, examples: list[Example], first: int) -> list[MicroBatch]:
+        """This rank's micro-batches of a global batch that the task has made, numbered from `first`."""
 
     @abstractmethod
     def total(self, values: Tensor) -> Tensor:

@@ -42,7 +42,15 @@ class Objective:
     """Set it if nothing here depends on a token's row or on the padding. Records then come with none."""
     casts_floats = True
     """Whether the batch's float tensors get the model's precision."""
+    loss_unit = 0.0
+    """For a loss whose terms cancel, their size. `verify` measures a smaller loss's error against it."""
+    carried: Any = None
+    """What `before_step` keeps for the later updates on a batch. Checkpoints between them hold it as JSON."""
     _cross_entropy: Any = None
+
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
 
     @property
     def uses_score(self) -> bool:
@@ -56,7 +64,7 @@ class Objective:
     def before_step(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
         """The micro-batches to train or validate on: the step's with more entries, or new ones.
 
-        Every rank calls it, once for each batch, and must return as many as the others.
+        Every rank calls it, once for each update, and must return as many as the others.
         """
         return step.micro_batches
 

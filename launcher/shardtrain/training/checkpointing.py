@@ -61,7 +61,8 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "optimizer": config.optimizer._target_,
         "objective": config.objective._target_,
-        "data.seq_len": config.data.sample_length,
+        # Room for longer completions changes no prompt.
+        "data.seq_len": None if config.trains_on_samples else config.data.sample_length,
         "data.isolate": trainer.batches.loader.isolated,
         "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
         **{
@@ -94,6 +95,8 @@ def _without_base(base: Base | None, tensors: Mapping[str, T]) -> dict[str, T]:
 def saved_values(trainer: Trainer) -> dict[str, Any]:
     """There is no random state: every draw follows from the seed and the position."""
     values = {"position": trainer.position, **trainer.optimizer.masters.counters()}
+    if trainer.iteration:
+        values |= {"iteration": trainer.iteration, "carried": trainer.passes.objective.carried}
     return values | ({"reference": identity} if (identity := trainer.models.reference.identity) else {})
 
 
@@ -128,6 +131,9 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
     load(checkpoint, _buffers(trainer.model))
     trainer.models.reference.restore(checkpoint)
     trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
+    if "iteration" in checkpoint.values:
+        trainer.iteration = checkpoint.values["iteration"]
+        trainer.passes.objective.carried = checkpoint.values.get("carried")
 
 
 def restore_weights(frozen: Frozen, base: Base | None, checkpoint: Checkpoint) -> None:

@@ -1,7 +1,7 @@
 """How long a run is, when that is given in epochs or tokens."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from shardtrain.config.schema import TrainerSettings
@@ -20,6 +20,12 @@ class Length:
             # From the decimal digits, so that 1.1 epochs of 10 samples are 11 and not 12.
             return cls(settings, math.ceil(Fraction(str(settings.epochs)) * loader.num_samples))
         return cls(settings, settings.tokens and loader.samples_holding(settings.tokens))
+
+    def repeated(self, times: int) -> "Length":
+        """For a task that makes so many updates on each batch."""
+        if (count := self.num_samples) is None or times == 1:
+            return self
+        return replace(self, num_samples=(count + -count % self.settings.batch_size) * times)
 
     @property
     def key(self) -> str:

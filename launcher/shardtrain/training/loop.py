@@ -152,6 +152,7 @@ class Loop:
         saves = self._is_due(self._save_every, trainer.step + 1)
         # Validate and save before fetching, so that even a dataset that crashes cannot cost them.
         record, outcome = trainer.attempt(self.saver.release, prefetch=not (validates or saves))
+        self._report(Reporter.samples, record.step, trainer.models.sampling.take_lines())
         if record.skipped:
             self._report(Reporter.step, record)
             self._skip(record, outcome)

@@ -15,11 +15,12 @@ from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.run import builders
 from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
-from shardtrain.tasks.models import Anchored, Models, T
+from shardtrain.tasks.models import Anchored, Models, Rollout, T
 from shardtrain.training.forward import Forward
 from shardtrain.training.frozen import freeze
 from shardtrain.training.generator import Generator
 from shardtrain.training.reference import Reference
+from shardtrain.training.rollouts import Rollouts
 
 
 class ShardedModels(Models):
@@ -29,6 +30,7 @@ class ShardedModels(Models):
         self.policy, self._request, self._loader = policy, request, loader
         self._frozen: dict[str | None, Forward] = {}
         self.reference = Reference(request, policy, self._load)
+        self.generation, self.sampling = request.config.generation, Rollouts(request, self, policy.store)
 
     def frozen(self, name: str | None = None) -> Forward:
         if name not in self._frozen:
@@ -41,6 +43,13 @@ class ShardedModels(Models):
 
     def micro_batch(self, examples: list[Example]) -> MicroBatch:
         return self._loader.micro_batch_of(examples)
+
+    def rollouts(self, step: GlobalBatch, group_size: int) -> list[Rollout]:
+        questions = self.gathered([each for micro in step.micro_batches for each in micro.questions])
+        return self.sampling.of(dict(sorted(questions)), group_size, trains=step.is_training)
+
+    def dealt(self, examples: list[Example], first: int) -> list[MicroBatch]:
+        return self._loader.dealt(examples, first)
 
     def reference_scores(self, task: Anchored, batch: list[MicroBatch]) -> list[torch.Tensor]:
         return self.reference.scores(task, batch)
@@ -60,7 +69,7 @@ class ShardedModels(Models):
         group_size: int = 1,
     ) -> list[list[int]]:
         """As `Generator.complete`, with the run's settings."""
-        settings = replace(self._request.config.generation, temperature=temperature)
+        settings = replace(self.generation, temperature=temperature)
         return self._generator.complete(prompts, places, settings, group_size)
 
     @cached_property

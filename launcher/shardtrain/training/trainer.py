@@ -45,12 +45,15 @@ class Trainer:
     """The number of updates so far."""
     position: int = 0
     """The number of samples used so far, those of dropped batches included."""
+    iteration: int = 0
+    """The number of updates so far on the batch at that position, for a task that makes several."""
 
     def __post_init__(self) -> None:
         self.mesh, self.device = self.model.local_parameters.mesh, self.model.local_parameters.device
         self._metrics = MetricSums(self.mesh.world, self.device)
         self._buffers_before: dict[str, torch.Tensor] = {}
         self._batch: GlobalBatch | None = None
+        self.length = self.length.repeated(self.passes.objective.updates_per_batch)
         self.set_total_steps(self.length.total_steps())
 
     def set_total_steps(self, total_steps: int) -> None:
@@ -96,7 +99,9 @@ class Trainer:
             self.undo_attempt()
         # After an overflow, the same batch runs again with a lower loss scale.
         if outcome.verdict is not Verdict.OVERFLOW:
-            self.position, self._batch = next_position, None
+            goes_on = updated and self.iteration + 1 < self.passes.objective.updates_per_batch
+            self.iteration, self._batch = self.iteration + 1 if goes_on else 0, None
+            self.position = self.position if goes_on else next_position
         if not num_targets:
             outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale

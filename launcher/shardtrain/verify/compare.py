@@ -54,6 +54,7 @@ def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
                 biases = biases_of(trainer)
                 if reference is not None:
                     found, precision = _joined(gradients), request.config.trainer.precision
+                    reference.models.given = trainer.models.sampling.latest
                     passes = _compare_passes(reference, position, record, found, precision, rank.heartbeat)
                     findings.append(_compare_update(passes, reference, record, found, masters))
                     findings[-1].updates.update(
@@ -123,10 +124,13 @@ def _compare_passes(
     """While the layout differs, the plain pass is repeated to see whether rounding moves it as far."""
     run = partial(reference.loss_and_gradients, reference.batch(position), position)
     loss, expected = run()
-    norm = reference.norm(expected)
+    if not (norm := reference.norm(expected)):
+        log.warning(
+            f"Step {record.step} has a gradient of zero, as when all rewards are equal, and shows little."
+        )
     findings = Findings(
         record.step,
-        Pair(record.loss, loss),
+        Pair(record.loss, loss, reference.loss_unit),
         Pair(record.grad_norm, norm),
         Pair(record.grad_zeros, sum(int((grad == 0).sum()) for grad in found.values())),
         _gradient_differences(reference, found, expected),
@@ -139,7 +143,7 @@ def _compare_passes(
         heartbeat()
         most, moved = findings.rounding, _gradient_differences(reference, other, expected)
         rounding = Rounding(
-            max(most.loss, Pair(other_loss, loss).difference),
+            max(most.loss, Pair(other_loss, loss, reference.loss_unit).difference),
             max(most.norm, Pair(reference.norm(other), norm).difference),
             {name: max(most.gradients.get(name, 0), difference) for name, difference in moved.items()},
         )

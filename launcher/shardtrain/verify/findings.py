@@ -29,10 +29,12 @@ TOLERANCES = {
 class Pair(NamedTuple):
     layout: float
     plain: float
+    unit: float = 0.0
+    """The difference is relative to this, if the value is smaller."""
 
     @property
     def difference(self) -> float:
-        return abs(self.layout - self.plain) / max(abs(self.plain), 1e-30)
+        return abs(self.layout - self.plain) / max(abs(self.plain), self.unit, 1e-30)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from shardtrain.run import builders
 from shardtrain.run.loaders import datasets_for
 from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
-from shardtrain.tasks.models import Model, Models
+from shardtrain.tasks.models import Model, Models, Rollout
 from shardtrain.verify.router_biases import PlainBiases
 
 _HOST = torch.device("cpu")
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 class PlainProcess(Model):
     def __init__(self, request: Request) -> None:
-        self._models = _PlainModels(request, self)
+        self.models = _PlainModels(request, self)
         self._config = config = request.config
         model, source = builders.build_model(request)
         if source is not None:
@@ -58,6 +58,7 @@ class PlainProcess(Model):
         self._optimizer = builders.build_optimizer(config, builders.build_groups(config, self.model))
         self._slow = {name: p.detach().clone() for name, p in self.parameters.items() if config.lookahead.k}
         self._objective = builders.build_objective(config, request.working_folder, request.corpus)
+        self.loss_unit = self._objective.loss_unit
         self.loader = Loader(
             datasets_for(request, self.model, self._objective)[0],
             self._objective,
@@ -71,7 +72,7 @@ class PlainProcess(Model):
     def batch(self, position: int) -> MicroBatch:
         (whole,) = self.loader.batch(position)
         step = GlobalBatch([whole], whole.num_targets, whole.num_records, position)
-        return self._objective.before_step(step, self._models)[0]
+        return self._objective.before_step(step, self.models)[0]
 
     @torch.no_grad()
     def read(self, micro: MicroBatch, reader: Callable[[Output, Batch], T]) -> T:
@@ -188,6 +189,9 @@ class _PlainModels(Models):
 
     def __init__(self, request: Request, policy: PlainProcess) -> None:
         self._request, self.policy, self._frozen = request, policy, dict[str | None, Model]()
+        self.generation = request.config.generation
+        self.given: list[Rollout] = []
+        """The layout's samples. Rounding may tip a draw, so this process makes none of its own."""
 
     def frozen(self, name: str | None = None) -> Model:
         if name not in self._frozen:
@@ -199,6 +203,12 @@ class _PlainModels(Models):
 
     def micro_batch(self, examples: list[Example]) -> MicroBatch:
         return self.policy.loader.micro_batch_of(examples)
+
+    def rollouts(self, step: GlobalBatch, group_size: int) -> list[Rollout]:
+        return self.given
+
+    def dealt(self, examples: list[Example], first: int) -> list[MicroBatch]:
+        return [self.policy.loader.micro_batch_of(examples, range(first, first + len(examples)))]
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         return values.double()

@@ -88,7 +88,7 @@ def _fewer_tokens(config: Config, data: TextSettings, sizes: ParallelDims) -> It
         trainer.batch_size, trainer.micro_batch_size = batch_size, 1
         yield f"trainer.batch_size={batch_size} trainer.micro_batch_size=1"
     # A shorter sample could lose a record's whole completion.
-    has_prompts = any(part.prompt_field for part in (data, *data.parts().values()))
+    has_prompts = config.generates or any(part.prompt_field for part in (data, *data.parts().values()))
     if is_slow() and not has_prompts and (seq_len := -(-64 // sizes.tp) * sizes.tp) < data.sample_length:
         data.seq_len = seq_len
         yield f"data.seq_len={seq_len}"

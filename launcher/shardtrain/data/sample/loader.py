@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from statistics import fmean
@@ -13,7 +14,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.batch import Batch, MicroBatch
 from shardtrain.core.documents import Documents
 from shardtrain.core.seeds import derive_seed
-from shardtrain.data.examples import Example
+from shardtrain.data.examples import Example, positions
 from shardtrain.data.sample.batching import Batching
 from shardtrain.data.sample.order import EpochOrder, MixedOrder
 from shardtrain.data.sample.places import row_places, token_places
@@ -112,24 +113,57 @@ class Loader:
             name: float(position * shares[name] / len(part)) for name, part in self.dataset.splits.items()
         }
 
-    def micro_batch_of(self, examples: Sequence[Example]) -> MicroBatch:
-        """From examples that are not in the dataset, for a pass with no gradients. It may be of any size."""
+    def micro_batch_of(self, examples: Sequence[Example], numbers: Sequence[int] | None = None) -> MicroBatch:
+        """From any number of examples that are not in the dataset.
+
+        `numbers` are their sequences' places in the run. If it is empty, they only lend their columns.
+        """
         builder, batching, seq_len = self.dataset.builder, self.batching, self.dataset.seq_len
         rows, is_joined = rows_of(builder, examples), batching.form == "joined"
-        lengths = [len(row["input_ids"]) for row in rows]
-        length = max(seq_len, *lengths) if batching.form == "padded" else None
+        numbers = range(len(rows)) if numbers is None else numbers
+        if not numbers:
+            rows = [{name: values[:0] for name, values in row.items()} for row in rows]
+        lengths = [len(row["input_ids"]) for row in rows[: len(numbers)]]
+        length = max([seq_len, *lengths]) if batching.form == "padded" else None
         shape = Shape(is_joined, len(examples), length, batching.multiple)
         batch = collated(builder, examples, rows, shape, seq_len)
         if batching.marks_documents:
             batch["documents"] = Documents.of(batch["token_positions"])
         places = token_places(
             batch["input_ids"].shape,
-            range(len(rows)),
+            numbers,
             lengths if is_joined else None,
             batch["document_ids"],
-            [True] * len(rows),
+            [True] * len(numbers),
         )
-        return MicroBatch(batch, self._objective.count(batch) or len(examples), 0, places, len(rows))
+        num_targets = (self._objective.count(batch) or len(examples)) if numbers else 0
+        return MicroBatch(batch, num_targets, min(numbers, default=0), places, len(numbers))
+
+    def dealt(self, examples: Sequence[Example], first: int) -> list[MicroBatch]:
+        """This rank's part of a global batch of single sequences, none longer than a sample.
+
+        Neighbours with one prompt stay together as far as they fit, so that it is computed once.
+        """
+        ranks, size, batching = self._data, self._micro_batch_size, self.batching
+        prompts = [each["input_ids"][~each["loss_mask"]].tobytes() for each in examples]
+        runs, lengths = list[list[int]](), list[int]()
+        for place, example in enumerate(examples):
+            length = self.dataset.seq_len if batching.form == "padded" else max(positions(example))
+            joins = batching.shares_prompts and place and prompts[place] == prompts[place - 1]
+            if not (joins and lengths[-1] + length <= self._capacity):
+                runs.append([])
+                lengths.append(0)
+            runs[-1].append(place)
+            lengths[-1] += length
+        # A multiple of an ordinary step's passes suits a pipeline's schedule. A run may fill one by itself.
+        steps = -(-len(runs) * (size if batching.shares_prompts else 1) // self.batch_size)
+        most_passes, batch = steps * self.batch_size // (ranks.size * size), []
+        for group in batching.deal(lengths, ranks.size, most_passes, self._capacity)[ranks.rank]:
+            places = [place for run in group for place in runs[run]]
+            own = [examples[place] for place in places or [0] * size]
+            micro = self.micro_batch_of(own, [first + place for place in places])
+            batch.append(replace(micro, shares_prompts=batching.shares_prompts))
+        return batch
 
     def parts(self) -> dict[str, "Loader"]:
         """One for each source of a mixture, by its name. Other data is one part with no name."""
@@ -221,4 +255,8 @@ class Loader:
         counted = self._objective.count(batch) if indices else 0
         num_records = int(places.records.max()) + 1 if places else 0
         num_targets, shares = len(indices) if counted is None else int(counted), self.batching.shares_prompts
-        return MicroBatch(batch, num_targets, start, places, num_records, shares_prompts=shares)
+        micro = MicroBatch(batch, num_targets, start, places, num_records, shares_prompts=shares)
+        if isinstance(self.dataset, Samples) and getattr(self._objective, "generates", False):
+            asked = zip(numbers, map(self.dataset.questions, indices), strict=True)
+            return replace(micro, questions=tuple((number, question) for number, (question,) in asked))
+        return micro

@@ -153,6 +153,10 @@ class ModelSpec:
         """How many scores all layers and heads compute for one token, or 0 if that is not known."""
         return 0
 
+    def cached_per_token(self) -> int:
+        """How many keys' and values' elements generation keeps for one token, or 0 if that is not known."""
+        return 0
+
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> float | None:
         """Of forward and backward, given the number of weights that a token is multiplied by."""
         return None

@@ -130,6 +130,10 @@ class BuiltInSpec(ModelSpec):
     def attention_scores(self, seq_len: int) -> int:
         return self.num_layers * self.num_heads * seq_len
 
+    def cached_per_token(self) -> int:
+        shared = getattr(self, "num_kv_heads", None) or self.num_heads
+        return 2 * self.num_layers * shared * self.width // self.num_heads
+
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
         """As in PaLM's appendix B: the products with the weights, and those of attention."""
         return 6 * num_multiplied + 12 * self.num_layers * self.width * seq_len

@@ -185,6 +185,11 @@ class TransformersSpec(ModelSpec):
     def attention_scores(self, seq_len: int) -> int:
         return self._size(_HEADS) * seq_len * (shrinking.num_layers(json.loads(self.config)) or 0)
 
+    def cached_per_token(self) -> int:
+        heads, layers = self._size(_HEADS), shrinking.num_layers(json.loads(self.config)) or 0
+        channels = self._size("head_dim") or self._size("hidden_size|n_embd|d_model") // (heads or 1)
+        return 2 * layers * (self._size("num_key_value_heads") or heads) * channels
+
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
         from shardtrain.models.hf.flops import flops_per_token
 

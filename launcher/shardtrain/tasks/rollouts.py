@@ -1,0 +1,78 @@
+"""What the tasks that learn from the model's own completions share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardtrain.data.examples import Example
+from shardtrain.data.read.fields import Record
+from shardtrain.data.read.questions import read_question
+from shardtrain.data.text.answers import encode_prompt
+from shardtrain.data.text.tokenizer import Tokenizer
+from shardtrain.tasks.base import Task
+
+if TYPE_CHECKING:
+    from shardtrain.core.batch import MicroBatch
+    from shardtrain.tasks.models import Models, Rollout
+
+STATISTICS = "statistics"
+"""The entry with a whole batch's metrics, each a sum and a count. Only one of its micro-batches has it."""
+
+
+class Prompts(Task):
+    """Reads the data for such a task."""
+
+    data_keys = "prompt_field", "completion_field", "messages_field", "template", "chat_template"
+
+    def title(self) -> str:
+        return "an objective that samples its own completions"
+
+    def fields(self) -> list[str]:
+        return list(filter(None, [self.data.prompt_field or self.data.messages_field]))
+
+    def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
+        """One token stands in for the completion, so that a prompt with no room for any is overlong."""
+        if (question := read_question(record, self.data)) is None:
+            return []
+        prompt = encode_prompt(tokenizer, question.context, record.where)
+        return [example_of(prompt, prompt[-1:])]
+
+
+def example_of(prompt: Sequence[int], completion: Sequence[int]) -> Example:
+    ids = np.array([*prompt, *completion])
+    return {"input_ids": ids, "loss_mask": np.arange(len(ids)) >= len(prompt)}
+
+
+def dealt(
+    examples: list[Example], first: int, statistics: Mapping[str, Sequence[float]], models: Models
+) -> list[MicroBatch]:
+    """As `Models.dealt`. The micro-batch with the first example reports the statistics."""
+    entry = {STATISTICS: {name: tuple(pair) for name, pair in statistics.items()}}
+    return [
+        micro.adding(**entry) if micro.places and (micro.places.samples == first).any() else micro
+        for micro in models.dealt(examples, first)
+    ]
+
+
+def micro_batches_of(rollouts: Sequence[Rollout], first: int, models: Models) -> list[MicroBatch]:
+    examples = [example_of(each.prompt_ids, each.completion_ids) for each in rollouts]
+    return dealt(examples, first, statistics_of(rollouts), models)
+
+
+def statistics_of(rollouts: Sequence[Rollout]) -> dict[str, tuple[float, int]]:
+    names = list(rollouts[0].scores)
+    return {
+        **({"reward": summed([each.reward for each in rollouts])} if names else {}),
+        **{f"reward_{n}": summed([each.scores[n] for each in rollouts]) for n in names if names[1:]},
+        "length": summed([len(each.completion_ids) for each in rollouts]),
+        "cut_off": summed([each.is_cut_off for each in rollouts]),
+    }
+
+
+def summed(values: Sequence[float | None]) -> tuple[float, int]:
+    """As a metric: the sum of those that apply, and their number."""
+    given = [value for value in values if value is not None]
+    return float(sum(given)), len(given)
