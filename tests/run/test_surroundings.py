@@ -28,7 +28,8 @@ class Net(own_code.Normed):
             exec(action)
         return super().forward(input_ids) * (1 if self.training or not os.path.exists("nan") else math.nan)
 """
-MEDDLED = f"{SMALL} model=custom model._target_=meddling.Net"
+# The best model would be written in the background while the folder is being moved or deleted.
+MEDDLED = f"{SMALL} model=custom model._target_=meddling.Net checkpoint.keep_best=false"
 
 
 @pytest.fixture

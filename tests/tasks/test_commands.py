@@ -96,7 +96,9 @@ def test_a_masked_model_from_one_with_no_head(tmp_path):
 
 
 def test_a_new_head_depends_on_the_seed_alone(tmp_path):
-    base = save_tiny(tmp_path / "model", "distilbert", "AutoModelForSequenceClassification", num_labels=2)
+    base = save_tiny(
+        tmp_path / "model", "distilbert", "AutoModelForSequenceClassification", id2label={0: "a", 1: "b"}
+    )
     common = [*plain_sgd(base, write_csv(tmp_path / "a.csv", ROWS)), "objective=classification"]
     first, again, other = (plain_model(request_for([*common, f"seed={seed}"])) for seed in (0, 0, 1))
     assert torch.equal(first.classifier.weight, again.classifier.weight)
