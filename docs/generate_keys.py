@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from shardtrain.config.compose import composing
 from shardtrain.config.parse import GROUPS, schema_of
 from shardtrain.config.schema import Settings, UserData
-from shardtrain.core.settings import describe, types_of
+from shardtrain.core.config.settings import describe, types_of
 from shardtrain.optim.settings import OPTIMIZERS
 
 PAGE = Path(__file__).with_name("reference") / "keys.md"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardtrain.callbacks.base import Callback
     from shardtrain.cli.train import train
+    from shardtrain.core.batches.output import Output
     from shardtrain.core.layout import Layout
-    from shardtrain.core.output import Output
     from shardtrain.core.plan import Plan
     from shardtrain.ops import count_zeros, grad_stats
     from shardtrain.precision.clipping import clip_grad_norm_, clip_grad_value_
@@ -39,7 +39,7 @@ _HOMES = {
     "LossScaler": "precision.scaler",
     "MixedPrecisionOptimizer": "precision.optimizer",
     "Objective": "tasks.objective",
-    "Output": "core.output",
+    "Output": "core.batches.output",
     "Plan": "core.plan",
     "Task": "tasks.base",
     "clip_grad_norm_": "precision.clipping",

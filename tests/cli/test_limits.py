@@ -13,9 +13,9 @@ import shardtrain
 from shardtrain.config.compose import composing
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.parse import parse
+from shardtrain.core.config.targets import UserTarget, instantiate
 from shardtrain.core.errors import Refusal
-from shardtrain.core.paths import shipped
-from shardtrain.core.targets import UserTarget, instantiate
+from shardtrain.core.io.paths import shipped
 from support.runs import small_model, write_tokens
 
 MODULE = """

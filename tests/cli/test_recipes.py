@@ -8,7 +8,7 @@ import pytest
 from shardtrain.config.compose import composing
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.core.errors import Refusal
-from shardtrain.core.paths import shipped
+from shardtrain.core.io.paths import shipped
 from shardtrain.run import builders
 
 FROM_SCRATCH = "deberta", "gpt2", "gpt2_pretrain", "gpt2_xl", "llama_3d", "moe", "shakespeare_char", "tiny"

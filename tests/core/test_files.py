@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shardtrain.core.files import MAX_JSON_DEPTH, drafted, open_to_append, read_json
+from shardtrain.core.io.files import MAX_JSON_DEPTH, drafted, open_to_append, read_json
 
 
 def test_a_draft_appears_whole_or_not_at_all(tmp_path):

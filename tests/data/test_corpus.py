@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardtrain.core import progress
 from shardtrain.core.errors import Refusal
+from shardtrain.core.io import progress
 from shardtrain.data import arrays, cache
 from shardtrain.data.files import standard_library
 from shardtrain.data.store.table import TableWriter
@@ -185,7 +185,7 @@ def test_a_failed_build_leaves_nothing(documents_in, monkeypatch):
 
 RACER = """
 import contextlib, os, sys, time
-from shardtrain.core.progress import shown_by
+from shardtrain.core.io.progress import shown_by
 from shardtrain.data.corpus import ModelInfo, prepare
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.data.settings import TextSettings

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import checked
 from shardtrain.data.settings import TextSettings, apply_template, check, unused_keys
 
 PAIR = {"prompt_field": "q", "completion_field": "a"}

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from models.hf.tiny import CONTEXT, END, save_tiny
+from shardtrain.core.config.generation import Generation
 from shardtrain.core.drawing import NOT_FINITE, draw
-from shardtrain.core.generation import Generation
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.training import generator
 from shardtrain.training.main import build_trainer

@@ -10,7 +10,7 @@ from models.hf.tiny import run_in, save_tiny
 from shardtrain.cli import eval, resume
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.report.run_files import SAMPLES, iterate_metrics, read_metrics, read_summary, rewind_metrics
-from shardtrain.tasks.judges import Completion, Judge, check_names, final_number
+from shardtrain.tasks.scoring.judges import Completion, Judge, check_names, final_number
 
 RECORDS = [{"prompt": f"{n}+{n}=", "completion": f"{2 * n}", "weight": n} for n in range(5)]
 OWN = """

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shardtrain.core.batch import to_device
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.batch import to_device
+from shardtrain.core.batches.documents import Documents
 from shardtrain.models.document_attention import attend_within
 
 pytestmark = pytest.mark.gpu

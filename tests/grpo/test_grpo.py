@@ -17,8 +17,8 @@ from run.runs import Command, metrics, step_folder, updates
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Rank
 from shardtrain.tasks.grpo import _advantages
-from shardtrain.tasks.judges import Completion, Judge
 from shardtrain.tasks.models import Rollout
+from shardtrain.tasks.scoring.judges import Completion, Judge
 from shardtrain.training.main import build_trainer
 from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES

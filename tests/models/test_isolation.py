@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.documents import Documents
 from shardtrain.models.document_attention import attend_within
 from shardtrain.models.hf.probe.isolation import isolate, keeps_apart
 

@@ -9,7 +9,7 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.paths import shipped
+from shardtrain.core.io.paths import shipped
 from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.schedules import WSD, Constant, Cosine, Linear
 from shardtrain.optim.settings import OPTIMIZERS, SCHEDULES

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from models.hf import tiny
 from shardtrain import Layout, Objective, ops
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batches.batch import MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.layout import even_split
 from shardtrain.core.mesh import Mesh

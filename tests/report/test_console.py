@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.report import console, text
 from shardtrain.report.console import logging_to, print_error
 

@@ -10,7 +10,7 @@ import pytest
 
 from report.examples import header, record
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.report import screen, text
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.display import Display, Trend

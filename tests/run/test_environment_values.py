@@ -12,7 +12,7 @@ from checkpoint.released.test_stopped import STOPPED
 from run.runs import GPT, NORMED, summary, updates
 from shardtrain.config.compose import composing
 from shardtrain.config.references import with_references
-from shardtrain.core.environment import concealed, keep_private, shell_command
+from shardtrain.core.io.environment import concealed, keep_private, shell_command
 
 SECRET = "hunter2-private"
 

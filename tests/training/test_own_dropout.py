@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.core.batch import TokenCoordinates
+from shardtrain.core.batches.batch import TokenCoordinates
 from shardtrain.core.errors import Refusal
 from shardtrain.core.rank import Rank
 from shardtrain.dropout import Masks

@@ -251,7 +251,7 @@ def test_verify_notices_records_that_see_each_other(ask):
     request = ask(f"{LLAMA} data.pack=true")
 
     def mismatches():
-        from shardtrain.core.documents import Documents
+        from shardtrain.core.batches.documents import Documents
 
         def verified():
             return verify_rank((request, 1), Rank(CPU))[0].mismatches(TOLERANCES["fp32"])

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 import shardtrain
 from models.hf.tiny import load, save_tiny
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED, MicroBatch
-from shardtrain.core.documents import Documents
-from shardtrain.core.shared_prompts import without_repeats
+from shardtrain.core.batches.batch import IGNORED, MicroBatch
+from shardtrain.core.batches.documents import Documents
+from shardtrain.core.batches.shared_prompts import without_repeats
 from shardtrain.models.document_attention import attend_within
 from shardtrain.run import builders
 from shardtrain.run.loaders import build_loaders

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from shardtrain.callbacks.base import Callback, State
 from shardtrain.core.axis import Axis
+from shardtrain.core.config.targets import UserTarget, instantiate
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.targets import UserTarget, instantiate
-from shardtrain.tasks.metrics import COLUMNS
+from shardtrain.tasks.scoring.metrics import COLUMNS
 
 log = logging.getLogger(__name__)
 

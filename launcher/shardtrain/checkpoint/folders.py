@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from shardtrain.core.files import publish, remove, sync
+from shardtrain.core.io.files import publish, remove, sync
 
 BEST = "best"
 TOKENIZER, ORIGINAL = "tokenizer", "original"

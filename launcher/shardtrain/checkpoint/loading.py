@@ -15,8 +15,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from shardtrain.checkpoint.snapshot import blocks_of
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
+from shardtrain.core.io.progress import activity
 from shardtrain.core.layout import Layout
-from shardtrain.core.progress import activity
 
 
 def load(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -21,7 +21,7 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.checkpoint.writer import Planner, Writer
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 
 log = logging.getLogger(__name__)
 

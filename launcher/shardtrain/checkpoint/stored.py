@@ -15,7 +15,7 @@ from typing import Any
 from shardtrain.checkpoint import folders, migrate
 from shardtrain.checkpoint.manifest import MANIFEST, Chunk, Damaged, Entry, Manifest
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 
 log = logging.getLogger(__name__)
 

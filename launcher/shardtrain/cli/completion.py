@@ -15,8 +15,8 @@ from omegaconf import OmegaConf
 from shardtrain.cli.main import COMMANDS
 from shardtrain.config.compose import Composer, composing, key_of
 from shardtrain.config.parse import GROUPS, schema_of
+from shardtrain.core.config.settings import choices, types_of
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import choices, types_of
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS
 from shardtrain.report.loggers import LOGGERS
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.paths import cache_root
+from shardtrain.core.io.paths import cache_root
 from shardtrain.launch import gpus
 
 if TYPE_CHECKING:

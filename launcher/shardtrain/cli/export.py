@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 
 from shardtrain.cli.finished import model_parser, open_run, tokenizer_name
 from shardtrain.config.compose import key_of
+from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.files import drafted
-from shardtrain.core.settings import checked
+from shardtrain.core.io.files import drafted
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_files import load_tokenizer

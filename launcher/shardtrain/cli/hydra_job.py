@@ -12,8 +12,8 @@ from shardtrain.config.adoption import restores
 from shardtrain.config.compose import Composer, key_of
 from shardtrain.config.parse import resolved
 from shardtrain.config.schema import Config
-from shardtrain.core.environment import concealed, shell_command
 from shardtrain.core.errors import Refusal
+from shardtrain.core.io.environment import concealed, shell_command
 from shardtrain.models.hf.files.architectures import has_only_settings
 from shardtrain.run import folder as run_folder
 from shardtrain.run.saved import continued_config

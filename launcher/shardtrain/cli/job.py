@@ -19,9 +19,9 @@ from shardtrain.config.inherited import inherit
 from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.references import as_overrides
 from shardtrain.config.schema import AUTO, Config
-from shardtrain.core.environment import shell_command
+from shardtrain.core.config.main_objects import PREFIX, how_to_resume, main_objects
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.main_objects import PREFIX, how_to_resume, main_objects
+from shardtrain.core.io.environment import shell_command
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.agreement import agree, together, was_restarted

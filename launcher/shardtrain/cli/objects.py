@@ -12,8 +12,8 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from shardtrain.config.parse import GROUPS
+from shardtrain.core.config.main_objects import PREFIX
 from shardtrain.core.errors import Refusal
-from shardtrain.core.main_objects import PREFIX
 
 _HAVE_A_CUSTOM_OPTION = "model", "data"
 _BUILT_BY_THE_RUN = "model", "optimizer", "lr_schedule"

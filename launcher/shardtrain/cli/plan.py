@@ -14,7 +14,7 @@ from shardtrain.config.compose import key_of
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.data.corpus import Corpus
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.planner.capacity import host_memory, parse_size

@@ -15,8 +15,8 @@ from shardtrain.cli.overrides import command_parser
 from shardtrain.config.amend import read_override
 from shardtrain.config.compose import key_of
 from shardtrain.config.schema import AUTO
-from shardtrain.core.environment import shell_command
 from shardtrain.core.errors import Refusal
+from shardtrain.core.io.environment import shell_command
 from shardtrain.launch.external.agreement import agree, together
 from shardtrain.run import folder as run_folder
 from shardtrain.run.saved import SavedRun, load_run, locate

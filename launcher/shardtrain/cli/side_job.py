@@ -8,7 +8,7 @@ from typing import Any
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.job import check_job
 from shardtrain.config.schema import AUTO, Config, Parallel
-from shardtrain.core.paths import cache_root
+from shardtrain.core.io.paths import cache_root
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
 from shardtrain.report.run_files import writing

@@ -22,8 +22,8 @@ from omegaconf import DictConfig, OmegaConf
 from shardtrain.cli.hydra_job import run_hydra_job, typed_overrides
 from shardtrain.config.compose import Composer
 from shardtrain.config.schema import AUTO
-from shardtrain.core.environment import concealed
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.io.environment import concealed
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.external.agreement import agree, together, was_restarted

@@ -14,8 +14,8 @@ from shardtrain.config.compose import by_key, composing, key_of, unreadable_over
 from shardtrain.config.draft import Draft, flat_keys
 from shardtrain.config.parse import GROUPS, resolved, schema_of
 from shardtrain.config.schema import Settings
+from shardtrain.core.config.settings import types_of, unknown_key
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import types_of, unknown_key
 
 
 def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, Any]]:

@@ -34,9 +34,9 @@ from shardtrain.config.other_models import adopt_other_models
 from shardtrain.config.parse import GROUPS, parse, resolved
 from shardtrain.config.rates import from_scratch
 from shardtrain.config.schema import Config, Settings
+from shardtrain.core.config.settings import unknown_key
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.core.paths import shipped
-from shardtrain.core.settings import unknown_key
+from shardtrain.core.io.paths import shipped
 from shardtrain.data.settings import TextSettings
 from shardtrain.launch.external.agreement import agree
 

@@ -11,8 +11,8 @@ from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.draft import Draft, absolute
+from shardtrain.core.config.settings import Count, Positive, checked
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import Count, Positive, checked
 from shardtrain.data.hub import check_own_file
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.hf.files.positions import POSITION_KEYS, has_rotary_settings, set_positions

@@ -18,7 +18,7 @@ from shardtrain.models.specs.base import ModelSpec
 from shardtrain.models.specs.heads import HeadSpec
 from shardtrain.tasks import TASKS
 from shardtrain.tasks.grpo import GRPO
-from shardtrain.tasks.judges import is_model
+from shardtrain.tasks.scoring.judges import is_model
 
 _KEYS = "teacher", "reference"
 

@@ -15,9 +15,9 @@ from shardtrain.config.draft import absolute, absolute_if_there, flat_keys
 from shardtrain.config.references import cover_copies, find_references
 from shardtrain.config.schema import AUTO, Config, Settings, UserData
 from shardtrain.config.tasks import check_task, settle_objective
+from shardtrain.core.config.settings import checked, types_of, unknown_key
+from shardtrain.core.config.targets import UserTarget
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import checked, types_of, unknown_key
-from shardtrain.core.targets import UserTarget
 from shardtrain.data import settings as text
 from shardtrain.launch.gpus import visible_gpus
 from shardtrain.models.specs import MODELS

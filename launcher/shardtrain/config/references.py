@@ -12,7 +12,7 @@ from omegaconf import Container, OmegaConf
 from omegaconf.resolvers import oc
 
 from shardtrain.config.draft import flat_items
-from shardtrain.core.environment import concealed, keep_private
+from shardtrain.core.io.environment import concealed, keep_private
 
 _found: list[str] = []
 """The variables that resolving has read."""

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Interval
 
+from shardtrain.core.config.generation import Generation
+from shardtrain.core.config.settings import AUTO as AUTO
+from shardtrain.core.config.settings import Auto, BelowOne, Count, Positive, Share, Whole
+from shardtrain.core.config.targets import UserTarget
 from shardtrain.core.errors import Refusal
-from shardtrain.core.generation import Generation
-from shardtrain.core.settings import AUTO as AUTO
-from shardtrain.core.settings import Auto, BelowOne, Count, Positive, Share, Whole
-from shardtrain.core.targets import UserTarget
 from shardtrain.data.settings import HoldOut, TextSettings
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings

@@ -7,17 +7,17 @@ from importlib.util import find_spec
 from typing import Any
 
 from shardtrain.config.schema import Config
+from shardtrain.core.config.targets import UserTarget, import_from, instantiate, locate
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.core.targets import UserTarget, import_from, instantiate, locate
 from shardtrain.data.settings import TextSettings
 from shardtrain.tasks import BY_HEAD, TASKS
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.grpo import GRPO
-from shardtrain.tasks.judges import check_names
 from shardtrain.tasks.model_loss import ModelLoss
 from shardtrain.tasks.rollouts import Prompts
+from shardtrain.tasks.scoring.judges import check_names
 
 
 def settle_objective(values: dict[str, Any]) -> None:

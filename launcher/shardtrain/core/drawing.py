@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from shardtrain.core.generation import Generation
+from shardtrain.core.config.generation import Generation
 
 NOT_FINITE = -1
 _FIRST_CANDIDATES = 64

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import drafted
-from shardtrain.core.paths import cache_root
-from shardtrain.core.progress import activity
+from shardtrain.core.io.files import drafted
+from shardtrain.core.io.paths import cache_root
+from shardtrain.core.io.progress import activity
 from shardtrain.data.files import named
 
 log = logging.getLogger(__name__)

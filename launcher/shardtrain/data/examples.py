@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtrain.core.columns import IGNORED
+from shardtrain.core.batches.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import FileLocation
 from shardtrain.data.read.fields import Record

@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import leads_out
-from shardtrain.core.progress import activity
+from shardtrain.core.io.files import leads_out
+from shardtrain.core.io.progress import activity
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from shardtrain.core.config.settings import BelowOne, Count, NotNegative
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.core.settings import BelowOne, Count, NotNegative
 from shardtrain.data.files import FORMATS, Format, format_of, named
 from shardtrain.data.hub import is_hub_name
 from shardtrain.data.listing import ChosenFiles, choose_files

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardtrain import ops
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import TokenCoordinates, to_device
+from shardtrain.core.batches.batch import TokenCoordinates, to_device
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.layout import Layout
 from shardtrain.core.parameters import repeated_blocks, wrap_forward

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.config.schema import Config
-from shardtrain.core.files import read_json, write_json
+from shardtrain.core.io.files import read_json, write_json
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.models.hf.files.architectures import grown_config
 from shardtrain.models.hf.files.hub import CONFIG, GENERATION_CONFIG

@@ -8,9 +8,9 @@ from torch import nn
 
 from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.core.io.progress import activity
 from shardtrain.core.layout import WeightSource
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.progress import activity
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.run import builders
 from shardtrain.run.request import Request

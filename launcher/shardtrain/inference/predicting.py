@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batches.batch import MicroBatch
+from shardtrain.core.io.progress import activity
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.data.examples import Example, ExampleBuilder
 from shardtrain.data.sample.rows import Shape, collated, rows_of

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import read_json
+from shardtrain.core.io.files import read_json
 from shardtrain.report.run_files import json_line, replace_file, writing
 
 _FORMAT = 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import Advance
+from shardtrain.core.io.progress import Advance
 from shardtrain.data.examples import Example
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.source import Source

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator
 
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batches.batch import MicroBatch
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.data.sample.loader import Loader
 from shardtrain.inference.loading import checkpoint_of, load

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import torch
 
+from shardtrain.core.config.generation import Generation
 from shardtrain.core.errors import Refusal
-from shardtrain.core.generation import Generation
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.text.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from shardtrain.core.axis import Axis
+from shardtrain.core.io.progress import activity
 from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.core.progress import activity
 from shardtrain.lora.names import is_adapter
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.documents import Documents
 from shardtrain.dropout import attention
 from shardtrain.models.document_attention import attend_within
 

@@ -10,8 +10,8 @@ from typing import cast
 import torch
 from torch.backends.cuda import SDPAParams
 
+from shardtrain.core.batches.documents import Documents
 from shardtrain.core.compiling import uncompiled
-from shardtrain.core.documents import Documents
 from shardtrain.dropout import attention, keys_attention
 from shardtrain.models.key_value_cache import NextTokens
 

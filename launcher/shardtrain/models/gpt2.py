@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.documents import Documents
 from shardtrain.core.plan import Plan
 from shardtrain.dropout import dropped_features
 from shardtrain.models.attention import attend, positions

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from shardtrain.core.documents import Attention, Documents
+from shardtrain.core.batches.documents import Attention, Documents
 
 
 class KeyValueCache:

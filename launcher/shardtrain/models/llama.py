@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.documents import Documents
 from shardtrain.core.plan import Plan, Style
 from shardtrain.dropout import dropped_features
 from shardtrain.models.attention import attend, positions

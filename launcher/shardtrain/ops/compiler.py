@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from shardtrain.core.paths import cache_root, shipped
-from shardtrain.core.progress import activity
+from shardtrain.core.io.paths import cache_root, shipped
+from shardtrain.core.io.progress import activity
 from shardtrain.ops.backend import Unavailable
 
 _log = logging.getLogger(__name__)

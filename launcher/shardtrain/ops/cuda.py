@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardtrain.core.paths import shipped
+from shardtrain.core.io.paths import shipped
 from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Mask, SoftmaxRows, Tensors
 from shardtrain.ops.table import DTYPE_CODES, build_table
 

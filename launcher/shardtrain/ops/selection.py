@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.ops.backend import Backend, Unavailable
 from shardtrain.ops.compiler import load_library
 from shardtrain.ops.cuda import CudaKernels

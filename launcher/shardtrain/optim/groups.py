@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import nn
 
+from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.plan import Plan
-from shardtrain.core.settings import checked
 from shardtrain.optim.base import Group
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.settings import GroupRule

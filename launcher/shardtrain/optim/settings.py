@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_type_hints
 import yaml
 from annotated_types import Interval, Len
 
+from shardtrain.core.config.settings import BelowOne, NotNegative, Positive, Share, Whole, checked
 from shardtrain.core.errors import Refusal
-from shardtrain.core.paths import shipped
-from shardtrain.core.settings import BelowOne, NotNegative, Positive, Share, Whole, checked
+from shardtrain.core.io.paths import shipped
 
 
 @dataclass

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from shardtrain import dropout
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batches.batch import MicroBatch
+from shardtrain.core.batches.shared_prompts import without_repeats
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import name_parameters, rebind, shardable
 from shardtrain.core.plan import Plan
-from shardtrain.core.shared_prompts import without_repeats
 from shardtrain.parallel.context.positions import own_part
 from shardtrain.parallel.expert.balance import ExpertUse
 from shardtrain.parallel.extra_terms import ExtraTerm

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from shardtrain import ops
-from shardtrain.core.batch import to_device
-from shardtrain.core.soft_targets import SoftTargets
+from shardtrain.core.batches.batch import to_device
+from shardtrain.core.batches.soft_targets import SoftTargets
 from shardtrain.parallel.tensor.loss import Vocabulary
 
 # The arithmetic needs several fp32 copies of what it works on, so it takes a chunk in pieces.

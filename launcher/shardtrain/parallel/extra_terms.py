@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batches.batch import MicroBatch
 
 
 class ExtraTerm(Protocol):

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED, Batch, MicroBatch
-from shardtrain.core.columns import TEMPERATURE
-from shardtrain.core.output import LocalOutput, Output, check_targets
-from shardtrain.core.soft_targets import KEEPS_LOGITS, SOFT_TARGETS, KeptLogits, finite
+from shardtrain.core.batches.batch import IGNORED, Batch, MicroBatch
+from shardtrain.core.batches.columns import TEMPERATURE
+from shardtrain.core.batches.output import LocalOutput, Output, check_targets
+from shardtrain.core.batches.soft_targets import KEEPS_LOGITS, SOFT_TARGETS, KeptLogits, finite
 from shardtrain.parallel.context.positions import in_whole_rows
 from shardtrain.parallel.distillation import Distiller
 from shardtrain.parallel.fused_head import FusedHead, Targets

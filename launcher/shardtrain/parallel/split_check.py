@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain import lora
-from shardtrain.core.batch import MODEL_INPUTS, TokenCoordinates
+from shardtrain.core.batches.batch import MODEL_INPUTS, TokenCoordinates
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.mesh import Mesh

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema import Config
-from shardtrain.core.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, to_device
+from shardtrain.core.batches.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, to_device
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.data.sample.places import token_places

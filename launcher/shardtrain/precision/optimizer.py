@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from shardtrain import ops
+from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import checked
 from shardtrain.core.shard import Shard
 from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.zero.gradients import Measure

@@ -8,7 +8,7 @@ from enum import Enum
 import torch
 
 from shardtrain import ops
-from shardtrain.core.batch import to_device
+from shardtrain.core.batches.batch import to_device
 from shardtrain.core.shard import Shard
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.store import Store

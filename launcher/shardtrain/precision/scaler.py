@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+from shardtrain.core.config.settings import Count, Positive, Whole, checked
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import Count, Positive, Whole, checked
 
 
 @dataclass

@@ -15,8 +15,8 @@ from typing import BinaryIO
 
 from rich.text import Text
 
-from shardtrain.core import progress
-from shardtrain.core.files import open_to_append
+from shardtrain.core.io import progress
+from shardtrain.core.io.files import open_to_append
 from shardtrain.report import screen, text
 
 logger = logging.getLogger("shardtrain")

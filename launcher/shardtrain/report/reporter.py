@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.core.files import open_to_append
+from shardtrain.core.io.files import open_to_append
 from shardtrain.report.display import Display
 from shardtrain.report.loggers import LOGGERS, check_loggers
 from shardtrain.report.records import RunHeader, StepRecord

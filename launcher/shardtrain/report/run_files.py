@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardtrain.core.environment import concealed
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.files import drafted, read_json
+from shardtrain.core.io.environment import concealed
+from shardtrain.core.io.files import drafted, read_json
 
 logger = logging.getLogger(__name__)
 

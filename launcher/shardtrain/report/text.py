@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from shardtrain.core.environment import concealed
+from shardtrain.core.io.environment import concealed
 
 # Control codes other than tab and newline, text-direction overrides, and undecodable bytes of file names.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

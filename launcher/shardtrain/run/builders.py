@@ -9,11 +9,11 @@ from torch import nn
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import Config
 from shardtrain.config.tasks import data_task
+from shardtrain.core.config.targets import import_from, instantiate, locate
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import seed_everything
-from shardtrain.core.targets import import_from, instantiate, locate
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.settings import TextSettings
 from shardtrain.dropout import Masks

@@ -20,7 +20,7 @@ from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.references import with_references
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import read_json
+from shardtrain.core.io.files import read_json
 from shardtrain.report.page import PAGE
 from shardtrain.report.run_files import METRICS, SUMMARY, read_summary, replace_file, writing
 from shardtrain.run.links import check_run_links, check_sweep_links

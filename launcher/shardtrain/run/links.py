@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import leads_out
+from shardtrain.core.io.files import leads_out
 
 # All that shardtrain reads or writes in a run's folder. The user may keep links of their own beside these.
 _FILES = (

@@ -10,7 +10,7 @@ from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.schema import UserData
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import entries_taken
+from shardtrain.core.batches.batch import entries_taken
 from shardtrain.core.errors import Refusal
 from shardtrain.data.sample.batching import Batching
 from shardtrain.data.sample.loader import Loader

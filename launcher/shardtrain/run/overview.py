@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from shardtrain.checkpoint.migrate import read_config
 from shardtrain.config.draft import flat_items
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import leads_out, read_bounded
+from shardtrain.core.io.files import leads_out, read_bounded
 from shardtrain.report.comparison import Overview
 from shardtrain.report.run_files import METRICS, SUMMARY, iterate_metrics, read_summary
 from shardtrain.run.folder import ABOUT, CONFIG, HYDRA, LOCK, read_about

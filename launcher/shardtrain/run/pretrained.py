@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from shardtrain.config.adoption import locate_pretrained
 from shardtrain.config.compose import by_key, composing
 from shardtrain.core.errors import Refusal
-from shardtrain.core.paths import cache_root
+from shardtrain.core.io.paths import cache_root
 from shardtrain.data.hub import at_revision, is_hub_name
 from shardtrain.data.text.tokenizer import DEFINITION
 from shardtrain.models.hf.files import hub, peft_format

@@ -19,9 +19,9 @@ from shardtrain.config.parse import parse
 from shardtrain.config.references import as_overrides, unresolved
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.config.tasks import settle_objective
-from shardtrain.core.environment import shell_command
+from shardtrain.core.config.main_objects import main_objects
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.main_objects import main_objects
+from shardtrain.core.io.environment import shell_command
 from shardtrain.models.hf.files import hub
 from shardtrain.models.specs import MODELS
 from shardtrain.run import folder as run_folder

@@ -21,7 +21,7 @@ from shardtrain.config.earlier_run import read_earlier_run
 from shardtrain.config.schema import AUTO, LoRA
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import drafted, remove
+from shardtrain.core.io.files import drafted, remove
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.precision.master_state import WEIGHTS

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from shardtrain.config.schema import Config, UserData
+from shardtrain.core.config.targets import UserTarget, instantiate
 from shardtrain.core.errors import Refusal
 from shardtrain.core.seeds import derive_seed, seed_everything
-from shardtrain.core.targets import UserTarget, instantiate
 from shardtrain.data.holdout import Spread, spread_count
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.user_samples import UserSamples, UserStream, is_iterable, loading_ahead

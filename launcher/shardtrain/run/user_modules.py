@@ -10,7 +10,7 @@ from typing import Any
 
 from shardtrain.config.parse import BUILT_IN
 from shardtrain.run.folder import is_run, is_step_folder
-from shardtrain.tasks.judges import is_function
+from shardtrain.tasks.scoring.judges import is_function
 
 _FUNCTION_LISTS = "generation.metrics", "objective.rewards"
 

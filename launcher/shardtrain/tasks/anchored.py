@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shardtrain.core.settings import Positive
+from shardtrain.core.config.settings import Positive
 from shardtrain.tasks.preference import AnswerTask, answer_sums
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, MicroBatch
+    from shardtrain.core.batches.batch import Batch, MicroBatch
     from shardtrain.tasks.models import Model, Models
 
 

@@ -17,7 +17,7 @@ from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.objective import Objective
 
 if TYPE_CHECKING:
-    from shardtrain.core.batch import Batch
+    from shardtrain.core.batches.batch import Batch
 
 CHAT_KEYS = (
     *("prompt_field", "completion_field", "messages_field", "template", "chat_template"),

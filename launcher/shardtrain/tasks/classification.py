@@ -21,8 +21,8 @@ from shardtrain.tasks.objective import Metrics, Predictions
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.output import Output
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class Classification(LabelledTask):
     def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
         import torch.nn.functional as F
 
-        from shardtrain.tasks.scores import correlations, f1_scores
+        from shardtrain.tasks.scoring.scores import correlations, f1_scores
 
         logits, targets = output.logits.float(), batch["targets"]  # [B, classes], [B]
         if logits.size(1) == 1:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from shardtrain.core.config.settings import NotNegative, Positive, Share
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import NotNegative, Positive, Share
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.objective import Metrics
@@ -15,9 +15,9 @@ from shardtrain.tasks.rollouts import STATISTICS, micro_batches_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
-    from shardtrain.core.output import Output
-    from shardtrain.core.soft_targets import KeptLogits
+    from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batches.output import Output
+    from shardtrain.core.batches.soft_targets import KeptLogits
     from shardtrain.tasks.models import Models
 
 
@@ -48,7 +48,7 @@ class Distill(CausalLM):
             )
 
     def before_step(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
-        from shardtrain.core.soft_targets import KEEPS_LOGITS
+        from shardtrain.core.batches.soft_targets import KEEPS_LOGITS
 
         if self.on_policy:
             step = step._replace(
@@ -63,7 +63,7 @@ class Distill(CausalLM):
     def example(self, size: int, seq_len: int) -> Batch:
         import torch
 
-        from shardtrain.core.soft_targets import KeptLogits
+        from shardtrain.core.batches.soft_targets import KeptLogits
 
         width = self.model.vocab_size or load_tokenizer(str(self.teacher)).vocab_size
         kept = KeptLogits(torch.zeros(size * seq_len, 1), width, head=lambda states: states.repeat(1, width))
@@ -74,6 +74,6 @@ class Distill(CausalLM):
         return loss, {"divergence": divergence, "cross_entropy": cross_entropy, **batch.get(STATISTICS, {})}
 
     def _entries(self, teacher: KeptLogits) -> Batch:
-        from shardtrain.core.soft_targets import SOFT_TARGETS, SoftTargets
+        from shardtrain.core.batches.soft_targets import SOFT_TARGETS, SoftTargets
 
         return {SOFT_TARGETS: SoftTargets(teacher, self.beta, self.temperature, self.ce_weight)}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from shardtrain.core.config.settings import BelowOne, NotNegative
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import BelowOne, NotNegative
 from shardtrain.tasks.anchored import AnchoredTask
 from shardtrain.tasks.objective import Metrics
 from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics
@@ -14,8 +14,8 @@ from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_met
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from annotated_types import Interval
 
-from shardtrain.core.columns import IGNORED, TEMPERATURE
+from shardtrain.core.batches.columns import IGNORED, TEMPERATURE
+from shardtrain.core.config.settings import Count, NotNegative, Positive
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import Count, NotNegative, Positive
 from shardtrain.data.examples import Example
 from shardtrain.tasks.base import BuiltInTask
 from shardtrain.tasks.objective import Metrics
@@ -27,8 +27,8 @@ from shardtrain.tasks.rollouts import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models, Rollout
 
 _LEAST_SPREAD = 1e-4

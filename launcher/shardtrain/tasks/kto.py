@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardtrain.core.columns import IGNORED
+from shardtrain.core.batches.columns import IGNORED
+from shardtrain.core.config.settings import NotNegative
 from shardtrain.core.errors import Refusal
-from shardtrain.core.settings import NotNegative
 from shardtrain.data.examples import Example, joined
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.pairs import prompt_name, read_answer
@@ -21,8 +21,8 @@ from shardtrain.tasks.preference import answer_sums
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models
 
 

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.output import Output
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ModelLoss(CausalLM):
     def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
         import torch
 
-        from shardtrain.core.batch import describe
+        from shardtrain.core.batches.batch import describe
 
         raw = output.raw
         loss = raw.get("loss") if isinstance(raw, dict) else getattr(raw, "loss", raw)

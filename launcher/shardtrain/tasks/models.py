@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
-    from shardtrain.core.generation import Generation
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batches.output import Output
+    from shardtrain.core.config.generation import Generation
     from shardtrain.data.examples import Example
 
 T = TypeVar("T")

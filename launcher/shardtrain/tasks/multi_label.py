@@ -19,8 +19,8 @@ from shardtrain.tasks.objective import Metrics, Predictions
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.output import Output
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from shardtrain.core.columns import IGNORED
+from shardtrain.core.batches.columns import IGNORED
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch, GlobalBatch, MicroBatch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
+    from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models
 
 Metrics = Mapping[str, Any]
@@ -97,7 +97,7 @@ class Objective:
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The fp32 sum over the targets that are not -100, whether or not the logits are split."""
-        from shardtrain.core.output import plain_cross_entropy
+        from shardtrain.core.batches.output import plain_cross_entropy
 
         summed: Tensor = (self._cross_entropy or plain_cross_entropy)(logits, targets)
         return summed

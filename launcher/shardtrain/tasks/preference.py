@@ -24,7 +24,7 @@ from shardtrain.tasks.objective import Metrics
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
+    from shardtrain.core.batches.batch import Batch
 
 _DATA_KEYS = "prompt_field", "template", "chat_template", "allow_empty", "allow_omissions"
 

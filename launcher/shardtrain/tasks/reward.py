@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtrain.core.columns import IGNORED
+from shardtrain.core.batches.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example, LabelCount
 from shardtrain.data.read.conversations import conversation_of
@@ -24,8 +24,8 @@ from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_met
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.output import Output
 
 
 @dataclass

@@ -15,7 +15,7 @@ from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.base import Task
 
 if TYPE_CHECKING:
-    from shardtrain.core.batch import MicroBatch
+    from shardtrain.core.batches.batch import MicroBatch
     from shardtrain.tasks.models import Models, Rollout
 
 STATISTICS = "statistics"

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shardtrain.core.settings import NotNegative, Positive
+from shardtrain.core.config.settings import NotNegative, Positive
 from shardtrain.tasks.objective import Metrics
 from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.output import Output
 
 
 @dataclass

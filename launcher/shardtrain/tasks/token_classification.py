@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtrain.core.columns import IGNORED
+from shardtrain.core.batches.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example, Form
 from shardtrain.data.read.fields import Record, as_text
@@ -21,8 +21,8 @@ from shardtrain.tasks.objective import Metrics
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batch import Batch
-    from shardtrain.core.output import Output
+    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.output import Output
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.data.sample.loader import Loader
 from shardtrain.run.request import Request
-from shardtrain.tasks.judges import Completion, Judge
+from shardtrain.tasks.scoring.judges import Completion, Judge
 from shardtrain.training.models import ShardedModels
 from shardtrain.training.rollouts import completed, judged
 

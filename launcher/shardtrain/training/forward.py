@@ -8,17 +8,25 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardtrain.core.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, describe, to_device
+from shardtrain.core.batches.batch import (
+    MODEL_INPUTS,
+    Batch,
+    MicroBatch,
+    as_tuple,
+    call_model,
+    describe,
+    to_device,
+)
+from shardtrain.core.batches.output import Output
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.output import Output
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.parallel.output import Loss
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.parallel.zero.store import Store
-from shardtrain.tasks.metrics import MetricSums
 from shardtrain.tasks.models import Model
 from shardtrain.tasks.objective import Objective
+from shardtrain.tasks.scoring.metrics import MetricSums
 
 T = TypeVar("T")
 

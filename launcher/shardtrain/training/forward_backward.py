@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._pytree import tree_leaves
 
-from shardtrain.core.batch import GlobalBatch, MicroBatch
+from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
-from shardtrain.tasks.metrics import MetricSums
 from shardtrain.tasks.objective import Objective
+from shardtrain.tasks.scoring.metrics import MetricSums
 from shardtrain.training.forward import Forward, no_loss
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import MODEL_INPUTS, as_tuple, call_model, to_device
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.batch import MODEL_INPUTS, as_tuple, call_model, to_device
+from shardtrain.core.batches.documents import Documents
+from shardtrain.core.config.generation import Generation
 from shardtrain.core.drawing import NOT_FINITE, draw
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.generation import Generation
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.models.key_value_cache import KeyValueCache

@@ -23,7 +23,7 @@ from shardtrain.report import text
 from shardtrain.report.records import StepRecord
 from shardtrain.report.reporter import FolderLost, Reporter
 from shardtrain.run.request import Request
-from shardtrain.tasks.judges import short_name
+from shardtrain.tasks.scoring.judges import short_name
 from shardtrain.training.answers import Answers
 from shardtrain.training.checkpointing import (
     restore,

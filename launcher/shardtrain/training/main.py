@@ -15,7 +15,7 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.references import with_references
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.ops.overrides import faster_cpu_kernels
 from shardtrain.parallel.apply import ParallelModel

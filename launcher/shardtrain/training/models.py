@@ -6,9 +6,9 @@ from functools import cached_property
 
 import torch
 
-from shardtrain.core.batch import GlobalBatch, MicroBatch
+from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.text.tokenizer import Tokenizer

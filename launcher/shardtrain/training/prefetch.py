@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardtrain.core.batch import GlobalBatch, MicroBatch
+from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.phases import phase
 from shardtrain.core.rank import PeerFailed

@@ -13,10 +13,10 @@ import torch
 from shardtrain import lora
 from shardtrain.checkpoint.folders import home_of
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.core.batch import MicroBatch
+from shardtrain.core.batches.batch import MicroBatch
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import open_to_append
-from shardtrain.core.progress import activity
+from shardtrain.core.io.files import open_to_append
+from shardtrain.core.io.progress import activity
 from shardtrain.report.run_files import replace_file, writing
 from shardtrain.run import builders
 from shardtrain.run.folder import REFERENCE

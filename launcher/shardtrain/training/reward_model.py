@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardtrain.core.batch import call_model
+from shardtrain.core.batches.batch import call_model
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.parameters import rebind

@@ -12,8 +12,8 @@ from shardtrain.data.text.answers import decode_completion
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.parallel.zero.store import Store
 from shardtrain.run.request import Request
-from shardtrain.tasks.judges import Completion, Judge
 from shardtrain.tasks.models import Rollout
+from shardtrain.tasks.scoring.judges import Completion, Judge
 from shardtrain.training.reward_model import RewardModel
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from itertools import chain
 
 import torch
 
-from shardtrain.core.batch import GlobalBatch, MicroBatch, to_device
+from shardtrain.core.batches.batch import GlobalBatch, MicroBatch, to_device
 from shardtrain.core.phases import phase
 from shardtrain.data.sample.loader import Loader
 from shardtrain.lora import Base
@@ -17,7 +17,7 @@ from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
 from shardtrain.tasks.anchored import AnchoredTask
-from shardtrain.tasks.metrics import MetricSums
+from shardtrain.tasks.scoring.metrics import MetricSums
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length
 from shardtrain.training.models import ShardedModels

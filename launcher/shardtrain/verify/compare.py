@@ -13,8 +13,8 @@ from torch import nn
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.io.progress import activity
 from shardtrain.core.layout import Layout
-from shardtrain.core.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.precision.outcome import Verdict

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import (
+from shardtrain.core.batches.batch import (
     Batch,
     GlobalBatch,
     MicroBatch,
@@ -19,10 +19,10 @@ from shardtrain.core.batch import (
     call_model,
     to_device,
 )
+from shardtrain.core.batches.output import Output
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import Balance, plain_balance_loss
 from shardtrain.core.layout import Layout
-from shardtrain.core.output import Output
 from shardtrain.core.parameters import rebind
 from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader

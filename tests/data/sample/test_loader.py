@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED
+from shardtrain.core.batches.batch import IGNORED
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.order import Permutation

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardtrain.core.paths import cache_root
+from shardtrain.core.io.paths import cache_root
 from shardtrain.ops import cuda
 
 # The one that came with torch, which CuPy will use. Beside a CPU build, the `nvrtc` extra has version 12.

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from shardtrain.core.paths import cache_root
+from shardtrain.core.io.paths import cache_root
 from shardtrain.ops import cuda, selection
 
 HOST = torch.device("cpu")

@@ -7,8 +7,8 @@ import torch
 
 from models.hf.tiny import fine_tuning, plain_sgd, save_tiny, write_text
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import MicroBatch
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.batch import MicroBatch
+from shardtrain.core.batches.documents import Documents
 from shardtrain.core.errors import Refusal
 from shardtrain.models.document_attention import attend_within
 from shardtrain.parallel.context.positions import own_part

@@ -11,7 +11,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import Advance
+from shardtrain.core.io.progress import Advance
 from shardtrain.data.files import FileLocation, Format, named
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.json_records import parse_json

@@ -12,7 +12,7 @@ import chardet
 from xopen import xopen
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import Advance
+from shardtrain.core.io.progress import Advance
 from shardtrain.data.files import FileLocation, named
 from shardtrain.data.read.fields import MAX_RECORD_CHARACTERS, too_long
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.data.cache import FileSet, cached
 from shardtrain.data.files import expand
 from shardtrain.data.settings import TextSettings

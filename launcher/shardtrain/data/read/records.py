@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from shardtrain.core.progress import Advance
+from shardtrain.core.io.progress import Advance
 from shardtrain.data.files import FileLocation, format_of
 from shardtrain.data.read.conll_records import conll_records
 from shardtrain.data.read.csv_records import csv_records

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import Advance, activity
+from shardtrain.core.io.progress import Advance, activity
 from shardtrain.data.cache import FileSet
 from shardtrain.data.files import FileLocation, Format, format_of, named, standard_library
 from shardtrain.data.read.contents import check_content

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.data.arrays import ArrayFile, TokenStats
 from shardtrain.data.cache import FileSet
 from shardtrain.data.files import named

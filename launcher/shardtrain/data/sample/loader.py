@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import Batch, MicroBatch
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.batch import Batch, MicroBatch
+from shardtrain.core.batches.documents import Documents
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.examples import Example, positions
 from shardtrain.data.sample.batching import Batching

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from shardtrain.core.batch import TokenCoordinates
+from shardtrain.core.batches.batch import TokenCoordinates
 
 
 def token_places(

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardtrain.core.batch import Batch
-from shardtrain.core.columns import IGNORED
+from shardtrain.core.batches.batch import Batch
+from shardtrain.core.batches.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, ExampleBuilder, joined
 

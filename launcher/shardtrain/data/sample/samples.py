@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from shardtrain.core.batch import Batch, TokenCoordinates
-from shardtrain.core.shared_prompts import borrowings
+from shardtrain.core.batches.batch import Batch, TokenCoordinates
+from shardtrain.core.batches.shared_prompts import borrowings
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.examples import Example, ExampleBuilder
 from shardtrain.data.sample.places import token_places

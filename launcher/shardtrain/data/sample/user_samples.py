@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from shardtrain.core.batch import Batch, describe
+from shardtrain.core.batches.batch import Batch, describe
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.data.holdout import Spread

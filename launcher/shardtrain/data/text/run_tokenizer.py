@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.progress import activity
+from shardtrain.core.io.progress import activity
 from shardtrain.data.cache import cached
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.text import vocabularies

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from shardtrain.core.files import read_json, write_json
+from shardtrain.core.io.files import read_json, write_json
 from shardtrain.data.text.tokenizer import Tokenizer, write_files
 from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import read_bounded, read_json
-from shardtrain.core.progress import activity
+from shardtrain.core.io.files import read_bounded, read_json
+from shardtrain.core.io.progress import activity
 from shardtrain.data.cache import cached
 from shardtrain.data.hub import check_own_file, fetch
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS, check_tokenizer

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn, Self
 
-from shardtrain.core.files import open_to_append
+from shardtrain.core.io.files import open_to_append
 from shardtrain.core.rank import Pulse, bounded_wait
 from shardtrain.launch import failures, signals
 from shardtrain.launch.external.control_channel import LOST, ControlChannel

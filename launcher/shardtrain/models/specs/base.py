@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from shardtrain.core.config.targets import instantiate, locate
 from shardtrain.core.errors import Refusal
 from shardtrain.core.plan import Plan
-from shardtrain.core.targets import instantiate, locate
 from shardtrain.data.examples import Classes, ModelInfo
 from shardtrain.data.hub import at_revision
 from shardtrain.models.hf.files.translation import Translation

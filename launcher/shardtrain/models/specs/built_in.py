@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from annotated_types import Interval
 
+from shardtrain.core.config.settings import BelowOne, Count, NotNegative, Positive
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.experts import ROUTER_LOSS, Balance, no_router_biases, uneven_experts
-from shardtrain.core.settings import BelowOne, Count, NotNegative, Positive
 from shardtrain.models.hf.files.architectures import (
     TRANSLATIONS,
     first_tensors,

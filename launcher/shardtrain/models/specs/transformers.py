@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
+from shardtrain.core.config.settings import BelowOne, NotNegative
 from shardtrain.core.errors import Refusal, nearest
 from shardtrain.core.experts import Balance, no_router_biases, uneven_experts
 from shardtrain.core.plan import Plan
-from shardtrain.core.settings import BelowOne, NotNegative
 from shardtrain.models.hf.files.architectures import as_setting, first_tensors, grown_config
 from shardtrain.models.hf.files.positions import switches_rotary_tables
 from shardtrain.models.hf.probe import shrinking

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardtrain.core.targets import UserTarget
+from shardtrain.core.config.targets import UserTarget
 from shardtrain.models.specs.base import ModelSpec
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.documents import Attention, Documents
+from shardtrain.core.batches.documents import Attention, Documents
 
 
 def own_chunks(rank: int, num_ranks: int) -> tuple[int, int]:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED, MicroBatch, TokenCoordinates
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.batch import IGNORED, MicroBatch, TokenCoordinates
+from shardtrain.core.batches.documents import Documents
 from shardtrain.parallel.context.attention import SplitDocuments, own_chunks
 
 _PADDING = {"targets": IGNORED, "document_ids": -1}

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtrain.core.batch import MicroBatch, as_tuple, to_device
+from shardtrain.core.batches.batch import MicroBatch, as_tuple, to_device
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.experts import Balance, expert_layers

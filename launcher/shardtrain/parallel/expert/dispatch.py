@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import to_device
+from shardtrain.core.batches.batch import to_device
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import expert_layers, uneven_experts

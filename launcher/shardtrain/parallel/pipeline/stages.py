@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtrain.core.batch import MODEL_INPUTS, Batch, as_tuple, call_block, call_model, hidden_input
+from shardtrain.core.batches.batch import MODEL_INPUTS, Batch, as_tuple, call_block, call_model, hidden_input
 from shardtrain.core.plan import Plan
 
 

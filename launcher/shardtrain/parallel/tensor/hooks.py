@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.core.batch import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from shardtrain.core.batches.batch import hidden_input, hidden_output, with_hidden_input, with_hidden_output
 from shardtrain.parallel.tensor.region import Region
 
 Change = Callable[[torch.Tensor], torch.Tensor]

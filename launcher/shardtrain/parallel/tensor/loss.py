@@ -8,7 +8,7 @@ import torch
 
 from shardtrain import ops
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import IGNORED
+from shardtrain.core.batches.batch import IGNORED
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.gradient import is_unsaved
 

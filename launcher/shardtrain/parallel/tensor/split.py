@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import hidden_input
+from shardtrain.core.batches.batch import hidden_input
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, even_split
 from shardtrain.core.mesh import Mesh

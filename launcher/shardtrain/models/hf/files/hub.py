@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import MAX_JSON_BYTES, read_json
+from shardtrain.core.io.files import MAX_JSON_BYTES, read_json
 from shardtrain.data.hub import check_own_file, fetch, is_hub_name
 
 KEY = "model.pretrained"

@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import drafted, read_json, write_json
-from shardtrain.core.progress import activity
+from shardtrain.core.io.files import drafted, read_json, write_json
+from shardtrain.core.io.progress import activity
 from shardtrain.data.hub import fetch, is_hub_name, is_own_file
 from shardtrain.data.text.tokenizer_files import TOKENIZER_FILES
 from shardtrain.models.hf.files import hub

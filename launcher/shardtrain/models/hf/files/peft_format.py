@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from shardtrain.core.errors import Refusal
-from shardtrain.core.files import read_json
+from shardtrain.core.io.files import read_json
 from shardtrain.data.hub import check_own_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -16,8 +16,8 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from shardtrain.core.batches.documents import Attention, Documents
 from shardtrain.core.compiling import uncompiled
-from shardtrain.core.documents import Attention, Documents
 from shardtrain.core.errors import Refusal
 from shardtrain.models.document_attention import attend_within, one_by_one, visible
 from shardtrain.models.hf.probe.tiny_copy import tiny_copy

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.core.batch import hidden_output
+from shardtrain.core.batches.batch import hidden_output
 from shardtrain.core.plan import Style
 from shardtrain.models.hf.model import setting
 from shardtrain.models.hf.probe.tiny_copy import Call, TinyCopy

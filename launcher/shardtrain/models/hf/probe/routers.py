@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardtrain import lora
-from shardtrain.core.batch import as_tuple
+from shardtrain.core.batches.batch import as_tuple
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import (
     ROUTER_BIAS_RATE,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from hydra.utils import get_object
 
+from shardtrain.core.config.targets import import_from
 from shardtrain.core.deadline import Overdue, deadline
 from shardtrain.core.errors import Refusal, ShardtrainError, suggest
-from shardtrain.core.targets import import_from
 from shardtrain.data.store.records import StoredQuestion
 
 _NUMBER = re.compile(

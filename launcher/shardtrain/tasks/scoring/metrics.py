@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batch import describe
+from shardtrain.core.batches.batch import describe
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.tasks.objective import Metrics, Predictions
 

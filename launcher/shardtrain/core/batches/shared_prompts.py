@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardtrain.core.batch import IGNORED, MicroBatch, TokenCoordinates
-from shardtrain.core.documents import Attention, Documents
+from shardtrain.core.batches.batch import IGNORED, MicroBatch, TokenCoordinates
+from shardtrain.core.batches.documents import Attention, Documents
 
 # Borrowing costs a copy of the keys and values, and on a CPU a mask. A few tokens would not repay that.
 _LEAST_SHARE = 1 / 8

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from annotated_types import Interval
 
-from shardtrain.core.settings import Count, NotNegative, Whole
+from shardtrain.core.config.settings import Count, NotNegative, Whole
 
 
 @dataclass

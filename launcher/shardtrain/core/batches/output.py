@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from shardtrain.core.batch import IGNORED, Batch, describe
-from shardtrain.core.columns import TEMPERATURE
+from shardtrain.core.batches.batch import IGNORED, Batch, describe
+from shardtrain.core.batches.columns import TEMPERATURE
+from shardtrain.core.batches.soft_targets import SOFT_TARGETS, KeptLogits
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.core.soft_targets import SOFT_TARGETS, KeptLogits
 
 
 class LocalOutput(NamedTuple):

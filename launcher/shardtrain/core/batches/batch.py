@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.core.columns import IGNORED as IGNORED
-from shardtrain.core.documents import Documents
+from shardtrain.core.batches.columns import IGNORED as IGNORED
+from shardtrain.core.batches.documents import Documents
 
 Batch = dict[str, Any]
 """A user's collated samples, or for text `input_ids`, `targets`, `token_positions` and `document_ids`.

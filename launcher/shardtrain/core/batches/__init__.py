@@ -1,0 +1,1 @@
+"""What passes between the data, a model and a loss. Importing this package does not import torch."""

@@ -1,0 +1,1 @@
+"""What each layer's settings are made of: checked types, and targets to call."""

@@ -1,0 +1,1 @@
+"""Files, and what is shown of the environment and of progress. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Metrics, and the functions that judge generated answers."""
