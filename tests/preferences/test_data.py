@@ -56,6 +56,28 @@ def test_every_form_of_a_pair_gives_the_same_tokens(read):
     assert read([{"p": "q", "a": "yes", "b": "no"}], *named) == expected
 
 
+@pytest.mark.parametrize(
+    ("record", "objective"),
+    [
+        (GOOD, ["objective=dpo"]),
+        ({"prompt": "q", "completion": "yes", "label": True}, ["objective=kto"]),
+        ({"prompt": "q"}, ["objective=grpo", "objective.rewards=[exact_match]"]),
+    ],
+)
+def test_a_conversation_ends_its_turn_and_keeps_its_date(folder, tmp_path, caplog, record, objective):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{{ strftime_now('%Y') }}{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    data = write(tmp_path / "a.jsonl", [record])
+    request = request_for(command(folder / "model", data, *objective, f"data.chat_template={template}"))
+    tokenizer = Tokenizer.load(request.corpus.tokenizer_folder)
+    assert tokenizer.end_of_turn == "</s>"
+    assert "strftime_now" not in tokenizer.extras["chat_template"]
+    assert "holds no conversations" not in caplog.text
+
+
 def test_all_that_the_answers_share_is_context(read):
     earlier, tools = [system("s"), user("p"), bot("o"), user("q")], [{"name": "f"}]
     found = read(

@@ -12,7 +12,7 @@ from shardtrain.core.config.settings import NotNegative
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, joined
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.pairs import prompt_name, read_answer
+from shardtrain.data.read.pairs import Answer, prompt_name, read_answer
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.anchored import AnchoredTask
 from shardtrain.tasks.objective import Metrics
@@ -41,17 +41,22 @@ class KTO(AnchoredTask):
     def fields(self) -> list[str]:
         return [self.data.completion_field or "completion", self.data.label_field or "label"]
 
+    def answers(self, record: Record) -> list[Answer]:
+        prompt = prompt_name(record, self.data) or "prompt"
+        answer = read_answer(record, prompt, self.fields()[0], "data.completion_field", self.data)
+        return [] if answer is None else [answer]
+
     def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
-        (completion, label), prompt = self.fields(), prompt_name(record, self.data) or "prompt"
-        if (answer := read_answer(record, prompt, completion, "data.completion_field", self.data)) is None:
+        if not (answers := self.answers(record)):
             return []
+        label = self.fields()[1]
         given = record.field(label, "data.label_field")
         if (is_good := _LABELS.get(str(given).strip().lower())) is None:
             raise Refusal(
                 f"{record.where}: {label!r} is {given!r:.40}. Make it true for a good answer, or false for a "
                 "bad one."
             )
-        return [self.sequence_of(answer, record, tokenizer) | {"label": np.array(is_good)}]
+        return [self.sequence_of(answers[0], record, tokenizer) | {"label": np.array(is_good)}]
 
     def stand_in(self) -> Example:
         return super().stand_in() | {"label": np.array(True)}

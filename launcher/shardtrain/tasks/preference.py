@@ -37,8 +37,14 @@ class AnswerTask(BuiltInTask):
     scores_each_token, counts_tokens = True, False
     rate_factors = 0.02, 0.1
 
+    def answers(self, record: Record) -> list[Answer]:
+        """Empty if the whole record is."""
+        raise NotImplementedError
+
     def form(self, first: Record | None) -> Form:
-        return "records"
+        answers = [] if first is None else self.answers(first)
+        is_chat = isinstance(answers[0], Conversation) if answers else self.data.chat
+        return "conversations" if is_chat else "records"
 
     def sequence_of(self, answer: Answer, record: Record, tokenizer: Tokenizer) -> Example:
         if not isinstance(answer, Conversation):
@@ -74,8 +80,11 @@ class PairTask(AnswerTask):
     def fields(self) -> list[str]:
         return [self.data.chosen_field, self.data.rejected_field]
 
+    def answers(self, record: Record) -> list[Answer]:
+        return read_pair(record, self.data)
+
     def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
-        if not (both := [self.sequence_of(each, record, tokenizer) for each in read_pair(record, self.data)]):
+        if not (both := [self.sequence_of(each, record, tokenizer) for each in self.answers(record)]):
             return []
         if len({each["input_ids"][: each["loss_mask"].argmax()].tobytes() for each in both}) > 1:
             fix = "The chat template frames them differently, as when only one has reasoning"

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shardtrain.data.examples import Example
+from shardtrain.data.examples import Example, Form
+from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.questions import read_question
 from shardtrain.data.text.answers import encode_prompt
@@ -32,6 +33,11 @@ class Prompts(Task):
 
     def fields(self) -> list[str]:
         return list(filter(None, [self.data.prompt_field or self.data.messages_field]))
+
+    def form(self, first: Record | None) -> Form:
+        question = None if first is None else read_question(first, self.data)
+        is_chat = isinstance(question.context, Conversation) if question else self.data.chat
+        return "conversations" if is_chat else "records"
 
     def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
         """One token stands in for the completion, so that a prompt with no room for any is overlong."""

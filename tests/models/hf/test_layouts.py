@@ -54,27 +54,13 @@ def test_a_checkpoint_that_transformers_must_convert(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
 def test_only_a_rectangle_is_read_and_no_model_is_built_whole(tmp_path, monkeypatch, kind):
-    theirs, sizes, really_open = save_tiny(tmp_path, kind), [], importing.safe_open
+    theirs, sizes, really_read = save_tiny(tmp_path, kind), [], importing.read_weight
 
-    class Watched:
-        def __init__(self, *args):
-            self.file = really_open(*args)
+    def watched(*args):
+        sizes.append((block := really_read(*args)).numel())
+        return block
 
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
-            pass
-
-        def get_slice(self, name):
-            self.stored = self.file.get_slice(name)
-            return self
-
-        def __getitem__(self, index):
-            sizes.append(self.stored[index].numel())
-            return self.stored[index]
-
-    monkeypatch.setattr(importing, "safe_open", Watched)
+    monkeypatch.setattr(importing, "read_weight", watched)
     model, source = build_model(request_for(fine_tuning(tmp_path, write_text(tmp_path))))
     assert all(parameter.is_meta for parameter in model.parameters())
     name = "blocks.1.mlp.up.weight" if kind == "gpt2" else "model.layers.1.mlp.up_proj.weight"
