@@ -22,7 +22,7 @@ from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.layout import Layout
 from shardtrain.report.records import RunHeader
 from shardtrain.report.reporter import Reporter
-from shardtrain.report.run_files import read_metrics, read_summary, write_summary
+from shardtrain.report.run_files import iterate_metrics, read_summary, write_summary
 from support.ranks import on_ranks
 
 
@@ -204,6 +204,6 @@ def test_a_write_that_fails_at_its_last_byte_leaves_nothing_that_passes_for_soun
             reporter.log(1, {})
             failing_at(2 * (folder / "metrics.jsonl").stat().st_size, partial(reporter.log, 2, {}))
             reporter.log(3, {})
-        assert read_metrics(folder) == [{"step": 1}, {"step": 3}]
+        assert list(iterate_metrics(folder)) == [{"step": 1}, {"step": 3}]
 
     on_ranks(1, on_rank, tmp_path)

@@ -9,7 +9,7 @@ from data.chats import write_lines
 from models.hf.tiny import run_in, save_tiny
 from shardtrain.cli import eval, resume
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.report.run_files import SAMPLES, iterate_metrics, read_metrics, read_summary, rewind_metrics
+from shardtrain.report.run_files import SAMPLES, iterate_metrics, read_summary, rewind_metrics
 from shardtrain.tasks.scoring.judges import Completion, Judge, check_names, final_number
 
 RECORDS = [{"prompt": f"{n}+{n}=", "completion": f"{2 * n}", "weight": n} for n in range(5)]
@@ -45,7 +45,7 @@ def test_a_run_reports_its_answers_before_and_after(tmp_path, monkeypatch, capfd
         *("checkpoint.best_metric=val_exact_match", "parallel.dp=2", "parallel.zero=3", "trainer.device=cpu"),
     )
     assert "The validation exact_match went from 0.0000 to 0.8000." in capfd.readouterr().err
-    summary, last = read_summary(run), read_metrics(run)[-1]
+    summary, last = read_summary(run), list(iterate_metrics(run))[-1]
     assert (summary["initial_val_exact_match"], last["val_exact_match"], last["val_weighted"]) == (
         0,
         0.8,

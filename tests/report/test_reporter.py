@@ -15,7 +15,7 @@ from shardtrain.report import screen, text
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.display import Display, Trend
 from shardtrain.report.reporter import Reporter, check_loggers
-from shardtrain.report.run_files import read_metrics
+from shardtrain.report.run_files import iterate_metrics
 
 
 def three_steps(run_dir, loggers=(), **changes):
@@ -23,7 +23,7 @@ def three_steps(run_dir, loggers=(), **changes):
         reporter.step(record(1, skipped=True, grad_norm=math.inf))
         for step in (1, 2, 3):
             reporter.step(record(step))
-            assert read_metrics(run_dir)[-1]["step"] == step
+            assert list(iterate_metrics(run_dir))[-1]["step"] == step
         reporter.validation(3, {"val_loss": 2.5})
 
 
@@ -65,7 +65,7 @@ def test_a_closed_pipe_does_not_lose_the_run(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "stdout", pipe)
         three_steps(tmp_path)
         print("the user's own line", flush=True)
-    assert len(read_metrics(tmp_path)) == 5
+    assert len(list(iterate_metrics(tmp_path))) == 5
 
 
 def test_on_a_terminal(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from report.examples import run_folder
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.report.run_files import read_metrics, read_summary, rewind_metrics, write_summary
+from shardtrain.report.run_files import iterate_metrics, read_summary, rewind_metrics, write_summary
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -21,7 +21,7 @@ def test_rewinding_gives_the_file_as_it_was_at_that_step(tmp_path, seed):
     for step, expected in enumerate(as_it_was):
         path = run_folder(tmp_path / str(step), lines) / "metrics.jsonl"
         path.write_text(path.read_text() + '{"step": 9, "skipped": false, "loss": 0.5}'[: rng.randrange(40)])
-        assert read_metrics(path.parent) == lines
+        assert list(iterate_metrics(path.parent)) == lines
         rewind_metrics(path.parent, step)
         assert path.read_text() == "".join(f"{json.dumps(line)}\n" for line in expected)
         assert list(path.parent.iterdir()) == [path]
@@ -29,12 +29,12 @@ def test_rewinding_gives_the_file_as_it_was_at_that_step(tmp_path, seed):
 
 def test_a_damaged_line_is_named(tmp_path, caplog):
     (tmp_path / "metrics.jsonl").write_bytes(b'\xef\xbb\xbf{"step": 1}\r\n\r\n\xff\x00\n{"step": 3}\r\n')
-    assert read_metrics(tmp_path) == [{"step": 1}, {"step": 3}]
+    assert list(iterate_metrics(tmp_path)) == [{"step": 1}, {"step": 3}]
     assert [message[:6] for message in caplog.messages] == ["Line 3"]
 
 
 def test_a_run_with_no_files(tmp_path):
-    assert (read_metrics(tmp_path), read_summary(tmp_path)) == ([], None)
+    assert (list(iterate_metrics(tmp_path)), read_summary(tmp_path)) == ([], None)
 
 
 def test_the_summary_is_strict_json(tmp_path):

@@ -169,6 +169,12 @@ def test_masking_token_files_uses_the_tokenizer(common, tmp_path):
     assert warning.startswith("data.encoding has no effect")
 
 
+def test_a_classifier_has_no_use_for_the_chat_template(common):
+    request = request_for([*common, "objective=classification", "data.chat=true"])
+    (warning,) = warnings_for(request.config, request.dims, ["data.chat"])
+    assert warning.startswith("data.chat has no effect")
+
+
 def test_the_shares_of_masked_tokens(common):
     objective = builders.build_objective(request_for([*common, "objective=masked_lm"]).config, ".")
     tokens = torch.from_numpy(np.random.default_rng(0).integers(0, len(VOCABULARY), (100, 1000)))

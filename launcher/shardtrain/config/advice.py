@@ -55,7 +55,10 @@ def _idle_keys(config: Config, dims: ParallelDims) -> dict[str, str]:
     idle = {key: reason for applies, reason, keys in cases if applies for key in keys}
     if isinstance(data, TextSettings):
         idle |= {f"data.{key}": reason for key, reason in unused_keys(data).items()}
-        if "tokenizer" in getattr(config.objective, "data_keys", ()):
+        task_keys = getattr(config.objective, "data_keys", None)
+        if task_keys is not None and "chat_template" not in task_keys:
+            idle["data.chat"] = "the objective reads no prompts or conversations"
+        if "tokenizer" in (task_keys or ()):
             # Such a task takes a token of its own from the tokenizer, even when the data is token files.
             idle.pop("data.tokenizer", None)
     elif data.val_dataset is not None:

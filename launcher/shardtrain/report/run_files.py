@@ -60,6 +60,7 @@ def replace_file(path: Path, parts: Iterable[bytes]) -> None:
 
 
 def iterate_metrics(run_dir: Path, name: str = METRICS) -> Iterator[dict[str, Any]]:
+    """Every whole line. A run that has not taken a step has none."""
     path = Path(run_dir) / name
     if not path.exists():
         return
@@ -73,11 +74,6 @@ def iterate_metrics(run_dir: Path, name: str = METRICS) -> Iterator[dict[str, An
                 yield record
             elif line.endswith(b"\n") and line.strip():  # A run that was killed may leave half a last line.
                 logger.warning("Line %d of %s is damaged, and is left out.", number, path)
-
-
-def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    """Every whole line. A run that has not taken a step has none."""
-    return list(iterate_metrics(run_dir))
 
 
 def rewind_metrics(run_dir: Path, step: int) -> None:
