@@ -51,10 +51,10 @@ def test_a_family_is_exact_or_refused(tmp_path):
 
 
 def test_a_rank_reads_only_its_own_experts(tmp_path, monkeypatch):
-    theirs, read, really_open = save_tiny(tmp_path, "mixtral"), [], conversion.safe_open
+    theirs, read, really_read = save_tiny(tmp_path, "mixtral"), [], conversion.read_weight
     model, source = build_model(request_with(tmp_path, write_tokens(tmp_path), ""))
     assert all(parameter.is_meta for parameter in model.parameters())
-    monkeypatch.setattr(conversion, "safe_open", lambda *args: read.append(args) or really_open(*args))
+    monkeypatch.setattr(conversion, "read_weight", lambda *args: read.append(args) or really_read(*args))
     whole = theirs.get_parameter(name := "model.layers.1.mlp.experts.gate_up_proj")
     layout = Layout.whole(name, whole.shape).select(0, [range(2, 5)]).select(1, [range(3), range(40, 44)])
     assert torch.equal(source(layout), layout.take(whole))
