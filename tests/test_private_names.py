@@ -67,6 +67,14 @@ def test_which_buffers_are_saved():
     assert module._non_persistent_buffers_set == {"passing"}
 
 
+@relies_on("_forward_pre_hooks", "_forward_hooks")
+def test_a_modules_hooks_can_be_counted():
+    """The planner traces one of several like blocks, and a block with another hook is not like them."""
+    module = nn.Module()
+    module.register_forward_hook(print)
+    assert (len(module._forward_pre_hooks), len(module._forward_hooks)) == (0, 1)
+
+
 @relies_on("_DropoutNd", "_BatchNorm")
 def test_families_of_layers():
     """`verify` must find every kind of dropout and batch norm, and these are their only common bases."""
