@@ -9,7 +9,7 @@ from shardtrain.cli import verify
 from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.layout import Layout
 from shardtrain.core.rank import Rank
-from shardtrain.parallel import apply
+from shardtrain.parallel import passes
 from shardtrain.parallel.tensor import region
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.training.forward_backward import ForwardBackward
@@ -44,14 +44,14 @@ def skip_the_sum_of_input_gradients():
 
 
 def count_the_tied_weight_twice():
-    original = apply.split_pipeline
+    original = passes.split_pipeline
 
     def split(blocks, *rest):
         stages, tied = original(blocks, *rest), next(blocks[0].parameters())
         replace(Layout.of(tied), counts=True).attach(tied)
         return stages
 
-    apply.split_pipeline = split
+    passes.split_pipeline = split
 
 
 def skip_clipping():
