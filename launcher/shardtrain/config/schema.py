@@ -92,6 +92,8 @@ class TrainerSettings:
     """Applies `torch.compile` to each layer."""
     deterministic: bool = False
     """Uses only kernels that repeat their results, which a bit-identical resume needs on a GPU."""
+    bitwise: bool = False
+    """The same bits on any dp, ZeRO stage, offload and pp. It implies `deterministic`."""
     attention_dropout: Literal["exact", "fused"] = "exact"
     """`fused` keeps a GPU's fused attention under dropout, with masks that depend on the layout."""
     profile: bool = False
