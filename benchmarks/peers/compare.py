@@ -13,7 +13,6 @@ from generating import with_shardtrain, with_transformers
 from running import GPT2_SMALL, Case, FineTune, run, shardtrain_command, watch
 
 from shardtrain.data.text.vocabularies import bytes_tokenizer
-from shardtrain.launch.gpus import num_visible_gpus
 
 # FSDP2's fp16 needs minutes for a step of GPT-2 small on a CPU.
 SMALL = {"num_layers": 4, "num_heads": 4, "width": 256, "context_length": 256, "vocab_size": 4096}
@@ -137,23 +136,6 @@ def side_by_side(cases, flags, times=steady_times):
         milliseconds, loss = [1e3 * seconds for seconds in times(runs)], runs[0].metrics[-1]["loss"]
         rows.append([name, spread(milliseconds, 1), f"{peak(runs) / 1e9:.2f}", *ratios, f"{loss:.4f}"])
     table(["Trainer", "Step, ms (range)", "Peak, GB", "Speed ratio", "Memory ratio", "Last loss"], rows)
-
-
-def one_gpu(flags):
-    if not num_visible_gpus():
-        print("There is no GPU, so the comparison on one was left out.\n")
-        return
-    base, cases = Case("shardtrain", 2, precision="bf16", seq_len=1024, ranks=1, compiled=True), {}
-    for passes in 1, 4:
-        case = replace(base, batch_size=16 * passes, passes=passes, steps=8 + 64 // passes)
-        offloaded = replace(case, offload=True, steps=8 + 16 // passes)
-        cases |= {
-            f"shardtrain, {passes} × 16": case,
-            f"Compiled plain loop, {passes} × 16": replace(case, trainer="plain"),
-            f"shardtrain with offload, {passes} × 16": offloaded,
-            f"FSDP2 with offload, {passes} × 16": replace(offloaded, trainer="fsdp2"),
-        }
-    side_by_side(cases, flags, lambda runs: [result.wall_seconds_per_step(warm_up=4) for result in runs])
 
 
 def fine_tune(flags):
@@ -314,7 +296,7 @@ def growth(flags):
 
 
 if __name__ == "__main__":
-    parts = {"gpu": one_gpu, "finetune": fine_tune, "compare": compare, "layouts": other_layouts}
+    parts = {"finetune": fine_tune, "compare": compare, "layouts": other_layouts}
     parts |= {"experts": experts, "dropout": dropout, "vocabulary": vocabulary}
     parts |= {"preferences": preferences, "distillation": distillation, "startup": startup, "growth": growth}
     parts |= {"predict": predictions}
