@@ -59,14 +59,17 @@ class Mesh:
             raise ValueError(
                 f"dp={dp} × cp={cp} × tp={tp} × pp={pp} does not make the {world.size} ranks that run"
             )
-        connect = cache(lambda lines: _connect(lines, timeout))
+        connect = cache(lambda lines, _purpose: _connect(lines, timeout))
 
-        def along(length: int, stride: int) -> Axis:
-            return connect(_lines(world.size, length, stride))
+        def along(length: int, stride: int, purpose: str = "activations") -> Axis:
+            # NCCL runs a group's collectives in turn, on one stream. With a group of their own, activations
+            # do not queue behind the weights that ZeRO fetches ahead, even between the same ranks.
+            return connect(_lines(world.size, length, stride), purpose)
 
         def data_axes(ranks: int, shards: int, stride: int) -> dict[str, Any]:
-            shard, replica = along(shards, stride), along(ranks // shards, shards * stride)
-            return {"data": along(ranks, stride), "shard": shard, "replica": replica}
+            sizes = {"data": (ranks, stride), "shard": (shards, stride)}
+            sizes["replica"] = ranks // shards, shards * stride
+            return {name: along(*size, "state") for name, size in sizes.items()}
 
         # Tensor-parallel ranks communicate most, so they get adjacent numbers and share a host. Pipeline
         # ranks communicate least.
