@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,7 @@ from shardtrain.core.layout import Layout
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.shard import Shard
 from shardtrain.ops import GradScaling
+from shardtrain.optim import muon
 from shardtrain.optim.adafactor import Adafactor
 from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.came import CAME
@@ -184,7 +185,7 @@ def all_cases(folder):
 
 def collectives_in_a_step():
     mesh, counts, start = Mesh.build(2, 2, zero=1), {}, Axis.start_all_reduce
-    for name in ("adamw", "lamb", "adafactor", "came", "muon"):
+    for name in ("adamw", "lamb", "adafactor", "came"):
         calls = counts[name] = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
@@ -194,10 +195,25 @@ def collectives_in_a_step():
     return {name: len(calls) for name, calls in counts.items()}
 
 
+def shapes_orthogonalized():
+    """By this rank, in one step on dp 2 × tp 2."""
+    shapes, every = [], muon._orthogonalize_all
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            muon, "_orthogonalize_all", lambda n, xs: shapes.extend(x.shape for x in xs) or every(n, xs)
+        )
+        advance(*sharded(Muon, Mesh.build(2, 2, zero=1)), [2])
+    return shapes
+
+
 def test_every_optimizer_on_every_cut_and_across_a_resume(tmp_path):
-    ranks = on_ranks(4, lambda: (all_cases(tmp_path), collectives_in_a_step()))
+    ranks = on_ranks(4, lambda: (all_cases(tmp_path), collectives_in_a_step(), shapes_orthogonalized()))
+    # Muon iterates on each matrix once, and joins the two buckets so that every rank has some.
+    iterated = [shapes for *_, shapes in ranks]
+    assert all(iterated)
+    assert sorted(chain(*iterated)) == sorted(shape for shape, *_ in PARAMETERS.values() if len(shape) == 2)
     expected = {name: plain_loop(build) for name, build in OPTIMIZERS.items()}
-    for results, collectives in ranks:
+    for results, collectives, _ in ranks:
         for case, shards in results.items():
             name, kind = case
             for (layout, master, weights), unbroken in zip(shards, results[name, "unbroken"], strict=True):
@@ -206,8 +222,8 @@ def test_every_optimizer_on_every_cut_and_across_a_resume(tmp_path):
                 assert torch.equal(weights, master.bfloat16()), (case, layout)
                 assert kind != MESHES[0] or torch.equal(master, unbroken[1]), (case, layout)
         # Rounds × 2 buckets × 2 axes, however many parameters there are.
-        assert collectives == {"adamw": 0, "lamb": 4, "adafactor": 8, "came": 12, "muon": 4}
-    layouts = [shard[0] for results, _ in ranks for shards in results.values() for shard in shards]
+        assert collectives == {"adamw": 0, "lamb": 4, "adafactor": 8, "came": 12}
+    layouts = [shard[0] for results, *_ in ranks for shards in results.values() for shard in shards]
     assert any(not layout.local_numel for layout in layouts) and any(layout.repeats for layout in layouts)
 
 

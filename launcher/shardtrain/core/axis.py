@@ -75,6 +75,8 @@ class Axis:
         """Sends the next `sends[r]` rows to each rank r, and returns those that arrive, in rank order."""
         if self.size == 1:
             return rows
+        if self._needs_gpu(rows):
+            return self.all_to_all(rows.cuda(), sends, receives).cpu()
         arrived = rows.new_empty((sum(receives), *rows.shape[1:]))
         work = dist.all_to_all_single(arrived, rows.contiguous(), receives, sends, self.group, async_op=True)
         Pending(work).wait()

@@ -58,6 +58,10 @@ class ShardOptimizer(Optimizer):
         """Updates `slots` without changing their gradients. Every rank of a stage passes the same ones."""
         raise NotImplementedError
 
+    def wants_more(self, layouts: Sequence[Layout]) -> bool:
+        """Whether the update of these parameters had better be joined with the next bucket's."""
+        return False
+
     def state_of(self, param: torch.Tensor, group: Group) -> State:
         state: State = self.state[param]
         if not state:

@@ -23,7 +23,7 @@ def in_lockstep(start: Callable[[Slot], Summing[None]], slots: Iterable[Slot]) -
 
     Each expert of a stack gets an update of its own.
     """
-    started = [(part.layout, start(part)) for slot in slots for part in _by_expert(slot)]
+    started = [(part.layout, start(part)) for slot in slots for part in by_expert(slot)]
     waiting = [(layout, update, next(update)) for layout, update in started]
     while waiting:
         totals = iter(Layout.sum([(layout, p) for layout, _, partials in waiting for p in partials]))
@@ -33,7 +33,7 @@ def in_lockstep(start: Callable[[Slot], Summing[None]], slots: Iterable[Slot]) -
                 waiting.append((layout, update, update.send(list(islice(totals, len(partials))))))
 
 
-def _by_expert(slot: Slot) -> Iterator[Slot]:
+def by_expert(slot: Slot) -> Iterator[Slot]:
     if not slot.layout.is_stack:
         yield slot
         return

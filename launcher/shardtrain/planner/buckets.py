@@ -129,8 +129,7 @@ class Sizer:
             return sum(layout.local_numel for layout in layouts)
         joined = (layout for layout, p in zip(layouts, members, strict=True) if p in self._model.joined)
         matrices = [matrix for layout in joined for matrix in matrices_of(layout)]
-        # Muon holds every matrix of the bucket whole, twice if ranks must sum it, and orthogonalizes one at a
-        # time.
+        # Muon holds about a bucket of matrices, twice if they travel, and orthogonalizes one at a time.
         copies = 1 + any(layout.local_numel < layout.numel for layout in matrices)
         iterated = max((2 * layout.numel + 2 * min(layout.shape) ** 2 for layout in matrices), default=0)
         return copies * sum(layout.numel for layout in matrices) + iterated

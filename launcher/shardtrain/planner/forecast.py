@@ -215,10 +215,16 @@ class Forecast:
         if self.policy.stage == 3:
             gathered = 2 * passes * (totals.numel - gathered_once) + gathered_once
         to_shards = (gradients + gathered * self.model.dtype.itemsize) * (shards - 1) / shards
+        # Each part of one of Muon's matrices goes to its owner and back. A GPU sends it in bf16.
+        joined = (
+            totals.joined_bytes
+            / (shards * self.sizes.tp)
+            / (2 if self.policy.on_gpu and not self.policy.offload else 1)
+        )
         return {
-            "shard": round(to_shards + all_reduced(totals.joined_bytes, shards)),
+            "shard": round(to_shards + all_reduced(joined, shards)),
             "replica": round(all_reduced(4 * totals.trained_numel / shards, ranks // shards)),
-            "tensor": round(all_reduced(totals.joined_bytes, self.sizes.tp)),
+            "tensor": round(all_reduced(joined, self.sizes.tp)),
         }
 
     @cached_property

@@ -70,10 +70,21 @@ class Updater:
         if syncs:
             # Shards with no gradient are synced first, because any batch's gather may include them.
             self._publish(self._slow.keys() - set(updated), syncs=True)
-        for index, batch in enumerate(batches):
-            if batch:
-                finish(batch)
-            on_updated(index)
+        first = 0
+        for stop in range(1, len(batches) + 1):
+            joined = [shard for batch in batches[first:stop] for shard in batch]
+            layouts, optimizer = [shard.layout for shard in joined], self.optimizer
+            if (
+                stop < len(batches)
+                and isinstance(optimizer, ShardOptimizer)
+                and optimizer.wants_more(layouts)
+            ):
+                continue
+            if joined:
+                finish(joined)
+            for index in range(first, stop):
+                on_updated(index)
+            first = stop
 
     def state(self, shard: Shard) -> State:
         """The live state. Each tensor is 0-dim and the same on all ranks, or has a Layout attached."""
