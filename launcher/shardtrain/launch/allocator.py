@@ -9,6 +9,15 @@ from pathlib import Path
 from shardtrain.core.sizes import LARGE_BYTES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# torch aligns its tensors, which leaves a sliver of the heap beside each. malloc's caches of small chunks
+# keep those slivers from merging, so a freed tensor's hole is too small for the next tensor of its size.
+# Under recomputation the heap then grows with every layer, to several times what is in use.
+_NO_SMALL_CHUNK_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+
+
+def environment_for_cpu_ranks() -> dict[str, str]:
+    """What glibc reads only as a process starts. The user's own tunables come last, and so they win."""
+    return {"GLIBC_TUNABLES": f"{_NO_SMALL_CHUNK_CACHES}:{os.environ.get('GLIBC_TUNABLES', '')}".rstrip(":")}
 
 
 def tune_allocator() -> None:

@@ -19,6 +19,7 @@ import cloudpickle
 
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch import failures, gpus, signals
+from shardtrain.launch.allocator import environment_for_cpu_ranks
 from shardtrain.launch.failures import Failure, Outcome
 from shardtrain.launch.host import allowed_cores
 from shardtrain.launch.job_spec import Job
@@ -33,7 +34,7 @@ sends a request and perhaps a signal's number, and the server sends warnings as 
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from shardtrain.launch.local.server import main; main()"
 # torch and transformers read these as they load, so a server that loaded under other values is stale.
 _READ_ON_IMPORT = (
-    *("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_", "PYTHON", "LD_", "MALLOC_"),
+    *("OMP_", "MKL_", "GOMP_", "KMP_", "ATEN_", "TORCH", "PYTORCH_", "PYTHON", "LD_", "MALLOC_", "GLIBC_"),
     *("HF_", "HUGGINGFACE_", "TRANSFORMERS_"),
 )
 
@@ -76,6 +77,7 @@ class _Server:
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
+                    env=os.environ | ({} if gpus.visible_gpus() else environment_for_cpu_ranks()),
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
