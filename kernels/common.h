@@ -151,6 +151,11 @@ INLINE void with_transform(float scale, float cap, Body body) {
   else body(Transformed{scale, cap});
 }
 
+// The 16 values of NF4. A macro, since a GPU cannot index a host's array. ops/reference.py has the same.
+#define NF4_LEVEL_LIST                                                                                  \
+  {-1.f,         -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f, 0.f, \
+   0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f, 0.44070983f,  0.562617f,    0.72295684f,   1.f}
+
 // Scrambles 32 bits, one to one. The constants are those that Chris Wellons found for lowbias32.
 template <class Word>
 INLINE Word scrambled(Word x) {

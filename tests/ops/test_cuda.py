@@ -42,7 +42,7 @@ def test_nvrtc_compiles_what_is_launched(file, architecture, launched_types):
         in_ptx = "".join(f"{kind}{int(bits) // 8}" for kind, bits in parameters)
         assert launched_types[name].replace("i", "u") == in_ptx
         assert not re.search(r"\b(atom|red)\.", code)
-        assert name.startswith("join") or "ld.global.v4.u32" in code
+        assert name.startswith(("join", "dequantize")) or "ld.global.v4.u32" in code
         assert ("shfl.sync.down" in code) == (file in ("measure.cu", "cross_entropy.cu"))
     assert file == "measure.cu" or "st.global.v4" in ptx
     assert file not in ("scale.cu", "adamw.cu") or "fma." not in ptx

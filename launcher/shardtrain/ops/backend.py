@@ -120,6 +120,8 @@ class Backend(Protocol):
 
     def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor: ...
 
+    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None: ...
+
 
 class Unavailable(Exception):
     """A fused back end cannot run here. The message is one line with the cause and the fix."""

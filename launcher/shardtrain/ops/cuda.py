@@ -24,6 +24,7 @@ KERNELS = {
     "adamw.cu": ["adamw"],
     "cross_entropy.cu": ["cross_entropy"],
     "dropout.cu": ["dropout"],
+    "nf4.cu": ["dequantize_nf4"],
 }
 
 
@@ -94,6 +95,10 @@ class CudaKernels:
         numbers = map(np.int64, (mask.site, mask.first_column, mask.threshold))
         self._launch("dropout", height, *sizes, rows, result, mask.keys, *numbers, np.float32(mask.scale))
         return result
+
+    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None:
+        sizes = map(np.int64, (result.size(1), group.bit_length() - 1, DTYPE_CODES[result.dtype]))
+        self._launch("dequantize_nf4", len(packed), np.int64(packed.size(1)), packed, *sizes, result)
 
     def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
         rows, num_chunks = build_table(columns, self._device)

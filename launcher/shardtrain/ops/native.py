@@ -50,6 +50,12 @@ class NativeKernels:
         self._dropout = ctypes.CFUNCTYPE(
             None, c_void_p, *[c_int64] * 3, *[c_void_p] * 3, *[c_int64] * 3, c_float
         )(("dropout", library))
+        self._dequantize_nf4 = ctypes.CFUNCTYPE(
+            None, c_void_p, c_int64, c_int64, c_void_p, *[c_int64] * 3, c_void_p
+        )(("dequantize_nf4", library))
+        self._quantize_nf4 = ctypes.CFUNCTYPE(None, c_void_p, c_int64, *[c_void_p] * 3)(
+            ("quantize_nf4", library)
+        )
         # The kernels release the GIL, but this function reads Python objects and keeps it.
         self._fill_column = ctypes.PYFUNCTYPE(
             c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
@@ -83,6 +89,15 @@ class NativeKernels:
         numbers = mask.site, mask.first_column, mask.threshold, mask.scale
         self._dropout(self._parallel_for, *rows.shape, DTYPE_CODES[rows.dtype], *addresses, *numbers)
         return result
+
+    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None:
+        sizes = result.size(1), group, DTYPE_CODES[result.dtype]
+        self._dequantize_nf4(self._parallel_for, *packed.shape, packed.data_ptr(), *sizes, result.data_ptr())
+
+    def quantize_nf4(self, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        codes, scales = torch.empty_like(blocks, dtype=torch.uint8), blocks.new_empty(len(blocks))
+        self._quantize_nf4(self._parallel_for, len(blocks), *(t.data_ptr() for t in (blocks, codes, scales)))
+        return codes, scales
 
     def gelu(self, x: torch.Tensor, output_grads: torch.Tensor | None = None) -> torch.Tensor:
         """GELU's tanh form, or with `output_grads` its gradient. Both are contiguous, and of one dtype."""

@@ -6,6 +6,7 @@ operations (`lerp`, `addcmul`) round differently in a vector loop and in its tai
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch.nn.functional import pad
@@ -16,6 +17,10 @@ _ROW = 1024
 """Sums are taken over rows of this length, because torch splits one long sum by the number of threads."""
 _LOW_HALF, _STRIDE = 2**32 - 1, 0x9E3779B9
 _SAME_WIDTH_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+NF4_LEVELS = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 
 
 def combine(records: torch.Tensor, norm_type: float) -> torch.Tensor:
@@ -51,6 +56,14 @@ class Reference:
         starts = scrambled(mask.keys ^ mask.site) + (mask.keys >> 32) * _STRIDE
         kept = scrambled(starts[:, None] + columns * _STRIDE) >= mask.threshold
         return (rows * (kept.to(torch.promote_types(rows.dtype, torch.float32)) * mask.scale)).to(rows.dtype)
+
+    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None:
+        width, levels = result.size(1), _nf4_levels(packed.device)
+        step, first_scale = max(_piece_size(result) // width, 1), packed.size(1) - 4 * (width // group)
+        for rows, values in zip(packed.split(step), result.split(step), strict=True):
+            pairs, scales = rows[:, :first_scale], rows[:, first_scale:].view(torch.float32)
+            codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)[:, :width]
+            values.copy_((levels[codes.int()].unflatten(1, (-1, group)) * scales[..., None]).flatten(1))
 
     def scale_(self, tensors: Tensors, scaling: GradScaling) -> None:
         for tensor in tensors:
@@ -92,6 +105,12 @@ class Reference:
 
 
 REFERENCE = Reference()
+
+
+@cache
+def _nf4_levels(device: torch.device) -> torch.Tensor:
+    """Cached, since a GPU's host would wait for each copy."""
+    return torch.tensor(NF4_LEVELS, dtype=torch.float32, device=device)
 
 
 def _piece_size(tensor: torch.Tensor) -> int:

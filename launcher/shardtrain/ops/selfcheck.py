@@ -59,7 +59,12 @@ def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Ten
     targets = torch.tensor([96, -1, 0], device=device)
     backend.cross_entropy(SoftmaxRows(logits, targets, vectors[0], vectors[1], vectors[2], LogitTransform()))
     mask = Mask(torch.tensor([1, 2**40, -7], device=device), 12345, 3, 0.25)
+    # Any 16 bytes are codes, so each row of six floats serves as 32 weights with two scales.
+    packed, widened = column()[0][:18].view(3, 6), [each[:96].clone() for each in column(_DTYPES)[:2]]
+    for result in widened:
+        backend.dequantize_nf4(packed.view(torch.uint8), 16, result.view(3, 32))
     return {
+        "NF4": widened,
         "statistics": records,
         "scaling": faulty,
         "AdamW": [tensor for tensors in adam for tensor in tensors or ()],

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from shardtrain import ops
-from shardtrain.ops import GradScaling
+from shardtrain.ops import GradScaling, nf4
+from shardtrain.ops.reference import NF4_LEVELS
 from shardtrain.ops.table import CHUNK
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -288,3 +289,16 @@ def dropout_matches_whole_numbers_in_python(device):
         result.backward(x.detach())
         for found in result.detach(), x.grad:
             assert_same(found, (x.detach().cpu().float() * factors).to(dtype))
+
+
+@case
+def nf4_rows_give_their_levels_times_their_scales(device):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1152, 64), (96, 32), (48, 16), (1032, 8), (20, 4), (6, 2), (37, 1)]
+    for number, (width, group) in enumerate(shapes):
+        codes = torch.randint(16, (2, width), generator=generator, dtype=torch.uint8)
+        scales = torch.rand(2, width // group, generator=generator) * 10.0 ** (number - 3)
+        exact = torch.tensor(NF4_LEVELS)[codes.int()] * scales.repeat_interleave(group, dim=1)
+        for dtype in DTYPES:
+            found = nf4.dequantize(nf4.pack(codes, scales).to(device), width, group, dtype)
+            assert_same(found, exact.to(dtype))

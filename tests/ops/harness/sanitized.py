@@ -43,6 +43,7 @@ def every_kernel():
         logits = cases.placed(torch.rand(3 * width), HOST, dtype, offset).view(3, width)
         cases.assert_cross_entropy(logits, ops.LogitTransform(), one_pass=True)
         ops.dropout(logits, ops.Mask(torch.arange(3), 1, 2, 0.5))
+    cases.nf4_rows_give_their_levels_times_their_scales(HOST)
 
 
 def main(sanitizer):
@@ -58,6 +59,7 @@ def main(sanitizer):
             for dtype in cases.DTYPES:
                 x = cases.placed(torch.rand(CHUNK + 5), HOST, dtype, 1)
                 native.gelu(native.gelu(x), x)
+            native.quantize_nf4(torch.rand(3, 64))
     print(CLEAN, file=sys.stderr, flush=True)
     with cuda_on_host(flags=flags, edit=lambda code: code.replace(*_FAULTS[sanitizer])):
         ops.measure([torch.ones(1001)])
