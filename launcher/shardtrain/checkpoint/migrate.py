@@ -71,7 +71,7 @@ def checkpoint_values(values: Values) -> Values:
     config, fixed = _decoded(values.get("config")), values.get("fixed")
     if config is None or not isinstance(fixed, dict) or _version(config) == FORMAT_VERSION:
         return values
-    fixed = {"lora.rank": 0} | {key: _moved(value) for key, value in fixed.items()}
+    fixed = {"lora.rank": 0, "model.quantize": None} | {key: _moved(value) for key, value in fixed.items()}
     values = {"samples_trained": values.get("position")} | values
     if isinstance(best := values.pop("best", None), dict):
         values["callbacks"] = {"Best": json.dumps(_state_of_best(best))}

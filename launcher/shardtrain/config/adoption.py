@@ -16,7 +16,7 @@ from shardtrain.data.hub import at_revision, is_hub_name
 from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.architectures import has_only_settings, model_settings
 from shardtrain.models.specs import MODELS
-from shardtrain.models.specs.base import TRAINING_KEYS
+from shardtrain.models.specs.base import OWN_KEYS
 from shardtrain.models.specs.heads import HeadSpec
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def adopt_pretrained(draft: Draft) -> None:
         )
     if "config" in facts:
         facts["random_init"] = has_only_settings(name)
-    draft.overlay("model", facts, f"model.pretrained={name}", TRAINING_KEYS)
+    draft.overlay("model", facts, f"model.pretrained={name}", OWN_KEYS)
     if "_target_" not in (data := draft.section("data")):
         _adapt_data(data, facts, draft.given)
         data |= {key: source for key in ("tokenizer", "chat_template") if data.get(key) == name}

@@ -17,7 +17,7 @@ from shardtrain.data.hub import check_own_file
 from shardtrain.data.settings import TextSettings
 from shardtrain.models.hf.files.positions import POSITION_KEYS, has_rotary_settings, set_positions
 from shardtrain.models.specs import MODELS
-from shardtrain.models.specs.base import TRAINING_KEYS
+from shardtrain.models.specs.base import OWN_KEYS
 from shardtrain.models.specs.built_in import LlamaSpec
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,9 @@ def adopt_earlier_run(draft: Draft) -> bool:
     if is_ours:
         changes = _position_changes(draft, saved["model"])
         facts = _with_positions(saved["model"], changes) | {"dropout": 0.0}
-        draft.overlay("model", facts, "checkpoint.init_from", TRAINING_KEYS)
+        if draft.section("lora").get("rank") and "model.quantize" not in given and facts.get("quantize"):
+            draft.section("model")["quantize"] = facts["quantize"]
+        draft.overlay("model", facts | {"quantize": None}, "checkpoint.init_from", OWN_KEYS)
     return is_ours
 
 

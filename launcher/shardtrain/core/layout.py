@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain, product
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 
@@ -29,6 +29,9 @@ class Layout:
     The local tensor is dense: along each dim it has the indices of `spans[dim]`, one range after
     another. A logical scalar is held as a vector of one element, or of none.
     """
+
+    is_packed: ClassVar[bool] = False
+    """Whether the local tensor holds bytes, in which a row's elements are quantized."""
 
     name: str
     shape: tuple[int, ...]

@@ -18,7 +18,7 @@ from shardtrain.data.text.tokenizer_export import export_tokenizer
 from shardtrain.inference.export_config import remove_paths
 from shardtrain.inference.exporting import rounded_to
 from shardtrain.inference.trained import TrainedWeights, saved_names
-from shardtrain.lora.linear import is_linear
+from shardtrain.lora.frozen import is_linear
 from shardtrain.lora.names import ranks_in, tokens_in
 from shardtrain.lora.targets import peft_refuses
 from shardtrain.models.hf.files.hub import GENERATION_CONFIG

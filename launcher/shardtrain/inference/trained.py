@@ -10,7 +10,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.lora.names import weight_of
 from shardtrain.precision.master_state import WEIGHTS
-from shardtrain.run.adapters import saved_adapter
+from shardtrain.run.adapters import quantized_weights, saved_adapter
 from shardtrain.run.builders import bare_model
 from shardtrain.run.earlier_weights import BUFFERS, check_base
 from shardtrain.run.saved import SavedRun
@@ -32,6 +32,7 @@ class TrainedWeights:
             start = start_before(checkpoint.path, config.checkpoint.init_from)
             self.model, self.base = base_weights(start, config.model, self.model, config.seed)
             check_base(checkpoint, lora.base_hash(self.model, self.base, Axis()))
+        self._quantized = quantized_weights(config.model, self.model, config.model.quantize)
         self._parameters = dict(self.model.named_parameters())
         for name in saved_names(checkpoint):
             if (weight_of(name) if lora.is_adapter(name) else name) not in self._parameters:
@@ -54,6 +55,8 @@ class TrainedWeights:
             weight = self.base(Layout.whole(name, parameter.shape)).float().view(parameter.shape)
         else:
             weight = parameter.data.float()
+        if name in self._quantized:
+            weight = lora.as_quantized(self.model, name, weight)
         if not self.adapter:
             return weight
         layer = self.model.get_submodule(name.rpartition(".")[0])

@@ -6,8 +6,11 @@ So Plans, parameter groups and Hugging Face names apply to an adapted model as t
 
 from shardtrain.lora.adding import add_adapters, split_like_weights
 from shardtrain.lora.base import Base, base_hash
-from shardtrain.lora.linear import fused_forward, is_adapted, is_transposed
+from shardtrain.lora.frozen import is_transposed
+from shardtrain.lora.linear import fused_forward, is_adapted
 from shardtrain.lora.names import ROWS, is_adapter
+from shardtrain.lora.nf4 import packing
+from shardtrain.lora.quantizing import as_quantized, mark_quantized, pack_weights, quantizable
 from shardtrain.lora.tokens import add_rows, has_rows, own_rows
 from shardtrain.lora.values import first_weights, merged
 
@@ -16,6 +19,7 @@ __all__ = [
     "Base",
     "add_adapters",
     "add_rows",
+    "as_quantized",
     "base_hash",
     "first_weights",
     "fused_forward",
@@ -23,7 +27,11 @@ __all__ = [
     "is_adapted",
     "is_adapter",
     "is_transposed",
+    "mark_quantized",
     "merged",
     "own_rows",
+    "pack_weights",
+    "packing",
+    "quantizable",
     "split_like_weights",
 ]

@@ -10,9 +10,10 @@ from torch import nn
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.layout import Layout
-from shardtrain.lora.linear import is_adapted, is_linear, is_transposed, plain_forward
+from shardtrain.lora.frozen import is_linear, is_transposed
+from shardtrain.lora.linear import is_adapted, plain_forward
 from shardtrain.lora.names import ROWS, A, B, beside, is_adapter, weight_of
-from shardtrain.lora.stacks import merging_forward
+from shardtrain.lora.stacks import merge_in_forward
 
 _FUSED_BY_MAMBA = ("x_proj", "out_proj")
 
@@ -30,8 +31,8 @@ def add_adapters(model: nn.Module, ranks: Mapping[str, int], scale: float, dropo
             layer.register_parameter(beside(key, kind), layout.attach(nn.Parameter(weight.new_empty(shape))))
         if is_linear(layer):
             layer.forward = partial(plain_forward, layer)
-        elif not hasattr(layer, "lora_scale"):
-            layer.forward = partial(merging_forward, layer, layer.forward)
+        else:
+            merge_in_forward(layer)
         layer.lora_scale, layer.lora_dropout = scale, dropout
     _turn_off_fast_paths(model)
 

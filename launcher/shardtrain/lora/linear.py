@@ -10,35 +10,27 @@ from torch import nn
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import Gradient, Product
 from shardtrain.dropout import dropped_input
+from shardtrain.lora.frozen import is_linear, linear, matrix
 from shardtrain.lora.names import A
 
 Sink = Callable[[nn.Parameter, Gradient], None]
-
-
-def is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
 
 
 def is_adapted(layer: nn.Module) -> bool:
     return is_linear(layer) and A in layer._parameters
 
 
-def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's Conv1D holds its weight as [in, out], and so do some mixtures' experts."""
-    return type(layer).__name__ == "Conv1D" or getattr(layer, "is_transposed", False)
-
-
 def plain_forward(layer: Any, input: torch.Tensor) -> torch.Tensor:
     """For autograd and torch.compile."""
     dropped = _dropped(layer, input) if layer.training and layer.lora_dropout else input
     low_rank = F.linear(dropped, layer.lora_A) * layer.lora_scale
-    return F.linear(input, _matrix(layer), layer.bias) + F.linear(low_rank, layer.lora_B)
+    return linear(layer, input) + F.linear(low_rank, layer.lora_B)
 
 
 @uncompiled
 def fused_forward(layer: Any, sink: Sink, input: torch.Tensor) -> torch.Tensor:
     """One autograd node, which makes no temporary of the output's size and hands its gradients to `sink`."""
-    if layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad):
+    if any(p is not None and p.requires_grad for p in (layer._parameters["weight"], layer.bias)):
         return plain_forward(layer, input)
     dropped = _dropped(layer, input) if layer.training and layer.lora_dropout else None
     return _adapted_linear(input, dropped, layer.lora_A, layer.lora_B, layer, sink)
@@ -58,15 +50,15 @@ class _AdaptedLinear(torch.autograd.Function):
         rows = x.reshape(-1, x.size(-1))
         inputs = rows if dropped is None else dropped.reshape(rows.shape)
         low_rank = (inputs @ a.T).mul_(layer.lora_scale)
-        output = F.linear(rows, _matrix(layer), layer.bias).addmm_(low_rank, b.T)
-        ctx.save_for_backward(inputs, low_rank, _matrix(layer), a, b)
+        output = F.linear(rows, matrix(layer), layer.bias).addmm_(low_rank, b.T)
+        ctx.save_for_backward(inputs, low_rank, a, b)
         ctx.layer, ctx.sink, ctx.drops, ctx.output_is_unsaved = layer, sink, dropped is not None, True
         # Not a view, which a custom function's output must not be if it is edited in place.
         return output.view(*x.shape[:-1], len(b)).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (inputs, low_rank, weight, a, b), layer = ctx.saved_tensors, ctx.layer
+        (inputs, low_rank, a, b), layer = ctx.saved_tensors, ctx.layer
         needs_x, _, needs_a, needs_b, *_ = ctx.needs_input_grad
         rows, shape = grads[0].reshape(-1, len(b)), (*grads[0].shape[:-1], a.size(1))
         low_rank_grad = (rows @ b).mul_(layer.lora_scale)
@@ -76,9 +68,9 @@ class _AdaptedLinear(torch.autograd.Function):
             ctx.sink(layer.lora_A, Product(low_rank_grad, inputs.detach()))
         x_grad = dropped_grad = None
         if needs_x and ctx.drops:
-            x_grad, dropped_grad = (rows @ weight).view(shape), (low_rank_grad @ a).view(shape)
+            x_grad, dropped_grad = (rows @ matrix(layer)).view(shape), (low_rank_grad @ a).view(shape)
         elif needs_x:
-            x_grad = (rows @ weight).addmm_(low_rank_grad, a).view(shape)
+            x_grad = (rows @ matrix(layer)).addmm_(low_rank_grad, a).view(shape)
         return x_grad, dropped_grad, None, None, None, None
 
 
@@ -87,9 +79,3 @@ _adapted_linear: Callable[..., torch.Tensor] = _AdaptedLinear.apply
 
 def _dropped(layer: Any, input: torch.Tensor) -> torch.Tensor:
     return dropped_input(input, layer.lora_dropout, layer.lora_A)
-
-
-def _matrix(layer: Any) -> torch.Tensor:
-    """The weight as [out, in]."""
-    weight: torch.Tensor = layer.weight
-    return weight.T if is_transposed(layer) else weight

@@ -5,6 +5,7 @@ implementation of experts will do. It offers no input to drop, so `lora.dropout`
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.experts import expert_layers
-from shardtrain.lora.linear import is_linear
+from shardtrain.lora.frozen import is_linear
 from shardtrain.lora.names import ranks_in
 from shardtrain.lora.values import merged
 
@@ -41,15 +42,21 @@ def routers_of(model: nn.Module) -> list[str]:
     ]
 
 
+def merge_in_forward(layer: nn.Module) -> None:
+    """Makes the layer run on its stacks as they are once dequantized and merged with their adapters."""
+    if getattr(layer.forward, "func", None) is not _merging_forward:
+        layer.forward = partial(_merging_forward, layer, layer.forward)
+
+
 @uncompiled
-def merging_forward(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _merging_forward(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Backward merges again. Kept until then, the merged stacks would be a second, unsharded model."""
     return checkpoint(_on_merged_weights, layer, forward, *args, use_reentrant=False, **kwargs)
 
 
 def _on_merged_weights(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     own = {name: getattr(layer, name) for name, _ in layer.named_parameters(recurse=False)}
-    weights = {name: merged(layer, name, own[name], own, layer.lora_scale) for name in ranks_in(own)}
+    weights = own | {name: merged(layer, name, own[name], own, layer.lora_scale) for name in ranks_in(own)}
     # Python finds an instance's attributes before it asks the module for a parameter.
     vars(layer).update(weights)
     try:

@@ -11,11 +11,9 @@ from typing import Any
 from torch import nn
 
 from shardtrain.core.errors import Refusal, suggest
-from shardtrain.lora.linear import is_linear
+from shardtrain.lora.frozen import is_linear, is_plain
 from shardtrain.lora.stacks import routers_of, stacks_of
 
-# Layers of transformers that have a forward method of their own, but compute what nn.Linear does.
-_PLAIN_LAYERS = ("Conv1D", "FalconLinear")
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _GATE, _UP, _DOWN = ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")
 PROJECTIONS = (*_GATE, *_UP, *_DOWN)
@@ -116,7 +114,7 @@ def _obstacles(
         kind, path = type(layer), name.removesuffix(".weight")
         above, _, key = path.rpartition(".")
         parent: Any = type(model.get_submodule(above))
-        if kind.forward is not nn.Linear.forward and kind.__name__ not in _PLAIN_LAYERS:
+        if not is_plain(layer):
             yield name, f"{kind.__name__} has a forward method of its own"
         elif not isinstance(layer.weight, nn.Parameter):
             yield name, "its weight is computed from other parameters"

@@ -7,7 +7,7 @@ from torch import nn
 
 from shardtrain.core.layout import WeightSource
 from shardtrain.core.seeds import derive_seed
-from shardtrain.lora.linear import is_transposed
+from shardtrain.lora.frozen import is_transposed
 from shardtrain.lora.names import ROWS, TOKEN_IDS, A, B, beside, is_adapter
 
 

@@ -114,6 +114,10 @@ def split_into_stages(split: Split) -> None:
         split.blocks = [module for section in builder.sections for module in section]
 
 
+def pack_weights(split: Split) -> None:
+    lora.pack_weights(split.model)
+
+
 def compile_layers(split: Split) -> None:
     if split.options.compiled:
         # Under tensor parallelism each random draw must stay between the reseedings that surround it.
@@ -147,6 +151,7 @@ PASSES: Sequence[Callable[[Split], None]] = (
     fuse_head,  # It needs this rank's part of the vocabulary.
     split_by_expert,
     split_into_stages,
+    pack_weights,  # After all that cut weights, since bytes cannot be cut between columns.
     compile_layers,
     name_dropout_sites,  # Around the compiled code, which must not trace it.
     recompute_layers,  # Outermost, since one graph break inside a checkpoint would stop all compiling.

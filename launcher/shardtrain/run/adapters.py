@@ -71,6 +71,17 @@ def adapt_for_planning(settings: LoRA, spec: ModelSpec, model: nn.Module) -> Non
     """Without the rows of tokens, which only the data and the weights can tell, and which are small."""
     whole = _trained_whole(spec, model)
     _add(settings, model, _chosen(settings, spec, model, whole)[0], whole)
+    lora.mark_quantized(model, quantized_weights(spec, model, spec.quantize))
+
+
+def quantized_weights(spec: ModelSpec, model: nn.Module, quantize: str | None) -> list[str]:
+    """The names of those that take 4 bits, with that value of `model.quantize`."""
+    if not quantize or spec.runs_user_code:  # Its `quantize` would be an argument of its own.
+        return []
+    # A head for classes trains whole.
+    head = embeddings_and_head(model) if spec.peft_task in (None, "CAUSAL_LM") else set()
+    whole = _trained_whole(spec, model)
+    return [n for n in lora.quantizable(model) if n not in whole and model.get_parameter(n) not in head]
 
 
 def rules_for_rows(config: Config, model: nn.Module) -> list[GroupRule]:

@@ -1,11 +1,13 @@
 """From a config to plain objects, which know nothing of the layout."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import nn
 
+from shardtrain import lora
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import Config
 from shardtrain.config.tasks import data_task
@@ -13,6 +15,7 @@ from shardtrain.core.config.targets import import_from, instantiate, locate
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import mark_experts
 from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.parameters import stays_fp32
 from shardtrain.core.seeds import seed_everything
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.settings import TextSettings
@@ -22,7 +25,7 @@ from shardtrain.models.specs.base import ModelSpec
 from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.optim.groups import parameter_groups
 from shardtrain.precision.options import PRECISIONS
-from shardtrain.run.adapters import adapt, rules_for_rows
+from shardtrain.run.adapters import adapt, quantized_weights, rules_for_rows
 from shardtrain.run.request import Request
 from shardtrain.run.start import base_weights, start_of
 from shardtrain.tasks.base import Task
@@ -47,7 +50,13 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
         model, source = base_weights(start, spec, model, config.seed, merges=merges, checks=not restoring)
     if config.lora.rank:
         source = adapt(request, model, source, start, is_resumed=restoring)
-    mark_fp32_tensors(model, PRECISIONS[config.trainer.precision])
+    mark_fp32_tensors(model, precision := PRECISIONS[config.trainer.precision])
+    if source and (quantized := quantized_weights(spec, model, spec.quantize)):
+        lora.mark_quantized(model, quantized)
+        source = lora.packing(source)
+        # They have no values yet. This is the dtype that they will be widened to.
+        for weight in filterfalse(stays_fp32, map(model.get_parameter, quantized)):
+            weight.data = weight.data.to(getattr(torch, precision))
     return model.train(), source
 
 

@@ -26,7 +26,7 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.report.run_files import writing
-from shardtrain.run.adapters import saved_adapter
+from shardtrain.run.adapters import quantized_weights, saved_adapter
 from shardtrain.run.earlier_weights import check_base, earlier_weights, load_buffers, saved_weight
 from shardtrain.run.folder import START
 from shardtrain.run.request import Request
@@ -67,6 +67,8 @@ def base_weights(
         check_base(checkpoint, lora.base_hash(model, base, Axis()))
     load_buffers(checkpoint, model)
     adapter = saved_adapter(checkpoint) if merges else {}
+    # The adapters were trained on the weights as that run had them.
+    quantized = quantized_weights(spec, model, saved["model"].get("quantize")) if merges else []
     layers = {name: model.get_submodule(name.rpartition(".")[0]) for name, _ in model.named_parameters()}
 
     def whole(name: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -74,6 +76,8 @@ def base_weights(
             weight = saved_weight(checkpoint, name)
         else:
             weight = base(Layout.whole(name, shape)).view(shape) if base else model.get_parameter(name).data
+        if name in quantized:
+            weight = lora.as_quantized(model, name, weight)
         return lora.merged(layers[name], name, weight.float(), adapter, settings.scale)
 
     if base is not None:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain import lora
 from shardtrain.core.axis import Axis
 from shardtrain.core.batches.batch import (
     Batch,
@@ -27,6 +28,7 @@ from shardtrain.core.parameters import rebind
 from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader
 from shardtrain.run import builders
+from shardtrain.run.adapters import quantized_weights
 from shardtrain.run.loaders import datasets_for
 from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
@@ -43,8 +45,11 @@ class PlainProcess(Model):
         self._config = config = request.config
         model, source = builders.build_model(request)
         if source is not None:
+            quantized = quantized_weights(request.model, model, request.model.quantize)
             for name, parameter in model.named_parameters():
                 values = source(Layout.whole(name, parameter.shape)).view(parameter.shape)
+                if name in quantized:
+                    values = lora.as_quantized(model, name, values)
                 rebind(parameter, values.float())
         self.model = model.float()
         self._masks = builders.build_masks(config)

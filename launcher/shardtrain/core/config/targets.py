@@ -19,6 +19,7 @@ _NOT_ARGUMENTS = (
     "router_loss",
     "router_bias_rate",
     "allow_unused",
+    "quantize",
 )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from shardtrain.core.config.targets import instantiate, locate
 from shardtrain.core.errors import Refusal
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 TRAINING_KEYS = "dropout", "router_loss", "router_bias_rate", "allow_unused"
 """The keys under `model` that are the run's own: no checkpoint sets them, and a resume may change them."""
+OWN_KEYS = *TRAINING_KEYS, "quantize"
+"""With the one that no checkpoint sets either, but that a resume must keep."""
 
 
 class ModelSpec:
@@ -33,6 +35,7 @@ class ModelSpec:
     router_loss: float | None = None
     revision: str | None = None
     pretrained_name: str | None = None
+    quantize: Literal["nf4"] | None = None
 
     runs_user_code = False
     """If so, the model may return its own loss, and may not be safe to run on the meta device."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from annotated_types import Interval
 
@@ -62,6 +62,8 @@ class BuiltInSpec(ModelSpec):
     """The weight of the balance loss. Unset: the checkpoint's, or 0.01 from random weights with no bias."""
     router_bias_rate: NotNegative | None = None
     """How far a step moves the biases of a mixture's routers. Unset: 0.01 from random weights, and else 0."""
+    quantize: Literal["nf4"] | None = None
+    """With LoRA, stores the frozen Linear layers and experts in 4 bits, as QLoRA does. The head stays."""
 
     def check(self) -> None:
         if self.revision and not self.pretrained:

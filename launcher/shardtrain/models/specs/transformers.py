@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from shardtrain.core.config.settings import BelowOne, NotNegative
 from shardtrain.core.errors import Refusal, nearest
@@ -43,6 +43,7 @@ class TransformersSpec(ModelSpec):
     revision: str | None = None
     pretrained_name: str | None = None
     allow_unused: bool = False
+    quantize: Literal["nf4"] | None = None
 
     slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
 

@@ -1,6 +1,7 @@
 """Consecutive parameters that are stored, reduced and gathered together."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -35,6 +36,8 @@ class Bucket:
     ) -> None:
         self.parameters = parameters = packed.parameters
         mesh = mesh.holding(Layout.of(parameters[0]))
+        if Layout.of(parameters[0]).is_packed:
+            policy = replace(policy, dtype=torch.uint8)
         self._policy, self._classes = policy, [type(parameter) for parameter in parameters]
         self.partition = partition = Partition([Layout.of(parameter) for parameter in parameters], mesh)
         self.weights = Weights(partition, mesh.shard, policy, link, disk, trainable)

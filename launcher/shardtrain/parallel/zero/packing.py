@@ -47,7 +47,7 @@ def pack(
     def kind(parameter: nn.Parameter) -> Hashable:
         sums = Layout.of(parameter).partial_over, Layout.of(parameter).by_expert
         place = roots_of.get(parameter), gathered_with(parameter)
-        return parameter in trainable, stays_fp32(parameter), sums, place
+        return parameter in trainable, stays_fp32(parameter), Layout.of(parameter).is_packed, sums, place
 
     def unit(parameter: nn.Parameter) -> Hashable:
         """Parameters with the same key must stay in one run."""

@@ -136,8 +136,9 @@ class Store:
 
     @property
     def masters(self) -> dict[nn.Parameter, torch.Tensor]:
-        """The most exact copy of this rank's rows of each parameter, frozen ones too."""
-        return {parameter: bucket.masters[index] for parameter, (bucket, index) in self._places.items()}
+        """The most exact copy of this rank's rows of each parameter, frozen ones too, but no packed ones."""
+        places = self._places.items()
+        return {p: bucket.masters[index] for p, (bucket, index) in places if not Layout.of(p).is_packed}
 
     def bucket_of(self, parameter: nn.Parameter) -> Bucket:
         return self._places[parameter][0]
@@ -343,7 +344,7 @@ class Store:
 
 def _move_buffers(root: nn.Module, policy: Policy) -> None:
     for parameter in root.parameters():
-        if not parameter.is_floating_point():
+        if not (parameter.is_floating_point() or Layout.of(parameter).is_packed):
             parameter.data = parameter.data.to(policy.device)
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False):

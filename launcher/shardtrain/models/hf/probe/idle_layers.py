@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardtrain.core.errors import Refusal
-from shardtrain.lora.linear import is_linear
+from shardtrain.lora.frozen import is_linear
 from shardtrain.models.hf.model import quiet_transformers
 from shardtrain.models.hf.probe.tiny_copy import tiny_copy
 

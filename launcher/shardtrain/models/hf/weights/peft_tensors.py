@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from shardtrain.core.errors import Refusal
-from shardtrain.lora.linear import is_linear, is_transposed
+from shardtrain.lora.frozen import is_linear, is_transposed
 from shardtrain.lora.names import ROWS, TOKEN_IDS, A, B, beside, ranks_in, tokens_in
 from shardtrain.lora.stacks import stacks_of
 from shardtrain.lora.targets import PROJECTIONS
