@@ -5,12 +5,12 @@ Shapes: B rows of T positions, which hold N = B × T tokens; H heads of D channe
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch.backends.cuda import SDPAParams
 
-from shardtrain.core.batches.documents import Documents
+from shardtrain.core.batches.documents import Documents, Rows
 from shardtrain.core.compiling import uncompiled
 from shardtrain.dropout import attention, keys_attention
 from shardtrain.models.key_value_cache import NextTokens
@@ -18,7 +18,6 @@ from shardtrain.models.key_value_cache import NextTokens
 _CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = 1, 2
 
 
-@uncompiled
 def attend_within(
     documents: Documents,
     q: torch.Tensor,
@@ -28,11 +27,29 @@ def attend_within(
     scale: float | None = None,
     window: int | None = None,
 ) -> torch.Tensor:
-    """From [B, H, T, D] to [B, T, H, D]. With `window`, a token sees that many tokens, itself included.
+    """From [B, H, T, D] to [B, T, H, D]. With `window`, a token sees that many tokens, itself included."""
+    if isinstance(documents, Rows) and (window is None or window >= q.size(2)):
+        return attend_by_row(q, k, v, dropout, scale)
+    return _by_document(documents, q, k, v, dropout=dropout, scale=scale, window=window)
 
-    It stays out of compiled graphs, which would otherwise depend on the documents' lengths.
-    """
-    return documents.attend(partial(_attend_here, dropout=dropout, scale=scale, window=window), q, k, v)
+
+def attend_by_row(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, scale: float | None = None
+) -> torch.Tensor:
+    """Where each row is one document. A compiled graph can hold this, and on a GPU cuDNN can take it."""
+    if q.dtype == torch.float32 and not q.is_cpu:
+        # A GPU's fused fp32 kernel takes no grouped heads, and torch would fall back to T × T scores.
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+    y = attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=k.size(1) < q.size(1))
+    return y.transpose(1, 2)
+
+
+@uncompiled
+def _by_document(
+    documents: Documents, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    """It stays out of compiled graphs, which would otherwise depend on the documents' lengths."""
+    return documents.attend(partial(_attend_here, **options), q, k, v)
 
 
 def _attend_here(

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardtrain.checkpoint.migrate import read_config
@@ -15,6 +16,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.sample.batching import Batching
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.samples import Samples
+from shardtrain.models.specs.transformers import TransformersSpec
 from shardtrain.run.builders import task_of
 from shardtrain.run.request import Request
 from shardtrain.run.user_data import user_datasets
@@ -83,6 +85,9 @@ def build_loaders(
             log.info(f"A prompt is computed again for each of its answers, because {obstacle}.")
     if batching.marks_documents:
         request.model.isolate(model)
+    if not isinstance(training, Samples) or batching.form != "padded" or training.isolated:
+        # Recent GPUs prefer cuDNN's attention, which takes about a second to plan for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def loader(dataset: Any) -> Loader:
         return Loader(
@@ -114,8 +119,18 @@ def _batching(request: Request, samples: Samples, objective: Objective) -> Batch
         # An Objective on text is promised rows of one length.
         if objective.scores_each_token or isinstance(objective, Task) or samples.corpus.classes:
             return Batching("trimmed", needs_documents and _can_isolate(request), multiple, sizes.pp)
-    marks_documents = (samples.isolated or needs_documents) and _can_isolate(request)
+    needs_documents = needs_documents or samples.isolated or _would_build_masks(request, samples)
+    marks_documents = needs_documents and _can_isolate(request)
     return Batching("padded", marks_documents, multiple)
+
+
+def _would_build_masks(request: Request, samples: Samples) -> bool:
+    """Given no documents, transformers waits for the GPU in every pass, and gives a window a T × T mask.
+
+    The user's own code may pass it a mask, which documents would override.
+    """
+    is_plain_stream = not samples.has_records and not request.config.has_user_code
+    return is_plain_stream and request.dims.device == "cuda" and isinstance(request.model, TransformersSpec)
 
 
 def _can_isolate(request: Request) -> bool:

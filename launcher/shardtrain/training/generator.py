@@ -71,6 +71,8 @@ class Generator:
         ranks_meet = store.policy.stage == 3 or self._mesh.expert.size > 1
         self._in_step = self._mesh.data if ranks_meet else Axis()
         """The ranks that must make as many passes as this one, although they have other prompts."""
+        # Every token has one more key than the last, and cuDNN's attention would plan for each length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if not self._caches:
             log.info("This model cannot use the key-value cache, so it reads a whole row for each token.")
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from simulated_gpu.simulator import record
+from simulated_gpu.simulator import record, streams
 
 _LIBRARY = torch.library.Library("aten", "IMPL")
 _HALVES = torch.float16, torch.bfloat16
@@ -29,11 +29,12 @@ def _by_head(x, q):
 
 
 def _forward(name, q, k, v, *extent):
-    record.emit("variable_length_attention", name=name)
+    record.emit("variable_length_attention", name=name, clock=streams.current_stream().snapshot())
     return (_weights(q, k, *extent)[0] @ _by_head(v, q)).transpose(0, 1).contiguous().to(q.dtype)
 
 
 def _backward(grad, q, k, v, *extent):
+    record.emit("attention_backward", clock=streams.current_stream().snapshot())
     (weights, scale), grad = _weights(q, k, *extent), _by_head(grad, q)
     of_weights = grad @ _by_head(v, q).mT
     of_scores = scale * weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))

@@ -174,6 +174,8 @@ def _on_gpu(op, args, kwargs, reads, writes, device):
         ordering.access(stream, str(op), writes=map(Span.of, made))
     if name in _MATMULS:
         _record_matmul(*_tensors(args)[-2:], result, stream)
+    if name == "_grouped_mm":
+        _record_grouped(*args[:2], stream)
     if _host_needs_values(op, args):
         stream.synchronize(str(op))
     return result
@@ -193,6 +195,15 @@ def _record_matmul(left, right, result, stream):
         stream=stream.name,
         clock=stream.snapshot(),
     )
+
+
+def _record_grouped(left, right, stream):
+    """In any dtype but bf16, torch reads the groups' sizes back and loops over them."""
+    if any(matrix.storage_offset() * matrix.element_size() % 16 for matrix in (left, right)):
+        raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
+    record.emit("grouped_matmul")
+    if left.dtype != torch.bfloat16:
+        stream.synchronize("_grouped_mm")
 
 
 def _host_needs_values(op, args):

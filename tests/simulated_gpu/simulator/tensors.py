@@ -141,10 +141,17 @@ def _clone_storage(storage):
 
 def _recorded_attention(attend):
     @wraps(attend)
-    def recorded(query, *args, **kwargs):
+    def recorded(query, key, value, attn_mask=None, dropout_p=0.0, *args, **kwargs):
         if block_of(query):
-            record.emit("attention", dtype=str(query.dtype), enable_gqa=kwargs.get("enable_gqa", False))
-        return attend(query, *args, **kwargs)
+            record.emit(
+                "attention",
+                dtype=str(query.dtype),
+                enable_gqa=kwargs.get("enable_gqa", False),
+                masked=attn_mask is not None,
+                dropout=dropout_p,
+                may_be_cudnn=torch.backends.cuda.cudnn_sdp_enabled(),
+            )
+        return attend(query, key, value, attn_mask, dropout_p, *args, **kwargs)
 
     return recorded
 

@@ -44,3 +44,8 @@ class Documents:
     def attend(self, attention: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         """Context parallelism overrides this, to fetch the keys and values that other ranks have."""
         return attention(self, q, k, v)
+
+
+@dataclass(frozen=True)
+class Rows(Documents):
+    """Each row is one document, apart from any padding at its end."""

@@ -12,7 +12,7 @@ import torch
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.batches.batch import Batch, MicroBatch
-from shardtrain.core.batches.documents import Documents
+from shardtrain.core.batches.documents import Documents, Rows
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.examples import Example, positions
 from shardtrain.data.sample.batching import Batching
@@ -128,7 +128,7 @@ class Loader:
         shape = Shape(is_joined, len(examples), length, batching.multiple)
         batch = collated(builder, examples, rows, shape, seq_len)
         if batching.marks_documents:
-            batch["documents"] = Documents.of(batch["token_positions"])
+            batch["documents"] = self._documents(batch["token_positions"])
         places = token_places(
             batch["input_ids"].shape,
             numbers,
@@ -198,6 +198,11 @@ class Loader:
             )
             self.dataset.foresee(draws, self.batch_size // (self._data.size * self._micro_batch_size))
 
+    def _documents(self, token_positions: torch.Tensor) -> Documents:
+        return (Rows if self.batching.form == "padded" and not self.isolated else Documents).of(
+            token_positions
+        )
+
     def _turns(self, numbers: range) -> Iterator[tuple[int, range]]:
         """Ranks take micro-batches in turn, so that a short last batch is shared among them."""
         size, ranks = self._micro_batch_size, self._data
@@ -240,7 +245,7 @@ class Loader:
             batch, places = self.dataset.micro_batch(indices, numbers, shape)
             size = len(batch["input_ids"])
             if self.batching.marks_documents:
-                batch["documents"] = Documents.of(batch["token_positions"])
+                batch["documents"] = self._documents(batch["token_positions"])
         else:
             batch, size = self.dataset.take(Draw(tuple(indices), self._seed, stream, start)), 1
             ids = batch.get("input_ids")
