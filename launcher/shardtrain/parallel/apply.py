@@ -47,6 +47,7 @@ class ParallelModel:
     extra_terms: Sequence[ExtraTerm]
     expert_use: ExpertUse | None
     splits_sequence: bool
+    recomputes: bool
 
     def own_part(self, micro: MicroBatch) -> MicroBatch:
         """The positions that this rank computes: its context rank's, or those that repeat no others."""
@@ -54,7 +55,7 @@ class ParallelModel:
         multiple = mesh.tensor.size if self.splits_sequence else 1
         if micro.shares_prompts:
             return without_repeats(micro, multiple)
-        return own_part(micro, mesh.context, multiple)
+        return own_part(micro, mesh.context, multiple, is_recomputed=self.recomputes)
 
     def buffer_values(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
         return {
@@ -127,6 +128,7 @@ def parallelize(
         split.extra_terms,
         split.expert_use,
         options.sequence,
+        options.recompute,
     )
 
 

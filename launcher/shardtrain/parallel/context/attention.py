@@ -1,19 +1,22 @@
 """Attention over positions that lie on several ranks.
 
 Each rank gathers the keys and values of the whole row, and attends from its own queries. That suits any mask,
-any number of key-value heads and any kernel. The gathered copy is freed after the forward pass and gathered
-again for the backward pass, so only one layer's exists at a time.
+any number of key-value heads and any kernel. The gathered copy is freed after the forward pass, and gathered
+again for the backward pass while the layer above it computes.
+
+A rank's early queries see only the front half of a row. So the back half travels while they attend, and its
+gradient travels back during their backward pass.
 
 Shapes: B rows of T positions, of which a rank has two chunks of W; H heads; C channels of a key and a value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from shardtrain.core.axis import Axis
+from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.batches.documents import Attention, Documents
 
 
@@ -28,69 +31,150 @@ class SplitDocuments(Documents):
     axis: Axis = field(default_factory=Axis)
     parts: tuple[Documents, ...] = ()
     """Those of each chunk, row by row."""
+    is_recomputed: bool = False
+    """Whether each layer runs again just before its backward pass, and so keeps nothing until then."""
+    _below: "list[_Freed]" = field(default_factory=list, init=False, compare=False)
+    """The keys and values of the last layer that attended, if any has."""
 
     def moved(self, copied: Callable[[torch.Tensor], torch.Tensor]) -> "SplitDocuments":
         return replace(self, parts=tuple(part.moved(copied) for part in self.parts))
 
     def attend(self, attention: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         own, width = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], -1), q.size(2) // 2
-        whole = _gather(own, self.axis)  # [B, T, H, C]
+        whole = own.new_empty(len(own), self.axis.size * own.size(1), *own.shape[2:])  # [B, T, H, C]
+        halves = _Half(self.axis, width, is_back=False), _Half(self.axis, width, is_back=True)
+        tickets = [_send(chunk, half) for chunk, half in zip(own.chunk(2, 1), halves, strict=True)]
         ends = [(chunk + 1) * width for chunk in own_chunks(self.axis.rank, self.axis.size)]
+        arrived: list[torch.Tensor] = []
+        rows: list[Sequence[torch.Tensor]] = []
         parts, outputs = iter(self.parts), []
-        for queries, row in zip(q.split(1), whole.split(1), strict=True):
-            for chunk, end in zip(queries.chunk(2, 2), ends, strict=True):
-                part = next(parts)
-                seen = row[:, end - width - part.earlier : end].transpose(1, 2)
+        for row, queries in enumerate(q.split(1)):
+            for side, chunk in enumerate(queries.chunk(2, 2)):
+                if row == 0:
+                    arrived.append(_receive(tickets[side], halves[side], whole, *arrived))
+                    rows.append(arrived[side].split(1))
+                part, end = next(parts), ends[side]
+                seen = rows[side][row][:, end - width - part.earlier : end].transpose(1, 2)
                 outputs.append(attention(part, chunk, *seen.split([k.size(3), v.size(3)], -1)))
         y = torch.cat(outputs, 1).view(len(q), 2 * width, *outputs[0].shape[2:])
-        if y.requires_grad:
-            y = _gather_again(y, own.detach(), whole.detach(), self.axis)
-            whole.untyped_storage().resize_(0)
+        if not y.requires_grad or self.is_recomputed:
+            return y
+        freed = _Freed(own.detach(), whole, halves)
+        y, self._below[:] = _gather_again(y, freed, tuple(self._below)), [freed]
         return y
 
 
-def _fill(whole: torch.Tensor, own: torch.Tensor, axis: Axis) -> torch.Tensor:
-    front, back = whole.unflatten(1, (2, axis.size, -1)).unbind(1)  # [B, cp, W, H, C]
-    early, late = axis.all_gather(own).transpose(0, 1).chunk(2, 2)
-    front.copy_(early)
-    back.copy_(late.flip(1))
-    return whole
+class _Half:
+    """The front or the back half of the rows. Each rank has one chunk [B, W, H, C] of it."""
+
+    def __init__(self, axis: Axis, width: int, *, is_back: bool) -> None:
+        self._axis, self._width, self._is_back = axis, width, is_back
+        self._under_way: list[tuple[Pending, Sequence[torch.Tensor]]] = []
+
+    def start_gather(self, own: torch.Tensor) -> None:
+        chunks = own.new_empty(self._axis.size, *own.shape)
+        chunks[self._axis.rank] = own
+        pending = self._axis.start_gather_in_place(chunks.view(-1), self._cuts(chunks))
+        self._under_way.append((pending, chunks.unbind()))
+
+    def finish_gather(self, whole: torch.Tensor) -> None:
+        # `.data` has its own version counter, so autograd does not take this for an edit of what it saved.
+        for place, chunk in zip(self._by_rank(whole.data), self._finished(), strict=True):
+            place.copy_(chunk)
+
+    def start_reduce(self, grad: torch.Tensor) -> None:
+        chunks = torch.stack(self._by_rank(grad))
+        own, others, pending = self._axis.start_reduce_scatter(chunks.view(-1), self._cuts(chunks))
+        self._under_way.append((pending, (own.view_as(chunks[0]), others)))
+
+    def finish_reduce(self) -> torch.Tensor:
+        own, others = self._finished()
+        return own + others.sum(0).view_as(own)
+
+    def _by_rank(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """`rows` are whole, or for the front half they may end with it."""
+        size, chunks = self._axis.size, rows.split(self._width, 1)
+        return chunks[: size - 1 : -1] if self._is_back else chunks[:size]
+
+    def _cuts(self, chunks: torch.Tensor) -> range:
+        return range(0, chunks.numel() + 1, chunks[0].numel())
+
+    def _finished(self) -> Sequence[torch.Tensor]:
+        pending, tensors = self._under_way.pop()
+        pending.wait()
+        return tensors
 
 
-class _Gather(torch.autograd.Function):
+class _Send(torch.autograd.Function):
+    """It returns an empty ticket, which only ties it to `_Receive` in the graph."""
+
     @staticmethod
-    def forward(ctx: Any, own: torch.Tensor, axis: Axis) -> torch.Tensor:
-        ctx.axis = axis
-        return _fill(own.new_empty(len(own), axis.size * own.size(1), *own.shape[2:]), own, axis)
+    def forward(ctx: Any, own: torch.Tensor, half: _Half) -> torch.Tensor:
+        ctx.half = half
+        half.start_gather(own)
+        return own.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        front, back = grads[0].unflatten(1, (2, ctx.axis.size, -1)).movedim(2, 0).unbind(2)
-        return ctx.axis.reduce_scatter(torch.cat([front, back.flip(0)], 2)), None
+        return ctx.half.finish_reduce(), None
 
 
-class _GatherAgain(torch.autograd.Function):
-    """Refills the storage that attention's saved keys and values are views of, just before it needs them."""
+class _Receive(torch.autograd.Function):
+    """It returns as much of `whole` as has arrived. For the back half, it also takes the front half."""
 
     @staticmethod
     def forward(
-        ctx: Any, y: torch.Tensor, own: torch.Tensor, whole: torch.Tensor, axis: Axis
+        ctx: Any, ticket: torch.Tensor, half: _Half, whole: torch.Tensor, *front: Any
     ) -> torch.Tensor:
-        # Saved as tensors, so that under recomputation these are the recomputed ones too.
-        ctx.save_for_backward(own, whole)
-        ctx.axis = axis
+        ctx.half, ctx.fronts = half, [each.size(1) for each in front]
+        half.finish_gather(whole)
+        return whole.data if front else whole.data[:, : whole.size(1) // 2].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (grad,) = grads
+        ctx.half.start_reduce(grad)
+        return grad.new_empty(0), None, None, *(grad[:, :length] for length in ctx.fronts)
+
+
+class _Freed:
+    """Empties the storage that attention's saved keys and values are views of, and later refills it."""
+
+    def __init__(self, own: torch.Tensor, whole: torch.Tensor, halves: Sequence[_Half]) -> None:
+        self._own: torch.Tensor | None = own
+        self._whole: torch.Tensor | None = whole
+        self._halves = halves
+        whole.untyped_storage().resize_(0)
+
+    def start(self) -> None:
+        if self._own is not None:
+            for half, chunk in zip(self._halves, self._own.chunk(2, 1), strict=True):
+                half.start_gather(chunk)
+            self._own = None
+
+    def finish(self) -> None:
+        self.start()
+        if self._whole is not None:
+            self._whole.untyped_storage().resize_(self._whole.nbytes)
+            for half in self._halves:
+                half.finish_gather(self._whole)
+            self._whole = None
+
+
+class _GatherAgain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: torch.Tensor, freed: _Freed, below: Sequence[_Freed]) -> torch.Tensor:
+        ctx.freed, ctx.below = freed, below
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        own, whole = ctx.saved_tensors
-        # Recomputation may stop before it frees the storage. All ranks stop at the same place.
-        if not whole.untyped_storage().nbytes():
-            whole.untyped_storage().resize_(whole.nbytes)
-            # `.data` has its own version counter, so autograd does not take this for an edit.
-            _fill(whole.data, own, ctx.axis)
-        return grads[0], None, None, None
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        ctx.freed.finish()
+        for freed in ctx.below:
+            freed.start()
+        return grads[0], None, None
 
 
-_gather: Callable[..., torch.Tensor] = _Gather.apply
+_send: Callable[..., torch.Tensor] = _Send.apply
+_receive: Callable[..., torch.Tensor] = _Receive.apply
 _gather_again: Callable[..., torch.Tensor] = _GatherAgain.apply

@@ -24,7 +24,7 @@ def own_length(length: int, num_ranks: int, multiple: int = 1) -> int:
     return -(-length // (num_ranks * unit)) * unit
 
 
-def own_part(micro: MicroBatch, axis: Axis, multiple: int = 1) -> MicroBatch:
+def own_part(micro: MicroBatch, axis: Axis, multiple: int = 1, *, is_recomputed: bool = False) -> MicroBatch:
     """This rank's positions of a micro-batch of text, which is first padded to a length that divides."""
     if axis.size == 1:
         return micro
@@ -41,7 +41,9 @@ def own_part(micro: MicroBatch, axis: Axis, multiple: int = 1) -> MicroBatch:
     # Each token of padding gets position 0, which makes it a document of its own.
     entries = {name: own(value, _PADDING.get(name, 0)) for name, value in micro.entries.items()}
     parts = tuple(map(Documents.of, entries["token_positions"].view(-1, width)))
-    entries["documents"] = SplitDocuments((), torch.zeros(0, dtype=torch.int32), axis=axis, parts=parts)
+    entries["documents"] = SplitDocuments(
+        (), torch.zeros(0, dtype=torch.int32), axis=axis, parts=parts, is_recomputed=is_recomputed
+    )
     places = micro.places and TokenCoordinates(*(own(each, -1) for each in micro.places))
     num_targets = int((entries["targets"] != IGNORED).sum()) if micro.num_targets else 0
     return replace(micro, entries=entries, num_targets=num_targets, places=places, whole=micro)
