@@ -135,3 +135,69 @@ def test_only_16_bit_attention_is_given_grouped_heads(gpu, precision, grouped):
     """In fp32 a GPU would fall back to T × T scores."""
     run = gpu.train(f"model=llama model.num_kv_heads=1 trainer.precision={precision} trainer.steps=1")
     assert {call.enable_gqa for call in of_kind("attention", Timeline(run).events)} == {grouped}
+
+
+MIXTURE = "model=llama model.num_experts=4 model.num_layers=2 trainer.precision=bf16"
+
+
+@wide
+def test_the_experts_of_a_layer_share_their_products_and_never_wait(gpu, cpu):
+    run = gpu.train(MIXTURE)
+    assert_same_training(run, cpu.trained(MIXTURE), "bf16")
+    for step in Timeline(run).steps(1):
+        # Each of two layers has two products, and each of those has two gradients.
+        assert len(of_kind("grouped_matmul", step)) == 2 * 2 * 3
+        assert len(of_kind("sync", step)) == 1
+
+
+@wide
+def test_tokens_do_not_queue_behind_weights(gpu):
+    run = gpu.train(f"{MIXTURE} parallel.dp=2 parallel.ep=2 parallel.zero=3")
+    collectives = of_kind("collective", Timeline(run).events)
+    tokens = {event.stream for event in collectives if event.name == "all_to_all"}
+    weights = {event.stream for event in gathers(collectives)}
+    assert tokens and weights and tokens.isdisjoint(weights)
+
+
+@wide
+@pytest.mark.parametrize("recompute", [False, True])
+def test_context_ranks_attend_while_keys_travel(gpu, cpu, recompute):
+    both, layers = "model=llama trainer.precision=bf16", 4
+    run = gpu.train(f"{both} parallel.cp=2 parallel.zero=0 trainer.recompute={recompute}")
+    assert_same_training(run, cpu.trained(both), "bf16")
+    timeline = Timeline(run)
+
+    def hidden(collectives):
+        def is_hidden(work):
+            calls = (e for e in timeline.events[work.index :] if "attention" in e.kind)
+            return not is_after(next(calls), work)
+
+        return sum(map(is_hidden, collectives)), len(collectives)
+
+    for step in timeline.steps(1):
+        of_keys = [e for e in of_kind("collective", step) if e.dtype == "torch.bfloat16"]
+        forward = [event for event in gathers(of_keys) if event.backward is None]
+        backward = [event for event in gathers(of_keys) if event.backward is not None]
+        assert hidden(forward) == (layers, 2 * layers)
+        assert hidden(backward) == (layers if recompute else 2 * (layers - 1), 2 * layers)
+        assert hidden([event for event in of_keys if event.name == "reduce_scatter"]) == (layers, 2 * layers)
+
+
+@wide
+def test_muon_shares_out_its_matrices_and_sends_them_in_bf16(gpu, cpu):
+    overrides = "optimizer=muon optimizer.lr=0.03"
+    run = gpu.train(f"{overrides} parallel.dp=2")
+    # The GPU iterates in bf16.
+    assert_same_training(run, cpu.trained(overrides), "bf16")
+    steps = [Timeline(run, rank).steps(1)[0] for rank in range(2)]
+    sent = sum(
+        event.bytes for step in steps for event in of_kind("collective", step) if event.name == "all_to_all"
+    )
+    layers, width = 4, 16
+    assert 0 < sent <= 2 * 2 * layers * 12 * width**2
+    assert "all_reduce" not in {event.name for event in reductions(steps[0])}
+    for step in steps:
+        # A rank has half of a layer's four matrices, and each takes three products in five iterations.
+        # Those of one shape are stacked.
+        products = [event for event in of_kind("matmul", step) if event.caller.startswith("optim/muon")]
+        assert 0 < len(products) < 2 * layers * 3 * 5 and len(of_kind("sync", step)) == 1

@@ -36,20 +36,38 @@ class Experts(nn.Module):
 
     @uncompiled
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        order = chosen.flatten().argsort(stable=True)
-        groups = x.index_select(0, order // chosen.size(1)).split(self._counts(chosen))
-        outputs = [
-            F.linear(swiglu(*F.linear(tokens, gate_up).chunk(2, -1)), down)
-            for tokens, gate_up, down in zip(groups, self.gate_up.unbind(), self.down.unbind(), strict=True)
-        ]
-        by_token = torch.cat(outputs).index_select(0, order.argsort()).view(*chosen.shape, -1)  # [N, K, C]
+        numbers, order = chosen.flatten().sort(stable=True)
+        tokens = x.index_select(0, order // chosen.size(1))
+        outputs = (self._grouped if self._has_grouped_kernel(x) else self._in_turn)(tokens, numbers)
+        by_token = outputs.index_select(0, order.argsort()).view(*chosen.shape, -1)  # [N, K, C]
         return (by_token * weights[..., None]).sum(1)
 
-    def _counts(self, chosen: torch.Tensor) -> list[int]:
-        if chosen.is_meta:
+    def _has_grouped_kernel(self, x: torch.Tensor) -> bool:
+        """Elsewhere torch's grouped product is a loop that waits for the device in each call.
+
+        Blackwell has the kernel too, but it is reported to give an expert with no tokens a wrong gradient.
+        """
+        is_aligned = all(size % 8 == 0 for size in self.down.shape[1:])
+        is_hopper = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] == 9
+        return is_hopper and is_aligned and x.dtype == torch.bfloat16
+
+    def _grouped(self, tokens: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        """Two products for all experts, whose numbers of tokens the host never learns."""
+        experts = torch.arange(self.num_experts, device=numbers.device)
+        ends = torch.searchsorted(numbers, experts, right=True, out_int32=True)
+        hidden = swiglu(*F.grouped_mm(tokens, self.gate_up.mT, offs=ends).chunk(2, -1))
+        return F.grouped_mm(hidden, self.down.mT, offs=ends)
+
+    def _in_turn(self, tokens: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        if numbers.is_meta:
             # The planner has no values, and takes the experts to be used evenly.
-            return [len(even_split(chosen.numel(), self.num_experts, n)) for n in range(self.num_experts)]
-        return chosen.flatten().bincount(minlength=self.num_experts).tolist()
+            counts = [len(even_split(len(numbers), self.num_experts, n)) for n in range(self.num_experts)]
+        else:
+            counts = numbers.bincount(minlength=self.num_experts).tolist()
+        each = zip(tokens.split(counts), self.gate_up.unbind(), self.down.unbind(), strict=True)
+        return torch.cat(
+            [F.linear(swiglu(*F.linear(x, gate_up).chunk(2, -1)), down) for x, gate_up, down in each]
+        )
 
 
 class MoE(nn.Module):
