@@ -146,6 +146,19 @@ INLINE void prefetch(Operand from, int index, int bytes_ahead) {
   __builtin_prefetch((const void*)((size_t)from.data + index * (from.dtype == FP32 ? 4 : 2) + bytes_ahead));
 }
 
+// Adds the lanes in halves, which is quicker and rounds less than adding them in turn.
+INLINE float sum_of(Floats lanes) {
+  float halves[LANES];
+  memcpy(halves, &lanes, sizeof lanes);
+  for (int width = LANES / 2; width; width /= 2)
+    for (int lane = 0; lane < width; ++lane) halves[lane] += halves[lane + width];
+  return halves[0];
+}
+
+INLINE Operand operand_at(char* data, i64 dtype, i64 index) {
+  return {data + index * (dtype == FP32 ? 4 : 2), Dtype(dtype)};
+}
+
 // Calls `body(index, count)` on each whole vector of `size` elements, and then on the rest.
 template <class Body>
 INLINE void for_vectors(int size, Body body) {

@@ -5,6 +5,7 @@ import torch
 
 import shardtrain
 from ops.harness.cases import ADAM, CASES, assert_measures, assert_same, random_tensors
+from ops.harness.layer_cases import LAYER_CASES
 from shardtrain import ops
 
 pytestmark = pytest.mark.gpu
@@ -24,7 +25,7 @@ def step(master, grad):
     ops.adamw_([master], [grad], *moments, step=1, scaling=scaling, **ADAM)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
+@pytest.mark.parametrize("case", [*CASES, *LAYER_CASES], ids=lambda case: case.__name__)
 def test_case(case, gpu):
     case(gpu)
 

@@ -18,6 +18,7 @@ from shardtrain.ops import cuda, selection
 from shardtrain.ops.selfcheck import failed_pass
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC and GCC's sanitizers need Linux")
+SUMS_ROWS = "rms_norm", "rms_norm_backward"
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def test_nvrtc_compiles_what_is_launched(file, architecture, launched_types):
         assert launched_types[name].replace("i", "u") == in_ptx
         assert not re.search(r"\b(atom|red)\.", code)
         assert name.startswith(("join", "dequantize")) or "ld.global.v4.u32" in code
-        assert ("shfl.sync.down" in code) == (file in ("measure.cu", "cross_entropy.cu"))
+        assert ("shfl.sync.down" in code) == (file in ("measure.cu", "cross_entropy.cu") or name in SUMS_ROWS)
     assert file == "measure.cu" or "st.global.v4" in ptx
     assert file not in ("scale.cu", "adamw.cu") or "fma." not in ptx
 

@@ -44,8 +44,7 @@ def test_both_llamas_get_nearly_the_same_forecast(forecast_of, llamas, layout):
     assert ours.config.model._target_ != theirs.config.model._target_
     activations = [[rank.usage["device", "activations"] for rank in one.memory] for one in (ours, theirs)]
     assert (ours.model.unknown, theirs.model.unknown) == (None, None)
-    # transformers' MLP keeps four tensors where ours keeps three, and its norms keep fp32 copies.
-    assert all(own < other < 1.4 * own for own, other in zip(*activations, strict=True))
+    assert all(own * 0.95 < other < 1.05 * own for own, other in zip(*activations, strict=True))
     assert [m.reported for m in theirs.memory] == pytest.approx([m.reported for m in ours.memory], rel=0.2)
     for own, other in zip(ours.sent, theirs.sent, strict=True):
         assert other == pytest.approx(own, rel=0.05)

@@ -3,8 +3,7 @@
 import torch
 
 from shardtrain.core.batches.documents import Documents
-from shardtrain.dropout import attention
-from shardtrain.models.document_attention import attend_within
+from shardtrain.models.document_attention import attend_by_row, attend_within
 
 
 def positions(x: torch.Tensor, length: int, given: torch.Tensor | None) -> torch.Tensor:
@@ -16,13 +15,6 @@ def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, documents: Documents | None
 ) -> torch.Tensor:
     """From [B, H, T, D] to [B, T, C]. There may be fewer heads of keys and values than of queries."""
-    if documents is not None:
-        return attend_within(documents, q, k, v, dropout).flatten(2)
-    if q.dtype == torch.float32 and not q.is_cpu:
-        # A GPU's fused fp32 kernel takes no grouped heads, and torch would fall back to T × T scores.
-        k, v = (
-            x.repeat_interleave(q.size(1) // x.size(1), 1) if x.size(1) < q.size(1) else x for x in (k, v)
-        )
-    grouped = k.size(1) < q.size(1)
-    y = attention(q, k, v, None, dropout, is_causal=True, enable_gqa=grouped)
-    return y.transpose(1, 2).flatten(2)
+    if documents is None:
+        return attend_by_row(q, k, v, dropout).flatten(2)
+    return attend_within(documents, q, k, v, dropout).flatten(2)

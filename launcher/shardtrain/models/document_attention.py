@@ -14,6 +14,7 @@ from shardtrain.core.batches.documents import Documents, Rows
 from shardtrain.core.compiling import uncompiled
 from shardtrain.dropout import attention, keys_attention
 from shardtrain.models.key_value_cache import NextTokens
+from shardtrain.ops.host_attention import attend_on_host, can_attend
 
 _CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = 1, 2
 
@@ -37,6 +38,9 @@ def attend_by_row(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, scale: float | None = None
 ) -> torch.Tensor:
     """Where each row is one document. A compiled graph can hold this, and on a GPU cuDNN can take it."""
+    if not dropout and can_attend(q):
+        bounds = torch.arange(len(q) + 1) * q.size(2)
+        return _on_host(q, k, v, bounds, bounds, scale, None)
     if q.dtype == torch.float32 and not q.is_cpu:
         # A GPU's fused fp32 kernel takes no grouped heads, and torch would fall back to T × T scores.
         k, v = _ungrouped(k, q), _ungrouped(v, q)
@@ -69,6 +73,8 @@ def _attend_here(
         return y.reshape(len(q), 1, q.size(1), -1)
     if window is not None and window >= max(documents.key_lengths):
         window = None
+    if not dropout and can_attend(q):
+        return _on_host(q, k, v, documents.bounds, documents.key_bounds, scale, window)
     may_fuse = q.is_cuda and not (dropout and keys_attention())
     if may_fuse and (flat := _in_one_kernel(documents, q, k, v, dropout, scale, window)) is not None:
         return flat.view(q.size(0), -1, *flat.shape[1:])
@@ -113,6 +119,11 @@ def _reversed_mask(q: torch.Tensor, num_keys: int, window: int | None) -> torch.
     diagonals = q.new_full((q.size(2) + num_keys - 1,), -torch.inf)
     diagonals[max(num_keys - (window or num_keys), 0) : num_keys] = 0
     return diagonals.as_strided((q.size(2), num_keys), (1, 1))
+
+
+def _on_host(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *extent: Any) -> torch.Tensor:
+    flat = attend_on_host(_end_to_end(q), _end_to_end(k), _end_to_end(v), *extent)
+    return flat.view(len(q), -1, *flat.shape[1:])
 
 
 def _in_one_kernel(

@@ -1,23 +1,26 @@
 """Llama (Touvron et al., 2023). Shapes: B samples, T positions, C channels, H heads of D channels."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.batches.documents import Documents
 from shardtrain.core.plan import Plan, Style
 from shardtrain.dropout import dropped_features
 from shardtrain.models.attention import attend, positions
-from shardtrain.models.layers import RMSNorm, swiglu
 from shardtrain.models.moe import MoE
 from shardtrain.models.sizes import default_mlp_width
 from shardtrain.models.transformer import Head, Transformer
 
 
-def rotate(q: torch.Tensor, k: torch.Tensor, angles: torch.Tensor) -> list[torch.Tensor]:
-    """Rotary positions. Channel i pairs with channel i + D/2."""
-    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
-    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-    return [torch.addcmul(x * cos, x.roll(x.size(-1) // 2, -1), sin) for x in (q, k)]
+def rotate(
+    q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Rotary positions, from tables of [B, T, D]. Channel i pairs with channel i + D/2."""
+    half = q.size(-1) // 2
+    return tuple(
+        x * cos[:, None] + torch.cat([-x[..., half:], x[..., :half]], -1) * sin[:, None] for x in (q, k)
+    )
 
 
 class Attention(nn.Module):
@@ -44,8 +47,8 @@ class Attention(nn.Module):
         # Not a buffer: it must stay fp32 whatever the model is cast to.
         exponents = torch.arange(0, self.head_width, 2, device=x.device) / self.head_width
         places = positions(x, q.size(2), token_positions)
-        angles = places[:, None, :, None] * (1 / self.rope_theta**exponents)  # [B, 1, T, D/2]
-        q, k = rotate(q, k, angles)
+        angles = (places[..., None] * (1 / self.rope_theta**exponents)).repeat(1, 1, 2)  # [B, T, D]
+        q, k = rotate(q, k, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
         y = attend(q, k, v, self.dropout * self.training, documents)  # [B, T, C]
         output: torch.Tensor = self.output(y)
         return output
@@ -59,7 +62,7 @@ class MLP(nn.Module):
         self.down = nn.Linear(mlp_width, width, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        output: torch.Tensor = self.down(swiglu(self.gate(x), self.up(x)))
+        output: torch.Tensor = self.down(F.silu(self.gate(x)) * self.up(x))
         return output
 
 
@@ -68,9 +71,9 @@ class Block(nn.Module):
         self, attention: Attention, mlp: nn.Module, width: int, norm_eps: float, dropout: float
     ) -> None:
         super().__init__()
-        self.attention_norm = RMSNorm(width, norm_eps)
+        self.attention_norm = nn.RMSNorm(width, norm_eps)
         self.attention = attention
-        self.mlp_norm = RMSNorm(width, norm_eps)
+        self.mlp_norm = nn.RMSNorm(width, norm_eps)
         self.mlp = mlp
         self.dropout = dropout
 
@@ -117,7 +120,7 @@ class Llama(Transformer):
                 else MLP(width, mlp_width)
             )
             self.blocks.append(Block(attention, mlp, width, norm_eps, dropout))
-        self.head = Head(RMSNorm(width, norm_eps), width, vocab_size)
+        self.head = Head(nn.RMSNorm(width, norm_eps), width, vocab_size)
         if tie_embeddings:
             self.head.output.weight = self.embed.weight
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from shardtrain.ops.layer_kernels import PlainLayers
+
 Tensors = Sequence[torch.Tensor]
 Columns = Sequence[Tensors | None]
 """Lists of equal length, whose nth tensors have equal sizes. Only the first list is never None."""
@@ -109,6 +111,7 @@ class Backend(Protocol):
     """Runs the passes on one device. Lists are not empty."""
 
     name: str
+    layers: PlainLayers
 
     def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor: ...
 

@@ -20,7 +20,8 @@ from shardtrain.ops.backend import Unavailable
 
 _log = logging.getLogger(__name__)
 
-# No fused multiply-add: see kernels/common.h. The last two let loops vectorise, and change no result.
+# No fused multiply-add but where the source asks for one: see kernels/common.h.
+# The last two let loops vectorise, and change no result.
 _FLAGS = (
     "-std=c++17",
     "-O3",
@@ -33,7 +34,7 @@ _FLAGS = (
 # These are named sets and not -march=native, so that machines with different CPUs can share one cache.
 _VECTOR_FLAGS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mf16c"),
-    "AVX2": ("-mavx2", "-mf16c"),
+    "AVX2": ("-mavx2", "-mf16c", "-mfma"),
 }
 _FIX = "Install g++ or clang++ (on Debian or Ubuntu: apt install g++), or point CXX at one."
 
@@ -48,7 +49,7 @@ def instruction_set() -> str:
 
 def load_library() -> ctypes.CDLL:
     flags = (*_FLAGS, *_VECTOR_FLAGS.get(instruction_set(), ()))
-    sources = [shipped("kernels") / "common.h", *sorted((shipped("kernels") / "cpu").iterdir())]
+    sources = sorted([*shipped("kernels").glob("*.h"), *(shipped("kernels") / "cpu").iterdir()])
     # A machine with no compiler can use a library that a similar machine built, unless CXX names a particular
     # compiler.
     recipe = (flags, os.environ.get("CXX", ""), platform.system(), platform.machine(), platform.libc_ver())

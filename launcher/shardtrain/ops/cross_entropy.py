@@ -7,9 +7,9 @@ nothing.
 import torch
 
 from shardtrain.ops.backend import Backend, LogitTransform, SoftmaxRows
+from shardtrain.ops.dtypes import DTYPE_CODES
 from shardtrain.ops.reference import REFERENCE
 from shardtrain.ops.selection import backend_for
-from shardtrain.ops.table import DTYPE_CODES
 
 
 def softmax_statistics(

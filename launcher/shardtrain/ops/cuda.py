@@ -13,10 +13,13 @@ import torch
 
 from shardtrain.core.io.paths import shipped
 from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Mask, SoftmaxRows, Tensors
-from shardtrain.ops.table import DTYPE_CODES, build_table
+from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.layer_kernels import Argument, FusedLayers, PlainLayers
+from shardtrain.ops.table import build_table
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add: see kernels/common.h
 _THREADS = 128  # kernels/cuda/access.cuh has the same
+_LAYER_THREADS = 256  # and kernels/cuda/layers.cu this
 _NORMS = {1.0: "one", 2.0: "two", float("inf"): "largest", None: "general"}
 KERNELS = {
     "measure.cu": [f"{stage}_{norm}" for stage in ("measure", "join") for norm in _NORMS.values()],
@@ -24,6 +27,7 @@ KERNELS = {
     "adamw.cu": ["adamw"],
     "cross_entropy.cu": ["cross_entropy"],
     "dropout.cu": ["dropout"],
+    "layers.cu": ["rms_norm", "rms_norm_backward", "rms_norm_weight", "glu", "rotate"],
     "nf4.cu": ["dequantize_nf4"],
 }
 
@@ -44,6 +48,7 @@ class CudaKernels:
     def __init__(self, cupy: Any, device: torch.device) -> None:
         self._cupy = cupy
         self._device = device
+        self.layers: PlainLayers = FusedLayers(self._launch_rows, sums_in_groups=True)
         self._kernels = {
             name: cupy.RawKernel(source(file), name, OPTIONS)
             for file, names in KERNELS.items()
@@ -100,6 +105,11 @@ class CudaKernels:
         sizes = map(np.int64, (result.size(1), group.bit_length() - 1, DTYPE_CODES[result.dtype]))
         self._launch("dequantize_nf4", len(packed), np.int64(packed.size(1)), packed, *sizes, result)
 
+    def _launch_rows(self, name: str, height: int, team: int, *arguments: Argument) -> None:
+        assert height * team <= 2**32 - _LAYER_THREADS, "the kernels number their threads in 32 bits"
+        typed = map(_typed, (height, team, *arguments))
+        self._launch(name, -(-height * team // _LAYER_THREADS), *typed, threads=_LAYER_THREADS)
+
     def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
         rows, num_chunks = build_table(columns, self._device)
         stream = torch.cuda.current_stream(self._device).cuda_stream
@@ -136,3 +146,11 @@ def _scaling_arguments(scaling: GradScaling) -> tuple[torch.Tensor | np.generic,
     clip = scaling.clip
     either = (np.float32(1), clip) if isinstance(clip, torch.Tensor) else (np.float32(clip), np.uint64(0))
     return np.float32(scaling.unscale), np.float32(scaling.limit), *either
+
+
+def _typed(argument: Argument) -> torch.Tensor | np.generic:
+    if isinstance(argument, torch.Tensor):
+        return argument
+    if argument is None:
+        return np.uint64(0)
+    return np.float32(argument) if isinstance(argument, float) else np.int64(argument)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from shardtrain.ops.backend import Backend, Mask
+from shardtrain.ops.dtypes import DTYPE_CODES
 from shardtrain.ops.reference import REFERENCE
 from shardtrain.ops.selection import backend_for
-from shardtrain.ops.table import DTYPE_CODES
 
 
 def dropout(x: torch.Tensor, mask: Mask) -> torch.Tensor:

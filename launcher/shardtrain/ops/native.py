@@ -17,10 +17,13 @@ from shardtrain.ops.backend import (
     Tensors,
     Unavailable,
 )
-from shardtrain.ops.table import DTYPE_CODES, Table, build_table, empty_rows, must_be_fp32
+from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.layer_kernels import Argument, FusedLayers, PlainLayers
+from shardtrain.ops.table import Table, build_table, empty_rows, must_be_fp32
 
 _HOST = torch.device("cpu")
 _TABLE = (c_void_p, c_void_p, c_int64, c_int64)
+_C_TYPES: dict[type, Any] = {int: c_int64, float: c_float, bytes: c_char_p}
 _Coefficients = c_float * len(AdamStep._fields)
 
 
@@ -60,7 +63,9 @@ class NativeKernels:
         self._fill_column = ctypes.PYFUNCTYPE(
             c_int64, c_void_p, c_void_p, py_object, c_void_p, c_int64, c_int64, c_int, c_bool
         )(("fill_column", library))
-        self._describe = _dlpack_describer()
+        self._describe, self._library = _dlpack_describer(), library
+        self._bound: dict[str, Any] = {}
+        self.layers: PlainLayers = FusedLayers(self._launch_rows, sums_in_groups=False)
 
     def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
         record = torch.empty(3, dtype=torch.float64, device=_HOST)
@@ -106,6 +111,23 @@ class NativeKernels:
             self._parallel_for, x.numel(), DTYPE_CODES[x.dtype], x.data_ptr(), grads, result.data_ptr()
         )
         return result
+
+    def run_packed(self, name: str, fields: bytes) -> None:
+        """For a kernel that takes one struct, which is quicker to pass than its many fields."""
+        self._call(name, torch.get_num_threads(), fields)
+
+    def _launch_rows(self, name: str, height: int, team: int, *arguments: Argument) -> None:
+        addresses = (
+            x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in arguments
+        )
+        self._call(name, height, *addresses)
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        """The first call tells the types. An address is passed as a number."""
+        if name not in self._bound:
+            types = (_C_TYPES[type(x)] for x in arguments)
+            self._bound[name] = ctypes.CFUNCTYPE(None, c_void_p, *types)((name, self._library))
+        self._bound[name](self._parallel_for, *arguments)
 
     def table(self, columns: Columns) -> Table:
         """Builds the same table as `build_table`, in a tenth of the time."""

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.host_products import is_slow_in_torch, product
 from shardtrain.ops.native import NativeKernels
-from shardtrain.ops.selection import backend_for
-from shardtrain.ops.table import DTYPE_CODES
+from shardtrain.ops.selection import backend_for, host_kernels
 from shardtrain.ops.wide_matmul import replacements
 
 
@@ -23,6 +24,10 @@ def faster_cpu_kernels(dtype: torch.dtype, device: torch.device) -> Iterator[Non
     overrides = {name: partial(_widening, dtype, wide) for name, wide in replacements(dtype, device).items()}
     if isinstance(kernels := backend_for(device), NativeKernels):
         overrides |= dict.fromkeys(("gelu", "gelu_backward"), partial(_gelu, kernels))
+    slow = set(filter(is_slow_in_torch, (dtype, torch.float32)))
+    if slow and (host := host_kernels(device)):
+        for name in "mm", "mm.out", "addmm", "addmm.out", "addmm_":
+            overrides[name] = partial(_product, host, slow, name == "addmm_")
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -39,6 +44,32 @@ def _widening(
     if args[0].dtype == args[1].dtype == dtype:
         return wide(*args, **kwargs)
     return original.call_boxed(keys, *args, **kwargs)
+
+
+def _product(
+    kernels: NativeKernels,
+    dtypes: set[torch.dtype],
+    in_place: bool,
+    original: Any,
+    keys: Any,
+    /,
+    *args: torch.Tensor,
+    **options: Any,
+) -> Any:
+    """torch gets whatever is unusual, so that it raises its own errors."""
+    added, (a, b) = args[0] if len(args) == 3 else None, args[-2:]
+    out, dtype = added if in_place else options.get("out"), a.dtype
+    if dtype in dtypes and b.dtype == dtype and a.ndim == b.ndim == 2:
+        (height, depth), (rows, width) = a.shape, b.shape
+        shapes = (height, width), (width,)
+        if (
+            depth == rows
+            and height * depth * width
+            and (added is None or (added.dtype == dtype and added.shape in shapes))
+            and (out is None or (out.dtype == dtype and out.shape == shapes[0]))
+        ):
+            return product(kernels, added, a, b, out, options.get("beta", 1), options.get("alpha", 1))
+    return original.call_boxed(keys, *args, **options)
 
 
 def _gelu(kernels: NativeKernels, original: Any, keys: Any, /, *tensors: torch.Tensor, **options: str) -> Any:

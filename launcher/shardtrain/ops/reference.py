@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import pad
 
 from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Mask, SoftmaxRows, Tensors
+from shardtrain.ops.layer_kernels import PlainLayers
 
 _ROW = 1024
 """Sums are taken over rows of this length, because torch splits one long sum by the number of threads."""
@@ -41,7 +42,7 @@ def scrambled(numbers: torch.Tensor) -> torch.Tensor:
 
 
 class Reference:
-    name = "torch"
+    name, layers = "torch", PlainLayers()
 
     def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
         records = [

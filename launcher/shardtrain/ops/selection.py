@@ -9,7 +9,7 @@ import torch
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.io.progress import activity
 from shardtrain.ops.backend import Backend, Unavailable
-from shardtrain.ops.compiler import load_library
+from shardtrain.ops.compiler import instruction_set, load_library
 from shardtrain.ops.cuda import CudaKernels
 from shardtrain.ops.cupy_install import import_cupy, one_line
 from shardtrain.ops.native import NativeKernels
@@ -43,6 +43,12 @@ def backend_for(device: torch.device) -> Backend:
             _log.warning("Using plain torch on %s, which is slower than the fused kernels: %s", device, cause)
             _chosen[device] = REFERENCE
     return _chosen[device]
+
+
+def host_kernels(device: torch.device) -> NativeKernels | None:
+    """Those whose products are worth using. Off x86, torch's may have hardware that ours do not use."""
+    kernels = backend_for(device) if device.type == "cpu" else None
+    return kernels if isinstance(kernels, NativeKernels) and instruction_set().startswith("AVX") else None
 
 
 @cache

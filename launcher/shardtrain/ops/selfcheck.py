@@ -13,6 +13,9 @@ from shardtrain.ops.backend import (
     Mask,
     SoftmaxRows,
 )
+from shardtrain.ops.host_products import product
+from shardtrain.ops.layer_kernels import Activation
+from shardtrain.ops.native import NativeKernels
 from shardtrain.ops.reference import REFERENCE
 from shardtrain.ops.table import CHUNK
 
@@ -63,7 +66,7 @@ def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Ten
     packed, widened = column()[0][:18].view(3, 6), [each[:96].clone() for each in column(_DTYPES)[:2]]
     for result in widened:
         backend.dequantize_nf4(packed.view(torch.uint8), 16, result.view(3, 32))
-    return {
+    return _layers(backend, column()[0]) | {
         "NF4": widened,
         "statistics": records,
         "scaling": faulty,
@@ -71,3 +74,22 @@ def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Ten
         "cross-entropy": [logits, vectors],
         "dropout": [backend.dropout(column(_DTYPES)[1].view(3, 100), mask)],
     }
+
+
+def _layers(backend: Backend, values: torch.Tensor) -> dict[str, list[torch.Tensor]]:
+    layers, gelu = backend.layers, Activation.GELU_TANH
+    x, other, grad = values[: 3 * 200].view(3, 1, 1, 4, 50).unbind()
+    normed, total = layers.rms_norm(x, other, grad[0, 0, 0], 1e-3, 1.0)
+    of_x, of_weight = layers.rms_norm_backward(total, grad[0, 0, 0], grad, other, 1e-3, 1.0)
+    results = {
+        "RMSNorm": [normed, of_x, of_weight()],
+        "gated activation": [layers.glu(x, other, gelu), *layers.glu_backward(x, other, grad, gelu)],
+        "rotary": [layers.rotate(x, other[0], grad[0], backward) for backward in (False, True)],
+    }
+    a, b = values[: 7 * 21].view(7, 21), values[: 70 * 21].view(70, 21).T
+    if isinstance(backend, NativeKernels):
+        results["product"] = [product(backend, None, a, b)]
+    elif backend is REFERENCE:
+        results["product"] = [a @ b]
+    # These are sums whose terms may cancel, so they are held to an absolute error, of 1e-4.
+    return {name: [tensor / 100 for tensor in tensors] for name, tensors in results.items()}

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from shardtrain.ops.backend import Columns, Irregular
+from shardtrain.ops.dtypes import DTYPE_CODES
 
 # kernels/common.h reads the table, and has the same constants.
 CHUNK = 16384
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _STATE_COLUMNS = (0, 2, 3, 5)
 
 

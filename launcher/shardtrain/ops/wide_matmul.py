@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from shardtrain.ops.host_products import is_slow_in_torch
 from shardtrain.ops.tiles import tiled_product
 
-_NATIVE_WITH = {torch.float16: ("amx_fp16",), torch.bfloat16: ("amx_bf16", "avx512_bf16")}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _WIDENED_WHOLE = (
     "bmm",
@@ -26,16 +26,11 @@ _WIDENED_WHOLE = (
 
 def replacements(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[..., Any]]:
     """What stands in for each slow operation, by its name."""
-    if device.type != "cpu" or dtype not in _NATIVE_WITH or _is_native(dtype):
+    if device.type != "cpu" or dtype.itemsize != 2 or not is_slow_in_torch(dtype):
         return {}
     found: dict[str, Callable[..., Any]] = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
     found |= {"mm": partial(tiled_product, None), "addmm": tiled_product, "addmm_": _product_into}
     return found | {"mm.out": partial(tiled_product, None), "addmm.out": tiled_product}
-
-
-def _is_native(dtype: torch.dtype) -> bool:
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(capabilities.get(name) for name in _NATIVE_WITH[dtype])
 
 
 def _widened(name: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from shardtrain.parallel.expert.balance import BalanceLoss, ExpertUse
 from shardtrain.parallel.expert.dispatch import split_experts
 from shardtrain.parallel.extra_terms import ExtraTerm
 from shardtrain.parallel.fused_head import FusedHead
+from shardtrain.parallel.fused_layers import fuse_layers
 from shardtrain.parallel.fused_wgrad import FusedWeightGradients
 from shardtrain.parallel.pipeline.split import split_pipeline
 from shardtrain.parallel.pipeline.stages import StageBuilder
@@ -88,6 +89,12 @@ def split_by_tensor(split: Split) -> None:
         masks.follow_split(split.model, split.plan, split.mesh.tensor, sequence=sequence)
 
 
+def fuse_small_layers(split: Split) -> None:
+    # A compiler fuses them by itself.
+    if not split.options.compiled:
+        fuse_layers(split.model)
+
+
 def fuse_head(split: Split) -> None:
     """Only a single Linear, with no adapter. It may have LoRA's rows for some tokens."""
     if split.plan is None or split.options.fuses_head_on is None:
@@ -148,6 +155,7 @@ PASSES: Sequence[Callable[[Split], None]] = (
     watch_routers,  # First, so that its hooks see a router's logits before tensor parallelism cuts them.
     fuse_weight_gradients,  # It replaces forwards, so it comes before all that wrap them.
     split_by_tensor,
+    fuse_small_layers,  # It must see the hooks that tensor parallelism adds.
     fuse_head,  # It needs this rank's part of the vocabulary.
     split_by_expert,
     split_into_stages,

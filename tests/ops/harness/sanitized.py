@@ -8,11 +8,12 @@ import sys
 
 import torch
 
-from ops.harness import cases
+from ops.harness import cases, layer_cases, product_cases
 from ops.harness.shim import HOST, cuda_on_host, running_on
 from shardtrain import ops
 from shardtrain.ops import compiler
 from shardtrain.ops.native import NativeKernels
+from shardtrain.ops.selection import host_kernels
 from shardtrain.ops.table import CHUNK
 
 CLEAN = "no report so far"
@@ -44,6 +45,9 @@ def every_kernel():
         cases.assert_cross_entropy(logits, ops.LogitTransform(), one_pass=True)
         ops.dropout(logits, ops.Mask(torch.arange(3), 1, 2, 0.5))
     cases.nf4_rows_give_their_levels_times_their_scales(HOST)
+    layer_cases.norms(HOST, [(1, 1029), (3, 24), (2, 333)])
+    layer_cases.gated_activations(HOST)
+    layer_cases.rotations(HOST, 3)
 
 
 def main(sanitizer):
@@ -60,6 +64,9 @@ def main(sanitizer):
                 x = cases.placed(torch.rand(CHUNK + 5), HOST, dtype, 1)
                 native.gelu(native.gelu(x), x)
             native.quantize_nf4(torch.rand(3, 64))
+            if host_kernels(HOST):
+                product_cases.check_products(native, range(12))
+                product_cases.check_attention(range(3))
     print(CLEAN, file=sys.stderr, flush=True)
     with cuda_on_host(flags=flags, edit=lambda code: code.replace(*_FAULTS[sanitizer])):
         ops.measure([torch.ones(1001)])
