@@ -69,6 +69,8 @@ class Manifest:
     values: dict[str, Any]
     entries: dict[str, Entry]
     chunks: dict[str, list[Chunk]]
+    state_hash: str | None = None
+    """Earlier releases wrote none, and ignore it."""
 
     def file_sizes(self) -> dict[str, int]:
         """Raises ValueError unless the chunks of each file lie end to end."""
@@ -109,6 +111,7 @@ class Manifest:
         # The round trip turns keys into strings, as a reader will see them.
         values = json.loads(_compact(self.values))
         document = {"format_version": FORMAT_VERSION, "step": self.step, "values": values, "tensors": tensors}
+        document["state_hash"] = self.state_hash
         return _compact({**document, "sha256": _digest(document)}) + b"\n"
 
     @classmethod
@@ -151,7 +154,7 @@ class Manifest:
                 )
                 for chunk in tensor["chunks"]
             ]
-        manifest = cls(document["step"], document["values"], entries, chunks)
+        manifest = cls(document["step"], document["values"], entries, chunks, document.get("state_hash"))
         manifest.check()
         return manifest
 

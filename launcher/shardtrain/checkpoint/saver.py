@@ -50,6 +50,8 @@ class Saver:
             warnings.filterwarnings("ignore", "torch.distributed is .*to save in a single process")
         self._running: tuple[threading.Thread, Snapshot] | None = None
         self._failure: Exception | None = None
+        self.state_hashes: dict[int, str | None] = {}
+        """By step, for the saves that are complete. Only rank 0 has the hashes themselves."""
 
     def save(
         self,
@@ -112,6 +114,7 @@ class Saver:
             if leads:
                 folders.abandon(self.folder, step)
         else:
+            self.state_hashes[step] = writer.state_hash
             if leads:
                 log.debug("Saved %s.", folders.step_folder(self.folder, step))
             if leads and prunes:

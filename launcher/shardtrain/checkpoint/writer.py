@@ -6,7 +6,7 @@ failed.
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -33,6 +33,8 @@ from torch.futures import Future
 from shardtrain.checkpoint import folders
 from shardtrain.checkpoint.manifest import MANIFEST, Chunk, Entry, Manifest, data_file
 from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.checkpoint.state_hash import digest, piece_sum
+from shardtrain.core.axis import Axis
 
 
 class Planner(DefaultSavePlanner):
@@ -66,6 +68,8 @@ class Writer(StorageWriter):
         self._partial = folders.partial_folder(folder, step)
         self._snapshot, self._values, self._is_best = snapshot, values, is_best
         self._entries: dict[str, Entry] = {}
+        self.state_hash: str | None = None
+        """Rank 0 has it once all pieces are written."""
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         # Keys are sent separately from pieces, because a tensor may have no piece.
@@ -87,17 +91,20 @@ class Writer(StorageWriter):
                 data = _bytes_of(piece)
                 chunk = Chunk(tuple(start), tuple(piece.shape), self._file, file.tell(), zlib.crc32(data))
                 file.write(data)
-                results.append(WriteResult(MetadataIndex(key, start), len(data), chunk))
+                results.append(
+                    WriteResult(MetadataIndex(key, start), len(data), (chunk, piece_sum(start, piece, data)))
+                )
         future: Future[list[WriteResult]] = Future()
         future.set_result(results)
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         chunks: dict[str, list[Chunk]] = {key: [] for key in self._entries}
-        for written in results:
-            for result in written:
-                chunks[result.index.fqn].append(result.storage_data)
-        encoded = Manifest(self._step, self._values, self._entries, chunks).encode()
+        pieces = [(result.index.fqn, *result.storage_data) for written in results for result in written]
+        for key, chunk, _ in pieces:
+            chunks[key].append(chunk)
+        self.state_hash = digest(self._entries, ((key, total) for key, _, total in pieces))
+        encoded = Manifest(self._step, self._values, self._entries, chunks, self.state_hash).encode()
         with _synced(self._partial / MANIFEST) as file:
             file.write(encoded)
         if self._is_best:
@@ -115,6 +122,21 @@ class Writer(StorageWriter):
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return False
+
+
+def state_hash(tensors: Mapping[str, torch.Tensor], world: Axis) -> str:
+    """What a checkpoint of these tensors would carry. Every rank must call it."""
+    snapshot = Snapshot(tensors)
+    own = {
+        (key, start): piece_sum(start, piece, _bytes_of(piece))
+        for (key, start), piece in snapshot.drain(snapshot.shapes)
+    }
+    entries, sums = dict[str, Entry](), dict[tuple[str, torch.Size], int]()
+    # Of several ranks that hold one piece, the lowest counts.
+    for their_entries, their_sums in reversed(world.all_gather_objects((snapshot.entries, own))):
+        entries |= their_entries
+        sums |= their_sums
+    return digest(entries, ((key, total) for (key, _), total in sums.items()))
 
 
 @contextmanager

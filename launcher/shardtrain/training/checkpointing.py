@@ -12,6 +12,7 @@ import yaml
 from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.migrate import EARLIER_RULES
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
+from shardtrain.checkpoint.writer import state_hash
 from shardtrain.config.references import with_references
 from shardtrain.config.schema import AUTO
 from shardtrain.core.axis import Axis
@@ -84,6 +85,12 @@ def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
     # Copies, because the next forward pass may change buffers while they are being written.
     buffers = {key: buffer.clone() for key, buffer in _buffers(trainer.model).items()}
     return _without_base(trainer.base, trainer.optimizer.masters.tensors()) | buffers
+
+
+def present_hash(trainer: Trainer) -> str:
+    """The `state_hash` that a checkpoint of this moment would carry. Every rank must call it."""
+    trainer.optimizer.store.finish_gathers()
+    return state_hash(saved_tensors(trainer), trainer.mesh.world)
 
 
 def _without_base(base: Base | None, tensors: Mapping[str, T]) -> dict[str, T]:

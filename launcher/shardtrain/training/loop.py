@@ -15,7 +15,9 @@ from shardtrain.callbacks.best import Best, Criterion, Patience, keeps_best
 from shardtrain.callbacks.hooks import Hooks, build_callbacks
 from shardtrain.callbacks.profiling import Profiler
 from shardtrain.checkpoint import folders
+from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.config.bitwise import changed_keys
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted, PeerFailed, Rank
 from shardtrain.precision.outcome import Outcome, Verdict
@@ -50,6 +52,8 @@ class Progress:
     validation_due: bool = False
     """The step's validation has not ended, so a run that resumes here begins with it."""
     callbacks: dict[str, str] = field(default_factory=dict)
+    settings_since: int = 0
+    """The last step at which a resume changed a setting that the bits depend on."""
 
 
 class Loop:
@@ -72,6 +76,7 @@ class Loop:
         self._reporter: Reporter | None = None
         self._reporter_fault: Exception | None = None
         self._bad_in_a_row = self._dropped_in_this_step = 0
+        self._final_hash: str | None = None
         trainer.batches.own_requests = self._requests
 
     @property
@@ -85,6 +90,8 @@ class Loop:
                 "dropped_batches": self.progress.dropped_batches + self._dropped_in_this_step,
                 "stopped_by": self.hooks.stopped_by,
                 "finished_steps": sorted(self.saver.spared),
+                "settings_since": self.progress.settings_since,
+                "state_hash": self._final_hash or self.saver.state_hashes.get(self.trainer.step),
             }
         )
 
@@ -99,6 +106,11 @@ class Loop:
                 f"Set trainer.steps to {checkpoint.step} or more."
             )
         trainer.set_total_steps(total_steps)
+        before, now = (read_config(saved) or {} for saved in (values.get("config"), self.saving.config))
+        if changed := changed_keys(before, now):
+            self.progress.settings_since = checkpoint.step
+            if self.settings.bitwise:
+                log.info(f"{', '.join(changed)} changed, so the bits may differ from an unbroken run's.")
         self.saving.note_update()
         self.saving.saved_step = checkpoint.step if checkpoint.path.parent == self.saver.folder else 0
         log.info(f"Resumed after step {checkpoint.step}, from {checkpoint.path}.")
@@ -120,6 +132,7 @@ class Loop:
                 self._follow_requests()
                 self._attempt()
             self.saver.close()
+            self._final_hash = self.saving.final_state_hash()
             self._call("on_end")
         except (Interrupted, FolderLost):
             raise

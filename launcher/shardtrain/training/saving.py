@@ -16,7 +16,13 @@ from shardtrain.core.mesh import hang_up
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run.folder import CHECKPOINTS, finished_steps
 from shardtrain.run.request import Request
-from shardtrain.training.checkpointing import fixed_settings, saved_config, saved_tensors, saved_values
+from shardtrain.training.checkpointing import (
+    fixed_settings,
+    present_hash,
+    saved_config,
+    saved_tensors,
+    saved_values,
+)
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -31,7 +37,7 @@ class Saving:
         self._request, self._trainer, self.settings = request, trainer, request.config.checkpoint
         finished = finished_steps(request.run_dir) if trainer.mesh.world.rank == 0 else []
         self.saver = Saver(request.run_dir / CHECKPOINTS, trainer.mesh.world, self.settings.keep, finished)
-        self.fixed, self._config = fixed_settings(request, trainer), saved_config(request)
+        self.fixed, self.config = fixed_settings(request, trainer), saved_config(request)
         self.saved_step, self._saved_at = 0, time.monotonic()
         self.note_update()
 
@@ -55,6 +61,13 @@ class Saving:
         self._start(saved_tensors(self._trainer), {**values, INTERIM: is_interim}, is_best, prunes=True)
         if self._request.model.runs_user_code or store.edits.were_seen:
             self.saver.detach()  # Such a model may write to its weights in the next forward pass.
+
+    def final_state_hash(self) -> str | None:
+        """For rank 0, once the last save is complete. Every rank must call it."""
+        trainer = self._trainer
+        if trainer.step in self.saver.state_hashes:
+            return self.saver.state_hashes[trainer.step]
+        return present_hash(trainer)
 
     def rescue(self, values: Mapping[str, Any], *, is_best: bool) -> None:
         """After an error on any rank, saves the last step if it is sound on all. It never raises."""
@@ -89,7 +102,7 @@ class Saving:
     def _start(
         self, tensors: Mapping[str, torch.Tensor], values: Mapping[str, Any], is_best: bool, *, prunes: bool
     ) -> None:
-        values = {"fixed": self.fixed, "config": self._config, **self._counters, **values}
+        values = {"fixed": self.fixed, "config": self.config, **self._counters, **values}
         self.saver.save(self._trainer.step, tensors, values, is_best=is_best, prunes=prunes)
         self.saved_step, self._saved_at = self._trainer.step, time.monotonic()
 
