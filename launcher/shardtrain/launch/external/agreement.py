@@ -3,6 +3,7 @@
 Every given rank must call them in the same order.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -22,7 +23,10 @@ def agree(key: str, value: str) -> str:
 
 def was_restarted() -> bool:
     """Whether torchrun or SLURM has run this command before."""
-    return channel.restarts > 0 if (channel := _channel()) else False
+    if channel := _channel():
+        return channel.restarts > 0
+    # A job that comes back with one task has no given ranks.
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.launch.external.agent_notes import AgentNotes
 from shardtrain.launch.external.environment import GivenRanks
 from shardtrain.launch.host import raise_open_file_limit
 from shardtrain.launch.store import open_store
@@ -63,8 +64,9 @@ class ControlChannel:
         self._store = self._open_store()
         # torchrun keeps its store over a restart. A fresh token keeps the dead ranks' keys out of sight.
         self._token = self._accept_peers() if self.rank == 0 else self._connect_to_rank_0()
-        # torchrun's agents count only their own failures.
-        self.restarts: int = max(self.share(given.restarts))
+        # An agent that has just joined knows of no earlier start.
+        self._notes = AgentNotes()
+        self.restarts: int = max(self.share(max(given.restarts, self._notes.restarts)))
 
     def store(self) -> dist.Store:
         return dist.PrefixStore(f"shardtrain/{self._token}/{self.round}", self._store)
@@ -106,13 +108,14 @@ class ControlChannel:
         return values
 
     def agree(self, key: str, value: str) -> str:
-        if self.rank == 0:
-            self._agreements[key] += 1
-            name = f"shardtrain/agreed/{key}/{self._agreements[key]}"
-            if self.restarts and self._store.check([name]):
-                value = json.loads(self._store.get(name)) or value
-            self._store.set(name, json.dumps(value))
-        return str(self.share(value)[0])
+        self._agreements[key] += 1
+        name = f"{key} {self._agreements[key]}"
+        offers, noted = zip(
+            *self.share([value, self._notes.get(name) if self.restarts else None]), strict=True
+        )
+        first_try = next((one for one in noted if one is not None), offers[0])
+        self._notes.set(name, first_try)
+        return str(first_try or offers[0])
 
     def interface(self) -> str | None:
         """The network interface on which the ranks have reached each other. Every rank must call it.
