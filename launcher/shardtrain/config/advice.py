@@ -19,6 +19,11 @@ def warnings_for(config: Config, dims: ParallelDims, overridden: Iterable[str]) 
             f"parallel.dp=auto leaves {dims.idle_gpus} GPUs idle: beside parallel.tp and parallel.pp, "
             f"trainer.batch_size={config.trainer.batch_size} splits evenly over only {dims.dp}."
         )
+    if config.trainer.bitwise and (pieces := config.trainer.batch_size // dims.micro_batch_size) < dims.dp:
+        yield (
+            f"trainer.bitwise=true cuts the batch into {pieces} pieces, so {dims.dp - pieces} data ranks "
+            "have none. A run with a smaller trainer.micro_batch_size has more pieces."
+        )
     schedule, steps = config.lr_schedule, config.trainer.steps
     if isinstance(schedule, ScheduleSettings) and steps and (schedule.warmup_steps or 0) > steps:
         yield (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, nearest
-from shardtrain.data.sample.batching import MICRO_BATCHES_PER_STAGE
+from shardtrain.data.sample.batching import FEWEST_PIECES, MICRO_BATCHES_PER_STAGE
 from shardtrain.tasks.model_loss import ModelLoss
 
 # Enough work to fill the device, and little enough that activations stay a small part of memory.
@@ -27,6 +27,8 @@ class ParallelDims:
     """Those that `parallel.dp=auto` could not put to work."""
     cp: int = 1
     ep: int = 1
+    is_elastic: bool = False
+    """Whether dp is whatever torchrun or srun started, which need not divide the batch."""
 
     @property
     def data_ranks(self) -> int:
@@ -54,19 +56,29 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Pa
     _check_data_ranks(config, dp)
     fills_gpus = device == "cuda" and parallel.dp == AUTO and given_ranks is None
     idle_gpus = num_gpus - dp * parallel.ranks_per_sample if fills_gpus else 0
-    sizes = dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device)
-    return ParallelDims(device, *sizes, idle_gpus, parallel.cp, parallel.ep)
+    is_elastic = parallel.dp == AUTO and given_ranks is not None
+    sizes = dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device, is_elastic)
+    return ParallelDims(device, *sizes, idle_gpus, parallel.cp, parallel.ep, is_elastic)
+
+
+def on_ranks_left(config: Config, given_ranks: int) -> Config:
+    """For a job that was started again with another number of ranks than its layout has."""
+    parallel = config.parallel
+    dp = max(given_ranks // parallel.ranks_per_sample, 1)
+    if parallel.dp != dp:
+        parallel = replace(parallel, dp=AUTO, replicas=math.gcd(parallel.replicas, dp * parallel.cp))
+    return replace(config, parallel=parallel)
 
 
 def with_micro_batch(dims: ParallelDims, config: Config) -> ParallelDims:
     """Once the data has decided how long a sample is."""
-    return replace(dims, micro_batch_size=_micro_batch_size(config, dims.dp, dims.device))
+    return replace(dims, micro_batch_size=_micro_batch_size(config, dims.dp, dims.device, dims.is_elastic))
 
 
 def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> str:
     """`by_tokens` says that micro-batches are filled with records by their tokens."""
     parallel, trainer = config.parallel, config.trainer
-    num_micro_batches = trainer.batch_size // dims.dp // dims.micro_batch_size
+    num_micro_batches = -(-trainer.batch_size // (dims.dp * dims.micro_batch_size))
     with_weights = " with weights" if trainer.offload_params else ""
     context = f" × cp {dims.cp}" if dims.cp > 1 else ""
     parts = {
@@ -79,6 +91,7 @@ def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> 
         f"{dims.virtual_stages} virtual stages": dims.virtual_stages > 1,
         f"offload {trainer.offload}{with_weights}": trainer.offload != "none",
         "recompute": trainer.recompute,
+        "bitwise": trainer.bitwise,
         f"{num_micro_batches} × {dims.micro_batch_size} samples a rank": not by_tokens,
         f"up to {dims.micro_batch_size * (config.data.sample_length or 0):,} tokens a pass": by_tokens,
     }
@@ -158,6 +171,8 @@ def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -
     if dp == AUTO and given_ranks is None:
         # The batch is the experiment and the layout is not, so auto uses fewer ranks if it must.
         size = config.trainer.micro_batch_size
+        if config.trainer.bitwise:
+            size = _micro_batch_size(config, 1, "cuda", is_elastic=False)
         count = config.trainer.batch_size // (size if isinstance(size, int) else 1)
         options = range(fewest, ranks + 1, fewest)
         ranks = max((n for n in options if count % n == 0 and count // n >= pp), default=fewest)
@@ -174,16 +189,23 @@ def _data_ranks(config: Config, num_gpus: int | None, given_ranks: int | None) -
     raise Refusal(f"{sizes} is {needed} ranks, but {there}. {fix}{rehearse}.")
 
 
-def _micro_batch_size(config: Config, dp: int, device: str) -> int:
+def _micro_batch_size(config: Config, dp: int, device: str, is_elastic: bool) -> int:
     batch, given, pp = config.trainer.batch_size, config.trainer.micro_batch_size, config.parallel.pp
     schedule = config.parallel.schedule
 
-    def fits(batch_size: int, size: int) -> bool:
-        count, left = divmod(batch_size, dp * size)
+    def fits(size: int) -> bool:
+        count, left = divmod(batch, dp * size)
         return not left and count >= pp and (schedule == "1f1b" or count % pp == 0)
 
     small_divisors = [n for n in range(1, math.isqrt(batch) + 1) if batch % n == 0]
-    sizes = sorted({size for n in small_divisors for size in (n, batch // n) if fits(batch, size)})
+    divisors = sorted({size for n in small_divisors for size in (n, batch // n)})
+    sizes = list(filter(fits, divisors))
+    most = batch // (dp * pp * MICRO_BATCHES_PER_STAGE) if pp > 1 else -(-batch // dp)
+    # In these two cases, ranks that run out of micro-batches make idle passes.
+    if config.trainer.bitwise:
+        sizes, most, dp, pp = divisors, batch // FEWEST_PIECES, 1, 1
+    elif is_elastic and not (sizes if given == AUTO else given in sizes):
+        sizes, dp, pp = divisors, 1, 1
     if isinstance(given, int) and given in sizes:
         return given
     if given == AUTO and sizes:
@@ -192,14 +214,12 @@ def _micro_batch_size(config: Config, dp: int, device: str) -> int:
             is_wide = device == "cpu" and config.model.pretrained
             tokens = _TOKENS_FOR_PRETRAINED_ON_CPU if is_wide else _TOKENS_PER_MICRO_BATCH[device]
             limit = tokens * config.parallel.cp // config.data.sample_length
-        if pp > 1:
-            limit = min(limit, batch // (dp * pp * MICRO_BATCHES_PER_STAGE))
-        return max((size for size in sizes if size <= limit), default=sizes[0])
+        return max((size for size in sizes if size <= min(limit, most)), default=sizes[0])
 
     size = given if isinstance(given, int) else 1
     if batch % (dp * size):
-        divisor = f"parallel.dp={dp}" + ("" if given == AUTO else f" × trainer.micro_batch_size={size}")
-        fault = f"trainer.batch_size={batch} is not a multiple of {divisor}"
+        factors = {f"parallel.dp={dp}": dp > 1, f"trainer.micro_batch_size={size}": given != AUTO}
+        fault = f"trainer.batch_size={batch} is not a multiple of {' × '.join(filter(factors.get, factors))}"
     else:
         needs = f"at least {pp}" if schedule == "1f1b" else f"a multiple of {pp}"
         fault = (

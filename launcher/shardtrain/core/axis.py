@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import pairwise
 from typing import Any, Literal, TypeVar
 
@@ -55,6 +56,18 @@ class Axis:
         self.start_all_reduce(tensor, op).wait()
         return tensor
 
+    def all_reduce_in_order(self, flat: torch.Tensor) -> None:
+        """Adds in rank order. A ring's order depends on an element's place in the buffer."""
+        if self.size <= 2 or self._needs_gpu(flat):
+            self.all_reduce(flat)
+            return
+        cuts = [len(flat) * rank // self.size for rank in range(self.size + 1)]
+        parts = _split(flat, cuts)
+        rows = list(parts[self.rank].repeat(self.size, 1))
+        self.start_exchange(parts, rows).wait()
+        parts[self.rank].copy_(reduce(torch.Tensor.add_, rows))
+        self.start_gather_in_place(flat, cuts).wait()
+
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, stacked in rank order."""
         if self.size == 1:
@@ -81,6 +94,17 @@ class Axis:
         work = dist.all_to_all_single(arrived, rows.contiguous(), receives, sends, self.group, async_op=True)
         Pending(work).wait()
         return arrived
+
+    def start_exchange(self, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]) -> Pending:
+        """Sends `sends[r]` to each other rank r, and fills `receives[r]` from it. Nothing is allocated."""
+        if not sends[0].is_cpu:
+            into, out = ([t[:0] if r == self.rank else t for r, t in enumerate(s)] for s in (receives, sends))
+            return Pending(dist.all_to_all(into, out, self.group, async_op=True))
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        return Pending(
+            *(dist.irecv(receives[r], group=self.group, group_src=r) for r in peers if receives[r].numel()),
+            *(dist.isend(sends[r], group=self.group, group_dst=r) for r in peers if sends[r].numel()),
+        )
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Overwrites `tensor` with rank 0's."""
@@ -127,15 +151,7 @@ class Axis:
         parts = _split(flat, cuts)
         if not flat.is_cpu:
             return own, rows, Pending(dist.reduce_scatter(own, parts, group=self.group, async_op=True))
-        works = [
-            dist.irecv(row, group=self.group, group_src=peer)
-            for row, peer in zip(rows, peers, strict=True)
-            if row.numel()
-        ]
-        works += [
-            dist.isend(parts[peer], group=self.group, group_dst=peer) for peer in peers if parts[peer].numel()
-        ]
-        return own, rows, Pending(*works)
+        return own, rows, self.start_exchange(parts, [*rows[: self.rank], own, *rows[self.rank :]])
 
     def reduce_scatter(self, parts: torch.Tensor) -> torch.Tensor:
         """The sum over all ranks of `parts[r]`, for rank r. It may overwrite `parts`."""

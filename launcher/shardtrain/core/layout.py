@@ -184,18 +184,23 @@ class Layout:
         so pass many at once. Every rank of a pipeline stage must pass the same shapes in the same order.
         """
         totals = [partial for _, partial in partials]
-        by_axes: dict[tuple[Axis, ...], list[int]] = {}
-        for index, (layout, _) in enumerate(partials):
+        by_axes: dict[tuple[tuple[Axis, ...], torch.dtype], list[int]] = {}
+        for index, (layout, partial) in enumerate(partials):
             if axes := tuple(axis for axis in layout.axes if axis.size > 1):
-                by_axes.setdefault(axes, []).append(index)
-        for axes, indices in by_axes.items():
+                by_axes.setdefault((axes, partial.dtype), []).append(index)
+        for (axes, _), indices in by_axes.items():
             parts = [torch.zeros_like(totals[i]) if partials[i][0].repeats else totals[i] for i in indices]
             flat = torch.cat([part.flatten() for part in parts])
             for axis in axes:
-                axis.all_reduce(flat)
+                # Then no sum depends on which others travel with it.
+                (
+                    axis.all_reduce_in_order
+                    if torch.are_deterministic_algorithms_enabled()
+                    else axis.all_reduce
+                )(flat)
             sums = flat.split([part.numel() for part in parts])
             for index, part, total in zip(indices, parts, sums, strict=True):
-                totals[index] = total.view(part.shape).to(part.dtype)
+                totals[index] = total.view(part.shape).clone()
         return totals
 
 

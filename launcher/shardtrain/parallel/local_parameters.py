@@ -27,6 +27,8 @@ class LocalParameters:
     source: WeightSource | None = None
     losses_are_means: bool = False
     """Each data rank's loss is its own mean, not its share of the global one, so gradients are averaged."""
+    bitwise: bool = False
+    """The data ranks take the pieces of a batch in turn, and no layout may change a bit of the update."""
 
     @classmethod
     def of_own_loop(

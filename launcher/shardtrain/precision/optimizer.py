@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from shardtrain import ops
 from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal
+from shardtrain.core.exact_sums import NUM_DIGITS, to_digits
 from shardtrain.core.shard import Shard
 from shardtrain.parallel.local_parameters import LocalParameters
 from shardtrain.parallel.zero.gradients import Measure
@@ -76,9 +77,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         )
         dtype = _working_dtype(precision, local_parameters.parameters)
         folder = None if offload_dir is None else Path(offload_dir)
-        policy = Policy(
-            zero, dtype, local_parameters.device, offload != "none", offload_params, folder, bucket_size
-        )
+        placement = local_parameters.device, offload != "none", offload_params, folder
+        policy = Policy(zero, dtype, *placement, bucket_size, bitwise=local_parameters.bitwise)
 
         self.scaler = scaler or (LossScaler() if dtype == torch.float16 else None)
         self.last_step: Outcome | None = None
@@ -127,7 +127,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
     def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """Returns the loss to call `.backward()` on, and records whether it is finite for the next step."""
         self._prepare_backward()
-        self._loss += loss.detach().sum().to(self._loss.device)
+        self._loss += to_digits(loss.detach().sum().to(self._loss.device))
         self._has_scaled_loss = True
         return backward_scale.mark(loss.float() * self._scale, self._scale)
 
@@ -229,6 +229,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
             self._scale,
             culprit,
             totals.also_summed,
+            totals.checksum,
         )
         self.zero_grad()
         return verdict is Verdict.UPDATED
@@ -238,7 +239,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         backward_scale.forget()
         for parameter, shard in self.store.shards.items():
             parameter.grad = shard.master.grad = None
-        self._loss = torch.zeros((), dtype=torch.float64, device=self.store.policy.device)
+        self._loss = torch.zeros(NUM_DIGITS, dtype=torch.float64, device=self.store.policy.device)
         self._sealed = self._begun = self._has_scaled_loss = self._scale_was_read = False
         self._read_scale()
 
@@ -318,9 +319,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
     def _totals(self, norm_type: float, also_summed: torch.Tensor | None = None) -> Totals:
         self.masters.adopt_new_parameters()
         self.store.complete_gradients()
-        return Totals.gather(
-            self.store, Measure(norm_type, replace(self._scaling, clip=1.0)), self._loss, also_summed
-        )
+        measure = Measure(norm_type, replace(self._scaling, clip=1.0))
+        return Totals.gather(self.store, self.masters.order, measure, self._loss, also_summed)
 
     def _clip_by_norm(self, totals: Totals, max_norm: float) -> None:
         # The factor is computed on the device that runs the update, so that it is never read back.

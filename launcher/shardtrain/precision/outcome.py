@@ -9,6 +9,7 @@ import torch
 
 from shardtrain import ops
 from shardtrain.core.batches.batch import to_device
+from shardtrain.core.exact_sums import from_digits
 from shardtrain.core.shard import Shard
 from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.store import Store
@@ -39,6 +40,8 @@ class Outcome:
     """In a bad batch, the first parameter whose gradient is not finite."""
     also_summed: Sequence[float] = ()
     """The totals over all ranks of the numbers that `step` was given."""
+    grad_checksum: int | None = None
+    """Under `trainer.bitwise`, the sum of the bits of finite gradients, which any one flipped bit changes."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,22 @@ class Totals:
     also_summed: list[float]
     edits_may_differ: bool
     """Whether the data ranks may have made different in-place edits to their weights."""
+    checksum: int | None
 
     @classmethod
     def gather(
-        cls, store: Store, measure: Measure, loss: torch.Tensor, also_summed: torch.Tensor | None = None
+        cls,
+        store: Store,
+        order: dict[str, int],
+        measure: Measure,
+        loss: torch.Tensor,
+        also_summed: torch.Tensor | None = None,
     ) -> "Totals":
-        """Measures the gradients and combines the results of all ranks, with one read from the device."""
+        """Measures the gradients and combines the results of all ranks, with one read from the device.
+
+        `order` numbers all the model's parameters, and `loss` has the digits of this rank's share of it.
+        """
+        bitwise = store.policy.bitwise
         mesh, shards = store.mesh, list(store.shards.values())
         # The maxima of a number and of its negation show whether every rank has the same number.
         flags = [*(shard in store.used for shard in shards), store.edits.checksum, -store.edits.checksum]
@@ -69,22 +82,25 @@ class Totals:
         )
         maxima = mesh.data.all_reduce(table[0], "max")
         used, sizes = maxima[:-2], table[1, :-2]
-        record = store.measure(measure)
+        record = _measure_in_order(store, order, measure) if bitwise else store.measure(measure)
+        bits = _sum_of_bits(store) if bitwise else record.new_zeros(())
         # As in plain PyTorch, a parameter that no rank used has no gradient, rather than one of zeros.
         record[1] -= sizes @ (1 - used)
         own_loss = loss if mesh.tensor.rank == 0 else torch.zeros_like(loss)
         extra = record[:0] if also_summed is None else also_summed
-        records = mesh.world.all_gather(torch.cat([record, torch.stack([own_loss, used.sum()]), extra]))
+        records = mesh.world.all_gather(torch.cat([record, torch.stack([bits, used.sum()]), own_loss, extra]))
         joined = ops.combine(records[:, :3], measure.norm_type)
-        norm, zeros, nonfinite, total_loss, num_used, *rest = torch.cat(
+        norm, zeros, nonfinite, total_bits, num_used, *rest = torch.cat(
             [joined, records[:, 3:].sum(0), maxima]
         ).tolist()
+        total_loss, rest = from_digits(rest[: len(loss)]), rest[len(loss) :]
         sums, (*in_use, largest, negated_smallest) = rest[: len(extra)], rest[len(extra) :]
         chosen = {shard for shard, flag in zip(shards, in_use, strict=True) if flag}
         differ = largest != -negated_smallest
-        return cls(
-            joined[0], norm, int(zeros), int(nonfinite), total_loss, num_used > 0, chosen, sums, differ
-        )
+        # Which NaN an addition of two gives is up to the compiler.
+        checksum = int(total_bits) % 2**32 if bitwise and not nonfinite else None
+        counts = int(zeros), int(nonfinite)
+        return cls(joined[0], norm, *counts, total_loss, num_used > 0, chosen, sums, differ, checksum)
 
     def judge(self, scaler: LossScaler | None) -> Verdict:
         """Decides the step, and tells the scaler."""
@@ -101,6 +117,31 @@ class Totals:
         if before <= scaler.min_scale:
             return Verdict.BAD_BATCH
         return Verdict.OVERFLOW if scaler.scale < before else Verdict.TOLERATED
+
+
+def _measure_in_order(store: Store, order: dict[str, int], measure: Measure) -> torch.Tensor:
+    """Joins the tensors' records in the model's order. Rank 0 gets the result, and the others get zeros."""
+    mesh, device, places, records = store.mesh, store.policy.device, list[int](), list[torch.Tensor]()
+    for bucket in store.buckets:
+        records += bucket.gradients.records(measure) if bucket.gradients else []
+        for layout in (s.layout for s in bucket.shards if s.layout.counts and s.layout.local_numel):
+            part = order[layout.name] * mesh.expert.size + mesh.expert.rank * layout.by_expert
+            places.append(part * mesh.tensor.size + mesh.tensor.rank)
+    table = torch.zeros(
+        len(order) * mesh.expert.size * mesh.tensor.size, 3, dtype=torch.float64, device=device
+    )
+    if records:
+        table.index_copy_(0, to_device(torch.tensor(places), device, None), torch.stack(records))
+    # One rank fills each row, so this sum does not round.
+    joined = ops.combine(mesh.world.all_reduce(table), measure.norm_type)
+    return joined.zero_() if mesh.world.rank else joined
+
+
+def _sum_of_bits(store: Store) -> torch.Tensor:
+    grads = (shard.grad for shard in store.shards.values() if shard.layout.counts)
+    sums = [grad.view(torch.int32).sum(dtype=torch.int32) for grad in grads]
+    total = torch.stack(sums).sum() if sums else torch.zeros(())
+    return torch.as_tensor(to_device(total.double(), store.policy.device, None))
 
 
 def first_nonfinite(store: Store, order: dict[str, int]) -> str | None:

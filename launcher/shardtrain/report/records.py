@@ -58,6 +58,8 @@ class StepRecord:
     """Those of the objective or the model, as means over the global batch."""
     epoch: float = 0.0
     """The passes over the training data so far, this step's samples included."""
+    grad_checksum: int | None = None
+    """Only under `trainer.bitwise`."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -65,4 +67,4 @@ class StepRecord:
 
     def metrics(self) -> dict[str, float]:
         columns = asdict(self) | {"tokens_per_second": self.tokens_per_second} | dict(self.own_metrics)
-        return {name: value for name, value in columns.items() if name != "own_metrics"}
+        return {name: value for name, value in columns.items() if name != "own_metrics" and value is not None}

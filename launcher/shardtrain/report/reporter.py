@@ -62,6 +62,7 @@ class Reporter:
         # A chart has one point for each step, so the loggers get only the attempt that counted.
         if not record.skipped:
             del metrics["step"], metrics["skipped"]
+            metrics.pop("grad_checksum", None)
             if (utilisation := self._header.utilisation(record.tokens_per_second)) is not None:
                 metrics["mfu"] = utilisation
             for log in self._logs:

@@ -78,6 +78,10 @@ def build_loaders(
     config = request.config
     training, validation = datasets_for(request, model, objective, resumed)
     batching = _batching(request, training, objective) if isinstance(training, Samples) else Batching()
+    in_rounds = config.parallel.schedule != "1f1b"
+    batching = replace(
+        batching, num_stages=request.dims.pp, in_rounds=in_rounds, bitwise=config.trainer.bitwise
+    )
     if isinstance(training, Samples):
         obstacle = _obstacle_to_sharing(request, batching, objective)
         batching = replace(batching, shares_prompts=not obstacle)

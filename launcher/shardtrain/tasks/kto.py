@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -83,12 +84,14 @@ class KTO(AnchoredTask):
 
         both = self.with_reference(self.to_score(step.micro_batches, models), models)
         batch, crossed = both[: len(both) // 2], both[len(both) // 2 :]
-        sums = torch.zeros(2, dtype=torch.float64)
+        sums = []
         for micro, other in zip(batch, crossed, strict=True):
             ratios = self.scores(models.policy, other) - other.entries["reference"]
             if micro.num_targets:
-                sums += torch.stack([ratios.sum(), micro.entries["label"].sum()])
-        kl, share_good = models.total(sums) / step.num_targets
+                sums.append((float(ratios.sum()), float(micro.entries["label"].sum())))
+        # `fsum` rounds only once, so it does not matter which rank had which micro-batch.
+        totals = [math.fsum(column) for column in zip((0, 0), *models.gathered(sums), strict=True)]
+        kl, share_good = torch.tensor(totals, dtype=torch.float64) / step.num_targets
         return [micro.adding(kl=kl.clamp(min=0), share_good=share_good) for micro in batch]
 
     def example(self, size: int, seq_len: int) -> Batch:

@@ -27,6 +27,7 @@ from shardtrain.parallel.zero.store import Store
 from shardtrain.tasks.models import Model
 from shardtrain.tasks.objective import Objective
 from shardtrain.tasks.scoring.metrics import MetricSums
+from shardtrain.training.pieces import Reseeder
 
 T = TypeVar("T")
 
@@ -53,6 +54,7 @@ class Forward(Model):
             to_device, device=self.device, dtype=store.policy.dtype if objective.casts_floats else None
         )
         self._has_tried_loss = self._has_tried_head = False
+        self._reseeder = Reseeder(model) if model.local_parameters.bitwise else None
 
     def means(self, batches: Iterable[list[MicroBatch]]) -> dict[str, float]:
         """`loss` and each metric, as means over all counted targets, on every rank."""
@@ -115,7 +117,18 @@ class Forward(Model):
         terms = self.model.extra_terms
         inputs = inputs or tuple(term.empty(micro, self.device) for term in terms)
         inputs, carried = inputs[: len(inputs) - len(terms)], inputs[len(inputs) - len(terms) :]
+
+        def seed(place: int) -> None:
+            seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self.device)
+
         with ExitStack() as stack:
+            context = self.mesh.context
+            if self._reseeder:
+                stack.enter_context(
+                    self._reseeder.following(stage, lambda n: seed(n * context.size + context.rank))
+                )
+            else:
+                seed(stage + self.model.num_stages * context.rank)
             totals = [stack.enter_context(t.adding_to(x)) for t, x in zip(terms, carried, strict=True)]
             outputs = self._run_stage(
                 stage, micro, inputs, sums, loss_factor, loss_of or self.objective.summed_loss
@@ -137,8 +150,6 @@ class Forward(Model):
         loss_factor: float,
         loss_of: Loss,
     ) -> Activations:
-        place = stage + self.model.num_stages * self.mesh.context.rank
-        seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self.device)
         root, batch = self.model.roots[stage], self._move(micro.entries)
         args, named = self.objective.inputs(batch)
 

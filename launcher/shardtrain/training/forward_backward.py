@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,12 +12,14 @@ from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.parallel.apply import ParallelModel
+from shardtrain.parallel.pipeline.carried import CarriedGradients
 from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.tasks.objective import Objective
 from shardtrain.tasks.scoring.metrics import MetricSums
 from shardtrain.training.forward import Forward, no_loss
+from shardtrain.training.pieces import RunningStatistics
 
 if TYPE_CHECKING:
     from shardtrain.parallel.pipeline.schedule import PipelineSchedule
@@ -37,8 +39,11 @@ class ForwardBackward(Forward):
         super().__init__(model, objective, optimizer.store, seed, heartbeat)
         self._optimizer, self._schedule_name = optimizer, schedule
         model.fused_wgrad.sink = self.store.receive
-        if model.scorer.head:
-            model.scorer.head.sink = self.store.receive_at_once
+        head, self._carried = model.scorer.head, None
+        if self.store.policy.bitwise and self.mesh.pipeline.size > 1:
+            self._carried = CarriedGradients(model.roots, self.store, head.layer if head else None)
+        if head:
+            head.sink = self._carried.add if self._carried else self.store.receive_at_once
         self._schedule: PipelineSchedule | None = None
         self._input_shapes: list[list[int]] = []
         self._extremes, self._num_micro_batches = extremes, 0
@@ -50,12 +55,15 @@ class ForwardBackward(Forward):
         """Leaves the gradients of the global batch's mean loss with the optimizer."""
         batch = list(map(self.model.own_part, step.micro_batches))
         loss_factor = self._optimizer.loss_scale / step.num_targets
+        statistics = RunningStatistics(self.model.roots if self.store.policy.bitwise else {})
 
         def forward(stage: int, number: int, inputs: Activations) -> Activations:
             micro, links = batch[number], self._links.get(stage)
+            if self._carried:
+                self._carried.piece = number
             with phase("forward"):
                 inputs = links[0].trimmed(inputs, _length(micro)) if links else inputs
-                with self._training(micro, step.position):
+                with self._training(micro, step.position), statistics.forward(stage, number):
                     outputs = self._forward(stage, micro, inputs, sums, loss_factor)
                 outputs = links[1].padded(outputs, _length(micro)) if links else outputs
             if stage < self.model.num_stages - 1:
@@ -65,6 +73,10 @@ class ForwardBackward(Forward):
                 # This adds it to the gradient, and nothing to the loss that is reported.
                 loss = loss + term.weight * (value - value.detach()) / step.num_records
             return (self._optimizer.scale_loss(loss),)
+
+        def around_backward(stage: int, number: int) -> AbstractContextManager[None]:
+            statistics.reset(stage)
+            return self._carried.backward(stage, number) if self._carried else nullcontext()
 
         # A mean over no targets is NaN, and so may its gradients be. The pass only keeps the ranks in step.
         idle = (number for number, micro in enumerate(step.micro_batches) if not micro.num_targets)
@@ -76,13 +88,16 @@ class ForwardBackward(Forward):
         if schedule:
             # Final sums would make the first stage wait for the last, so the optimizer's step does them.
             with self._optimizer.no_sync():
-                schedule.run(forward, empty)
+                schedule.run(forward, around_backward, empty)
         for number in () if schedule else range(len(batch)):
             (loss,) = forward(0, number, ())
             syncing = nullcontext() if number == len(batch) - 1 else self._optimizer.no_sync()
-            with syncing, self.store.backward(discard=number in empty):
+            with syncing, self.store.backward(discard=number in empty), around_backward(0, number):
                 if loss.requires_grad:
                     loss.backward()
+        statistics.end_step()
+        if self._carried:
+            self._carried.end_step()
         if self.model.expert_use and (imbalance := self.model.expert_use.end_step()):
             sums.add({"expert_imbalance": imbalance}, 1)
 

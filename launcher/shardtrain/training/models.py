@@ -60,6 +60,15 @@ class ShardedModels(Models):
         own = values.to(self.policy.device, torch.float64) * (mesh.context.rank == 0)
         return mesh.data.all_reduce(own).cpu()
 
+    def shares(self, lengths: dict[int, int], group_size: int) -> list[list[int]]:
+        mesh, ranks = self.policy.mesh, self.policy.mesh.samples
+        if not self._request.config.trainer.bitwise:
+            return [list(lengths)[ranks.rank :: ranks.size]]
+        # A row's rounding depends on the others in its pass, so the same prompts always go together.
+        size = max(self.generation.batch_size // group_size, 1) * mesh.context.size
+        places = sorted(lengths, key=lengths.__getitem__)
+        return [places[at + ranks.rank * size :][:size] for at in range(0, len(places), ranks.size * size)]
+
     def generate(
         self,
         prompts: Sequence[Sequence[int]],

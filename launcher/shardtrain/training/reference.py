@@ -132,13 +132,12 @@ class Reference:
         return bool(self._mesh.data.all_reduce(torch.tensor(float(lacks), device=self._policy.device)))
 
     def _score(self, task: Anchored, model: Forward, batch: list[MicroBatch]) -> None:
-        own: dict[int, float] = {}
+        own: list[tuple[int, float]] = []
         for micro in batch:
             scores = task.scores(model, micro).tolist()
-            own.update(zip(_keys(micro), scores, strict=True) if micro.num_targets else ())
-        found = {
-            key: score for some in self._mesh.data.all_gather_objects(own) for key, score in some.items()
-        }
+            own += zip(_keys(micro), scores, strict=True) if micro.num_targets else ()
+        # Copies of a sequence may round differently. Sorting picks one, whichever ranks had them.
+        found = dict(sorted(pair for some in self._mesh.data.all_gather_objects(own) for pair in some))
         new = {key: score for key, score in found.items() if key not in self._scores}
         self._scores |= new
         if self.course and self._mesh.world.rank == 0:

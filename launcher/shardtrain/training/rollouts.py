@@ -25,6 +25,9 @@ class Sampler(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
+    def shares(self, lengths: dict[int, int], group_size: int) -> list[list[int]]:
+        """From all prompts' lengths by place, to the places for each of this rank's calls of `generate`."""
+
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
@@ -91,11 +94,11 @@ def completed(
     room: int | None = None,
 ) -> list[Completion]:
     """The data ranks share out the questions, which come by place. `room` bounds a sequence's positions."""
-    own = list(questions)[mesh.samples.rank :: mesh.samples.size]
-    written = sampler.generate(
-        [questions[p]["ids"] for p in own], own, temperature=temperature, group_size=group_size
-    )
-    groups = {place: written[n * group_size : (n + 1) * group_size] for n, place in enumerate(own)}
+    groups = {}
+    for own in sampler.shares({place: len(each["ids"]) for place, each in questions.items()}, group_size):
+        prompts = [questions[place]["ids"] for place in own]
+        written = sampler.generate(prompts, own, temperature=temperature, group_size=group_size)
+        groups |= {place: written[n * group_size : (n + 1) * group_size] for n, place in enumerate(own)}
     groups = {place: group for part in mesh.data.all_gather_objects(groups) for place, group in part.items()}
     return [
         Completion(question, ids, decode_completion(sampler.tokenizer, ids))

@@ -34,7 +34,7 @@ def select_kernels(request: Request, device: torch.device) -> list[str]:
     if trainer.precision == "fp32" and device.type == "cuda":
         # cuDNN would otherwise round the operands of convolutions to 10 bits.
         torch.backends.cudnn.allow_tf32 = False
-    if trainer.deterministic:
+    if trainer.deterministic or trainer.bitwise:
         # cuBLAS needs a fixed workspace to repeat its results. It reads this at its first product.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -84,4 +84,5 @@ def split_model(
         )
         if spec.experts_visited():
             log.info(describe_balance(options.balance))
-    return parallelize(plain, plan, weights, mesh, device, options)
+    model = parallelize(plain, plan, weights, mesh, device, options)
+    return replace(model, local_parameters=replace(model.local_parameters, bitwise=config.trainer.bitwise))

@@ -10,6 +10,8 @@ Groups = list[list[int]]
 
 # With this many micro-batches per stage, a pipeline idles less than a fifth of the time.
 MICRO_BATCHES_PER_STAGE = 4
+# Under `trainer.bitwise` a batch has at least so many pieces where it can, since no piece spans two ranks.
+FEWEST_PIECES = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,29 @@ class Batching:
     """The pipeline's ranks."""
     shares_prompts: bool = False
     """Whether a joined row's repeated prompts are computed once."""
+    in_rounds: bool = False
+    """Whether the pipeline's schedule needs a multiple of `num_stages` passes."""
+    bitwise: bool = False
+    """Whether the micro-batches must be the same for any number of ranks and stages."""
+
+    def num_passes(self, num_pieces: int, num_ranks: int) -> int:
+        """How many each rank makes for so many micro-batches in all. Those that get none are idle."""
+        passes = max(-(-num_pieces // num_ranks), self.num_stages)
+        return passes + -passes % self.num_stages * self.in_rounds
+
+    def pieces(self, lengths: Sequence[int], size: int, most: int, capacity: int, num_shared: int) -> Groups:
+        """Micro-batches that depend on nothing but the samples and the `size` that they have on average."""
+        order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
+        if self.form != "joined":
+            return [sorted(order[at : at + size]) for at in range(0, len(order), size)]
+        # Few counts are allowed, so that the usual numbers of ranks divide them.
+        least = max(-(-(sum(lengths) + num_shared) // capacity), FEWEST_PIECES)
+        counts = (factor << power for power in range(most.bit_length()) for factor in (2, 3))
+        for count in *(count for count in counts if least <= count < most), most:
+            groups, loads = _balanced(order, lengths, count)
+            if max(loads) <= capacity:
+                break
+        return [sorted(groups[n]) for n in sorted(range(count), key=lambda n: -loads[n]) if groups[n]]
 
     def deal(
         self, lengths: Sequence[int], num_ranks: int, most_passes: int, capacity: int, num_shared: int = 0

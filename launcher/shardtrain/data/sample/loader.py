@@ -15,7 +15,7 @@ from shardtrain.core.batches.batch import Batch, MicroBatch
 from shardtrain.core.batches.documents import Documents, Rows
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.examples import Example, positions
-from shardtrain.data.sample.batching import Batching
+from shardtrain.data.sample.batching import Batching, Groups
 from shardtrain.data.sample.order import EpochOrder, MixedOrder
 from shardtrain.data.sample.places import row_places, token_places
 from shardtrain.data.sample.rows import Shape, collated, rows_of
@@ -44,8 +44,8 @@ class Loader:
         data: Axis,
         batching: Batching | None = None,
     ) -> None:
-        if batch_size % (data.size * micro_batch_size):
-            raise ValueError(f"batch_size={batch_size} is not a multiple of {data.size} × {micro_batch_size}")
+        if batch_size % micro_batch_size:
+            raise ValueError(f"batch_size={batch_size} is not a multiple of {micro_batch_size}")
         if not isinstance(dataset, Samples | UserSamples):
             dataset = UserSamples(dataset)
         self.num_samples = len(dataset)
@@ -144,7 +144,7 @@ class Loader:
 
         Neighbours with one prompt stay together as far as they fit, so that it is computed once.
         """
-        ranks, size, batching = self._data, self._micro_batch_size, self.batching
+        size, batching = self._micro_batch_size, self.batching
         prompts = [each["input_ids"][~each["loss_mask"]].tobytes() for each in examples]
         runs, lengths = list[list[int]](), list[int]()
         for place, example in enumerate(examples):
@@ -157,8 +157,8 @@ class Loader:
             lengths[-1] += length
         # A multiple of an ordinary step's passes suits a pipeline's schedule. A run may fill one by itself.
         steps = -(-len(runs) * (size if batching.shares_prompts else 1) // self.batch_size)
-        most_passes, batch = steps * self.batch_size // (ranks.size * size), []
-        for group in batching.deal(lengths, ranks.size, most_passes, self._capacity)[ranks.rank]:
+        batch = []
+        for group in self._own_groups(lengths, steps * self.batch_size // size):
             places = [place for run in group for place in runs[run]]
             own = [examples[place] for place in places or [0] * size]
             micro = self.micro_batch_of(own, [first + place for place in places])
@@ -196,18 +196,30 @@ class Loader:
                 for numbers in batches
                 for start, own in self._turns(numbers)
             )
-            self.dataset.foresee(draws, self.batch_size // (self._data.size * self._micro_batch_size))
+            self.dataset.foresee(draws, len(self._turns(range(self.batch_size))))
 
     def _documents(self, token_positions: torch.Tensor) -> Documents:
         return (Rows if self.batching.form == "padded" and not self.isolated else Documents).of(
             token_positions
         )
 
-    def _turns(self, numbers: range) -> Iterator[tuple[int, range]]:
-        """Ranks take micro-batches in turn, so that a short last batch is shared among them."""
+    def _turns(self, numbers: range) -> list[tuple[int, range]]:
+        """Ranks take micro-batches in turn. One that gets none borrows the first, for its idle passes."""
         size, ranks = self._micro_batch_size, self._data
-        for at in range(ranks.rank * size, self.batch_size, ranks.size * size):
-            yield numbers.start + at, numbers[at : at + size]
+        starts = range(ranks.rank * size, self.batch_size, ranks.size * size) or [0]
+        return [(numbers.start + at, numbers[at : at + size]) for at in starts]
+
+    def _own_groups(self, lengths: Sequence[int], most_pieces: int, num_shared: int = 0) -> Groups:
+        """The places of the samples in each of this rank's micro-batches."""
+        batching, ranks = self.batching, self._data
+        passes = batching.num_passes(most_pieces, ranks.size)
+        # A pipeline's messages have a fixed number of rows, so these cannot be spread over the idle passes.
+        must_fill_rows = batching.form != "joined" and passes * ranks.size > most_pieces
+        if not (batching.bitwise or must_fill_rows):
+            return batching.deal(lengths, ranks.size, passes, self._capacity, num_shared)[ranks.rank]
+        pieces = batching.pieces(lengths, self._micro_batch_size, most_pieces, self._capacity, num_shared)
+        own = pieces[ranks.rank :: ranks.size]
+        return own + [[]] * (batching.num_passes(len(pieces), ranks.size) - len(own))
 
     @property
     def _capacity(self) -> int:
@@ -215,24 +227,32 @@ class Loader:
         return int(self._micro_batch_size * self.dataset.builder.sequences * self.dataset.seq_len)
 
     def _micro_batches(self, numbers: range, index_of: Callable[[int], int], stream: str) -> list[MicroBatch]:
-        ranks = self._data
+        ranks, num_pieces = self._data, self.batch_size // self._micro_batch_size
         if self.batching.form == "padded":
-            return [
-                self._micro_batch(list(map(index_of, own)), own, at, stream)
-                for at, own in self._turns(numbers)
-            ]
+            turns = self._turns(numbers)
+            batch = [self._micro_batch(list(map(index_of, own)), own, at, stream) for at, own in turns]
+            own, passes = (
+                batch if ranks.rank < num_pieces else [],
+                self.batching.num_passes(num_pieces, ranks.size),
+            )
+            return own + [self._idle(batch[0], stream) for _ in range(len(own), passes)]
         indices = list(map(index_of, numbers))
-        most_passes = self.batch_size // (ranks.size * self._micro_batch_size)
         shares, multiple = self.batching.shares_prompts, self.batching.multiple
         shared = [self.dataset.shared_length(index, multiple) if shares else 0 for index in indices]
         lengths = [self.dataset.length(index) - less for index, less in zip(indices, shared, strict=True)]
-        dealt = self.batching.deal(lengths, ranks.size, most_passes, self._capacity, sum(shared))
         batch = []
-        for group in dealt[ranks.rank]:
+        for group in self._own_groups(lengths, num_pieces, sum(shared)):
             in_stream = [numbers[place] for place in group]
             start = in_stream[0] if group else numbers.stop
             batch.append(self._micro_batch([indices[place] for place in group], in_stream, start, stream))
         return batch
+
+    def _idle(self, like: MicroBatch, stream: str) -> MicroBatch:
+        """One of no weight, with which a rank takes part in the collectives."""
+        if isinstance(self.dataset, Samples):
+            return self._micro_batch([], (), like.first_sample, stream)
+        places = like.places and like.places._replace(records=torch.full_like(like.places.records, -1))
+        return replace(like, num_targets=0, places=places, num_records=0)
 
     def _micro_batch(
         self, indices: list[int], numbers: Sequence[int], start: int, stream: str, length: int | None = None

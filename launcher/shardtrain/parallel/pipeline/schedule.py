@@ -1,5 +1,6 @@
 """Runs stages on the schedules of torch.distributed.pipelining."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -14,6 +15,8 @@ from shardtrain.parallel.pipeline.relay import Activations
 
 Forward = Callable[[int, int, Activations], Activations]
 """From (stage, micro-batch, inputs) to outputs. The last stage returns the scaled loss."""
+AroundBackward = Callable[[int, int], AbstractContextManager[None]]
+"""From (stage, micro-batch) to a context for that backward pass."""
 
 
 class GradientSink(Protocol):
@@ -69,10 +72,10 @@ class PipelineSchedule:
                 [*self._stages], num_micro_batches, **options
             )
 
-    def run(self, forward: Forward, discarded: set[int]) -> None:
+    def run(self, forward: Forward, around_backward: AroundBackward, discarded: set[int]) -> None:
         """`discarded` holds the micro-batches whose gradients must not count."""
         for stage in self._stages:
-            stage.compute, stage.discarded = forward, discarded
+            stage.compute, stage.around_backward, stage.discarded = forward, around_backward, discarded
         # Stages fetch their own data, so the schedule splits only stand-ins.
         stand_in = torch.zeros(self._num_micro_batches)
         inputs = (stand_in,) if self._stages[0].is_first else ()
@@ -81,6 +84,7 @@ class PipelineSchedule:
 
 class _Stage(pipelining.PipelineStage):
     compute: Forward
+    around_backward: AroundBackward
     discarded: set[int]
 
     def __init__(
@@ -122,7 +126,7 @@ class _Stage(pipelining.PipelineStage):
             collecting = self._sink.backward(self.submod, discard=self._micro_batch in self.discarded)
         else:
             collecting = self._sink.diverted(lambda *owed: self._owed.append(owed))
-        with collecting:
+        with collecting, self.around_backward(self.stage_index, self._micro_batch):
             grads, rest = _unwrapping(
                 super().backward_maybe_with_nosync, backward_type, bwd_kwargs, *args, **kwargs
             )
@@ -138,9 +142,12 @@ class _Stage(pipelining.PipelineStage):
         discard = self._micro_batch in self.discarded
 
         def run() -> None:
+            left = Counter(parameter for parameter, _ in owed)
             with self._sink.backward(self.submod, discard=discard, by_hand=True):
                 while owed:
-                    self._sink.receive(*owed.pop(), whole=True)
+                    parameter = owed[-1][0]
+                    left[parameter] -= 1
+                    self._sink.receive(*owed.pop(), whole=not left[parameter])
 
         return run
 

@@ -14,9 +14,9 @@ from shardtrain.core.plan import Plan
 class Stage(nn.Module):
     """Some of a Plan's blocks, in order. Each is also given the batch's entries that its `forward` names."""
 
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], first: int) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks, self.first = nn.ModuleList(blocks), first
 
     def forward(self, args: tuple[Any, ...], named: Batch) -> Any:
         for block in self.blocks:
@@ -37,7 +37,7 @@ class StageBuilder:
 
     def build(self, numbers: range) -> nn.Module:
         if self._own is None:
-            return Stage([self.sections[number][0] for number in numbers])
+            return Stage([self.sections[number][0] for number in numbers], numbers.start)
         mine = {name for number in numbers for name in self._names[number]}
         handed_on, replaced = self._own.handed_on, dict[str, nn.Module]()
         for name in (*self._blocks, *self._own.after):
@@ -50,6 +50,14 @@ class StageBuilder:
         if entry is not None:
             replaced |= {name: _Hollow(module) for name, module in self._hollow.items()}
         return PartOfForward(_with_replaced(self._model, replaced), entry)
+
+    def blocks_called(self, root: nn.Module) -> tuple[int, list[nn.Module]]:
+        """The number of blocks before those that a root calls, and those blocks or their stand-ins."""
+        if isinstance(root, Stage):
+            return root.first, list(root.blocks)
+        return 0, list(
+            map((root.model if isinstance(root, PartOfForward) else root).get_submodule, self._blocks)
+        )
 
 
 class PartOfForward(nn.Module):

@@ -39,7 +39,7 @@ class Bucket:
         if Layout.of(parameters[0]).is_packed:
             policy = replace(policy, dtype=torch.uint8)
         self._policy, self._classes = policy, [type(parameter) for parameter in parameters]
-        self.partition = partition = Partition([Layout.of(parameter) for parameter in parameters], mesh)
+        self.partition = partition = Partition(list(map(Layout.of, parameters)), mesh, packed.owners)
         self.weights = Weights(partition, mesh.shard, policy, link, disk, trainable)
         self.gradients = Gradients(partition, packed.batch, mesh, policy, link) if trainable else None
         masters = partition.owned_views(self.weights.master)

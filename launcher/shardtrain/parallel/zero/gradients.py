@@ -11,6 +11,7 @@ from shardtrain.core import scratch
 from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.streams import HostLink, Transfer, pinned_bytes
+from shardtrain.parallel.zero.bitwise import OrderedSum, without_negative_zeros
 from shardtrain.parallel.zero.partition import Partition
 from shardtrain.parallel.zero.policy import Policy
 
@@ -37,6 +38,8 @@ class PassingBytes(NamedTuple):
     """Held during the copy to the host, which lasts for one more batch of buckets."""
     host_staging: int = 0
     """Held for the whole run, if a step has several backward passes."""
+    running: int = 0
+    """Held from a step's first backward pass until its last has ended."""
 
 
 class Gradients:
@@ -52,9 +55,10 @@ class Gradients:
         self.batch = batch
         self._download = Transfer()
         self._partition, self._shard_axis, self._policy, self._link = partition, mesh.shard, policy, link
-        self._sum_axes = [
-            axis for axis in (mesh.replica, *partition.layouts[0].partial_over) if axis.size > 1
-        ]
+        # On one rank, the ordinary reduction adds the passes in their order already.
+        self._ordered = OrderedSum(partition, mesh, policy) if policy.bitwise and mesh.data.size > 1 else None
+        axes = *[mesh.replica] * (self._ordered is None), *partition.layouts[0].partial_over
+        self._sum_axes = [axis for axis in axes if axis.size > 1]
         self.lasting = policy.keeps_whole_gradients(mesh.data.size, mesh.shard.size)
         self.full = torch.zeros(partition.numel, device=policy.device) if self.lasting else None
         if policy.offload:
@@ -68,8 +72,10 @@ class Gradients:
     def clear(self) -> None:
         """Forgets all gradients. The first write replaces old values, which saves a pass of zeroing."""
         self.finish_download()
+        if self._ordered:
+            self._ordered.clear()
         self.complete = False
-        self.measured: tuple[Measure, torch.Tensor] | None = None
+        self.measured: tuple[Measure, list[torch.Tensor]] | None = None
         self._written: set[int] = set()
         self._owned_has_sum = self._owned_was_edited = False
 
@@ -110,7 +116,14 @@ class Gradients:
         self.reopen()
         sum_axes = self._sum_axes if final else []
         total = None
-        if exchange:
+        if self._ordered:
+            if exchange:
+                yield from self._ordered.add(self._take_buffer(), self.owned)
+            if not final:
+                return
+            total = self.owned if self.owned.device == self._policy.device else self._new_total()
+            yield from self._ordered.deliver(total)
+        elif exchange:
             own, rows, pending = self._shard_axis.start_reduce_scatter(
                 self._take_buffer(), self._partition.cuts
             )
@@ -121,7 +134,8 @@ class Gradients:
             del own, rows, pending
         # With offload, the sum of the earlier passes is on the host, and `total` holds only this one's.
         adds_on_host = self._policy.offload and self._owned_has_sum and not self.lasting
-        if adds_on_host and sum_axes:
+        # The host would round the statistics of the final sum in another way than the device does.
+        if adds_on_host and (sum_axes or (final and self._policy.bitwise and self._policy.on_gpu)):
             total, adds_on_host = self._bring_back(total), False
         elif total is None and not adds_on_host:
             total = self._new_total() if self._policy.offload else self.owned
@@ -130,15 +144,17 @@ class Gradients:
         self._owned_has_sum = True
         for axis in sum_axes:
             assert total is not None
+            if self._policy.bitwise:
+                axis.all_reduce_in_order(total)
+                continue
             pending = axis.start_all_reduce(total)
             yield
             pending.wait()
         self.complete = final
-        if not self._policy.offload or total is None:
+        if not self._policy.offload or total is None or total is self.owned:
             return
         if final and measure is not None and not adds_on_host:
-            record = ops.measure(self.counted(total), measure.norm_type, measure.scaling, total.device)
-            self.measured = measure, record
+            self.measured = measure, self._measure(total, measure)
         if self._download.host_work is not None:
             # This copy began a whole pass ago, so the device has plenty of queued work while the host waits.
             self.finish_download()
@@ -159,6 +175,12 @@ class Gradients:
         if self.lasting:
             return PassingBytes(sending=rows)
         filled, downloads = self._partition.numel * width, policy.offload and policy.on_gpu
+        if self._ordered:
+            running = 0 if self._ordered.is_in_place else 4 * self._ordered.numel
+            sending = filled + self._ordered.num_peers * self._ordered.numel * width
+            return PassingBytes(
+                filled, sending, 4 * owned * downloads, 4 * owned * downloads, running=running
+            )
         return PassingBytes(
             filling=filled,
             sending=filled + rows if peers or downloads else 0,
@@ -167,10 +189,17 @@ class Gradients:
             host_staging=pinned_bytes(4 * owned) if downloads else 0,
         )
 
-    def counted(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        """The parts of an owned range that statistics count."""
+    def records(self, measure: Measure) -> list[torch.Tensor]:
+        """(norm, zeros, non-finite) of what counts in the complete sum. `bitwise` has one for each tensor."""
+        if self.measured is not None and self.measured[0] == measure:
+            return self.measured[1]
+        return self._measure(self.owned, measure)
+
+    def _measure(self, flat: torch.Tensor, measure: Measure) -> list[torch.Tensor]:
         views = zip(self._partition.owned_views(flat), self._partition.owned_layouts, strict=True)
-        return [view for view, layout in views if layout.counts]
+        counted = [view for view, layout in views if layout.counts and layout.local_numel]
+        parts = [[view] for view in counted] if self._policy.bitwise else [counted]
+        return [ops.measure(part, measure.norm_type, measure.scaling, self._policy.device) for part in parts]
 
     def _buffer(self) -> torch.Tensor:
         if self.full is None:
@@ -190,7 +219,7 @@ class Gradients:
 
     def _add_up(self, own: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """Completes a reduce-scatter in fp32 on the device, and returns where it put the sum."""
-        total = own
+        total = without_negative_zeros(own) if self._policy.bitwise and not self._owned_has_sum else own
         if not self.lasting and not self._policy.offload:
             total = self.owned
             Dense(own).write(total, add=self._owned_has_sum)

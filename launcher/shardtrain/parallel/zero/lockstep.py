@@ -18,10 +18,16 @@ class Lockstep:
     def __init__(self, axis: Axis) -> None:
         self._axis = axis
         self._operations: list[Callable[[], None]] = []
+        self._askers: dict[int, int] = {}
 
-    def add(self, operation: Callable[[], None]) -> Callable[[], object]:
-        """Every rank adds the same operations in the same order. Call the result to run this one."""
+    def add(self, operation: Callable[[], None], *, unanimous: bool = False) -> Callable[[], object]:
+        """Every rank adds the same operations in the same order. Call the result to run this one.
+
+        One that is `unanimous` is put off until each rank has asked for it.
+        """
         ticket = len(self._operations)
+        if unanimous:
+            self._askers[ticket] = 0
         self._operations.append(operation)
         return lambda: self._round(ticket)
 
@@ -37,5 +43,8 @@ class Lockstep:
             tickets = self._axis.all_gather(torch.tensor(ticket, device="cpu")).tolist()
         needed = sorted(set(tickets) - {_NOTHING})
         for number in needed:
-            self._operations[number]()
+            if number in self._askers:
+                self._askers[number] = (self._askers[number] + tickets.count(number)) % self._axis.size
+            if not self._askers.get(number):
+                self._operations[number]()
         return bool(needed)

@@ -21,6 +21,8 @@ class Packed(NamedTuple):
     parameters: list[nn.Parameter]
     batch: Hashable
     """Buckets of one batch fill at the same moment of the backward pass, and are reduced together."""
+    owners: tuple[int, ...] = ()
+    """For each parameter the shard rank that has all of it, if they are not to be cut."""
 
 
 def pack(

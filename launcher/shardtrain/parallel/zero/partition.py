@@ -1,7 +1,7 @@
 """The geometry of flat buckets. Nothing here allocates."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,9 +24,10 @@ class Partition:
     """Lays tensors end to end, and cuts the result between the shard ranks on row boundaries.
 
     NCCL's fastest collectives need equal shards. A bucket with too few rows for that gets uneven ones.
+    With `owners`, each tensor lies whole in the shard of the rank that they name.
     """
 
-    def __init__(self, layouts: Sequence[Layout], mesh: Mesh) -> None:
+    def __init__(self, layouts: Sequence[Layout], mesh: Mesh, owners: Sequence[int] = ()) -> None:
         mesh = mesh.holding(layouts[0])
         self.layouts, shards = layouts, mesh.shard.size
         self._in_rows = [layout.in_rows() for layout in layouts]
@@ -36,7 +37,13 @@ class Partition:
         even_starts, even_end = _lay_out(layouts, alignments)
         shard_size = _round_up(-(-even_end // shards), math.lcm(*alignments))
         self._starts, self.numel = _lay_out(layouts, [_ALIGNMENT] * len(layouts))
-        if shards > 1 and shards * shard_size <= (1 + _MOST_PADDING) * self.numel:
+        if owners:
+            order = sorted(range(len(layouts)), key=owners.__getitem__)
+            starts, self.numel = _lay_out([layouts[index] for index in order], [_ALIGNMENT] * len(layouts))
+            self._starts = [start for _, start in sorted(zip(order, starts, strict=True))]
+            firsts = (bisect_left(sorted(owners), rank) for rank in range(shards + 1))
+            self.cuts = [[*starts, self.numel][first] for first in firsts]
+        elif shards > 1 and shards * shard_size <= (1 + _MOST_PADDING) * self.numel:
             self._starts, self.numel = even_starts, shards * shard_size
             self.cuts = [rank * shard_size for rank in range(shards + 1)]
         else:

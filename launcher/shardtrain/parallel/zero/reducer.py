@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.phases import phase
 from shardtrain.parallel.zero.bucket import Bucket
@@ -24,10 +25,11 @@ class _Pass:
 class Reducer:
     """Reduces in a fixed order, last first, so collectives match when a rank leaves a parameter unused."""
 
-    def __init__(self, lockstep: Lockstep) -> None:
+    def __init__(self, lockstep: Lockstep, *, bitwise: bool = False) -> None:
+        """With `bitwise` a bucket is reduced once in a pass, when all ranks have finished it."""
         self.measure: Measure | None = None
         """The statistics to take of a finished shard before it is offloaded."""
-        self._lockstep = lockstep
+        self._lockstep, self._bitwise = lockstep, bitwise
         self._requests: dict[Gradients, Callable[[], object]] = {}
         self._under_way: dict[Gradients, Iterator[None]] = {}
         self._pass: _Pass | None = None
@@ -38,7 +40,9 @@ class Reducer:
         return self._pass is not None
 
     def add(self, gradients: Gradients) -> None:
-        self._requests[gradients] = self._lockstep.add(partial(self._reduce, gradients))
+        self._requests[gradients] = self._lockstep.add(
+            partial(self._reduce, gradients), unanimous=self._bitwise
+        )
 
     def open(self, buckets: Sequence[Bucket], *, final: bool, by_arrival: bool) -> None:
         """Begins a backward pass. Without `by_arrival`, buckets wait for `seal`."""
@@ -56,6 +60,11 @@ class Reducer:
     def collect(self, gradients: Gradients, index: int, gradient: Gradient) -> None:
         if gradients.lasting and gradients in self._under_way:
             self.settle()
+        if self._bitwise and self._pass is not None and gradients not in self._pass.due:
+            raise ShardtrainError(
+                "A parameter got two gradients in one backward pass, so trainer.bitwise=true cannot keep "
+                "their order. Give torch's checkpoint use_reentrant=False, or use trainer.recompute=true."
+            )
         gradients.collect(index, gradient)
 
     def arrived(self, gradients: Gradients, index: int) -> None:
@@ -64,7 +73,7 @@ class Reducer:
         self._pass.awaited.get(gradients, set()).discard(index)
         due = self._pass.due
         while self._pass.by_arrival and due and not self._pass.awaited[due[-1]]:
-            self._requests[due[-1]]()
+            self._request(due[-1])
 
     def seal(self, bucket: Bucket) -> None:
         """Reduces a bucket once the backward pass is past its last use."""
@@ -72,20 +81,20 @@ class Reducer:
         if self._pass is None or gradients is None or gradients not in self._pass.awaited:
             return
         # After two forward passes, backward leaves each bucket twice.
-        if gradients in self._pass.due or gradients.has_unsent:
-            self._requests[gradients]()
+        if gradients in self._pass.due or (gradients.has_unsent and not self._bitwise):
+            self._request(gradients)
 
     def close(self) -> None:
         """Ends a backward pass. Unless it is final, its last reductions overlap the next forward pass."""
         assert self._pass is not None
         while self._pass.due:
-            self._requests[self._pass.due[-1]]()
+            self._request(self._pass.due[-1])
         if self._pass.final:
             self.settle()
         # A parameter can get a second gradient, as under reentrant checkpointing.
         for gradients in reversed(self._pass.scope):
-            if gradients.has_unsent:
-                self._requests[gradients]()
+            if gradients.has_unsent and not self._bitwise:
+                self._request(gradients)
         self._lockstep.drain()
         if self._pass.final:
             self.settle()
@@ -104,6 +113,12 @@ class Reducer:
         self.settle()
         for gradients in self._requests:
             gradients.finish_download()
+
+    def _request(self, gradients: Gradients) -> None:
+        assert self._pass is not None
+        if gradients in self._pass.due:
+            self._pass.due.remove(gradients)
+        self._requests[gradients]()
 
     def _reduce(self, gradients: Gradients) -> None:
         assert self._pass is not None

@@ -19,6 +19,7 @@ from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import stays_fp32
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
+from shardtrain.parallel.zero.bitwise import with_owners
 from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.disk_offload import DiskOffload
 from shardtrain.parallel.zero.edits import Edits
@@ -72,6 +73,8 @@ class Store:
         self.sync = True
         """Whether a backward pass completes the sums, as the last one before an update should."""
         self._divert: Callable[[nn.Parameter, Gradient], None] | None = None
+        self.intercept: Callable[[nn.Parameter, Gradient | None, bool], Gradient | None] | None = None
+        """While it is set, it sees the arguments of `receive` first, and gives the gradient to go on with."""
         self._places: dict[nn.Parameter, tuple[Bucket, int]] = {}
         self._hooks: dict[nn.Parameter, RemovableHandle] = {}
         self.is_superseded = False
@@ -85,7 +88,7 @@ class Store:
 
         may_diverge = policy.stage == 3 and not structure.same_path
         self._lockstep = Lockstep(mesh.data if may_diverge else Axis())
-        self.reducer = Reducer(self._lockstep)
+        self.reducer = Reducer(self._lockstep, bitwise=policy.bitwise)
         self._structure = structure
         self.add(parameters, trainable, source)
         self._gatherer = self._make_gatherer() if policy.stage == 3 else None
@@ -116,7 +119,8 @@ class Store:
             [list(module.parameters()) for module in modules]
             for modules in (self._structure.roots, self._structure.blocks)
         )
-        for packed in pack(parameters, trainable, roots, blocks, self.policy):
+        buckets = pack(parameters, trainable, roots, blocks, self.policy)
+        for packed in with_owners(buckets, trainable, self.mesh) if self.policy.bitwise else buckets:
             members = packed.parameters
             trains = members[0] in trainable
             policy = replace(self.policy, dtype=torch.float32) if stays_fp32(members[0]) else self.policy
@@ -179,6 +183,8 @@ class Store:
 
     def receive(self, parameter: nn.Parameter, gradient: Gradient | None, *, whole: bool = False) -> None:
         """Adds to a parameter's gradient. `whole` says that no more will come in this pass."""
+        if self.intercept is not None:
+            gradient = self.intercept(parameter, gradient, whole)
         if self._divert is not None:
             if gradient is not None:
                 self._divert(parameter, gradient)
@@ -220,7 +226,7 @@ class Store:
             if bucket.gradients is None:
                 continue
             if bucket.gradients.measured is not None and bucket.gradients.measured[0] == measure:
-                records.append(bucket.gradients.measured[1])
+                records += bucket.gradients.measured[1]
             else:
                 unmeasured += [shard.grad for shard in bucket.shards if shard.layout.counts]
         records.append(ops.measure(unmeasured, measure.norm_type, measure.scaling, self.policy.device))

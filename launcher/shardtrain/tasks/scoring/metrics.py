@@ -10,11 +10,12 @@ import torch
 from shardtrain.core.axis import Axis
 from shardtrain.core.batches.batch import describe
 from shardtrain.core.errors import ShardtrainError
+from shardtrain.core.exact_sums import NUM_DIGITS, from_digits, to_digits
 from shardtrain.tasks.objective import Metrics, Predictions
 
 # The columns that metrics.jsonl and the loggers have already. A metric of such a name gets a prefix.
 COLUMNS = {"step", "loss", "grad_norm", "grad_zeros", "loss_scale", "skipped", "lr", "tokens", "step_seconds"}
-COLUMNS |= {"tokens_per_second", "samples_per_second", "mfu", "perplexity", "epoch"}
+COLUMNS |= {"tokens_per_second", "samples_per_second", "mfu", "perplexity", "epoch", "grad_checksum"}
 
 
 class MetricSums:
@@ -39,11 +40,11 @@ class MetricSums:
                 continue
             parts = value if isinstance(value, tuple) else (value, count)
             pair = torch.stack([self._number(name, part) for part in parts])
-            self._sums[name] = self._sums.get(name, 0) + pair
+            self._sums[name] = self._sums.get(name, 0) + to_digits(pair).flatten()
 
     def packed(self) -> torch.Tensor:
-        """This rank's number of new names, and then a sum and a count for each name that all ranks know."""
-        nothing = torch.zeros(2, dtype=torch.float64, device=self._device)
+        """This rank's number of new names, and the digits of a sum and a count for each that all know."""
+        nothing = torch.zeros(2 * NUM_DIGITS, dtype=torch.float64, device=self._device)
         num_new = nothing[:1] + len(self._sums.keys() - self._names)
         return torch.cat([num_new, *(self._sums.get(name, nothing) for name in self._names)])
 
@@ -65,12 +66,13 @@ class MetricSums:
         return results
 
     def _means(self, totals: Sequence[float] | None = None) -> dict[str, float]:
-        num_new, *pairs = totals or self._world.all_gather(self.packed()).sum(0).tolist()
+        num_new, *digits = totals or self._world.all_gather(self.packed()).sum(0).tolist()
         if num_new:
             everyones = self._world.all_gather_objects(list(self._sums))
             self._names = list(dict.fromkeys(name for names in (self._names, *everyones) for name in names))
             return self._means()
         self._sums = {}
+        pairs = [from_digits(digits[at : at + NUM_DIGITS]) for at in range(0, len(digits), NUM_DIGITS)]
         rows = zip(self._names, pairs[::2], pairs[1::2], strict=True)
         return {name: total / count for name, total, count in rows if count}
 
