@@ -15,6 +15,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.hub import at_revision, is_hub_name
 from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.architectures import has_only_settings, model_settings
+from shardtrain.models.hf.files.quantization import is_nf4
 from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.base import OWN_KEYS
 from shardtrain.models.specs.heads import HeadSpec
@@ -48,6 +49,10 @@ def adopt_pretrained(draft: Draft) -> None:
         )
     if "config" in facts:
         facts["random_init"] = has_only_settings(name)
+    has_adapters = any(map(draft.section("lora").get, ("rank", "init_from")))
+    if has_adapters and is_nf4(config) and "model.quantize" not in draft.given:
+        log.info(f"{name} is stored in NF4, so model.quantize is nf4.")
+        before["quantize"] = "nf4"
     draft.overlay("model", facts, f"model.pretrained={name}", OWN_KEYS)
     if "_target_" not in (data := draft.section("data")):
         _adapt_data(data, facts, draft.given)

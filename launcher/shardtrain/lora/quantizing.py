@@ -17,13 +17,23 @@ from shardtrain.lora.linear import is_adapted
 from shardtrain.lora.names import is_adapter
 from shardtrain.lora.stacks import merge_in_forward, stacks_of
 
+_STAYS_EXACT = "shardtrain_stays_unquantized"
+
+
+def keep_unquantized(parameter: nn.Parameter) -> None:
+    vars(parameter)[_STAYS_EXACT] = True
+
 
 def quantizable(model: nn.Module) -> list[str]:
     """Each Linear layer's weight that is not tied to another layer's, and each stack of experts."""
     users = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
     linears = (f"{name}.weight" for name, layer in model.named_modules() if is_linear(layer))
     chosen = {*linears, *stacks_of(model)}
-    return [n for n, p in model.named_parameters() if n in chosen and users[p] == 1 and not is_adapter(n)]
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if name in chosen and users[weight] == 1 and not (is_adapter(name) or _STAYS_EXACT in vars(weight))
+    ]
 
 
 def mark_quantized(model: nn.Module, names: Iterable[str]) -> None:
@@ -50,8 +60,8 @@ def pack_weights(model: nn.Module) -> None:
             layout = nf4.PackedLayout.packing(Layout.of(parameter), is_conv1d(layer))
             if parameter.requires_grad:
                 raise Refusal(
-                    f"model.quantize keeps {layout.name} in 4 bits, so it cannot train. Leave it frozen and "
-                    "give it an adapter with lora.rank, or leave out model.quantize."
+                    f"model.quantize keeps {layout.name} in 4 bits, so it cannot train. Leave it frozen in "
+                    "param_groups, or leave out model.quantize."
                 )
             rebind(layout.attach(parameter), parameter.new_empty(layout.local_shape, dtype=torch.uint8))
         if is_linear(layer):

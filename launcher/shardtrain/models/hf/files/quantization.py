@@ -1,4 +1,4 @@
-"""Pairs the fp8 and mxfp4 tensors of a checkpoint with their scales. It does not import torch.
+"""Pairs the quantized tensors of a checkpoint with their scales. It does not import torch.
 
 The tensors themselves show the scheme, so it does not matter which file declares it. A declaration is read
 only to refuse other schemes early, and for the size of the blocks that share a scale.
@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files.bitsandbytes_format import Packed, packed_weights
 from shardtrain.models.hf.files.hub import StoredTensor
 
 _SCHEME_KEYS = ("quantization_config", "compression_config")
-_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "modelopt", "compressed-tensors")
+_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "modelopt", "compressed-tensors", "bitsandbytes")
 _FP8 = ("F8_E4M3", "F8_E5M2")
 # For kernels that quantize activations and the key-value cache too. The weights do not depend on them.
 _ACTIVATION_SCALES = re.compile(r".*(\.([qkv]|kv|prob|output)|[._](input|activation))_scale(_ub)?")
@@ -38,7 +39,7 @@ class Weight(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: str
-    quantized: Quantized | None = None
+    quantized: Quantized | Packed | None = None
     by_token: bool = False
     """Whether it has as many rows as the checkpoint has tokens."""
 
@@ -53,7 +54,15 @@ def with_scales(
             weights[key] = _fp8(name, key, stored, declared)
         elif tensor.dtype == "U8" and key.endswith("_blocks"):
             weights[key.removesuffix("_blocks")] = _mxfp4(name, key, stored)
-    used = {key for w in weights.values() if w.quantized for key in (w.quantized.codes, w.quantized.scales)}
+    found = (weight.quantized for weight in weights.values())
+    used = {key for each in found if isinstance(each, Quantized) for key in (each.codes, each.scales)}
+    try:
+        for key, packed in packed_weights(config.get("model_type"), stored):
+            shape = packed.shape[::-1] if packed.transposed else packed.shape
+            weights[key] = Weight(stored[key].file, shape, "BF16", packed)
+            used.update(part for part, _ in packed.parts.values())
+    except ValueError as error:
+        raise _unreadable(name, f"holds {error} with no scales or state that fit it") from error
     return weights | {
         key: Weight(tensor.file, tensor.shape, tensor.dtype)
         for key, tensor in stored.items()
@@ -67,6 +76,10 @@ def check_scheme(name: str, config: Mapping[str, Any]) -> None:
         # Transforms rotate the activations as the model runs, so the weights alone are not the model.
         if method not in _METHODS or scheme.get("transform_config"):
             raise _unreadable(name, f"is quantized with {method or 'an unknown method'}")
+
+
+def is_nf4(config: Mapping[str, Any]) -> bool:
+    return any(s.get("load_in_4bit") and s.get("bnb_4bit_quant_type") == "nf4" for s in _schemes(config))
 
 
 def without_scheme(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,6 +144,6 @@ def _declared_blocks(config: Mapping[str, Any]) -> list[list[int]]:
 
 def _unreadable(name: str, fault: str) -> Refusal:
     return Refusal(
-        f"model.pretrained={name} {fault}. Of quantized weights, only fp8 and mxfp4 with their scales can be "
-        "read. Name the model that it was made from."
+        f"model.pretrained={name} {fault}. Of quantized weights, only fp8, mxfp4 and bitsandbytes' with "
+        "their scales can be read. Name the model that it was made from."
     )

@@ -4,8 +4,10 @@ import math
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 
+from shardtrain.models.hf.files.bitsandbytes_format import Packed
 from shardtrain.models.hf.files.quantization import Quantized, Weight
 
 # E2M1, by code. The fourth bit is the sign.
@@ -18,6 +20,8 @@ def read_weight(key: str, weight: Weight, index: tuple[slice, ...] | None = None
     if (quantized := weight.quantized) is None:
         return _mapped(weight.file, key)[index or ...]
     index = index or tuple(slice(0, size) for size in weight.shape)
+    if isinstance(quantized, Packed):
+        return _unpacked(quantized, index[::-1]).T if quantized.transposed else _unpacked(quantized, index)
     codes = _mapped(weight.file, quantized.codes)
     if not quantized.is_fp4:
         return codes[index].float() * _scales(quantized, codes.shape, index)
@@ -32,6 +36,31 @@ def _mapped(file: Path, key: str) -> torch.Tensor:
     with safe_open(file, "pt") as opened:
         tensor: torch.Tensor = opened.get_tensor(key)
     return tensor
+
+
+def _unpacked(packed: Packed, index: tuple[slice, ...]) -> torch.Tensor:
+    """It widens the whole blocks under the rows that `index` has along the first dim."""
+    parts = {role: _mapped(file, key) for role, (key, file) in packed.parts.items() if role != "state"}
+    (rows, *columns), length = index, math.prod(packed.shape[1:])
+    first, last = rows.start * length // packed.block, math.ceil(rows.stop * length / packed.block)
+    start, stop, scales = first * packed.block, last * packed.block, parts["absmax"][first:last]
+    if packed.nested:
+        block, offset = packed.nested
+        nested_scales = parts["nested_absmax"][torch.arange(first, last) // block]
+        scales = parts["nested_quant_map"][scales.int()] * nested_scales + offset
+    if "quant_map" in parts:
+        # A byte's high half comes first.
+        pairs = torch.cartesian_prod(*[parts["quant_map"].float()] * 2)
+        codes = parts["codes"].flatten().view(torch.uint8)[start // 2 : stop // 2]
+        levels = F.embedding(codes.int(), pairs).flatten()
+    else:
+        levels, scales = parts["codes"].flatten()[start:stop].float(), scales.float() / 127
+    if short := stop - start - len(levels):
+        levels = F.pad(levels, (0, short))
+    values = levels.view(-1, packed.block).mul_(scales[:, None]).flatten()
+    return values[rows.start * length - start : rows.stop * length - start].view(-1, *packed.shape[1:])[
+        :, *columns
+    ]
 
 
 def _fp4_values(packed: torch.Tensor) -> torch.Tensor:

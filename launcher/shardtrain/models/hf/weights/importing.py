@@ -7,6 +7,8 @@ from torch import nn
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.lora.quantizing import keep_unquantized
+from shardtrain.models.hf.files.bitsandbytes_format import Packed
 from shardtrain.models.hf.files.quantization import Weight
 from shardtrain.models.hf.files.reading import read_weight
 from shardtrain.models.hf.files.translation import HEAD, Stored
@@ -19,6 +21,11 @@ def imported_weights(
 ) -> WeightSource:
     """`places` says where each parameter is among `tensors`. `head` is the one that gives the logits."""
     head_name = next((name for name, parameter in model.named_parameters() if parameter is head), None)
+    if any(isinstance(tensor.quantized, Packed) for tensor in tensors.values()):
+        # Whoever quantized this checkpoint has chosen the layers that must stay exact.
+        for name, parameter in model.named_parameters():
+            if name in places and parameter.ndim == 2 and not tensors[places[name].name].quantized:
+                keep_unquantized(parameter)
 
     def read(layout: Layout) -> torch.Tensor:
         place = places[layout.name]
