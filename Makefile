@@ -15,7 +15,7 @@ DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan
+.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan bench-qlora
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -76,6 +76,9 @@ bench-kernels: $(PEER)/.deepspeed
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory.py $(ARGS)
 
+bench-qlora: $(READY) $(TRL)/.trl
+	$(BIN)/python benchmarks/peers/qlora.py --trl-python $(abspath $(TRL))/bin/python $(ARGS)
+
 bench-plan: $(READY)
 	$(BIN)/python benchmarks/planner.py $(ARGS)
 
@@ -108,7 +111,7 @@ $(PEER)/.deepspeed: pyproject.toml
 $(TRL)/.trl:
 	$(PYTHON) -m venv $(TRL)
 	$(TRL)/bin/pip install -q torch==2.13.0
-	$(TRL)/bin/pip install -q "trl==1.20.*" peft
+	$(TRL)/bin/pip install -q "trl==1.20.*" peft bitsandbytes
 	touch $@
 
 # Only the chat templates in the package are needed, and none of its dependencies.

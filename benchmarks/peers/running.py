@@ -64,6 +64,7 @@ class FineTune:
     steps: int = 4
     lr: float = 5e-5
     objective: str = "causal_lm"
+    quantized: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def _fine_tune(case, python):
                 f"trainer.batch_size={case.batch_size}",
                 f"optimizer.lr={case.lr}",
             ),
-            *("lr_schedule=constant", "lr_schedule.warmup_steps=0"),
+            *("lr_schedule=constant", "lr_schedule.warmup_steps=0", *["model.quantize=nf4"] * case.quantized),
         ]
         return watch([(shardtrain_command(folder, overrides), {})], folder)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
@@ -71,9 +71,13 @@ def main():
         save_strategy="no",
         report_to="none",
     )
-    rank = job["lora_rank"]
+    rank, loading = job["lora_rank"], {}
+    if job["quantized"]:
+        dtype = torch.bfloat16 if cuda else torch.float32
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        loading = {"quantization_config": nf4, "device_map": "cuda" if cuda else "cpu"}
     trainer(
-        AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32),
+        AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32, **loading),
         args=config,
         train_dataset=Dataset.from_list(records),
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None,
