@@ -22,6 +22,7 @@ from shardtrain.cli.objects import as_overrides
 from shardtrain.cli.sweep import sweep
 from shardtrain.config.compose import Composer, composing
 from shardtrain.config.draft import flat_items
+from shardtrain.config.tasks import check_quantized
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.external.agreement import together
 from shardtrain.launch.external.environment import is_leader
@@ -81,7 +82,8 @@ def _compose(composer: Composer, flags: argparse.Namespace) -> DictConfig:
 def _single(composer: Composer, overrides: list[str], composed: DictConfig) -> dict[str, Any]:
     # Before Hydra makes the run's folder, so that a typo leaves nothing behind.
     with logging_to(None, visible=False), together():
-        check_job(composer.load(overrides, composed))
+        check_job(config := composer.load(overrides, composed))
+        check_quantized(config)
     warm_up()
 
     def task(job: DictConfig) -> dict[str, Any] | ShardtrainError:

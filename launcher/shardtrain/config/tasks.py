@@ -75,6 +75,15 @@ def check_task(config: Config, folder: str) -> None:
         raise Refusal(f"This model has no head for objective={head}. {fix}.")
 
 
+def check_quantized(config: Config) -> None:
+    """For a command that trains. One that only runs a model may quantize it with no adapter."""
+    if config.model.quantize and not config.lora.rank:
+        raise Refusal(
+            "model.quantize stores frozen weights in 4 bits, and with no adapter every weight trains. "
+            "Add lora.rank=16, or leave out model.quantize."
+        )
+
+
 def _check_sampling(config: Config) -> None:
     if config.trainer.tokens is not None:
         raise Refusal(

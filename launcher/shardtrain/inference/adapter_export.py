@@ -63,6 +63,11 @@ def export_adapter(
             "This adapter belongs to the weights of checkpoint.init_from, so it names no base model. Load it "
             "onto an export of that run, or export this run without --adapter."
         )
+    if spec.quantize:
+        log.info(
+            "This adapter was trained on NF4 weights. For the same results, load its base with "
+            'model.quantize=nf4, or with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").'
+        )
     write_adapter(folder, model, peft_names(spec, model), adapter, settings)
     if tokenizer is not None:
         export_tokenizer(tokenizer, folder, spec.info().padding)

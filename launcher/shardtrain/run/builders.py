@@ -1,5 +1,6 @@
 """From a config to plain objects, which know nothing of the layout."""
 
+import logging
 from collections.abc import Callable
 from itertools import filterfalse
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 from shardtrain import lora
 from shardtrain.config.adoption import restores
 from shardtrain.config.schema import Config
-from shardtrain.config.tasks import data_task
+from shardtrain.config.tasks import check_quantized, data_task
 from shardtrain.core.config.targets import import_from, instantiate, locate
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import mark_experts
@@ -30,6 +31,8 @@ from shardtrain.run.request import Request
 from shardtrain.run.start import base_weights, start_of
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.objective import Objective
+
+log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 
@@ -54,8 +57,10 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     if source and (quantized := quantized_weights(spec, model, spec.quantize)):
         lora.mark_quantized(model, quantized)
         source = lora.packing(source)
+        weights = list(map(model.get_parameter, quantized))
+        log.info(f"{sum(w.numel() for w in weights):,} frozen weights are stored in 4 bits, as NF4.")
         # They have no values yet. This is the dtype that they will be widened to.
-        for weight in filterfalse(stays_fp32, map(model.get_parameter, quantized)):
+        for weight in filterfalse(stays_fp32, weights):
             weight.data = weight.data.to(getattr(torch, precision))
     return model.train(), source
 
@@ -115,6 +120,7 @@ def build_masks(config: Config) -> Masks | None:
 
 
 def build_groups(config: Config, model: nn.Module) -> list[dict[str, Any]]:
+    check_quantized(config)
     optimizer = locate("optimizer", config.optimizer)
     experts = getattr(config.optimizer, "orthogonalize_experts", True)
     return parameter_groups(

@@ -56,3 +56,8 @@ class QuantizedCase(Case):
         self.trained = peft.PeftModel.from_pretrained(load(self.dequantized), self.adapter, is_trainable=True)
         self.curve = train_with_peft(self.trained, self.text)
         self.overrides.append(NF4)
+
+
+def first_token(completion_ids, **_):
+    """A reward that changes with any draw."""
+    return [float(ids[0]) for ids in completion_ids]
