@@ -153,6 +153,21 @@ void tile(const Product& p, const Floats* packed) {
         for (int v = 0; v < VECTORS; ++v)
           totals[row][v] = multiply_add(rows[row][index], packed[v], totals[row][v]);
   }
+  if (p.height == TILE_ROWS && p.width == VECTORS * LANES && p.result.dtype == FP32 && p.added.dtype == FP32) {
+    // The usual tile goes straight from the registers, which matters when the product is shallow.
+    const Matrix result = {p.result.data, FP32, p.result.row_step, 1};
+    const Matrix added = {p.added.data, FP32, p.added.row_step, 1};
+    const float alpha = p.alpha, beta = p.beta;
+#pragma GCC unroll 6
+    for (int row = 0; row < TILE_ROWS; ++row)
+#pragma GCC unroll 4
+      for (int v = 0; v < VECTORS; ++v) {
+        const Floats values = totals[row][v] * alpha;
+        store(result.at(row, 0), v * LANES, LANES,
+              added.data ? values + load(added.at(row, 0), v * LANES) * beta : values);
+      }
+    return;
+  }
   Floats results[TILE_ROWS][VECTORS];
 #pragma GCC unroll 6
   for (int row = 0; row < TILE_ROWS; ++row)
@@ -220,11 +235,14 @@ inline void multiply(const Product& p, i64 number = 0, i64 shares = 1) {
   using namespace products;
   const i64 tiles = (p.width + TILE_WIDTH - 1) / TILE_WIDTH;
   const i64 strips = (p.width + BLOCK_WIDTH - 1) / BLOCK_WIDTH;
+  // A small b is quick to pack. Each thread then keeps to the rows that it has in the kernels around this.
+  const bool by_rows = p.depth * p.width <= BLOCK_DEPTH * BLOCK_WIDTH && p.height >= shares * BLOCK_ROWS;
   for (i64 index = 0; index < strips; ++index) {
     const i64 column = tiles * index / strips * TILE_WIDTH;
     const i64 width = std::min(tiles * (index + 1) / strips * TILE_WIDTH, p.width) - column;
     auto first_row = [&](i64 share) {
-      const i64 row = std::max<i64>(p.height * p.width * share / shares - p.height * column, 0) / width;
+      const i64 area = std::max<i64>(p.height * p.width * share / shares - p.height * column, 0);
+      const i64 row = by_rows ? p.height * share / shares : area / width;
       return std::min((row + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS, p.height);
     };
     if (const i64 first = first_row(number), height = first_row(number + 1) - first; height)
