@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain import ops
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.layout import even_split
-from shardtrain.models.layers import swiglu
 
 
 class Router(nn.Module):
@@ -55,7 +55,7 @@ class Experts(nn.Module):
         """Two products for all experts, whose numbers of tokens the host never learns."""
         experts = torch.arange(self.num_experts, device=numbers.device)
         ends = torch.searchsorted(numbers, experts, right=True, out_int32=True)
-        hidden = swiglu(*F.grouped_mm(tokens, self.gate_up.mT, offs=ends).chunk(2, -1))
+        hidden = ops.glu(*F.grouped_mm(tokens, self.gate_up.mT, offs=ends).chunk(2, -1))
         return F.grouped_mm(hidden, self.down.mT, offs=ends)
 
     def _in_turn(self, tokens: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,7 @@ class Experts(nn.Module):
             counts = numbers.bincount(minlength=self.num_experts).tolist()
         each = zip(tokens.split(counts), self.gate_up.unbind(), self.down.unbind(), strict=True)
         return torch.cat(
-            [F.linear(swiglu(*F.linear(x, gate_up).chunk(2, -1)), down) for x, gate_up, down in each]
+            [F.linear(ops.glu(*F.linear(x, gate_up).chunk(2, -1)), down) for x, gate_up, down in each]
         )
 
 

@@ -19,11 +19,11 @@ class _Piece(NamedTuple):
     """A rectangle of one of the matrices."""
 
     matrix: int
-    index: tuple[slice, ...]
+    sides: tuple[slice, ...]
 
     @property
     def numel(self) -> int:
-        return math.prod(side.stop - side.start for side in self.index)
+        return math.prod(side.stop - side.start for side in self.sides)
 
 
 def on_owners(function: InPlace, layouts: Sequence[Layout], parts: list[torch.Tensor]) -> None:
@@ -54,7 +54,7 @@ def on_owners(function: InPlace, layouts: Sequence[Layout], parts: list[torch.Te
         values = list(arrived.split([piece.numel for piece in pieces]))
 
     wholes = {n: parts[0].new_empty(layouts[n].shape) for n in sorted({piece.matrix for piece in pieces})}
-    places = [wholes[piece.matrix][piece.index] for piece in pieces]
+    places = [wholes[piece.matrix][piece.sides] for piece in pieces]
     _copy(places, values)
     function(list(wholes.values()))
     _copy(values, places)
