@@ -14,7 +14,7 @@ from ops.harness import nvrtc, sanitized
 from ops.harness.cases import ADAM
 from ops.harness.shim import HOST, cuda_on_host
 from shardtrain import ops
-from shardtrain.ops import cuda, selection
+from shardtrain.ops import cuda, selection, table
 from shardtrain.ops.selfcheck import failed_pass
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC and GCC's sanitizers need Linux")
@@ -82,6 +82,23 @@ def test_a_table_is_uploaded_once_for_each_stream():
             ops.scale_([grad], ops.GradScaling(clip=0.5))
     first, again, elsewhere = (launch.arguments[0] for launch in cupy.launches)
     assert first == again != elsewhere
+
+
+def test_a_table_is_built_again_only_if_its_tensors_have_changed(monkeypatch):
+    built, build = [], table.build_table
+    monkeypatch.setattr(table, "build_table", lambda *args: built.append(1) or build(*args))
+    memory = torch.ones(9)
+    grads = [memory[:4], memory[4:]]
+    with cuda_on_host():
+        norms = [ops.measure(grads, 1)[0] for _ in range(3)]
+        assert len(built) == 1
+        grads[0].data = torch.full([4], 2.0)
+        norms.append(ops.measure(grads, 1)[0])
+        grads[1].data = memory[4:6]
+        norms.append(ops.measure(grads, 1)[0])
+        assert norms == [9, 9, 9, 13, 10]
+        grads.pop()
+        assert not selection.backend_for(HOST)._tables._known
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from shardtrain.core.io.paths import shipped
 from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Mask, SoftmaxRows, Tensors
 from shardtrain.ops.dtypes import DTYPE_CODES
 from shardtrain.ops.layer_kernels import Argument, FusedLayers, PlainLayers
-from shardtrain.ops.table import build_table
+from shardtrain.ops.table import Tables
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add: see kernels/common.h
 _THREADS = 128  # kernels/cuda/access.cuh has the same
@@ -47,7 +47,7 @@ class CudaKernels:
 
     def __init__(self, cupy: Any, device: torch.device) -> None:
         self._cupy = cupy
-        self._device = device
+        self._device, self._tables = device, Tables(device)
         self.layers: PlainLayers = FusedLayers(self._launch_rows, sums_in_groups=True)
         self._kernels = {
             name: cupy.RawKernel(source(file), name, OPTIONS)
@@ -111,7 +111,7 @@ class CudaKernels:
         self._launch(name, -(-height * team // _LAYER_THREADS), *typed, threads=_LAYER_THREADS)
 
     def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
-        rows, num_chunks = build_table(columns, self._device)
+        rows, num_chunks = self._tables.of(columns)
         stream = torch.cuda.current_stream(self._device).cuda_stream
         return _uploaded(rows.tobytes(), self._device, stream), np.int64(len(rows)), num_chunks
 

@@ -1,5 +1,6 @@
 """Lists of tensors as one table of addresses, so that any number of them take one launch."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from shardtrain.ops.dtypes import DTYPE_CODES
 
 # kernels/common.h reads the table, and has the same constants.
 CHUNK = 16384
+_MOST_TABLES = 1024
 _STATE_COLUMNS = (0, 2, 3, 5)
 
 
@@ -68,3 +70,26 @@ def build_table(columns: Columns, device: torch.device) -> Table:
     ends = chunks.cumsum()
     rows[:, 0] = ends - chunks
     return Table(rows, int(ends[-1]))
+
+
+class Tables:
+    """Remembers the table of each list of tensors while they live. A step's lists are those of the last."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._known: dict[tuple[int, ...], tuple[list[int], Table, list[object]]] = {}
+
+    def of(self, columns: Columns) -> Table:
+        tensors = [tensor for column in columns for tensor in column or ()]
+        key = (*(column is None for column in columns), *map(id, tensors))
+        try:
+            # A tensor can be pointed at other memory.
+            extents = [*map(torch.Tensor.data_ptr, tensors), *map(torch.Tensor.numel, tensors)]
+        except RuntimeError:  # A sparse tensor has no address.
+            raise Irregular from None
+        if key not in self._known or self._known[key][0] != extents:
+            table, known = build_table(columns, self._device), self._known
+            if len(known) >= _MOST_TABLES:
+                del known[next(iter(known))]
+            known[key] = extents, table, [weakref.ref(t, lambda _: known.pop(key, None)) for t in tensors]
+        return self._known[key][1]

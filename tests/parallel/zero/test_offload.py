@@ -117,6 +117,7 @@ def test_offload_never_reads_early_or_reuses_a_buffer_in_flight():
 
 
 def test_statistics_of_a_single_pass_are_taken_on_the_device_before_the_copy(monkeypatch):
+    monkeypatch.setattr(Policy, "on_gpu", True)
     measured, measure = [], ops.measure
     monkeypatch.setattr(
         ops, "measure", lambda tensors, *rest: measured.extend(tensors) or measure(tensors, *rest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -60,6 +61,8 @@ class Gradients:
         axes = *[mesh.replica] * (self._ordered is None), *partition.layouts[0].partial_over
         self._sum_axes = [axis for axis in axes if axis.size > 1]
         self.lasting = policy.keeps_whole_gradients(mesh.data.size, mesh.shard.size)
+        # With no GPU, offloaded gradients are on the device already, and a pass can add straight to them.
+        self._sums_apart = policy.offload and (policy.on_gpu or self.lasting)
         self.full = torch.zeros(partition.numel, device=policy.device) if self.lasting else None
         if policy.offload:
             self.owned = link.host_zeros(partition.owned_numel, torch.float32)
@@ -133,12 +136,12 @@ class Gradients:
             total = self._add_up(own, rows)
             del own, rows, pending
         # With offload, the sum of the earlier passes is on the host, and `total` holds only this one's.
-        adds_on_host = self._policy.offload and self._owned_has_sum and not self.lasting
+        adds_on_host = self._sums_apart and self._owned_has_sum and not self.lasting
         # The host would round the statistics of the final sum in another way than the device does.
         if adds_on_host and (sum_axes or (final and self._policy.bitwise and self._policy.on_gpu)):
             total, adds_on_host = self._bring_back(total), False
         elif total is None and not adds_on_host:
-            total = self._new_total() if self._policy.offload else self.owned
+            total = self._new_total() if self._sums_apart else self.owned
             if not self._owned_has_sum:
                 total.zero_()
         self._owned_has_sum = True
@@ -184,7 +187,7 @@ class Gradients:
         return PassingBytes(
             filling=filled,
             sending=filled + rows if peers or downloads else 0,
-            summing=4 * owned if policy.offload and width < 4 else 0,
+            summing=4 * owned if downloads and width < 4 else 0,
             downloading=filled if peers and downloads else 0,
             host_staging=pinned_bytes(4 * owned) if downloads else 0,
         )
@@ -196,10 +199,17 @@ class Gradients:
         return self._measure(self.owned, measure)
 
     def _measure(self, flat: torch.Tensor, measure: Measure) -> list[torch.Tensor]:
-        views = zip(self._partition.owned_views(flat), self._partition.owned_layouts, strict=True)
-        counted = [view for view, layout in views if layout.counts and layout.local_numel]
+        counted = self._counted_in_owned if flat is self.owned else self._counted_in(flat)
         parts = [[view] for view in counted] if self._policy.bitwise else [counted]
         return [ops.measure(part, measure.norm_type, measure.scaling, self._policy.device) for part in parts]
+
+    def _counted_in(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        views = zip(self._partition.owned_views(flat), self._partition.owned_layouts, strict=True)
+        return [view for view, layout in views if layout.counts and layout.local_numel]
+
+    @cached_property
+    def _counted_in_owned(self) -> list[torch.Tensor]:
+        return self._counted_in(self.owned)
 
     def _buffer(self) -> torch.Tensor:
         if self.full is None:
@@ -220,7 +230,7 @@ class Gradients:
     def _add_up(self, own: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """Completes a reduce-scatter in fp32 on the device, and returns where it put the sum."""
         total = without_negative_zeros(own) if self._policy.bitwise and not self._owned_has_sum else own
-        if not self.lasting and not self._policy.offload:
+        if not self.lasting and not self._sums_apart:
             total = self.owned
             Dense(own).write(total, add=self._owned_has_sum)
         elif own.dtype != torch.float32:
