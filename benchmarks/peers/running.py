@@ -42,6 +42,9 @@ class Case:
     """What the ranks split."""
     pretrained: str | None = None
     """A folder of transformers', in place of `family`."""
+    lora_rank: int = 0
+    records: str | None = None
+    """JSON Lines of prompts and completions, in place of a stream of random tokens."""
     overrides: tuple[str, ...] = ()
 
     @property
@@ -126,7 +129,8 @@ def _pretrain(case, python):
         if case.trainer in ("shardtrain", "release"):
             return watch([(shardtrain_command(folder, _overrides(case, tokens, cuda), python), {})], folder)
         job = json.dumps(asdict(case) | {"tokens": str(tokens), "folder": str(folder), "cuda": cuda})
-        command = [python, HERE / "worker.py", job]
+        script = "transformers_worker.py" if case.trainer in ("transformers", "liger") else "worker.py"
+        command = [python, HERE / script, job]
         return watch([(command, variables) for variables in _rank_variables(case.ranks, python)], folder)
 
 
@@ -148,7 +152,7 @@ def watch(commands, folder):
                     first_step_after = time.perf_counter() - started
                 if first_step_after is not None:
                     stats.append(metrics.stat())
-                time.sleep(0.02 if first_step_after is None else 0.2)
+                time.sleep(0.02)
         finally:
             for process in processes:
                 process.kill()
@@ -156,6 +160,7 @@ def watch(commands, folder):
             output.seek(0)
             sys.exit(f"{commands[0][0]} failed:\n{output.read()[-4000:]}")
     logged = metrics.read_bytes() if metrics.exists() else b""
+    stats += [metrics.stat()] if logged else []
     return Result(
         first_step_after,
         list(map(json.loads, logged.splitlines())),
@@ -170,7 +175,8 @@ def _overrides(case, tokens, cuda):
     return [
         *([f"model.pretrained={case.pretrained}"] if case.pretrained else model),
         *(f"parallel.dp={dp}", f"parallel.{case.axis}={case.ranks}", *case.overrides),
-        *(f"data.path={tokens}", f"data.seq_len={case.seq_len}", "data.shuffle=false", "data.val_fraction=0"),
+        *(f"data.path={case.records or tokens}", f"data.seq_len={case.seq_len}"),
+        *("data.shuffle=false", "data.val_fraction=0", f"lora.rank={case.lora_rank}"),
         *(f"parallel.zero={case.stage}", f"trainer.precision={case.precision}"),
         *(f"trainer.steps={case.steps}", f"trainer.batch_size={case.batch_size}", "checkpoint.every=0"),
         f"trainer.micro_batch_size={case.batch_size // dp // case.passes}",
@@ -191,6 +197,8 @@ def _rank_variables(ranks, python):
             "MASTER_PORT": str(os.getpid() % 60000),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "OMP_NUM_THREADS": str(threads_per_rank(ranks)),
-            "PYTHONPATH": str(HERE.parent.parent / "launcher"),
+            "PYTHONPATH": os.pathsep.join(
+                filter(None, [str(HERE.parents[1] / "launcher"), os.getenv("PYTHONPATH")])
+            ),
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
         }
