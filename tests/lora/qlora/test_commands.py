@@ -60,8 +60,8 @@ def test_eval_scores_the_quantized_model(run, quantized, capfd):
     case, losses = quantized("gpt2"), []
     data = ["--data", str(case.text), "data.seq_len=12"]
     for arguments in [str(run)], [str(case.base), NF4, *data], [str(case.dequantized), *data]:
-        assert evaluate.main([*arguments, "parallel.tp=2"]) == 0
-        losses.append(json.loads(capfd.readouterr().out)["val_loss"])
+        assert evaluate.main([*arguments, "parallel.tp=2", "--json"]) == 0
+        losses.append(json.loads(capfd.readouterr().out)["loss"])
     assert losses[0] == pytest.approx(json.loads((run / "summary.json").read_text())["val_loss"], rel=1e-5)
     assert losses[1] == pytest.approx(losses[2], rel=1e-5)
 
