@@ -13,6 +13,8 @@ from shardtrain.core.axis import Axis
 
 TensorT = TypeVar("TensorT", bound=torch.Tensor)
 _ATTRIBUTE = "shardtrain_layout"
+BAND_ELEMENTS = 2**26
+"""How much of a frozen weight is read at once. An 8B model's table of tokens would take 2 GB in fp32."""
 
 
 class Rectangle(NamedTuple):
@@ -142,6 +144,13 @@ class Layout:
                 if start < local.stop and local.start < stop
             ),
         )
+
+    def bands(self) -> Iterator[tuple[slice, "Layout"]]:
+        """Runs of local rows with their layouts, each small enough to be read in fp32."""
+        height = self.local_shape[0]
+        step = max(BAND_ELEMENTS * height // max(self.local_numel, 1), 1)
+        for start in range(0, height, step):
+            yield slice(start, start + step), self.rows(start, start + step)
 
     def without(self, dim: int) -> "Layout":
         """The layout of a sum or mean along `dim`. The rank that holds index 0 has the copy that counts."""

@@ -32,9 +32,11 @@ def base_hash(
     mine, lines = base[world.rank :: world.size], []
     with activity("Hashing the base model", len(mine)) as advance:
         for name, parameter in mine:
-            values = source(Layout.whole(name, parameter.shape)) if source else parameter.detach()
-            digest = hashlib.sha256(values.float().contiguous().numpy().data).hexdigest()
-            lines.append(f"{name} {list(parameter.shape)} {digest}\n")
+            digest = hashlib.sha256()
+            for _, band in Layout.whole(name, parameter.shape).bands():
+                values = source(band) if source else band.take(parameter.detach())
+                digest.update(values.float().contiguous().numpy().data)
+            lines.append(f"{name} {list(parameter.shape)} {digest.hexdigest()}\n")
             advance(1)
     lines = sorted(line for some in world.all_gather_objects(lines) for line in some)
     return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -11,11 +11,8 @@ from typing import ClassVar
 
 import torch
 
-from shardtrain.core.layout import Layout, WeightSource
+from shardtrain.core.layout import BAND_ELEMENTS, Layout, WeightSource
 from shardtrain.ops import nf4
-
-# A weight is read and quantized in bands of rows with about this many elements.
-_BAND = 2**25
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ def _packed(layout: PackedLayout, source: WeightSource) -> torch.Tensor:
     packed = torch.empty(len(rows), num_bytes, dtype=torch.uint8)
     # After this many rows, a block starts with a row again.
     period = nf4.BLOCK // math.gcd(nf4.BLOCK, length)
-    bands = rows // (period * max(_BAND // (period * length), 1))
+    bands = rows // (period * max(BAND_ELEMENTS // (period * length), 1))
     for band in bands.unique():
         (places,) = (bands == band).nonzero(as_tuple=True)
         first, last = map(int, rows[places].aminmax())

@@ -80,8 +80,13 @@ def base_weights(
             weight = lora.as_quantized(model, name, weight)
         return lora.merged(layers[name], name, weight.float(), adapter, settings.scale)
 
+    def read(part: Layout) -> torch.Tensor:
+        if base and not (merges or f"{WEIGHTS}/{part.name}" in checkpoint.entries):
+            return base(part)
+        return part.take(whole(part.name, part.shape))
+
     if base is not None:
-        return model, lambda part: part.take(whole(part.name, part.shape))
+        return model, read
     for name, parameter in model.named_parameters():
         parameter.data.copy_(whole(name, parameter.shape))
     return model, None

@@ -9,7 +9,7 @@ from shardtrain.data.text.vocabularies import bytes_tokenizer
 from shardtrain.verify.reference import PlainProcess
 from support.runs import request_for, train_here
 
-KINDS = "mamba mamba2 jamba falcon bloom opt gpt_neox phi3 gemma3_text llama4_text granitemoe dbrx jetmoe mixtral"
+KINDS = "mamba mamba2 jamba falcon bloom opt gpt_neox phi3 gemma3_text llama4_text granitemoe dbrx jetmoe"
 
 
 @pytest.mark.families

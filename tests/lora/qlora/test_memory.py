@@ -6,6 +6,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from shardtrain.core.layout import Layout
 from shardtrain.lora import nf4 as layouts
+from shardtrain.models.hf.weights import importing
 from shardtrain.ops import nf4
 from shardtrain.training.main import build_trainer
 from support.runs import request_for
@@ -44,3 +45,21 @@ def test_no_dequantized_weight_outlasts_its_use(quantized, monkeypatch, name, mo
         held = trainer.optimizer.memory_usage().by_parameter
     assert max(read) == 1 and len(read) == len(packed) < len(widened) and max(widened) == most
     assert all(held[Layout.of(p).name].device == p.nbytes <= Layout.of(p).numel for p in packed)
+
+
+def test_frozen_weights_are_read_in_bands_that_change_nothing(quantized, monkeypatch):
+    request, sizes = request_for(quantized("gpt2").overrides), []
+
+    def hash_and_loss():
+        with build_trainer(request, torch.device("cpu")) as trainer:
+            return trainer.base.hash, trainer.attempt()[0].loss
+
+    expected, read = hash_and_loss(), importing._read
+    for module in "core.layout", "lora.nf4":
+        monkeypatch.setattr(f"shardtrain.{module}.BAND_ELEMENTS", 400)
+    monkeypatch.setattr(
+        importing, "_read", lambda part, *rest: sizes.append(part.local_numel) or read(part, *rest)
+    )
+    assert hash_and_loss() == expected
+    # The table of tokens has 6,144 elements. A band of packed rows grows to the edges of its blocks.
+    assert 300 < max(sizes) < 600

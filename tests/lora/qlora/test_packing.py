@@ -22,7 +22,7 @@ def some_spans(rng, size):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_part_has_the_values_of_the_whole(seed, monkeypatch):
     rng, is_stack, transposed = random.Random(seed), seed % 3 == 0, seed % 3 == 1
-    monkeypatch.setattr(nf4, "_BAND", rng.choice([1, 700, 2**25]))
+    monkeypatch.setattr(nf4, "BAND_ELEMENTS", rng.choice([1, 700, 2**25]))
     shape = (*[3] * is_stack, rng.choice([5, 40, 128]), rng.choice([7, 24, 96, 192]))
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     weight.view(-1)[64:128] = 0

@@ -51,8 +51,11 @@ class Bucket:
                 values = torch.atleast_1d(parameter.detach()).to(policy.device)
                 mesh.data.broadcast(values)
                 self.masters[index].copy_(partition.owned_part(values, index))
-            else:
+            elif trainable:
                 self.masters[index].copy_(source(partition.owned_layouts[index]))
+            else:
+                for rows, band in partition.owned_layouts[index].bands():
+                    self.masters[index][rows].copy_(source(band))
             rebind(parameter, partition.view(self.weights.full, index))
         if policy.stage == 3:
             self.weights.free()
