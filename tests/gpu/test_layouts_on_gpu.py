@@ -63,9 +63,10 @@ def test_compiled_blocks_under_tensor_parallelism_and_recomputation(tmp_path):
     check(2, [f"model=llama model.num_kv_heads=2 {options}"], tmp_path)
 
 
-def test_experts_dropout_and_the_balance_loss_match_one_process_on_the_cpu(tmp_path):
+@pytest.mark.parametrize("more", ["", "lora.rank=4 model.quantize=nf4"], ids=["full", "QLoRA"])
+def test_experts_dropout_and_the_balance_loss_match_one_process_on_the_cpu(tmp_path, more):
     mixture = "model=llama model.num_experts=4 model.router_loss=0.5 model.dropout=0.1 model.width=48"
-    common = [*small_model(write_tokens(tmp_path)), *SGD, *mixture.split()]
+    common = [*small_model(write_tokens(tmp_path)), *SGD, *mixture.split(), *more.split()]
     layouts = [
         "parallel.dp=2 parallel.cp=2 parallel.ep=4 parallel.zero=3 trainer.recompute=true",
         "parallel.dp=2 parallel.ep=2 parallel.pp=2 trainer.offload=cpu",

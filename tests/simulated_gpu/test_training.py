@@ -121,6 +121,15 @@ def test_lora(gpu, cpu):
 
 
 @wide
+@pytest.mark.parametrize(
+    "layout", [f"{DP} parallel.zero=3 trainer.offload=cpu trainer.offload_params=true", "parallel.tp=2"]
+)
+def test_qlora(gpu, cpu, layout):
+    qlora = "lora.rank=4 model.quantize=nf4 param_groups=[{match:embed.*,frozen:false}]"
+    check(gpu, cpu, layout, "fp32", f"model=llama model.num_experts=2 {qlora}")
+
+
+@wide
 @pytest.mark.parametrize("case", covering_all_pairs(6, EVERYTHING | {"parallel.dp": 1}), ids=case_id)
 def test_pairs_of_options(gpu, tmp_path, case):
     overrides = [*overrides_for(case, write_tokens(tmp_path)), f"trainer.steps={STEPS}"]
