@@ -126,7 +126,7 @@ def test_lora(gpu, cpu):
 )
 def test_qlora(gpu, cpu, layout):
     qlora = "lora.rank=4 model.quantize=nf4 param_groups=[{match:embed.*,frozen:false}]"
-    check(gpu, cpu, layout, "fp32", f"model=llama model.num_experts=2 {qlora}")
+    check(gpu, cpu, layout, "fp32", f"model=llama model.num_experts=2 model.tie_embeddings=true {qlora}")
 
 
 @wide
