@@ -15,7 +15,7 @@ DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-kernels bench-memory bench-plan bench-qlora
+.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-gpu bench-kernels bench-memory bench-plan bench-qlora
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -54,8 +54,6 @@ test-floors: $(FLOORS)/.floors
 
 test-gpu: $(DEVELOPER)
 	$(BIN)/pytest -q -rs -m gpu $(ARGS)
-	@if [ -n "$$($(BIN)/python -c '$(CUDA_MAJOR)')" ]; then $(BIN)/python benchmarks/kernels.py --only-gpu; \
-	else echo "Skipped the kernel benchmark: torch sees no GPU."; fi
 
 docs: $(READY)
 	$(BIN)/python docs/generate_keys.py
@@ -69,6 +67,9 @@ lint: $(DEVELOPER)
 bench: $(READY) $(PEER)/.deepspeed $(TRL)/.trl
 	$(BIN)/python benchmarks/peers/compare.py --deepspeed-python $(abspath $(PEER))/bin/python \
 		--trl-python $(abspath $(TRL))/bin/python $(ARGS)
+
+bench-gpu: $(DEVELOPER)
+	$(BIN)/python benchmarks/peers/on_gpu.py $(ARGS)
 
 bench-kernels: $(PEER)/.deepspeed
 	PATH="$(abspath $(PEER))/bin:$$PATH" python benchmarks/kernels.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Times the fused passes beside their baselines, and prints Markdown tables.
+"""Times the host's fused passes beside their baselines, and prints Markdown tables.
 
 Contenders take turns on the same tensors. A time is the median over the rounds, and a ratio is the
 median of the rounds' ratios, so that a drift in the machine's speed cancels.
@@ -51,7 +51,6 @@ class Contenders:
             return [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
 
         self.flat = torch.randn(sum(sizes), device=device).mul_(1e-3)
-        self.spare = torch.empty_like(self.flat) if device.type == "cuda" else None
         self.grads, self.masters = views(self.flat), views(self.flat * 20)
         self.exp_avgs, self.exp_avg_sqs = views(self.flat.clone()), views(self.flat.square())
         self.weights = views(self.flat.half())
@@ -66,9 +65,6 @@ class Contenders:
     def read_each(self):
         for grad in self.grads:
             grad.sum()
-
-    def copy(self):
-        self.spare.copy_(self.flat)
 
     def measure(self):
         return ops.measure(self.grads, scaling=ops.GradScaling(0.5))
@@ -115,22 +111,17 @@ class Contenders:
         return optimizer.step
 
 
-def race(contenders, seconds, device):
+def race(contenders, seconds):
     """Seconds per call for each contender, round by round, in an order that changes."""
-    # On a GPU calls are queued back to back, as in training, where the host runs ahead.
-    calls, finish = (10, torch.cuda.synchronize) if device.type == "cuda" else (1, lambda: None)
     order, shuffler = list(contenders), random.Random(0)
     times = {name: [] for name in order}
     deadline = time.perf_counter() + seconds
     while len(times[order[0]]) < 6 or time.perf_counter() < deadline:
         shuffler.shuffle(order)
         for name in order:
-            finish()
             start = time.perf_counter()
-            for _ in range(calls):
-                contenders[name]()
-            finish()
-            times[name].append((time.perf_counter() - start) / calls)
+            contenders[name]()
+            times[name].append(time.perf_counter() - start)
     return {name: rounds[1:] for name, rounds in times.items()}  # the first warms up
 
 
@@ -142,8 +133,8 @@ def milliseconds(name):
     return lambda times: f"{1e3 * statistics.median(times[name]):.4g}"
 
 
-def against(numerator, denominator, factor=1.0):
-    return lambda times: f"{factor * ratio(times, numerator, denominator):.2f}"
+def against(numerator, denominator):
+    return lambda times: f"{ratio(times, numerator, denominator):.2f}"
 
 
 def print_table(results, rows):
@@ -182,7 +173,7 @@ def on_host(seconds):
         }
         for threads in sorted({1, all_threads}):
             torch.set_num_threads(threads)
-            results[f"{workload}, {threads} thread{'s' * (threads > 1)}"] = race(contenders, seconds, device)
+            results[f"{workload}, {threads} thread{'s' * (threads > 1)}"] = race(contenders, seconds)
     read, read_each, measure, update, both, theirs, *baselines = contenders
     rows = {f"{name}, ms": milliseconds(name) for name in contenders}
     rows["Statistics ÷ flat read"] = against(measure, read)
@@ -194,24 +185,6 @@ def on_host(seconds):
     cross_entropy(seconds, device, 512, torch.float32)
     if cpu_adam is None:
         print("DeepSpeed is not installed, so CPUAdam was not measured. `pip install deepspeed` adds it.")
-
-
-def on_gpu(seconds):
-    device, results = torch.device("cuda"), {}
-    ops.select("fused", [device])
-    for workload, shapes in WORKLOADS.items():
-        case = Contenders(shapes, device)
-        contenders = {"Copy": case.copy, **case.passes()}
-        results[workload] = race(contenders, seconds, device)
-    copy, measure, update, both, theirs, _ = contenders
-    rows = {f"{name}, ms": milliseconds(name) for name in contenders}
-    # For each element a copy moves 8 bytes, the statistics 4 and the update 30.
-    rows["Statistics' share of copy bandwidth"] = against(copy, measure, 4 / 8)
-    rows["Update's share of copy bandwidth"] = against(copy, update, 30 / 8)
-    rows["torch's five passes ÷ both"] = against(theirs, both)
-    print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
-    print_table(results, rows)
-    cross_entropy(seconds, device, 8192, torch.bfloat16)
 
 
 def cross_entropy(seconds, device, height, dtype):
@@ -226,7 +199,7 @@ def cross_entropy(seconds, device, height, dtype):
             "Cross-entropy": partial(ops.softmax_statistics, work, targets, ops.LogitTransform(), weights),
             "torch's cross-entropy": partial(torch_cross_entropy, logits, targets),
         }
-        results[f"{height:,} × {width:,} logits"] = race(contenders, seconds / 3, device)
+        results[f"{height:,} × {width:,} logits"] = race(contenders, seconds / 3)
     copy, ours, theirs = contenders
     rows = {f"{name}, ms": milliseconds(name) for name in contenders}
     print_table(
@@ -244,16 +217,10 @@ def main():
     parser.add_argument(
         "--seconds", type=float, default=15, help="time to spend on each column (default: 15)"
     )
-    parser.add_argument("--only-gpu", action="store_true", help="leave out the host's kernels")
     flags = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     try:
-        if not flags.only_gpu:
-            on_host(flags.seconds)
-        if torch.cuda.is_available():
-            on_gpu(flags.seconds / 4)
-        else:
-            print("There is no GPU, so the CUDA kernels were not measured.")
+        on_host(flags.seconds)
     except Refusal as refusal:
         sys.exit(str(refusal))
 

@@ -58,7 +58,8 @@ class SimulatedGpu(TorchDispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         with torch._C.DisableTorchFunction():
-            if _touches_no_data(op):
+            # DTensor works out shapes on fake tensors.
+            if _touches_no_data(op) or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
                 return op(*args, **kwargs)
             return _run(op, args, kwargs)
 

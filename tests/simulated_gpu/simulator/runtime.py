@@ -124,6 +124,7 @@ def install():
         synchronize=streams.synchronize,
         _cudart=cudart,
         empty_cache=lambda: None,
+        _sleep=lambda cycles: None,
         memory_allocated=_allocated,
         memory_reserved=_allocated,
         max_memory_allocated=_peak,

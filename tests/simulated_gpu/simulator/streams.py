@@ -8,6 +8,7 @@ import itertools
 import threading
 from contextlib import contextmanager
 from functools import cache
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
@@ -117,6 +118,7 @@ class Stream:
 class Event:
     def __init__(self, enable_timing=False, blocking=False, interprocess=False, external=False):
         self.device, self.clock, self._polled = None, {}, False
+        self._is_timed, self._recorded_at = enable_timing, None
 
     def record(self, stream=None):
         stream = stream or current_stream()
@@ -125,6 +127,7 @@ class Event:
                 f"Event device {self.device} does not match recording stream's {stream.device}"
             )
         self.device, self.clock, self._polled = stream.device, stream.snapshot(), False
+        self._recorded_at = perf_counter()
 
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
@@ -140,7 +143,14 @@ class Event:
         host_waits(self.clock, "Event.synchronize")
 
     def elapsed_time(self, end):
-        raise NotImplementedError("The simulated GPU does not measure time.")
+        """The host's milliseconds, which say nothing of a GPU's."""
+        if not (
+            self._is_timed
+            and end._is_timed
+            and all(Moment(*each).precedes(None) for each in end.clock.items())
+        ):
+            raise RuntimeError("Both events must be timed and completed before calculating elapsed time.")
+        return 1e3 * (end._recorded_at - self._recorded_at)
 
 
 @cache
