@@ -1,80 +1,44 @@
 """Is `shardtrain plan` close to each rank's measured peak, and quick for a 70B Llama?
 
-python benchmarks/planner.py                 ten layouts, which decided only the safety margin
-python benchmarks/planner.py --calibration   those that the other constants were fitted to
-python benchmarks/planner.py --ranking       predicted and timed steps of one job on several layouts
+python benchmarks/planner.py            30 random jobs that no constant was fitted to
+python benchmarks/planner.py --seed 0   the jobs that the constants were fitted to
+python benchmarks/planner.py --choice   times parallel.auto's choice beside the other layouts of two cores
 """
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
-from real_runs import MIB, model, peak_memory, short_runs, timed_step
+from random_jobs import random_jobs
+from real_runs import MIB, model, peak_memory, short_runs, timed_run
 
 from shardtrain.config.compose import composing
 from shardtrain.config.parallel_dims import arrange
-from shardtrain.planner.cost import step_seconds
+from shardtrain.core.errors import Refusal
 from shardtrain.planner.forecast import Forecast
 from shardtrain.planner.subject import planner_for
 
 # A forecast that is too low lets a run fail, so it has less room than one that is too high.
 LOWEST, HIGHEST = -0.03, 0.10
 MAX_SECONDS = 30
+MOST_SLOWDOWN = 1.15
 
-GPT2, LLAMA = model("gpt2", 6, 768, 50257, 32), model("llama", 6, 1024, 8192, 16) + "model.num_kv_heads=4 "
-HELD_OUT = {
-    "GPT-2 81M, one rank": GPT2 + "trainer.batch_size=2",
-    "GPT-2 81M, dp 2, ZeRO-2, offload, fp16": GPT2
-    + "trainer.batch_size=2 parallel.dp=2 parallel.zero=2 trainer.offload=cpu trainer.precision=fp16",
-    "GPT-2 81M, dp 2, ZeRO-3, 2 micro-batches": GPT2
-    + "trainer.batch_size=4 trainer.micro_batch_size=1 parallel.dp=2 parallel.zero=3",
-    "GPT-2 81M, pp 2, zero-bubble, bf16": GPT2
-    + "trainer.batch_size=4 parallel.pp=2 parallel.schedule=zero_bubble trainer.precision=bf16",
-    "Llama 83M, dp 2, ZeRO-0, LAMB": LLAMA
-    + "trainer.batch_size=2 parallel.dp=2 parallel.zero=0 optimizer=lamb",
-    "Llama 83M, tp 2, sequence, Lookahead": LLAMA
-    + "trainer.batch_size=4 parallel.tp=2 parallel.sequence=true lookahead.k=2",
-    "Llama 83M, dp 2, pp 2, interleaved, ZeRO-1": LLAMA
-    + "trainer.batch_size=4 parallel.dp=2 parallel.pp=2 parallel.schedule=interleaved",
-    "Llama 83M, one rank, disk offload, bf16": LLAMA
-    + "trainer.batch_size=2 trainer.offload=disk trainer.precision=bf16",
-    "GPT-2 3M, 8,192 tokens a pass": model("gpt2", 8, 128, 8192, 256)
-    + "trainer.batch_size=32 trainer.micro_batch_size=32",
-    "Llama 6M, 4,096 tokens a pass, recompute, dropout": model("llama", 2, 128, 20480, 512)
-    + "trainer.batch_size=8 trainer.micro_batch_size=8 trainer.recompute=true model.dropout=0.1",
+TIMED_JOBS = {
+    "GPT-2 5M, 2,048 tokens": model("gpt2", 6, 256, 2048, 128) + "trainer.batch_size=16",
+    "Llama 30M, 128 tokens": model("llama", 4, 640, 8192, 32) + "trainer.batch_size=4",
+    "Llama 20M, LoRA, 1,024 tokens": model("llama", 4, 512, 8192, 128) + "trainer.batch_size=8 lora.rank=8",
+    "Llama 16M, one sample of 512 tokens": model("llama", 4, 512, 4096, 512) + "trainer.batch_size=1",
 }
-
-SMALL, WIDE = model("gpt2", 2, 64, 1024, 16), model("gpt2", 8, 640, 16384, 32)
-CALIBRATION = {
-    "GPT-2 0.2M, one rank": SMALL + "trainer.batch_size=2",
-    "GPT-2 0.2M, dp 2, fp16": SMALL + "trainer.batch_size=2 parallel.dp=2 trainer.precision=fp16",
-    "GPT-2 0.2M, pp 2": SMALL + "trainer.batch_size=2 parallel.pp=2",
-    "GPT-2 50M, one rank, bf16": WIDE + "trainer.batch_size=2 trainer.precision=bf16",
-    "GPT-2 50M, dp 2, ZeRO-1": WIDE + "trainer.batch_size=2 parallel.dp=2",
-    "GPT-2 50M, dp 2, ZeRO-2": WIDE + "trainer.batch_size=2 parallel.dp=2 parallel.zero=2",
-    "GPT-2 50M, dp 3, ZeRO-3, fp16": WIDE
-    + "trainer.batch_size=3 parallel.dp=3 parallel.zero=3 trainer.precision=fp16",
-    "GPT-2 50M, pp 2, SGD": WIDE + "trainer.batch_size=4 parallel.pp=2 optimizer=sgd",
-    "GPT-2 50M, disk offload": WIDE + "trainer.batch_size=2 trainer.offload=disk",
-    "GPT-2 3M, 2,048 tokens a pass, fp16": model("gpt2", 12, 128, 1024, 64)
-    + "trainer.batch_size=32 trainer.micro_batch_size=32 trainer.precision=fp16",
-    "GPT-2 5M, 2,048 tokens a pass": model("gpt2", 6, 256, 1024, 64)
-    + "trainer.batch_size=32 trainer.micro_batch_size=32",
-    "Llama 3M, 4,096 tokens a pass": model("llama", 6, 192, 2048, 128)
-    + "trainer.batch_size=32 trainer.micro_batch_size=32",
-}
-
-RANKED_JOB = model("llama", 4, 512, 8192, 128) + "trainer.batch_size=8 "
-RANKED = [
-    "parallel.dp=2 parallel.zero=1",
-    "parallel.dp=2 parallel.zero=3 trainer.micro_batch_size=1",
-    "parallel.dp=2 parallel.zero=2 trainer.recompute=true",
-    "parallel.tp=2",
-    "parallel.pp=2 trainer.micro_batch_size=1",
-    "parallel.pp=2 trainer.micro_batch_size=4",
+TIMED_LAYOUTS = [
     "parallel.dp=1",
+    *(f"parallel.dp=2 parallel.zero={stage}" for stage in (0, 1, 3)),
+    "parallel.tp=2",
+    "parallel.pp=2",
 ]
 
 LLAMA_70B = model("llama", 80, 8192, 128256, 4096) + (
@@ -99,13 +63,22 @@ def is_close(name: str, overrides: list[str]) -> bool:
     return LOWEST <= error <= HIGHEST
 
 
-def ranking() -> None:
-    print("| Layout | Predicted, s | Timed, s |\n|---|--:|--:|")
-    with short_runs() as common:
-        jobs = {layout: [*common, *(RANKED_JOB + layout).split()] for layout in RANKED}
-        predicted = {layout: step_seconds(forecast(job)) for layout, job in jobs.items()}
-        for layout in sorted(jobs, key=predicted.get):
-            print(f"| `{layout}` | {predicted[layout]:.2f} | {timed_step(jobs[layout]):.2f} |", flush=True)
+def is_fast(name: str, job: list[str], rounds: int) -> bool:
+    """The layouts take turns, and each counts its quickest step, so that other programs matter little."""
+    seconds: dict[str, float] = {}
+    for layout in ["parallel.auto=true", *TIMED_LAYOUTS] * rounds:
+        with contextlib.suppress(Refusal):
+            step, summary = timed_run([*job, *layout.split()])
+            # The choice is one of the others too, if they have the same description.
+            seconds[summary["layout"]] = min(step, seconds.get(summary["layout"], step))
+            if "auto" in layout:
+                chosen = summary["layout"]
+    for layout in sorted(seconds, key=seconds.__getitem__):
+        ratio = seconds[layout] / min(seconds.values())
+        print(
+            f"| {name} | {layout} | {seconds[layout]:.3f} | {ratio:.2f} | {'chosen' * (layout == chosen)} |"
+        )
+    return seconds[chosen] <= MOST_SLOWDOWN * min(seconds.values())
 
 
 def seconds_for_70b() -> float:
@@ -123,21 +96,29 @@ def seconds_for_70b() -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--calibration", action="store_true")
-    parser.add_argument("--ranking", action="store_true")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=30)
+    parser.add_argument(
+        "--choice", type=int, nargs="*", help="the numbers of the jobs to time (default: all)"
+    )
+    parser.add_argument("--rounds", type=int, default=2)
     flags = parser.parse_args()
-    if flags.ranking:
-        ranking()
-        return 0
-    calibrating = flags.calibration
-    print("| Layout (its worst rank) | Predicted, MiB | of which runtime | Measured, MiB | Error |")
-    print("|---|--:|--:|--:|--:|")
-    with short_runs() as common:
-        layouts = CALIBRATION if calibrating else HELD_OUT
-        close = [is_close(name, [*common, *overrides.split()]) for name, overrides in layouts.items()]
+    # This folder's kernels.py would stand in for a package that transformers looks for.
+    sys.path.remove(str(Path(__file__).resolve().parent))
+    with short_runs() as common, tempfile.TemporaryDirectory() as folder:
+        if flags.choice is not None:
+            del os.environ["OMP_NUM_THREADS"]
+            print("| Job | Layout | Step, s | Over the fastest | |\n|---|---|--:|--:|---|")
+            timed = [job for n, job in enumerate(TIMED_JOBS.items()) if n in (flags.choice or [n])]
+            quiet = [*common, "checkpoint.every=0", "data.val_fraction=0"]
+            fast = [is_fast(name, [*quiet, *job.split()], flags.rounds) for name, job in timed]
+            return 0 if all(fast) else 1
+        print("| Job (its worst rank) | Predicted, MiB | of which runtime | Measured, MiB | Error |")
+        print("|---|--:|--:|--:|--:|")
+        jobs = random_jobs(flags.seed, flags.jobs, common, Path(folder))
+        close = [is_close(" ".join(job).replace(folder, ""), [*common, *job]) for job in jobs]
     print(f"\n{sum(close)} of {len(close)} are between {LOWEST:.0%} and {HIGHEST:+.0%}.")
-    is_quick = calibrating or seconds_for_70b() <= MAX_SECONDS
-    return 0 if is_quick and all(close) else 1
+    return 0 if seconds_for_70b() <= MAX_SECONDS and all(close) else 1
 
 
 if __name__ == "__main__":

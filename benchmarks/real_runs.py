@@ -46,12 +46,12 @@ def peak_memory(overrides: list[str]) -> list[int]:
         return shardtrain.train([*overrides, f"hydra.run.dir={folder}/run"])["peak_memory_bytes"]
 
 
-def timed_step(overrides: list[str]) -> float:
-    """The seconds of a real run's quickest step, which is the one least disturbed by other programs."""
+def timed_run(overrides: list[str]) -> tuple[float, dict]:
+    """The seconds of a real run's quickest step, which other programs disturb the least, and its summary."""
     with tempfile.TemporaryDirectory() as folder, _quietly():
-        shardtrain.train([*overrides, f"hydra.run.dir={folder}/run"])
+        summary = shardtrain.train([*overrides, f"hydra.run.dir={folder}/run"])
         lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
-        return min(line["step_seconds"] for line in lines if "step_seconds" in line)
+        return min(line["step_seconds"] for line in lines if "step_seconds" in line), summary
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ LAYOUTS = [
     "parallel.dp=2 parallel.tp=2 parallel.zero=2 trainer.precision=bf16 lora.rank=8",
     "parallel.dp=4 parallel.ep=2 parallel.zero=2 model=llama model.num_experts=4",
     "parallel.dp=2 parallel.cp=2 parallel.zero=1 model=llama",
+    "parallel.dp=4 parallel.zero=2 trainer.bitwise=true",
     "parallel.cp=2 parallel.ep=2 parallel.pp=2 model=llama model.num_experts=4",
 ]
 

@@ -9,8 +9,8 @@ import pytest
 from shardtrain.cli import plan
 from shardtrain.config import parse
 from shardtrain.core.errors import Refusal
+from shardtrain.core.sizes import parse_size
 from shardtrain.launch.gpus import Gpu
-from shardtrain.planner.capacity import parse_size
 
 LLAMA_70B = (
     "model=llama model.num_layers=80 model.width=8192 model.num_heads=64 model.num_kv_heads=8 "
@@ -105,6 +105,20 @@ def test_automatic_precision_is_bf16_on_gpus_that_have_it(ask, monkeypatch, devi
         parse, "visible_gpus", lambda: [Gpu("", "", number, 13000) for number in capabilities]
     )
     assert ask(f"+recipe=tiny trainer.precision=auto trainer.device={device}")["precision"] == precision
+
+
+def test_gpus_that_are_only_described_get_their_precision_their_links_and_headroom(ask):
+    job = "+recipe=gpt2 model.num_layers=2 trainer.precision=auto trainer.batch_size=64 parallel.pp=1"
+    assert ask(f"{job} --memory 1TiB")["precision"] == "bf16"
+    (first, *_), (on_pcie, *_) = (
+        ask(f"{job} parallel.tp=2 trainer.offload=none {links} --ranks 2 --memory 1TiB")["layouts"]
+        for links in ("", "parallel.interconnect=pcie")
+    )
+    assert first["precision"] == "bf16"
+    assert on_pcie["estimated_step_seconds"] > 3 * first["estimated_step_seconds"]
+    tight = first["needed_bytes"] // 2**20 + 1
+    again = ask(f"{job} parallel.tp=2 trainer.device=cuda --ranks 2 --memory {tight}MiB")["layouts"][0]
+    assert again["needed_bytes"] <= 0.9 * tight * 2**20
 
 
 def test_planning_reads_no_text(ask, tmp_path, monkeypatch):
@@ -211,7 +225,7 @@ def test_bad_flags_are_refused(ask, arguments, message):
 
 def test_sizes_are_read_as_people_write_them():
     written = ["80GiB", "80 gib", "80G", "80Gi", "80GB", "0.5TiB", "512MiB"]
-    assert list(map(parse_size, written)) == [*[80 * 2**30] * 4, 80 * 10**9, 2**39, 2**29]
+    assert [parse_size(size, "") for size in written] == [*[80 * 2**30] * 4, 80 * 10**9, 2**39, 2**29]
 
 
 def test_a_refusal_does_not_wait_for_torch():

@@ -231,7 +231,8 @@ def test_compiled_dropout_keeps_the_tensor_ranks_in_agreement(tokens):
 
     def run():
         curves = []
-        for request.config.trainer.recompute in False, True:
+        for recompute in False, True:
+            request.dims = replace(request.dims, recompute=recompute)
             records, _, weights = train_here(request, 3)
             curves.append([record.grad_norm for record in records])
         return curves, [record.loss for record in records], weights["blocks.0.mlp_norm.weight"].tolist()

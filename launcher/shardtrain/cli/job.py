@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.folders import committed
+from shardtrain.cli.adapting import train_within_memory
 from shardtrain.config.advice import warnings_for
 from shardtrain.config.inherited import inherit
+from shardtrain.config.layout_keys import unchosen
 from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.references import as_overrides
 from shardtrain.config.schema import AUTO, Config
@@ -47,7 +49,17 @@ def check_job(config: Config, run_dir: Path | None = None) -> ParallelDims:
         run_folder.check_source(Path(str(source)))
     gpus = visible_gpus() if config.trainer.device != "cpu" else []
     check_driver(gpus)
+    if config.parallel.auto:
+        _check_bound(config, given.world_size if given else 1)
+        return unchosen(config, len(gpus))
     return arrange(config, len(gpus), given.world_size if given else None)
+
+
+def _check_bound(config: Config, num_ranks: int) -> None:
+    if num_ranks > (config.parallel.ranks or num_ranks):
+        raise Refusal(
+            f"parallel.ranks={config.parallel.ranks}, but the launcher started {num_ranks}. Leave it out."
+        )
 
 
 def run_job(
@@ -75,7 +87,9 @@ def run_job(
         _closing_up(run_dir, locate, config, resuming),
         logging_to(log_file, visible=is_leader(), rank=given.rank if given else None),
     ):
-        for warning in warnings_for(config, dims, overridden):
+        for warning in warnings_for(
+            config, dims, [key for key in overridden if key not in config.parallel.pinned]
+        ):
             log.warning(warning)
         launch.warm_up()
         with together():
@@ -89,20 +103,7 @@ def run_job(
                     )
                     on_new_run()
             request = Request(config, dims, prepare_corpus(config, working_folder), run_dir, working_folder)
-        job = launch.Job(
-            "shardtrain.training.main:train_rank",
-            request,
-            dims.world_size,
-            dims.device,
-            log_file,
-            config.trainer.timeout,
-            config.trainer.max_restarts,
-            _fingerprint(request),
-            imports_from_cwd=working_folder == os.getcwd(),
-            preload=config.model.slow_imports,
-            main_objects=main_objects(foreign_targets(config.as_dict()), run_dir),
-        )
-        summary: dict[str, Any] = launch.run(job)
+        summary = train_within_memory(request, job_for)
         if is_leader():
             if locate() != run_dir:
                 raise ShardtrainError("The run's folder is gone.")
@@ -114,6 +115,23 @@ def run_job(
                 )
             log.info(f"Done. The run is in {run_dir}")
         return summary
+
+
+def job_for(request: Request) -> launch.Job:
+    config = request.config
+    return launch.Job(
+        "shardtrain.training.main:train_rank",
+        request,
+        request.dims.world_size,
+        request.dims.device,
+        request.run_dir / run_folder.LOG,
+        config.trainer.timeout,
+        config.trainer.max_restarts,
+        _fingerprint(request),
+        imports_from_cwd=request.working_folder == os.getcwd(),
+        preload=config.model.slow_imports,
+        main_objects=main_objects(foreign_targets(config.as_dict()), request.run_dir),
+    )
 
 
 def program() -> str:

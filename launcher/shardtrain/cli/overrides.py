@@ -18,6 +18,6 @@ def parser_with_overrides(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def load_config(flags: argparse.Namespace) -> Config:
+def load_config(flags: argparse.Namespace, *added: str) -> Config:
     with composing([flags.config_dir] if flags.config_dir else []) as composer:
-        return composer.load(flags.overrides)
+        return composer.load([*flags.overrides, *added])

@@ -8,6 +8,7 @@ from typing import Any
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli.job import check_job
 from shardtrain.config.schema import AUTO, Config, Parallel
+from shardtrain.core.errors import Refusal
 from shardtrain.core.io.paths import cache_root
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
@@ -52,6 +53,10 @@ def run_side_job(command: str, target: str, request: Request, option: object) ->
 def _with_layout(config: Config, overridden: set[str]) -> Config:
     """One process in fp32, unless the command says otherwise. Its micro-batches are as large as the run's."""
     typed = {key: value for key, value in asdict(config.parallel).items() if f"parallel.{key}" in overridden}
+    if typed.get("auto"):
+        raise Refusal(
+            "parallel.auto chooses a layout for training. Here, set parallel.dp, .tp or .pp yourself."
+        )
     parallel = Parallel(**typed)
     if "dp" not in typed and given_ranks() is None:
         parallel = replace(parallel, dp=parallel.smallest_dp)

@@ -6,9 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from shardtrain.cli.adapting import with_layout
+from shardtrain.cli.job import check_job, job_for
 from shardtrain.cli.overrides import load_config, parser_with_overrides
 from shardtrain.cli.side_job import run_side_job
+from shardtrain.config.layout_keys import layout_of, with_choices
 from shardtrain.config.parallel_dims import describe
+from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
@@ -30,7 +34,7 @@ def main(arguments: list[str]) -> int:
         raise Refusal(f"--steps must be 1 or more, not {flags.steps}.")
     if given_ranks() is not None:
         raise Refusal("`shardtrain verify` starts its own ranks. Run it without torchrun or srun.")
-    config, sizes = rehearsal(load_config(flags), num_visible_gpus())
+    config, sizes = rehearsal(_laid_out(load_config(flags)), num_visible_gpus())
     if config.checkpoint.resume is not None:
         log.info("Starting from the initial weights, not from checkpoint.resume.")
     launch.warm_up()
@@ -44,6 +48,17 @@ def main(arguments: list[str]) -> int:
     _judge(steps, config.trainer.precision)
     screen.print_line("Verified: this layout computes what one plain fp32 process computes.", sys.stdout)
     return 0
+
+
+def _laid_out(config: Config) -> Config:
+    """With the layout that training would choose on this machine."""
+    if not config.parallel.auto:
+        return config
+    modules = module_folder(config.as_dict(), os.getcwd())
+    with tempfile.TemporaryDirectory() as folder:
+        request = Request(config, check_job(config), prepare_corpus(config), Path(folder), modules)
+        chosen = with_layout(request, job_for(request))
+    return with_choices(config, layout_of(chosen.config, chosen.dims))
 
 
 def _judge(steps: list[Findings], precision: str) -> None:

@@ -42,6 +42,8 @@ def _idle_keys(config: Config, dims: ParallelDims) -> dict[str, str]:
             "with parallel.dp=1 there is no other rank to share the state with",
             ["parallel.zero"] if parallel.zero else [],
         ),
+        (not parallel.auto, "it bounds parallel.auto=true", ["parallel.ranks", "parallel.pinned"]),
+        (dims.device == "cpu", "the run has no GPU", ["parallel.interconnect"]),
         (parallel.zero == 0, "with parallel.zero=0 every rank is a replica", ["parallel.replicas"]),
         (config.trainer.offload != "disk", "trainer.offload is not disk", ["trainer.offload_dir"]),
         (parallel.tp == 1, "parallel.tp is 1", ["parallel.sequence"] if parallel.sequence else []),

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.compose import by_key, composing, key_of, unreadable_override
 from shardtrain.config.draft import Draft, flat_keys
+from shardtrain.config.layout_keys import is_auto, pin
 from shardtrain.config.parse import GROUPS, resolved, schema_of
 from shardtrain.config.schema import Settings
 from shardtrain.core.config.settings import types_of, unknown_key
@@ -29,6 +30,8 @@ def amend(values: dict[str, Any], overrides: Sequence[str]) -> list[tuple[str, A
         raise Refusal(f"The saved config cannot be changed so: {str(error).splitlines()[0]}.") from error
     values.clear()
     values |= resolved(config)
+    if is_auto(values):
+        pin(values, map(key_of, overrides))
     Draft(values, by_key(overrides), "").choose_alternatives()
     return [(change.key_or_group, change.value()) for change in changes if not change.is_delete()]
 

@@ -30,6 +30,7 @@ from shardtrain.config.adoption import adopt_adapter, adopt_pretrained
 from shardtrain.config.draft import Draft, flat_keys
 from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
+from shardtrain.config.layout_keys import is_auto, pin
 from shardtrain.config.other_models import adopt_other_models
 from shardtrain.config.parse import GROUPS, parse, resolved
 from shardtrain.config.rates import from_scratch
@@ -102,6 +103,8 @@ class Composer:
         for override in overrides:
             if key_of(override) in GROUPS and not override.startswith("~"):
                 self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
+        if is_auto(values):
+            pin(values, [*map(key_of, overrides), *self._keys_in_own_files(overrides)])
         draft = Draft(values, by_key(overrides), folder)
         draft.choose_alternatives()
         if not adopt_earlier_run(draft):
@@ -145,6 +148,17 @@ class Composer:
                 f"{refusal} To pass a new argument to your own {section}._target_, write +{key}=..."
             )
         return refusal
+
+    def _keys_in_own_files(self, overrides: Sequence[str]) -> Iterator[str]:
+        """Those that the user's own config files set, and not the files that come with shardtrain."""
+        ours = {str(shipped("conf")), str(shipped("recipes"))}
+        for used in self.loader.compute_defaults_list(
+            self.config_name, list(overrides), RunMode.RUN
+        ).defaults:
+            source = next(one for one in self.loader.get_sources() if one.is_config(used.config_path))
+            if isinstance(source, ConfigFolder) and source.path not in ours:
+                keys = flat_keys(OmegaConf.to_container(source.load_config(used.config_path).config))
+                yield from (f"{used.package}.{key}".lstrip(".") for key in keys)
 
     def _drop_misfits(
         self, values: dict[str, Any], group: str, option: str, overrides: Sequence[str]

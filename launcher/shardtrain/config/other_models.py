@@ -69,7 +69,7 @@ def _reward_spec(name: str, folder: str = ".") -> ModelSpec:
 
 def check_other_models(config: Config, corpus: Corpus) -> None:
     """Refuses one that cannot read the run's samples or take its layout, and fetches the others' weights."""
-    parallel, length = config.parallel, corpus.settings.sample_length
+    length = corpus.settings.sample_length
     for key, spec in other_models(config).items():
         with _naming(key, spec.source):
             if has_only_settings(spec.source):
@@ -78,14 +78,18 @@ def check_other_models(config: Config, corpus: Corpus) -> None:
                 _check_same_tokens(Tokenizer.load(corpus.tokenizer_folder), load_tokenizer(spec.source))
             if length > (most := spec.context_length or length):
                 raise Refusal(f"it takes {most:,} positions, and a sample has {length:,}. Set data.seq_len.")
-            spec.check_layout(parallel.tp, parallel.pp, 1, length)
-            if parallel.ep > 1 and spec.experts_visited():
-                spec.check_experts(parallel.ep)
+            check_layout_of(spec, config)
             spec.fetch()
     for name, spec in reward_models(config).items():
         with _naming("rewards", name):
             load_tokenizer(spec.source)
             spec.fetch()
+
+
+def check_layout_of(spec: ModelSpec, config: Config) -> None:
+    spec.check_layout(config.parallel.tp, config.parallel.pp, 1, None)
+    if config.parallel.ep > 1 and spec.experts_visited():
+        spec.check_experts(config.parallel.ep)
 
 
 def _check_same_tokens(ours: Tokenizer, theirs: Tokenizer) -> None:

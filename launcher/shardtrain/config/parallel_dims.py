@@ -29,6 +29,7 @@ class ParallelDims:
     ep: int = 1
     is_elastic: bool = False
     """Whether dp is whatever torchrun or srun started, which need not divide the batch."""
+    recompute: bool = False
 
     @property
     def data_ranks(self) -> int:
@@ -58,7 +59,8 @@ def arrange(config: Config, num_gpus: int, given_ranks: int | None = None) -> Pa
     idle_gpus = num_gpus - dp * parallel.ranks_per_sample if fills_gpus else 0
     is_elastic = parallel.dp == AUTO and given_ranks is not None
     sizes = dp, parallel.tp, parallel.pp, virtual_stages, _micro_batch_size(config, dp, device, is_elastic)
-    return ParallelDims(device, *sizes, idle_gpus, parallel.cp, parallel.ep, is_elastic)
+    recompute = config.trainer.recompute is True
+    return ParallelDims(device, *sizes, idle_gpus, parallel.cp, parallel.ep, is_elastic, recompute=recompute)
 
 
 def on_ranks_left(config: Config, given_ranks: int) -> Config:
@@ -90,7 +92,7 @@ def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> 
         parallel.schedule: parallel.pp > 1,
         f"{dims.virtual_stages} virtual stages": dims.virtual_stages > 1,
         f"offload {trainer.offload}{with_weights}": trainer.offload != "none",
-        "recompute": trainer.recompute,
+        "recompute": dims.recompute,
         "bitwise": trainer.bitwise,
         f"{num_micro_batches} × {dims.micro_batch_size} samples a rank": not by_tokens,
         f"up to {dims.micro_batch_size * (config.data.sample_length or 0):,} tokens a pass": by_tokens,

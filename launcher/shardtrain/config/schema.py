@@ -11,6 +11,7 @@ from shardtrain.core.config.settings import AUTO as AUTO
 from shardtrain.core.config.settings import Auto, BelowOne, Count, Positive, Share, Whole
 from shardtrain.core.config.targets import UserTarget
 from shardtrain.core.errors import Refusal
+from shardtrain.core.sizes import parse_size
 from shardtrain.data.settings import HoldOut, TextSettings
 from shardtrain.models.specs.base import ModelSpec
 from shardtrain.optim.settings import GroupRule, OptimizerSettings, ScheduleSettings
@@ -47,6 +48,24 @@ class Parallel:
     """Context-parallel ranks, which split each sample's positions."""
     ep: _Ranks = 1
     """How many of the dp × cp ranks share out a mixture's experts."""
+    auto: bool = False
+    """Chooses every layout key that you left unset, for speed within the memory."""
+    ranks: _Ranks | None = None
+    """The most ranks that `auto` may use. Unset: the GPUs, or the cores."""
+    memory: str | None = None
+    """What each rank may use, like `24GiB`. Unset: its GPU's memory, or its share of the host's."""
+    interconnect: Literal[Auto, "nvlink", "pcie"] = AUTO
+    """What joins a host's GPUs, for choosing a layout. `auto` goes by their name or memory."""
+    pinned: list[str] = field(default_factory=list)
+    """Set for you: the layout keys that you gave, which `auto` keeps at a resume too."""
+
+    def check(self) -> None:
+        if self.memory is not None:
+            parse_size(self.memory, "parallel.memory")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(self.memory, "parallel.memory")
 
     @property
     def ranks_per_sample(self) -> int:
@@ -73,7 +92,7 @@ class TrainerSettings:
     batch_size: Annotated[int, Interval(ge=1, le=10**8)] = 12
     """Samples in a step, over all ranks."""
     micro_batch_size: Count | Auto = AUTO
-    """Samples in one forward pass. `auto` is the largest divisor of the batch that suits the device."""
+    """Samples in one forward pass. `auto` is the largest divisor of the batch that is useful and fits."""
     precision: Literal[Precision, Auto] = "fp32"
     """Of forward and backward. `auto` is bf16 on GPUs that have it, and otherwise fp32."""
     offload: Offload = "none"
@@ -86,8 +105,8 @@ class TrainerSettings:
     """`auto` uses GPUs if any are visible."""
     kernels: Literal[Auto, "fused", "torch"] = AUTO
     """`auto` uses the fused kernels if they can run, and `fused` refuses the run if they cannot."""
-    recompute: bool = False
-    """Activation checkpointing: computes each layer's activations again in the backward pass."""
+    recompute: bool | Auto = AUTO
+    """Computes each layer's activations again in the backward pass. `auto` does if memory is short."""
     compile: bool = False
     """Applies `torch.compile` to each layer."""
     deterministic: bool = False

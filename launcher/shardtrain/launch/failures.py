@@ -12,9 +12,8 @@ from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Interrupted, PeerFailed
 
 MEMORY_ADVICE = (
-    "Lower trainer.micro_batch_size, set trainer.recompute=true, or shard more with parallel.zero=3. "
-    "trainer.offload=cpu frees GPU memory, and trainer.offload=disk host memory. "
-    "`shardtrain plan` predicts what each needs."
+    "Lower trainer.micro_batch_size, or shard more with parallel.zero=3. trainer.offload=cpu frees GPU "
+    "memory, and trainer.offload=disk host memory. parallel.auto=true chooses among these."
 )
 _NO_MEMORY = re.compile(
     r"DefaultCPUAllocator|out of memory|std::bad_alloc|Cannot allocate memory|ALLOC_FAILED"
@@ -23,6 +22,10 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe"
     r"|remote process exited|NCCL communicator was aborted|gloo.*(Read|Write|Socket) (error|closed)"
 )
+
+
+class OutOfMemory(ShardtrainError):
+    """The first sentence of its message says what happened, and the rest is advice."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Failure:
     secondary: bool = False
     """It is only a consequence of another rank's end, such as a closed connection."""
     stalled: bool = False
+    out_of_memory: bool = False
     when: float = field(default_factory=time.time)
 
     @property
@@ -45,6 +49,8 @@ class Failure:
     def error(self) -> ShardtrainError:
         if self.interrupted:
             return Interrupted(self.exit_status - 128, self.message)
+        if self.out_of_memory:
+            return OutOfMemory(self.message)
         return (Refusal if self.exit_status == Refusal.exit_status else ShardtrainError)(self.message)
 
 
@@ -73,7 +79,7 @@ def from_exception(error: BaseException, rank: int, log_file: Path) -> Failure:
     ):
         amount = re.search(r"allocate (\d[\d.]* \w+)", detail)
         asking = f", asking for {amount[1]}" if amount else ""
-        return Failure(f"Rank {rank} ran out of memory{asking}. {MEMORY_ADVICE}")
+        return Failure(f"Rank {rank} ran out of memory{asking}. {MEMORY_ADVICE}", out_of_memory=True)
     place = "".join(
         f"\n  at {frame.filename}:{frame.lineno} in {frame.name}"
         for frame in traceback.extract_tb(error.__traceback__)[-1:]
@@ -98,7 +104,7 @@ def from_exit(code: int, rank: int, log_file: Path, *, oom_killed: bool | None) 
         message = f"Rank {rank} was killed by SIGKILL."
         if oom_killed is None:
             message += f" If nobody sent that, the host ran out of memory. {MEMORY_ADVICE}"
-    return Failure(message, retry=True)
+    return Failure(message, retry=True, out_of_memory=code == -signal.SIGKILL and bool(oom_killed))
 
 
 def from_signal(number: int, moment: str) -> Failure:

@@ -47,10 +47,14 @@ def threads_per_rank(num_sharing: int) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if chosen.isdigit() and int(chosen) > 0:
         return int(chosen)
+    return max(num_cores() // num_sharing, 1)
+
+
+def num_cores() -> int:
     # Two hardware threads of one core share its vector units, and a matmul fills those.
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     physical = {read_or_empty(Path(siblings.format(core))) or core for core in allowed_cores()}
-    return max(int(min(len(physical), cpu_quota()) // num_sharing), 1)
+    return max(int(min(len(physical), cpu_quota())), 1)
 
 
 def cpu_quota(root: Path = Path("/")) -> float:

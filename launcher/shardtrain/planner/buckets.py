@@ -15,6 +15,7 @@ from shardtrain.optim.adamw import AdamW
 from shardtrain.optim.base import ShardOptimizer
 from shardtrain.optim.muon import Muon
 from shardtrain.optim.sgd import SGD
+from shardtrain.parallel.zero.bitwise import with_owners
 from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.parallel.zero.packing import Packed
@@ -39,6 +40,8 @@ class BucketSize:
     """The optimizer's temporaries."""
     saved: int
     """What a checkpoint holds of it."""
+    read: int
+    """The most elements that are read or drawn at once to fill it."""
 
 
 class Sizer:
@@ -54,32 +57,35 @@ class Sizer:
 
     def sizes(self, buckets: Sequence[Packed], dp: int, shards: int, policy: Policy) -> list[BucketSize]:
         """The sizes on the rank that owns the most. Flat buffers are padded, and optimizer state is not."""
-        keys = [tuple(map(self._shapes.__getitem__, packed.parameters)) for packed in buckets]
-        examples = {key: packed.parameters for key, packed in zip(keys, buckets, strict=True)}
-        owned, mesh = (
-            np.zeros(shards, np.int64),
-            partial(LoneMesh.of, dp=dp, ep=self._model.ep, shards=shards),
-        )
+        owned = np.zeros(shards, np.int64)
+        mesh = partial(LoneMesh.of, dp=dp, ep=self._model.ep, shards=shards)
+        if policy.bitwise:
+            buckets = with_owners(buckets, self._model.groups, mesh())
+        keys = [(packed.owners, *map(self._shapes.__getitem__, packed.parameters)) for packed in buckets]
+        examples = dict(zip(keys, buckets, strict=True))
         for key, count in Counter(keys).items():
             if (key, shards) not in self._owned:
-                partition = Partition(list(map(Layout.of, examples[key])), mesh())
+                partition = Partition(
+                    list(map(Layout.of, examples[key].parameters)), mesh(), examples[key].owners
+                )
                 each = np.diff([cut + partition.filled_before(cut) for cut in partition.cuts])
                 # Experts have fewer shards, and neighbouring ranks hold the same shard of different experts.
                 self._owned[key, shards] = each.repeat(shards // len(each))
             owned += count * self._owned[key, shards]
         rank, sizes = int(owned.argmax()), {}
-        for key, members in examples.items():
+        for key, packed in examples.items():
             if (case := (key, dp, shards, rank, policy)) not in self._sizes:
-                self._sizes[case] = self._measure(members, mesh(shard_rank=rank), policy)
+                self._sizes[case] = self._measure(packed, mesh(shard_rank=rank), policy)
             sizes[key] = self._sizes[case]
         return [sizes[key] for key in keys]
 
-    def _measure(self, members: Sequence[nn.Parameter], mesh: LoneMesh, policy: Policy) -> BucketSize:
+    def _measure(self, packed: Packed, mesh: LoneMesh, policy: Policy) -> BucketSize:
+        members = packed.parameters
         groups = [self._model.groups[p] for p in members if p in self._model.groups]
-        doubles = [Layout.of(p).attach(nn.Parameter(p.detach())) for p in members]
+        doubles = [Layout.of(p).attach(nn.Parameter(p.detach(), p.requires_grad)) for p in members]
         disk = NoDisk() if policy.offload_dir else None
         bucket = Bucket(
-            Packed(doubles, None),
+            Packed(doubles, None, packed.owners),
             mesh,
             policy,
             NoHost(pins=policy.on_gpu),
@@ -96,10 +102,11 @@ class Sizer:
 
         whole, owned = bucket.weights.full.nbytes, bucket.partition.owned_numel
         gathered = whole if policy.stage == 3 else 0
+        layouts = bucket.partition.owned_layouts
+        read = max(x.local_numel * (2 if x.is_packed else 1) for x in layouts)
         if bucket.gradients is None:
             saved = bucket.weights.master.nbytes if self._saves_frozen else 0
-            return BucketSize(lasting, gathered, PassingBytes(), 0, saved)
-        layouts = bucket.partition.owned_layouts
+            return BucketSize(lasting, gathered, PassingBytes(), 0, saved, read)
         state = 4 * (sum(map(self._state_numel, layouts, groups)) + owned * self._lookahead)
         lasting["disk" if disk else "host" if policy.offload else "device", "optimizer"] += state
         return BucketSize(
@@ -108,6 +115,7 @@ class Sizer:
             bucket.gradients.passing_bytes(),
             scratch=4 * self._scratch_numel(layouts, members),
             saved=4 * owned + state,
+            read=read,
         )
 
     def _state_numel(self, layout: Layout, index: int) -> int:

@@ -1,20 +1,10 @@
-"""How much memory there is. It does not import torch."""
+"""How much memory the host has. It does not import torch."""
 
 import os
 import re
 from pathlib import Path
 
-from shardtrain.core.errors import Refusal
 from shardtrain.launch.host import control_groups, read_or_empty
-
-
-def parse_size(text: str) -> int:
-    """`80GiB` and `80G` count in 1,024s, and `80GB` in 1,000s."""
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt])(i?b|i)?", text.strip().lower())
-    size = found and float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1)
-    if not size:
-        raise Refusal(f"--memory must be a size above 0 with its unit, such as 80GiB or 512MiB, not {text}.")
-    return int(size)
 
 
 def host_memory(root: Path = Path("/")) -> int:

@@ -1,10 +1,11 @@
 """A rough time for a step. It is good for putting layouts in order, not for promising a speed."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
-from shardtrain.launch.host import threads_per_rank
+from shardtrain.launch.host import num_cores, threads_per_rank
 from shardtrain.planner.forecast import Forecast
 from shardtrain.planner.meta_model import INNER_AXES
 
@@ -13,47 +14,54 @@ from shardtrain.planner.meta_model import INNER_AXES
 class Machine:
     """Round figures for one GPU or one CPU thread: FLOP/s, bytes a second and seconds."""
 
+    name: str
     flops_16_bit: float
     flops_fp32: float
-    ranks_per_host: int
     within_host: float
     between_hosts: float
     latency: float
     """The latency of a collective, for each doubling of its ranks."""
     launch: float
     """The least time for a block's forward and backward passes, however small the micro-batch."""
-    offload: float
+    update: float
+    """The weights that the optimizer updates in a second."""
+    offload: float = 4e9
     """The rate at which gradient bytes are copied to the host and used in its update."""
 
     def describe(self) -> str:
         return (
-            f"{self.flops_16_bit / 1e12:g} TFLOP/s a rank ({self.flops_fp32 / 1e12:g} in fp32), "
-            f"{self.within_host / 1e9:g} GB/s within a host of {self.ranks_per_host} ranks and "
+            f"{self.name}: {self.flops_16_bit / 1e12:g} TFLOP/s each ({self.flops_fp32 / 1e12:g} in fp32), "
+            f"{self.within_host / 1e9:g} GB/s within a host and "
             f"{self.between_hosts / 1e9:g} GB/s between hosts"
         )
 
 
 MACHINES = {
-    "cuda": Machine(400e12, 40e12, 8, 200e9, 25e9, 10e-6, 500e-6, 4e9),
-    "cpu": Machine(50e9, 50e9, 64, 1e9, 1e9, 200e-6, 1e-3, 4e9),
+    "nvlink": Machine(
+        "GPUs with parallel.interconnect=nvlink", 400e12, 40e12, 200e9, 25e9, 10e-6, 500e-6, 75e9
+    ),
+    "pcie": Machine("GPUs with parallel.interconnect=pcie", 120e12, 25e12, 10e9, 10e9, 20e-6, 500e-6, 25e9),
+    "cpu": Machine("CPU threads", 70e9, 70e9, 1e9, 1e9, 200e-6, 1e-3, 0.5e9),
 }
 # The share of a pass that can overlap the data axis's traffic. A CPU has none, since it does the copying
 # itself.
 _OVERLAP = {"cuda": 0.5, "cpu": 0.0}
 _DISK_SLOWDOWN = 10
-# Part of a step does not use a CPU rank's further threads, so twice as many give about 1.6 times the speed.
-_THREAD_SCALING = 0.7
+# Part of a step does not use a CPU rank's further threads, so twice as many give about 1.7 times the speed.
+_THREAD_SCALING = 0.8
+# A product reads all of its weight, however few its rows. That takes as long as this many more rows would.
+_ROWS_PER_READ = 70
 
 
-def step_seconds(forecast: Forecast) -> float:
+def step_seconds(forecast: Forecast, machine: Machine, ranks_per_host: int) -> float:
     config, sizes, passes = forecast.config, forecast.sizes, forecast.num_micro_batches
-    machine, shards, zero = MACHINES[sizes.device], forecast.num_shards, config.parallel.zero
-    flops = machine.flops_fp32 if forecast.model.dtype == torch.float32 else machine.flops_16_bit
+    shards, zero, speed = forecast.num_shards, config.parallel.zero, 1.0
     if sizes.device == "cpu":
-        flops *= threads_per_rank(sizes.world_size) ** _THREAD_SCALING
-    tokens = sizes.micro_batch_size * (config.data.sample_length or 1) / sizes.cp
+        speed = _cpu_speed(min(sizes.world_size, ranks_per_host))
+    flops = speed * (machine.flops_fp32 if forecast.model.dtype == torch.float32 else machine.flops_16_bit)
+    tokens = sizes.micro_batch_size * (config.data.sample_length or 1) / sizes.cp + _ROWS_PER_READ
     # Backward costs as much as two forward passes, or as one where LoRA freezes the weights.
-    forwards = (2 if config.lora.rank else 3) + config.trainer.recompute
+    forwards = (2 if config.lora.rank else 3) + sizes.recompute
     # An axis stays within a host if it does so together with the axes inside it.
     spans = {
         "tensor": sizes.tp,
@@ -64,8 +72,7 @@ def step_seconds(forecast: Forecast) -> float:
         "pipeline": sizes.world_size,
     }
     rates = {
-        a: machine.within_host if n <= machine.ranks_per_host else machine.between_hosts
-        for a, n in spans.items()
+        a: machine.within_host if n <= ranks_per_host else machine.between_hosts for a, n in spans.items()
     }
 
     busy, exposed = [], []
@@ -77,7 +84,7 @@ def step_seconds(forecast: Forecast) -> float:
             * (2 * tokens * share.cost / sizes.tp / flops + len(share.numbers) * machine.launch / 3)
         )
         collectives = sum(
-            forecast.footprints[number].collectives[axis] * (size - 1).bit_length()
+            forecast.exchanges[number].collectives[axis] * (size - 1).bit_length()
             for number in share.numbers
             for axis, size in zip(INNER_AXES, (sizes.tp, sizes.cp, sizes.ep), strict=True)
         )
@@ -88,8 +95,15 @@ def step_seconds(forecast: Forecast) -> float:
         data = wire["shard"] + wire["replica"]
         # Even overlapped traffic takes some of the device's time.
         owned = sum(totals.trained_numel / parts for totals, _, parts in forecast.groups(share))
-        exposed.append(max(data - hidden, data / 10) + _offload_seconds(forecast, owned, machine))
+        update = owned / machine.update / speed + _offload_seconds(forecast, owned, machine)
+        exposed.append(max(data - hidden, data / 10) + update)
     return sum(busy) / len(busy) / (1 - forecast.bubble) + max(exposed)
+
+
+@cache
+def _cpu_speed(num_ranks: int) -> float:
+    """Of each rank, in threads. With more ranks than cores, they take turns."""
+    return float(threads_per_rank(num_ranks) ** _THREAD_SCALING * min(num_cores() / num_ranks, 1))
 
 
 def _offload_seconds(forecast: Forecast, owned: float, machine: Machine) -> float:

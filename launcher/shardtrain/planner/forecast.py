@@ -12,17 +12,18 @@ from torch import nn
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.core.mesh import expert_shards
+from shardtrain.data.sample.batching import Batching
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.passes import Options
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.planner.buckets import Sizer, Usage
-from shardtrain.planner.generation import cache_usage, judges_usage
+from shardtrain.planner.generation import cache_usage
 from shardtrain.planner.meta_model import INNER_AXES, Footprint, MetaModel, Pass, no_values
+from shardtrain.planner.other_models import lasting_models, passing_reference
 from shardtrain.planner.peak_memory import Step, boundaries
 from shardtrain.planner.runtime import CPU_SHARED, runtime_usage
 from shardtrain.planner.stages import Share, Totals, bubble, deal
 from shardtrain.planner.stand_ins import META, LoneMesh, all_reduced, meta_copy
-from shardtrain.planner.teacher import teacher_usage
 from shardtrain.tasks.objective import Objective
 
 MEMORY_TIERS = ("device", "host", "disk")
@@ -46,6 +47,11 @@ class RankMemory:
         return self.total("device") + self.total("host") * self.on_cpu
 
     @property
+    def lasting(self) -> int:
+        """The part of that which does not depend on the passes."""
+        return sum(self.usage[place, kind] for place in MEMORY_TIERS[: 1 + self.on_cpu] for kind in KINDS[:3])
+
+    @property
     def reported(self) -> int:
         """The peak as a run's summary reports it: resident memory on a CPU, and only tensors on a GPU."""
         return self.needed if self.on_cpu else self.needed - self.usage["device", "runtime"]
@@ -65,14 +71,14 @@ class Forecaster:
         self, plain: nn.Module, objective: Objective, *, built_whole: bool, may_run: bool = True
     ) -> None:
         """`built_whole` says that each rank first builds the whole model on the host."""
-        self._plain, self._objective, self._may_run = plain, objective, may_run
+        self.plain, self.objective, self._may_run = plain, objective, may_run
         self._whole_bytes = sum(parameter.nbytes for parameter in plain.parameters()) * built_whole
         self._splits: dict[Hashable, _Split] = {}
 
     def forecast(self, config: Config, sizes: ParallelDims) -> "Forecast":
-        key = sizes.tp, sizes.cp, sizes.ep, sizes.pp > 1, config.parallel.sequence, config.trainer.recompute
+        key = sizes.tp, sizes.cp, sizes.ep, sizes.pp > 1, config.parallel.sequence, sizes.recompute
         if key not in self._splits:
-            model = MetaModel(self._plain, self._objective, config, sizes.device, may_run=self._may_run)
+            model = MetaModel(self.plain, self.objective, config, sizes, may_run=self._may_run)
             self._splits[key] = _Split(
                 model, Sizer(model, config.lookahead.k > 0, saves_frozen=not config.lora.rank)
             )
@@ -81,7 +87,7 @@ class Forecaster:
             split.model.runs_whole or sizes.pp * sizes.virtual_stages > len(split.model.blocks)
         ):
             # This split is impossible. Trying it raises the same refusal that training would.
-            double, mesh = meta_copy(self._plain, torch.float32), LoneMesh.of(pp=sizes.pp)
+            double, mesh = meta_copy(self.plain, torch.float32), LoneMesh.of(pp=sizes.pp)
             plan = config.model.plan(double, 1, sizes.pp)
             parallelize(double, plan, no_values, mesh, META, Options(virtual_stages=sizes.virtual_stages))
         if stages not in split.shares:
@@ -99,10 +105,14 @@ class Forecast:
     sizer: Sizer
     shares: list[Share]
     built_bytes: int
+    _memory: dict[int, RankMemory] = field(default_factory=dict)
 
     @property
     def num_micro_batches(self) -> int:
-        return self.config.trainer.batch_size // self.sizes.dp // self.sizes.micro_batch_size
+        batching = Batching(num_stages=self.sizes.pp, in_rounds=self.config.parallel.schedule != "1f1b")
+        return batching.num_passes(
+            -(-self.config.trainer.batch_size // self.sizes.micro_batch_size), self.sizes.dp
+        )
 
     @property
     def num_shards(self) -> int:
@@ -119,9 +129,20 @@ class Forecast:
         defers = self.sizes.pp > 1 and self.config.parallel.schedule == "zero_bubble"
         return self.model.footprints(Pass(self.sizes.micro_batch_size, widens and not defers, defers))
 
-    @cached_property
+    @property
+    def exchanges(self) -> list[Footprint]:
+        """The footprints, for their traffic. Blocks that send nothing need not be traced for that."""
+        sends = self.sizes.world_size > self.sizes.dp or self.sizes.ep > 1
+        return self.footprints if sends else [Footprint()] * len(self.model.blocks)
+
+    @property
     def memory(self) -> list[RankMemory]:
         return list(self.each_memory())
+
+    @property
+    def needed(self) -> int:
+        """By the rank that needs the most."""
+        return max(memory.needed for memory in self.memory)
 
     @cached_property
     def policy(self) -> Policy:
@@ -135,44 +156,57 @@ class Forecast:
             Path() if trainer.offload == "disk" else None,
             parallel.bucket_limit,
             planned_for=self.sizes.device,
+            bitwise=trainer.bitwise,
         )
 
     def each_memory(self) -> Iterator[RankMemory]:
-        on_cpu = self.sizes.device == "cpu"
-        for rank, share in enumerate(self.shares):
-            packing = share.packing(self.policy)
-            buckets = self.sizer.sizes(packing.buckets, self.sizes.data_ranks, self.num_shards, self.policy)
-            step = Step(
-                self.config,
-                self.sizes,
-                self.model,
-                rank,
-                share,
-                packing,
-                buckets,
-                self.footprints,
-                self.num_micro_batches,
-                self.footprints[-1].by_size.get("large", Footprint()).peak if on_cpu else 0,
+        for rank in range(self.sizes.pp):
+            if rank not in self._memory:
+                self._memory[rank] = self._memory_of(rank)
+            yield self._memory[rank]
+
+    def _memory_of(self, rank: int) -> RankMemory:
+        config, sizes, share, on_cpu = self.config, self.sizes, self.shares[rank], self.sizes.device == "cpu"
+        packing, footprints = share.packing(self.policy), self.footprints
+        buckets = self.sizer.sizes(packing.buckets, sizes.data_ranks, self.num_shards, self.policy)
+        pooled = footprints[-1].by_size.get("large", Footprint()).peak if on_cpu else 0
+        step = Step(
+            config,
+            sizes,
+            self.model,
+            rank,
+            share,
+            packing,
+            buckets,
+            footprints,
+            self.num_micro_batches,
+            pooled,
+        )
+        lasting = step.lasting() + lasting_models(config, sizes, self.model.dtype, self.num_shards)
+        moments = [(name, lasting + usage) for name, usage in step.moments()]
+        if config.generates:
+            moments.append(("generation", lasting + cache_usage(config, sizes, self.model.dtype)))
+        if reference := passing_reference(config, sizes, self.model.dtype, self.num_shards):
+            # With no backward pass to come, it needs the activations of only one block at a time.
+            reference["device", "activations"] = max(footprint.peak for footprint in footprints)
+            moments.append(("the reference's pass", lasting + reference))
+        if not self.built_bytes:
+            # A rank reads its part of each weight in fp32, beside the pages of the file that it comes from.
+            read = max(bucket.read for bucket in buckets) * (6 if config.model.pretrained else 4)
+            filled = Usage(
+                {key: size for key, size in lasting.items() if key[1] in KINDS[:2] or key[0] == "disk"}
             )
-            lasting = step.lasting() + teacher_usage(
-                self.config, self.sizes, self.model.dtype, self.num_shards
-            )
-            lasting += judges_usage(self.config, self.sizes, self.model.dtype, self.num_shards)
-            moments = [(name, lasting + usage) for name, usage in step.moments()]
-            if self.config.generates:
-                moments.append(
-                    ("generation", lasting + cache_usage(self.config, self.sizes, self.model.dtype))
-                )
-            if self.built_bytes:
-                on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
-                moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
-            heap_bytes, in_use = step.heap_bytes() if on_cpu else (0, 0)
-            for _, usage in moments:
-                in_memory = MEMORY_TIERS[:2] if on_cpu else MEMORY_TIERS[:1]
-                tensor_bytes = sum(usage[place, kind] for place in in_memory for kind in KINDS)
-                idle_bytes = max(heap_bytes - min(in_use, usage["device", "activations"]), 0)
-                usage.update(runtime_usage(self.sizes.device, tensor_bytes, heap_bytes, idle_bytes))
-            yield _peak([RankMemory(usage, name, on_cpu) for name, usage in moments])
+            moments.append(("start-up", filled + Usage({("host", "buffers"): read})))
+        else:
+            on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
+            moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
+        heap_bytes, in_use = step.heap_bytes() if on_cpu else (0, 0)
+        for name, usage in moments:
+            tensor_bytes = sum(usage[place, kind] for place in MEMORY_TIERS[: 1 + on_cpu] for kind in KINDS)
+            heap = 0 if name == "start-up" else heap_bytes
+            idle_bytes = max(heap - min(in_use, usage["device", "activations"]), 0)
+            usage.update(runtime_usage(config, sizes.device, tensor_bytes, heap, idle_bytes))
+        return _peak([RankMemory(usage, name, on_cpu) for name, usage in moments])
 
     def by_world_rank(self) -> list[RankMemory]:
         return [memory for memory in self.memory for _ in range(self.sizes.data_ranks * self.sizes.tp)]
@@ -187,12 +221,12 @@ class Forecast:
     @cached_property
     def sent(self) -> list[dict[str, int]]:
         """The bytes that a rank sends in a step, by axis."""
-        passes, footprints, sent = self.num_micro_batches, self.footprints, []
+        passes, footprints, sent = self.num_micro_batches, self.exchanges, []
         for share in self.shares:
             by_axis: Counter[str] = Counter()
             for totals, ranks, shards in self.groups(share):
                 stays = share.first_stays and totals is share.dense
-                once = sum(p.numel() for p in self.model.blocks[0].parameters) if stays else 0
+                once = sum(p.nbytes for p in self.model.blocks[0].parameters) if stays else 0
                 by_axis.update(self._sent_for(totals, ranks, shards, once))
             for axis in INNER_AXES:
                 by_axis[axis] += passes * sum(footprints[number].sent[axis] for number in share.numbers)
@@ -211,10 +245,13 @@ class Forecast:
     def _sent_for(self, totals: Totals, ranks: int, shards: int, gathered_once: int) -> dict[str, int]:
         passes, is_whole = self.num_micro_batches, self.policy.keeps_whole_gradients(ranks, shards)
         gradients = totals.trained_numel * (4 if is_whole else self.policy.wire_dtype.itemsize * passes)
-        gathered = totals.trained_numel
+        gathered = totals.trained_numel * self.model.dtype.itemsize
         if self.policy.stage == 3:
-            gathered = 2 * passes * (totals.numel - gathered_once) + gathered_once
-        to_shards = (gradients + gathered * self.model.dtype.itemsize) * (shards - 1) / shards
+            gathered = 2 * passes * (totals.nbytes - gathered_once) + gathered_once
+        to_shards = (gradients + gathered) * (shards - 1) / shards
+        if self.policy.bitwise and ranks > 2:
+            # The ranks add up equal ranges, and then pass them to their owners.
+            to_shards += 4 * totals.trained_numel / ranks * (ranks - 1) / ranks
         # Each part of one of Muon's matrices goes to its owner and back. A GPU sends it in bf16.
         joined = (
             totals.joined_bytes

@@ -1,12 +1,10 @@
-"""The memory that generating adds to a rank: the key-value cache, and the models that judge its samples."""
+"""The memory that generating adds to a rank: the key-value cache and the logits."""
 
 import torch
 
-from shardtrain.config.other_models import pretrained_spec, reward_models
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.planner.buckets import Usage
-from shardtrain.tasks.grpo import GRPO
 
 # A draw holds the logits in fp32, and about three tensors like them.
 _BYTES_PER_LOGIT = 16
@@ -24,17 +22,3 @@ def cache_usage(config: Config, sizes: ParallelDims, dtype: torch.dtype) -> Usag
     cached = model.cached_per_token() * length * dtype.itemsize // (sizes.tp * sizes.pp)
     logits = (model.vocab_size or 0) * _BYTES_PER_LOGIT
     return Usage({("device", "activations"): prompts * group_size * (cached + logits)})
-
-
-def judges_usage(config: Config, sizes: ParallelDims, dtype: torch.dtype, num_shards: int) -> Usage:
-    """GRPO's reward models are whole, and its reference is split as the model that trains is."""
-    if not isinstance(task := config.objective, GRPO):
-        return Usage()
-    whole = sum(spec.estimated_parameters() or 0 for spec in reward_models(config).values())
-    usage = Usage({("device", "weights"): whole * dtype.itemsize})
-    if task.beta:
-        count = (pretrained_spec(task.reference) if task.reference else config.model).estimated_parameters()
-        parts = sizes.tp * sizes.pp * (num_shards if config.parallel.zero == 3 else 1)
-        place = "host" if config.trainer.offload_params else "device"
-        usage[place, "weights"] += (count or 0) * dtype.itemsize // parts
-    return usage

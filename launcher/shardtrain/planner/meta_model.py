@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.core.batches.batch import MODEL_INPUTS, Batch, MicroBatch, as_tuple, call_model, to_device
 from shardtrain.core.gradient import Gradient
 from shardtrain.core.layout import Layout
 from shardtrain.data.sample.places import token_places
 from shardtrain.models.hf.model import is_foreign
+from shardtrain.ops.host_products import is_slow_in_torch
 from shardtrain.optim.muon import Muon
 from shardtrain.parallel.apply import parallelize
 from shardtrain.parallel.passes import Options
@@ -72,8 +74,9 @@ class MetaModel:
     """A model with no Plan can be run only whole. Its blocks come between two entries for all the rest."""
 
     def __init__(
-        self, plain: nn.Module, objective: Objective, config: Config, device: str, *, may_run: bool = True
+        self, plain: nn.Module, objective: Objective, config: Config, sizes: ParallelDims, *, may_run: bool
     ) -> None:
+        device = sizes.device
         self.dtype: torch.dtype = getattr(torch, PRECISIONS[config.trainer.precision])
         self._model, self._device = meta_copy(plain, self.dtype), device
         self.optimizer = builders.build_optimizer(config, builders.build_groups(config, self._model))
@@ -89,7 +92,7 @@ class MetaModel:
             config.model.isolate(self._model)
         options = Options(
             sequence=config.parallel.sequence,
-            recompute=config.trainer.recompute,
+            recompute=sizes.recompute,
             fuses_head_on=device if builders.fuses_head(config) else None,
             masks=builders.build_masks(config),
         )
@@ -120,9 +123,13 @@ class MetaModel:
             self.blocks = [BlockWeights(self.loose), *self.blocks, BlockWeights(self.loose, max(rest, 0))]
 
         self._seq_len = config.data.sample_length or 0
+        # With our own kernels a CPU widens no product, and attends to all documents at once.
+        self._has_kernels = config.trainer.kernels != "torch"
+        at_once = self._has_kernels and (self.dtype == torch.float32 or is_slow_in_torch(self.dtype))
         # Only the files could say whether a pretrained model is given conversations.
         hints = (getattr(config.data, key, None) for key in ("prompt_field", "chat_template", "isolate"))
-        self._by_document = device == "cpu" and cp == 1 and bool(any(hints) or config.model.pretrained)
+        has_documents = bool(any(hints) or config.model.pretrained)
+        self._by_document = device == "cpu" and cp == 1 and has_documents and not at_once
         self._footprints: dict[Pass, list[Footprint]] = {}
         self.unknown: str | None = None
         """Why activations are left out."""
@@ -196,7 +203,9 @@ class MetaModel:
                 return module(args, named | {MODEL_INPUTS: inputs})
 
         # transformers asks whether each sample is one unpadded sequence, and in training it is.
-        watching = partial(Watch, self.dtype, self._device, agrees=is_foreign(self._model))
+        watching = partial(
+            Watch, self.dtype, self._device, agrees=is_foreign(self._model), tiles=not self._has_kernels
+        )
         self._parallel.fused_wgrad.sink = receive
         scorer = self._parallel.scorer
         score = partial(

@@ -44,6 +44,7 @@ class Step:
         """Each moment at which memory may peak, with what is held then besides the persistent state."""
         links = self._pipeline_buffers()
         activations, buffers = self._backward
+        buffers += sum(bucket.gradients.running for bucket in self.buckets) * (self.num_micro_batches > 1)
         yield (
             "the backward pass",
             Usage({("device", "activations"): activations, ("device", "buffers"): buffers + links}),

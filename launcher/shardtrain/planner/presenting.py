@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shardtrain.config.layout_keys import as_overrides
 from shardtrain.config.parallel_dims import describe
-from shardtrain.planner.cost import MACHINES, step_seconds
+from shardtrain.config.schema import Config
+from shardtrain.planner.cost import step_seconds
 from shardtrain.planner.forecast import KINDS, MEMORY_TIERS, Forecast, RankMemory
+from shardtrain.planner.hardware import Hardware
 from shardtrain.planner.search import Candidate
 from shardtrain.report import text
 
@@ -23,11 +26,8 @@ def notes(forecast: Forecast) -> list[str]:
     return [note for note, applies in found.items() if applies]
 
 
-def _host_memory(forecast: Forecast, ranks_per_host: int | None) -> tuple[int, int]:
-    """The ranks on a host, and the bytes of the fullest host."""
-    world_size = forecast.sizes.world_size
-    count = min(ranks_per_host or MACHINES[forecast.sizes.device].ranks_per_host, world_size)
-    return count, forecast.host_bytes([rank // count for rank in range(world_size)])
+def _seconds(forecast: Forecast, hardware: Hardware) -> float:
+    return step_seconds(forecast, hardware.machine, hardware.ranks_per_host)
 
 
 def assumptions(forecast: Forecast) -> str:
@@ -36,7 +36,7 @@ def assumptions(forecast: Forecast) -> str:
     return f"A step is {config.trainer.batch_size:,} samples{length}, in {config.trainer.precision}."
 
 
-def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
+def as_json(forecast: Forecast, hardware: Hardware) -> dict[str, Any]:
     sizes, stages = forecast.sizes, []
     for number, (memory, sent) in enumerate(zip(forecast.memory, forecast.sent, strict=True)):
         stage = {
@@ -45,7 +45,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
             "bytes_sent": sent,
         }
         stages.append(stage | {place: {k: memory.usage[place, k] for k in KINDS} for place in MEMORY_TIERS})
-    ranks_on_host, host_bytes = _host_memory(forecast, ranks_per_host)
+    ranks_on_host, host_bytes = hardware.on_a_host(forecast)
     return {
         "layout": describe(forecast.config, sizes),
         "device": sizes.device,
@@ -53,11 +53,11 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
         "batch_size": forecast.config.trainer.batch_size,
         "seq_len": forecast.config.data.sample_length,
         "precision": forecast.config.trainer.precision,
-        "estimated_step_seconds": step_seconds(forecast),
+        "estimated_step_seconds": _seconds(forecast, hardware),
         "parameters": forecast.model.num_parameters,
         "world_size": sizes.world_size,
         "peak_memory_bytes": [memory.reported for memory in forecast.by_world_rank()],
-        "needed_bytes": max(memory.needed for memory in forecast.memory),
+        "needed_bytes": forecast.needed,
         "ranks_per_host": ranks_on_host,
         "host_bytes": host_bytes,
         "bytes_sent_per_step": max(sum(sent.values()) for sent in forecast.sent),
@@ -68,7 +68,7 @@ def as_json(forecast: Forecast, ranks_per_host: int | None) -> dict[str, Any]:
     }
 
 
-def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[str]:
+def forecast_lines(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
     sizes, per_stage = forecast.sizes, forecast.sizes.data_ranks * forecast.sizes.tp
     yield (
         f"{text.count(forecast.model.num_parameters)} parameters in {forecast.config.trainer.precision} on "
@@ -86,8 +86,8 @@ def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[s
             ranks = ""
     yield from text.table(rows, right=range(2, len(KINDS) + 3))
     yield ""
-    yield f"{assumptions(forecast)} It should take about {_duration(step_seconds(forecast))}."
-    ranks_on_host, host_bytes = _host_memory(forecast, ranks_per_host)
+    yield f"{assumptions(forecast)} It should take about {_duration(_seconds(forecast, hardware))}."
+    ranks_on_host, host_bytes = hardware.on_a_host(forecast)
     if ranks_on_host > 1:
         yield f"A host with {ranks_on_host} ranks needs {text.size(host_bytes)} of its own memory."
     sent = max(forecast.sent, key=lambda by_axis: sum(by_axis.values()))
@@ -97,19 +97,19 @@ def forecast_lines(forecast: Forecast, ranks_per_host: int | None) -> Iterator[s
         yield f"Pipeline bubble: {forecast.bubble:.0%} of the step."
 
 
-def search_lines(candidates: Sequence[Candidate], ranks_per_host: int | None) -> Iterator[str]:
+def search_lines(candidates: Sequence[Candidate], config: Config, hardware: Hardware) -> Iterator[str]:
     rows = [["step", "peak", "a host", "disk", "sent", "bubble", "overrides"]]
     for candidate in candidates:
         forecast = candidate.forecast
         rows.append(
             [
                 _duration(candidate.seconds),
-                _size(max(memory.needed for memory in forecast.memory)),
-                _size(_host_memory(forecast, ranks_per_host)[1]),
+                _size(forecast.needed),
+                _size(hardware.on_a_host(forecast)[1]),
                 _size(max(memory.total("disk") for memory in forecast.memory)),
                 _size(max(sum(sent.values()) for sent in forecast.sent)),
                 f"{forecast.bubble:.0%}",
-                " ".join(candidate.overrides),
+                " ".join(as_overrides(candidate.changes(config))),
             ]
         )
     yield from text.table(rows, right=range(6))

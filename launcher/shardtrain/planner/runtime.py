@@ -1,24 +1,39 @@
 """What a rank holds besides its tensors. `benchmarks/planner.py --calibration` checks the CPU's figures."""
 
+from shardtrain.config.schema import Config
 from shardtrain.planner.buckets import Usage
 
 _MIB = 2**20
 
 CPU_SHARED = 200 * _MIB
 """The part of a process that all the ranks of a host have in common."""
-# A CPU rank also holds Python, torch and gloo, and the gaps that aligned allocations leave in malloc's heap.
-_CPU_PROCESS, _CPU_GAPS = 300 * _MIB, 0.55
+# A CPU rank also holds Python, torch, gloo and MKL's buffers, and the gaps in malloc's heap.
+_CPU_PROCESS, _CPU_GAPS = 320 * _MIB, 0.55
+_TRANSFORMERS = 60 * _MIB
+# oneDNN multiplies 16-bit numbers, and keeps the code that it makes for each shape. Experts and records have
+# new shapes in every pass.
+_ONEDNN, _ONEDNN_CACHE = 15 * _MIB, 55 * _MIB
 # A real peak moves from run to run, and a forecast that is too low does more harm than one that is too high.
-_CPU_MARGIN = 0.1
+_CPU_MARGIN = 0.02
 # These GPU figures are allowances, and were never measured. They cover the CUDA context with cuBLAS and NCCL,
 # fragmentation in torch's caching allocator, and the process on the host.
 _GPU_CONTEXT, _GPU_GAPS, _GPU_PROCESS = 2048 * _MIB, 0.05, 2048 * _MIB
 
 
-def runtime_usage(device: str, tensor_bytes: int, heap_bytes: int, idle_bytes: int = 0) -> Usage:
+def runtime_usage(
+    config: Config, device: str, tensor_bytes: int, heap_bytes: int, idle_bytes: int = 0
+) -> Usage:
     """`heap_bytes` is the peak of a CPU rank's activations. The heap keeps that size after they are freed."""
     if device == "cpu":
         spare = round(_CPU_GAPS * heap_bytes + _CPU_MARGIN * tensor_bytes)
-        return Usage({("host", "runtime"): _CPU_PROCESS + spare + idle_bytes})
+        return Usage({("host", "runtime"): _cpu_process(config) + spare + idle_bytes})
     on_device = _GPU_CONTEXT + round(_GPU_GAPS * tensor_bytes)
     return Usage({("device", "runtime"): on_device, ("host", "runtime"): _GPU_PROCESS})
+
+
+def _cpu_process(config: Config) -> int:
+    size = _CPU_PROCESS + _TRANSFORMERS * bool(config.model.slow_imports)
+    if config.trainer.precision == "fp32":
+        return size
+    has_records = any(getattr(config.data, key, None) for key in ("chat", "prompt_field", "label_field"))
+    return size + _ONEDNN + _ONEDNN_CACHE * bool(has_records or config.model.experts_visited())

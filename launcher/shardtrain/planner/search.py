@@ -1,69 +1,155 @@
-"""Finds the layouts of a number of ranks that fit in their memory, fastest first."""
+"""Finds the layouts that fit in the memory, fastest first."""
 
-from collections.abc import Collection, Iterator, Mapping
+import heapq
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import product
 from operator import attrgetter
 from typing import Any
 
+from shardtrain.config.layout_keys import (
+    MICRO_BATCH,
+    RECOMPUTE,
+    Choices,
+    layout_of,
+    smaller_passes,
+    with_choices,
+)
+from shardtrain.config.other_models import check_layout_of, other_models
 from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
-from shardtrain.planner.cost import MACHINES, step_seconds
+from shardtrain.planner.cost import step_seconds
 from shardtrain.planner.forecast import Forecast, Forecaster
-
-Choices = Mapping[str, Any]
-"""Values by config key."""
+from shardtrain.planner.hardware import HEADROOM, Hardware
 
 # With fewer for each context rank, the keys' gather costs more than the activations that it saves are worth.
 _FEWEST_POSITIONS = 4096
-_ALWAYS_SHOWN = ("parallel.dp", "parallel.tp", "parallel.pp", "trainer.micro_batch_size")
+_ALWAYS_SHOWN = ("parallel.dp", "parallel.tp", "parallel.pp", MICRO_BATCH)
 
 
-@dataclass(frozen=True)
+class CannotRun(Refusal):
+    """Whatever the memory."""
+
+
+@dataclass(frozen=True, order=True)
 class Candidate:
-    forecast: Forecast
-    overrides: list[str]
     seconds: float
+    forecast: Forecast = field(compare=False)
+
+    @property
+    def choices(self) -> Choices:
+        return layout_of(self.forecast.config, self.forecast.sizes)
+
+    def changes(self, config: Config) -> Choices:
+        """What a command that gives `config` needs added, to have this layout."""
+        shown = {*_ALWAYS_SHOWN, *["parallel.zero"] * (self.forecast.sizes.data_ranks > 1)}
+        before = with_choices(config, {RECOMPUTE: config.trainer.recompute is True})
+        after = {**self.choices, "trainer.batch_size": self.forecast.config.trainer.batch_size}
+        return {k: value for k, value in after.items() if k in shown or value != attrgetter(k)(before)}
 
 
 @dataclass(frozen=True)
 class Search:
     planner: Forecaster
     config: Config
-    device: str
-    ranks: int
+    hardware: Hardware
     fixed: Collection[str]
-    """The keys that the user set, which keep their values."""
+    """The keys that keep their values."""
 
-    def candidates(self) -> list[Candidate]:
-        """Every layout that training would accept, fastest first. The batch grows only if none would."""
-        batch_size = self.config.trainer.batch_size
-        found: list[Candidate] = []
-        faults = [f"parallel.dp × cp × tp × pp must be {self.ranks}."]
-        for size in self._options(
-            "trainer.batch_size", batch_size, -(-batch_size // self.ranks) * self.ranks
-        ):
-            for choices in self._choices():
-                try:
-                    found += self._with_micro_batches({**choices, "trainer.batch_size": size})
-                except Refusal as refusal:
-                    faults.append(str(refusal))
-            if found:
-                return sorted(found, key=lambda candidate: candidate.seconds)
-        raise Refusal(f"No layout of {self.ranks:,} ranks can run with these settings. {faults[:2][-1]}")
+    def candidates(self, counts: Sequence[int]) -> list[Candidate]:
+        """Every layout of so many ranks that training would accept, each with its largest passes."""
+        found, faults, others = [], [], other_models(self.config).values()
+        for ranks, choices in ((count, choices) for count in counts for choices in self._choices(count)):
+            try:
+                config = with_choices(self.config, {"trainer.device": self.hardware.device, **choices})
+                sizes = arrange(config, ranks * (self.hardware.device == "cuda"), ranks)
+                for spec in others:
+                    check_layout_of(spec, config)
+                found.append(self.candidate(config, sizes))
+            except Refusal as refusal:
+                faults.append(str(refusal))
+        if not found:
+            fault = faults[0] if faults else f"parallel.dp × cp × tp × pp must be {counts[0]}."
+            raise CannotRun(f"No layout of {counts[0]:,} ranks can run with these settings. {fault}")
+        return found
 
-    def _choices(self) -> Iterator[Choices]:
-        per_host = MACHINES[self.device].ranks_per_host
-        divisors = [number for number in range(1, self.ranks + 1) if self.ranks % number == 0]
+    def candidate(self, config: Config, sizes: ParallelDims) -> Candidate:
+        forecast = self.planner.forecast(config, sizes)
+        return Candidate(
+            step_seconds(forecast, self.hardware.machine, self.hardware.ranks_per_host), forecast
+        )
+
+    def fitting(self, candidates: list[Candidate], limit: int = 1) -> list[Candidate]:
+        """The fastest that fit with headroom, or if none does, those that fit without."""
+        return self._fastest(candidates, limit, HEADROOM) or self._fastest(candidates, limit, 0.0)
+
+    def leanest(self, candidates: Iterable[Candidate]) -> Candidate:
+        """The layout that needs the least memory, among those that use every available way to save it."""
+
+        def thrift(candidate: Candidate) -> tuple[int, ...]:
+            parallel, trainer = candidate.forecast.config.parallel, candidate.forecast.config.trainer
+            ranks = candidate.forecast.sizes.world_size
+            return ranks, trainer.offload != "none", trainer.offload_params, -parallel.replicas
+
+        most = max(map(thrift, candidates))
+        ends = (end for one in candidates if thrift(one) == most for end in self._smallest(one))
+        return min(ends, key=lambda one: (bool(one.forecast.model.unknown), one.forecast.needed))
+
+    def _fastest(self, candidates: list[Candidate], limit: int, headroom: float) -> list[Candidate]:
+        """Of those that share a mesh and a ZeRO stage, only one. A layout's passes shrink until it fits.
+
+        Offload needs host memory that may not be there, so a list always has the fastest layout without it.
+        """
+        queue, best, seen = sorted(candidates), dict[tuple[int, ...], Candidate](), set()
+        lacks_plain = limit > 1
+        while queue and (len(best) < limit or lacks_plain):
+            forecast = (candidate := heapq.heappop(queue)).forecast
+            sizes, is_plain = forecast.sizes, not forecast.policy.offload
+            key = (
+                sizes.dp,
+                sizes.cp,
+                sizes.ep,
+                sizes.tp,
+                sizes.pp,
+                forecast.policy.stage * (sizes.data_ranks > 1),
+            )
+            is_new = len(best) < limit and key not in best
+            if not (is_new or (lacks_plain and is_plain)):
+                continue
+            if self.hardware.holds(forecast, headroom):
+                if len(best) == limit:
+                    best.popitem()
+                best[key if is_new else ()], lacks_plain = candidate, lacks_plain and not is_plain
+            elif self.hardware.may_hold(forecast):
+                for smaller in smaller_passes(forecast.config, sizes, self.fixed):
+                    if (case := (id(forecast.config), smaller)) not in seen:
+                        seen.add(case)
+                        with suppress(Refusal):
+                            heapq.heappush(queue, self.candidate(forecast.config, smaller))
+        return sorted(best.values())
+
+    def _smallest(self, candidate: Candidate) -> Iterator[Candidate]:
+        """With the smallest micro-batch, and then with recomputation too."""
+        config, sizes = candidate.forecast.config, candidate.forecast.sizes
+        while smaller := smaller_passes(config, sizes, {RECOMPUTE, *self.fixed}):
+            sizes = smaller[0]
+        yield self.candidate(config, sizes)
+        for recomputing in smaller_passes(config, sizes, self.fixed):
+            with suppress(Refusal):
+                yield self.candidate(config, recomputing)
+
+    def _choices(self, ranks: int) -> Iterator[Choices]:
+        per_host, on_gpu = self.hardware.ranks_per_host, self.hardware.device == "cuda"
+        divisors = [number for number in range(1, ranks + 1) if ranks % number == 0]
         tps = self._options("parallel.tp", *(tp for tp in divisors if tp <= per_host))
         seq_len = self.config.data.sample_length
         cps = (cp for cp in divisors if cp == 1 or (seq_len or 0) >= cp * _FEWEST_POSITIONS)
         for cp, tp, pp in product(
             self._options("parallel.cp", *cps), tps, self._options("parallel.pp", *divisors)
         ):
-            dp, left = divmod(self.ranks, cp * tp * pp)
+            dp, left = divmod(ranks, cp * tp * pp)
             if left or not dp or not {dp, AUTO} & set(self._options("parallel.dp", dp)):
                 continue
             splits = tp > 1 and seq_len is not None and seq_len % tp == 0
@@ -79,9 +165,10 @@ class Search:
                 "parallel.sequence": (splits,),
                 "parallel.schedule": schedules,
                 "parallel.virtual_stages": (AUTO if pp > 1 else self.config.parallel.virtual_stages,),
-                "trainer.recompute": (False, True),
-                "trainer.offload": ("none", "cpu" if self.device == "cuda" else "disk"),
-                "trainer.offload_params": (False, True) if self.device == "cuda" else (False,),
+                MICRO_BATCH: (AUTO,),
+                RECOMPUTE: (AUTO,),
+                "trainer.offload": ("none", "cpu" if on_gpu else "disk"),
+                "trainer.offload_params": (False, True) if on_gpu else (False,),
             }
             for values in product(*(self._options(key, *offered) for key, offered in options.items())):
                 choices = dict(zip(options, values, strict=True))
@@ -102,73 +189,9 @@ class Search:
     def _is_distinct(self, choices: Choices, dp: int) -> bool:
         """False for a layout that differs from another only in a setting that has no effect."""
         zero = choices["parallel.zero"]
-        if dp == 1 and choices["trainer.offload"] == "none":
-            return bool(zero == self.config.parallel.zero)
+        if dp == 1:
+            return bool(zero == self.config.parallel.zero or (zero and choices["trainer.offload"] != "none"))
         return bool(zero or choices["parallel.replicas"] == 1 or "parallel.replicas" in self.fixed)
-
-    def _with_micro_batches(self, choices: Choices) -> Iterator[Candidate]:
-        """The layout with the micro-batch size that `auto` gives, and with smaller ones."""
-        key = "trainer.micro_batch_size"
-        (first,) = self._options(key, AUTO)
-        largest = self.planner.forecast(*self._arranged({**choices, key: first})).sizes.micro_batch_size
-        for size in dict.fromkeys((largest, -(-largest // 2), 1) if first == AUTO else (largest,)):
-            with suppress(Refusal):
-                sized = {**choices, key: size}
-                forecast = self.planner.forecast(*self._arranged(sized))
-                shown = {
-                    k: v for k, v in sized.items() if k in _ALWAYS_SHOWN or v != attrgetter(k)(self.config)
-                }
-                overrides = [f"{k}={str(v).lower()}" for k, v in shown.items()]
-                yield Candidate(forecast, overrides, step_seconds(forecast))
-
-    def _arranged(self, choices: Choices) -> tuple[Config, ParallelDims]:
-        sections: dict[str, dict[str, Any]] = {"parallel": {}, "trainer": {"device": self.device}}
-        for key, value in choices.items():
-            section, _, name = key.partition(".")
-            sections[section][name] = value
-        config = replace(
-            self.config,
-            parallel=replace(self.config.parallel, **sections["parallel"]),
-            trainer=replace(self.config.trainer, **sections["trainer"]),
-        )
-        return config, arrange(config, self.ranks * (self.device == "cuda"), self.ranks)
 
     def _options(self, key: str, *offered: Any) -> tuple[Any, ...]:
         return (attrgetter(key)(self.config),) if key in self.fixed else offered
-
-
-def fitting(candidates: list[Candidate], memory: int, limit: int) -> list[Candidate]:
-    """The first `limit` that fit, with only the fastest of those that share a mesh and a ZeRO stage.
-
-    A forecast that lacks the activations cannot show that a layout fits.
-    Offload needs host memory that may not be there, so the fastest layout without it is always among them.
-    """
-
-    def fits(candidate: Candidate) -> bool:
-        forecast = candidate.forecast
-        return all(rank.needed <= memory for rank in forecast.each_memory()) and not forecast.model.unknown
-
-    best: dict[tuple[int, ...], Candidate] = {}
-    for candidate in candidates:
-        forecast = candidate.forecast
-        sizes = forecast.sizes
-        key = sizes.cp, sizes.ep, sizes.tp, sizes.pp, forecast.config.parallel.zero * (sizes.data_ranks > 1)
-        if len(best) < limit and key not in best and fits(candidate):
-            best[key] = candidate
-    shown = list(best.values())
-    plain = (one for one in candidates if not one.forecast.policy.offload and fits(one))
-    if shown and (fastest := next(plain, None)) and not any(one is fastest for one in shown):
-        shown = sorted([*shown[: limit - 1], fastest], key=attrgetter("seconds"))
-    return shown
-
-
-def leanest(candidates: list[Candidate]) -> Candidate:
-    """The layout that needs the least memory, among those that use every available way to save it."""
-
-    def thrift(candidate: Candidate) -> tuple[int, ...]:
-        parallel, trainer = candidate.forecast.config.parallel, candidate.forecast.config.trainer
-        return trainer.offload != "none", trainer.offload_params, trainer.recompute, -parallel.replicas
-
-    most = max(map(thrift, candidates))
-    thrifty = [candidate for candidate in candidates if thrift(candidate) == most]
-    return min(thrifty, key=lambda candidate: max(rank.needed for rank in candidate.forecast.memory))

@@ -28,7 +28,7 @@ class Packing:
 class Totals:
     """Of the parameters that one mesh shards: the experts, or all the others."""
 
-    numel: int
+    nbytes: int
     trained_numel: int
     joined_bytes: int
     """Of the matrices that Muon puts together."""
@@ -62,8 +62,8 @@ class Share:
         held = [p for p in self._held if Layout.of(p).by_expert == by_expert]
         trained = [p for p in held if p in self._model.groups]
         joined = (matrix for p in trained if p in self._model.joined for matrix in matrices_of(Layout.of(p)))
-        numel, trained_numel = (sum(p.numel() for p in some) for some in (held, trained))
-        return Totals(numel, trained_numel, sum(4 * matrix.numel for matrix in joined))
+        nbytes, trained_numel = sum(p.nbytes for p in held), sum(p.numel() for p in trained)
+        return Totals(nbytes, trained_numel, sum(4 * matrix.numel for matrix in joined))
 
     @cached_property
     def tied_bytes(self) -> float:

@@ -32,14 +32,18 @@ class Gauge:
 class Watch(TorchDispatchMode):
     """The bytes of the storages made inside it. A CPU rank takes the small ones from its heap."""
 
-    def __init__(self, dtype: torch.dtype, device: str, *, agrees: bool) -> None:
-        """With `agrees`, a test of values that do not exist comes out true, and not as an error."""
+    def __init__(self, dtype: torch.dtype, device: str, *, agrees: bool, tiles: bool) -> None:
+        """With `agrees`, a test of values that do not exist comes out true, and not as an error.
+
+        `tiles` says that 16-bit matrices are widened in tiles, where a CPU cannot multiply them as they are.
+        """
         super().__init__()  # type: ignore[no-untyped-call]
         self.gauges = {"all": Gauge(), "small": Gauge(), "large": Gauge()}
         self._agrees = agrees
         self._resizable: WeakKeyDictionary[torch.UntypedStorage, list[int]] = WeakKeyDictionary()
         """The counted size of each storage that may be emptied and refilled, which no operator announces."""
-        self._dtype, self._widened = dtype, replacements(dtype, torch.device(device))
+        self._dtype, wide = dtype, replacements(dtype, torch.device(device))
+        self._widened = {name: wide[name] for name in wide if tiles or not name.startswith(("mm", "addmm"))}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._agrees and func is aten._local_scalar_dense.default and args[0].dtype == torch.bool:

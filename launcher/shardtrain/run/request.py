@@ -27,6 +27,8 @@ class Request:
     run_dir: Path
     working_folder: str
     """Where the user's modules are."""
+    fallback: dict[str, object] | str | None = None
+    """Once a rank has seen the model: the passes to go on with if memory runs out, or why there are none."""
 
     def __post_init__(self) -> None:
         before, self.config = self.config, settled(self.config, self.corpus)

@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -136,7 +137,10 @@ class Loop:
             self._call("on_end")
         except (Interrupted, FolderLost):
             raise
-        except Exception:
+        except Exception as error:
+            # The failed pass's activations must go, since they may have used up the memory that saving needs.
+            for cause in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(cause.__traceback__)
             with suppress(Exception):  # If a callback's state is the cause, the last that it gave is kept.
                 self.progress.callbacks = self.hooks.states()
             self.saving.rescue(self._values(), is_best=self.best.needs_saving)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
+from shardtrain.config.layout_keys import passes_of, with_choices
 from shardtrain.config.references import with_references
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
@@ -19,7 +20,7 @@ from shardtrain.core.io.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.ops.overrides import faster_cpu_kernels
 from shardtrain.parallel.apply import ParallelModel
-from shardtrain.planner.memory_warning import warn_if_short
+from shardtrain.planner.fitting import fallback, fit_passes
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.scaler import LossScaler
 from shardtrain.report.reporter import Reporter
@@ -90,13 +91,15 @@ def build_trainer(
         with activity("Building the model"):
             plain, weights = builders.build_model(request)
             objective = builders.build_objective(config, request.working_folder, request.corpus)
-            warn_if_short(request, plain, mesh.world, device)
+            request.dims = fit_passes(request, plain, mesh.world)
+            request.fallback = fallback(request, plain, objective)
             training_data, validation_data = build_loaders(request, plain, objective, mesh.samples, resumed)
             # Before the shards exist, since a forked process keeps a copy of each page that the rank changes.
             stack.enter_context(workers_for(config, training_data, validation_data))
             groups = builders.build_groups(config, plain)
             base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
-            model = split_model(request, plain, weights, mesh, device, trains=True)
+            fitted = replace(request, config=with_choices(config, passes_of(request.dims)))
+            model = split_model(fitted, plain, weights, mesh, device, trains=True)
             # This allocates the shards, and fills them with the first weights.
             optimizer = _sharded_optimizer(request, model, groups)
         heartbeat()

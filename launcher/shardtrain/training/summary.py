@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardtrain.config.layout_keys import as_overrides, layout_of
 from shardtrain.config.parallel_dims import describe
 from shardtrain.config.references import with_references
 from shardtrain.report.records import RunHeader
@@ -78,6 +79,8 @@ def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], s
         "parameters": trainer.model.num_parameters,
         "world_size": trainer.mesh.world.size,
         "layout": _layout(request, trainer),
+        "layout_overrides": as_overrides(layout_of(request.config, request.dims)),
+        **({"if_out_of_memory": request.fallback} if status == "running" else {}),
         "kernels": trainer.kernels,
         "peak_memory_bytes": trainer.mesh.world.all_gather_objects(_peak_memory(trainer.device)),
         "data_hash": request.corpus and request.corpus.hash,

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,7 +76,8 @@ def test_recomputation_replays_dropout(tmp_path):
 
     def norms():
         found = []
-        for request.config.trainer.recompute in False, True:
+        for recompute in False, True:
+            request.dims = replace(request.dims, recompute=recompute)
             found.append([record.grad_norm for record in train_here(request, 2)[0]])
         return found
 

@@ -1,0 +1,95 @@
+"""The keys that change only speed and memory, and which of them `parallel.auto` may choose."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from shardtrain.config.parallel_dims import ParallelDims, arrange
+from shardtrain.config.schema import AUTO, Config, Settings
+from shardtrain.core.config.settings import checked
+from shardtrain.core.errors import Refusal, suggest
+
+Choices = Mapping[str, Any]
+"""Values by config key."""
+
+MICRO_BATCH, RECOMPUTE = "trainer.micro_batch_size", "trainer.recompute"
+_AXES = "dp", "tp", "pp", "cp", "ep", "zero", "replicas", "sequence", "schedule", "virtual_stages"
+_KEYS = (
+    *(f"parallel.{name}" for name in _AXES),
+    MICRO_BATCH,
+    RECOMPUTE,
+    "trainer.offload",
+    "trainer.offload_params",
+)
+DEFAULTS = {key: attrgetter(key)(Settings()) for key in _KEYS}
+ORDER_OF_SUMS = MICRO_BATCH, "parallel.tp", "parallel.cp", "parallel.ep", "parallel.sequence"
+"""Those that `trainer.bitwise` needs to stay the same."""
+
+
+def is_auto(values: Mapping[str, Any]) -> bool:
+    """Of a config before it is parsed."""
+    parallel = values.get("parallel")
+    return isinstance(parallel, dict) and bool(checked(bool, parallel.get("auto", False), "parallel.auto"))
+
+
+def pin(values: dict[str, Any], given: Iterable[str]) -> None:
+    """Notes the layout keys that the user has set. The others lose a recipe's or an earlier choice."""
+    if not isinstance(values.get("trainer"), dict):
+        return
+    earlier = checked(list[str], values["parallel"].get("pinned", []), "parallel.pinned")
+    for key in set(earlier) - DEFAULTS.keys():
+        raise Refusal(f"parallel.pinned lists {key}, which is not a layout key. {suggest(key, DEFAULTS)}")
+    kept, pinned = {*earlier, *given}, []
+    for key, default in DEFAULTS.items():
+        section, name = key.split(".")
+        if key in kept and values[section].get(name) != AUTO:
+            pinned.append(key)
+        elif not (key in ORDER_OF_SUMS and values["trainer"].get("bitwise")):
+            values[section][name] = default
+    values["parallel"]["pinned"] = pinned
+
+
+def with_choices(config: Config, choices: Choices) -> Config:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, value in choices.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = value
+    changed: dict[str, Any] = {name: replace(getattr(config, name), **new) for name, new in sections.items()}
+    return replace(config, **changed)
+
+
+def as_overrides(choices: Choices) -> list[str]:
+    return [f"{key}={str(value).lower()}" for key, value in choices.items()]
+
+
+def unchosen(config: Config, num_gpus: int) -> ParallelDims:
+    """Those of one rank. They stand in until `parallel.auto` has chosen, and refuse what no layout mends."""
+    alone = {key: value for key, value in DEFAULTS.items() if key != MICRO_BATCH} | {"parallel.dp": 1}
+    return arrange(with_choices(config, alone), num_gpus)
+
+
+def passes_of(dims: ParallelDims) -> dict[str, Any]:
+    return {MICRO_BATCH: dims.micro_batch_size, RECOMPUTE: dims.recompute}
+
+
+def layout_of(config: Config, dims: ParallelDims) -> dict[str, Any]:
+    """Every layout key's value."""
+    return {key: attrgetter(key)(config) for key in DEFAULTS} | {"parallel.dp": dims.dp} | passes_of(dims)
+
+
+def with_passes(dims: ParallelDims, passes: Choices) -> ParallelDims:
+    return replace(dims, micro_batch_size=passes[MICRO_BATCH], recompute=passes[RECOMPUTE])
+
+
+def smaller_passes(config: Config, dims: ParallelDims, fixed: Collection[str]) -> list[ParallelDims]:
+    """The next that need less memory: with a smaller micro-batch, and with recomputation."""
+    size, unit, found = dims.micro_batch_size, dims.dp * dims.pp, []
+    if size > 1 and MICRO_BATCH not in fixed:
+        # Either of these kinds of size leaves a number of passes that suits any schedule.
+        sizes = range(size * 2 // 3, 0, -1)
+        less = next(n for n in sizes if size % n == 0 or config.trainer.batch_size % (unit * n) == 0)
+        found.append(replace(dims, micro_batch_size=less))
+    if not dims.recompute and RECOMPUTE not in fixed:
+        found.append(replace(dims, recompute=True))
+    return found
