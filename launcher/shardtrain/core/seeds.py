@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -26,6 +26,20 @@ def seed_everything(seed: int, device: torch.device) -> None:
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed % 2**64)
     default_generator(device).manual_seed(seed % 2**64)
+
+
+def python_generators_as_now() -> AbstractContextManager[None]:
+    """Once it is entered, Python and NumPy draw what they would draw now."""
+    states = random.getstate(), np.random.get_state()
+
+    @contextmanager
+    def rewound() -> Iterator[None]:
+        with host_generators_restored():
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            yield
+
+    return rewound()
 
 
 @contextmanager

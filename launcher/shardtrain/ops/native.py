@@ -38,9 +38,11 @@ class NativeKernels:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         try:
-            self._parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+            self._torch = ctypes.CDLL(torch._C.__file__)
+            self._parallel_for: Any = self._torch.torch_parallel_for
         except AttributeError:
             raise Unavailable("this torch does not share its threads. Install torch 2.11 or later.") from None
+        self.own_threads: int | None = None
         self._measure = ctypes.CFUNCTYPE(None, *_TABLE, c_double, c_float, c_double, c_void_p)(
             ("measure", library)
         )
@@ -66,6 +68,13 @@ class NativeKernels:
         self._describe, self._library = _dlpack_describer(), library
         self._bound: dict[str, Any] = {}
         self.layers: PlainLayers = FusedLayers(self._launch_rows, sums_in_groups=False)
+
+    def keep_threads(self, count: int | None) -> None:
+        """These kernels go on using `count` threads while torch has one. With None they follow torch."""
+        self._parallel_for, self.own_threads = self._torch.torch_parallel_for, count
+        if count and hasattr(self._torch, "omp_set_num_threads"):
+            wrap = ctypes.CFUNCTYPE(*[c_void_p] * 3, c_int)(("with_own_threads", self._library))
+            self._parallel_for = wrap(self._parallel_for, self._torch.omp_set_num_threads, count)
 
     def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
         record = torch.empty(3, dtype=torch.float64, device=_HOST)
@@ -114,7 +123,7 @@ class NativeKernels:
 
     def run_packed(self, name: str, fields: bytes) -> None:
         """For a kernel that takes one struct, which is quicker to pass than its many fields."""
-        self._call(name, torch.get_num_threads(), fields)
+        self._call(name, self.own_threads or torch.get_num_threads(), fields)
 
     def _launch_rows(self, name: str, height: int, team: int, *arguments: Argument) -> None:
         addresses = (

@@ -25,7 +25,9 @@ def faster_cpu_kernels(dtype: torch.dtype, device: torch.device) -> Iterator[Non
     if isinstance(kernels := backend_for(device), NativeKernels):
         overrides |= dict.fromkeys(("gelu", "gelu_backward"), partial(_gelu, kernels))
     slow = set(filter(is_slow_in_torch, (dtype, torch.float32)))
-    if slow and (host := host_kernels(device)):
+    if (host := host_kernels(device)) and host.own_threads:
+        slow.add(torch.float32)  # torch's product would have only one thread.
+    if slow and host:
         for name in "mm", "mm.out", "addmm", "addmm.out", "addmm_":
             overrides[name] = partial(_product, host, slow, name == "addmm_")
     with torch.library._scoped_library("aten", "IMPL") as library:

@@ -23,14 +23,23 @@ _mode = "auto"
 _chosen: dict[torch.device, Backend] = {}
 
 
-def select(mode: str, devices: Iterable[torch.device]) -> list[str]:
-    """Sets this process's choice, readies the back ends for `devices` and returns their names."""
+def select(mode: str, devices: Iterable[torch.device], *, bitwise: bool = False) -> list[str]:
+    """Sets this process's choice, readies the back ends for `devices` and returns their names.
+
+    torch cuts its sums and its vector loops by thread, so with `bitwise` only our own kernels get several.
+    """
     global _mode
     if mode not in _MODES:
         raise Refusal(f"trainer.kernels cannot be {mode!r}. {suggest(mode, _MODES)}")
     _mode = mode
     _chosen.clear()
-    return list(dict.fromkeys(backend_for(_as_tensors_report(device)).name for device in devices))
+    backends = [backend_for(_as_tensors_report(device)) for device in devices]
+    for backend in backends:
+        if isinstance(backend, NativeKernels):
+            backend.keep_threads(torch.get_num_threads() if bitwise else None)
+    if bitwise:
+        torch.set_num_threads(1)
+    return list(dict.fromkeys(backend.name for backend in backends))
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -3,7 +3,8 @@
 A pass that wraps a module's forward wraps what the earlier passes left there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from shardtrain.core.experts import Balance, expert_layers
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.parameters import repeated_blocks, wrap_forward
 from shardtrain.core.plan import Plan
+from shardtrain.core.seeds import python_generators_as_now
 from shardtrain.parallel.expert.balance import BalanceLoss, ExpertUse
 from shardtrain.parallel.expert.dispatch import split_experts
 from shardtrain.parallel.extra_terms import ExtraTerm
@@ -146,9 +148,21 @@ def recompute_layers(split: Split) -> None:
             f"trainer.recompute=true found no blocks in {type(split.model).__name__}. "
             "Keep its layers in an nn.ModuleList or nn.Sequential, or give it a Plan."
         )
-    recomputed = partial(partial, checkpoint, use_reentrant=False, context_fn=dropout.replaying)
+    recomputed = partial(partial, checkpoint, use_reentrant=False, context_fn=_replaying)
     for layer in dict.fromkeys(split.layers):
         wrap_forward(layer, recomputed)
+
+
+def _replaying() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """Contexts for a layer's first pass and for its second. torch rewinds only its own generators."""
+    (first, same_masks), same_draws = dropout.replaying(), python_generators_as_now()
+
+    @contextmanager
+    def second() -> Iterator[None]:
+        with same_masks, same_draws:
+            yield
+
+    return first, second()
 
 
 PASSES: Sequence[Callable[[Split], None]] = (

@@ -84,7 +84,8 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.last_step: Outcome | None = None
         self._max_norm, self._clip_value = max_norm, clip_value
         self._norm_type = checked(NormType, norm_type, "norm_type")
-        self._updater = Updater(optimizer, lookahead_k, lookahead_alpha)
+        as_on = policy.device if policy.bitwise and policy.offload and policy.on_gpu else None
+        self._updater = Updater(optimizer, lookahead_k, lookahead_alpha, as_on)
         self._divisor = local_parameters.mesh.data.size if local_parameters.losses_are_means else 1
         self.masters = MasterState(local_parameters, policy, self._updater, self.scaler)
         self.store = self.masters.store

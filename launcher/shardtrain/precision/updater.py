@@ -25,12 +25,24 @@ _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 class Updater:
     """Steps `optimizer`, whose parameters are the shards' masters."""
 
-    def __init__(self, optimizer: Optimizer, lookahead_k: int = 0, lookahead_alpha: float = 0.5) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lookahead_k: int = 0,
+        lookahead_alpha: float = 0.5,
+        as_on: torch.device | None = None,
+    ) -> None:
+        """`as_on` is a GPU whose bits the update must have, although the state is on the host."""
         if lookahead_k < 0:
             raise Refusal(f"lookahead.k must be 0 (off) or more, not {lookahead_k}.")
         if not 0 <= lookahead_alpha <= 1:
             raise Refusal(f"lookahead.alpha must be from 0 to 1, not {lookahead_alpha}.")
-        self.optimizer = optimizer
+        self.optimizer, self._as_on = optimizer, as_on
+        if as_on and self._needs_own_step():
+            raise Refusal(
+                f"Offload would run {type(optimizer).__name__} on the host, which rounds unlike the GPU. "
+                "With trainer.bitwise=true, use a built-in optimizer or trainer.offload=none."
+            )
         self.lookahead_k = lookahead_k
         self.lookahead_alpha = lookahead_alpha
         self.num_updates = 0
@@ -189,7 +201,13 @@ class Updater:
         else:
             assert isinstance(self.optimizer, ShardOptimizer)
             ops.scale_([shard.grad for shard in batch], scaling)
-            self.optimizer.update(slots)
+            # Only the AdamW kernels round alike on both, so other optimizers borrow the GPU.
+            moved = [_moved(slot, self._as_on) for slot in slots] if self._as_on else slots
+            self.optimizer.update(moved)
+            for slot, copy in zip(slots, moved, strict=True) if self._as_on else ():
+                slot.param.copy_(copy.param)
+                for name, tensor in slot.state.items():
+                    tensor.copy_(copy.state[name])
             self._publish(batch, syncs)
 
     def _own_step(self, shards: Sequence[Shard], scaling: ops.GradScaling) -> None:
@@ -212,9 +230,16 @@ class Updater:
     def _publish(self, shards: Iterable[Shard], syncs: bool) -> None:
         for shard in shards:
             if syncs:
-                shard.master.copy_(self._slow[shard].lerp_(shard.master, self.lookahead_alpha))
+                # Not `lerp`, which a GPU may round in another way than the host.
+                slow = self._slow[shard]
+                shard.master.copy_(slow.add_(shard.master.sub_(slow).mul_(self.lookahead_alpha)))
             if shard.weights is not None:
                 shard.weights.copy_(shard.master)
+
+
+def _moved(slot: Slot, device: torch.device) -> Slot:
+    state = {name: tensor.to(device) if tensor.ndim else tensor for name, tensor in slot.state.items()}
+    return slot._replace(param=slot.param.to(device), grad=slot.grad.to(device), state=state)
 
 
 def _is_cut(layout: Layout) -> bool:

@@ -47,9 +47,8 @@ def select_kernels(request: Request, device: torch.device) -> list[str]:
         )
     if trainer.offload == "cpu" and device.type == "cpu":
         log.info("There is no GPU here, so all state is on the host already, and offload frees no memory.")
-    return ops.select(
-        trainer.kernels, [device] if trainer.offload == "none" else [device, torch.device("cpu")]
-    )
+    devices = [device] if trainer.offload == "none" else [device, torch.device("cpu")]
+    return ops.select(trainer.kernels, devices, bitwise=trainer.bitwise)
 
 
 def split_model(
@@ -77,7 +76,7 @@ def split_model(
     if trains:
         options = replace(
             options,
-            recompute=config.trainer.recompute,
+            recompute=sizes.recompute,
             defers_weight_gradients=sizes.pp > 1 and config.parallel.schedule == "zero_bubble",
             masks=masks,
             balance=spec.balance(plain),

@@ -90,6 +90,8 @@ class Reducer:
         while self._pass.due:
             self._request(self._pass.due[-1])
         if self._pass.final:
+            # Settling waits for the other ranks, and one on a longer path may still need this one's weights.
+            self._lockstep.drain()
             self.settle()
         # A parameter can get a second gradient, as under reentrant checkpointing.
         for gradients in reversed(self._pass.scope):
