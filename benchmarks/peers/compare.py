@@ -84,7 +84,7 @@ def compare(flags):
         [
             "Trainer",
             "Step, s (range)",
-            "Share of matmul rate",
+            "Against torch's matmul rate",
             "Peak a rank, GB",
             "First step after, s",
             "Last loss",
@@ -146,8 +146,39 @@ def fine_tune(flags):
     lora = replace(full, lora_rank=16)
     cases = {"shardtrain": full, "TRL": replace(full, trainer="trl")}
     cases |= {"shardtrain, LoRA": lora, "TRL with peft, LoRA": replace(lora, trainer="trl")}
-    # The steps differ in their number of tokens, so each run gives one mean.
-    side_by_side(cases, flags, lambda runs: [mean(steady_times([result])) for result in runs])
+    with tempfile.TemporaryDirectory() as folder:
+        other = replace(lora, model=as_mistral(full.model, folder))
+        cases |= {
+            "shardtrain, LoRA on a Mistral": other,
+            "TRL, LoRA on a Mistral": replace(other, trainer="trl"),
+        }
+        # The steps differ in their number of tokens, so each run gives one mean.
+        side_by_side(cases, flags, lambda runs: [mean(steady_times([result])) for result in runs])
+
+
+def as_mistral(name, folder):
+    """A Llama's weights under another architecture's name, which shardtrain runs through transformers."""
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(name, local_dir=folder, allow_patterns=["*.json", "*.safetensors"])
+    config = Path(folder, "config.json")
+    renamed = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": None}
+    config.write_text(json.dumps(json.loads(config.read_text()) | renamed))
+    return folder
+
+
+def reinforcement(flags):
+    """Two of GSM8K's questions a step. Each trainer draws its own completions."""
+    if not flags.trl_python or not flags.gsm8k:
+        print("The comparison with TRL's GRPO needs --trl-python and --gsm8k, so it was left out.\n")
+        return
+    questions = (json.loads(line)["question"] for line in flags.gsm8k.read_text().splitlines()[:64])
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        for question in questions:
+            print(json.dumps({"prompt": [{"role": "user", "content": question}]}), file=file, flush=True)
+        ours = FineTune("shardtrain", file.name, 16, flags.chat_model, 2, flags.steps, 1e-5, "grpo")
+        cases = {"shardtrain's GRPO, LoRA": ours, "TRL's GRPO, LoRA": replace(ours, trainer="trl")}
+        side_by_side(cases, flags, lambda runs: [mean(steady_times([result])) for result in runs])
 
 
 def preferences(flags):
@@ -299,7 +330,7 @@ if __name__ == "__main__":
     parts = {"finetune": fine_tune, "compare": compare, "layouts": other_layouts}
     parts |= {"experts": experts, "dropout": dropout, "vocabulary": vocabulary}
     parts |= {"preferences": preferences, "distillation": distillation, "startup": startup, "growth": growth}
-    parts |= {"predict": predictions}
+    parts |= {"predict": predictions, "grpo": reinforcement}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="run just this one")
     parser.add_argument("--only", default="", help="compare just the trainers with this in their names")
@@ -307,7 +338,11 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=FineTune.batch_size, help="DPO's pairs in a step")
     parser.add_argument("--model", default=FineTune.model, help="the model that DPO trains")
-    parser.add_argument("--chat-model", default=f"{FineTune.model}-Instruct", help="the model that predicts")
+    parser.add_argument(
+        "--chat-model",
+        default=f"{FineTune.model}-Instruct",
+        help="the model that predicts, and that GRPO trains",
+    )
     parser.add_argument("--max-tokens", type=int, default=128, help="of a prediction")
     parser.add_argument("--deepspeed-python", type=Path, help="the python of a venv that has DeepSpeed")
     parser.add_argument("--trl-python", type=Path, help="the python of a venv that has TRL and peft")

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
+from rewards import GROUP_SIZE, MAX_TOKENS
 
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.launch.host import threads_per_rank
@@ -21,6 +22,14 @@ PEER_ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",
     "MALLOC_MMAP_THRESHOLD_": str(8 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+}
+_BY_OBJECTIVE = {
+    "causal_lm": ["data.prompt_field=question", "data.completion_field=answer"],
+    "dpo": [],
+    "grpo": [
+        *("objective.rewards=[rewards.characters]", f"objective.group_size={GROUP_SIZE}"),
+        f"generation.max_tokens={MAX_TOKENS}",
+    ],
 }
 
 
@@ -57,7 +66,7 @@ class Case:
 
 @dataclass(frozen=True)
 class FineTune:
-    """On JSON Lines with GSM8K's `question` and `answer`, or for DPO with pairs, in the order of the file."""
+    """On JSON Lines with GSM8K's `question` and `answer`, or with pairs or prompts, in the file's order."""
 
     trainer: str
     records: str
@@ -98,14 +107,9 @@ def _fine_tune(case, python):
             job = json.dumps(asdict(case) | {"folder": name, "cuda": cuda})
             variables = PEER_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "0"}
             return watch([([python, HERE / "trl_worker.py", job], variables)], folder)
-        fields = "data.prompt_field=question", "data.completion_field=answer"
         overrides = [
             *("+recipe=finetune", f"model.pretrained={case.model}", f"data.path={case.records}"),
-            *(
-                f"objective={case.objective}",
-                *(() if case.objective == "dpo" else fields),
-                "data.shuffle=false",
-            ),
+            *(f"objective={case.objective}", *_BY_OBJECTIVE[case.objective], "data.shuffle=false"),
             *("data.val_fraction=0", "parallel.dp=1", "checkpoint.every=0", f"lora.rank={case.lora_rank}"),
             *(
                 f"trainer.steps={case.steps}",
@@ -114,7 +118,8 @@ def _fine_tune(case, python):
             ),
             *("lr_schedule=constant", "lr_schedule.warmup_steps=0", *["model.quantize=nf4"] * case.quantized),
         ]
-        return watch([(shardtrain_command(folder, overrides), {})], folder)
+        path = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
+        return watch([(shardtrain_command(folder, overrides), {"PYTHONPATH": path})], folder)
 
 
 def _pretrain(case, python):

@@ -1,4 +1,4 @@
-"""Runs TRL's SFTTrainer or DPOTrainer, on the records, order and optimizer settings that shardtrain gets."""
+"""Runs TRL's trainers on the records, order and optimizer settings that shardtrain gets."""
 
 import json
 import resource
@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from rewards import GROUP_SIZE, MAX_TOKENS, characters
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 
 class Logger(TrainerCallback):
@@ -43,12 +44,17 @@ def main():
     job = json.loads(sys.argv[1])
     folder, cuda = Path(job["folder"]), job["cuda"]
     records = list(map(json.loads, Path(job["records"]).read_text().splitlines()))
+    group = 1
     if job["objective"] == "dpo":
         # Scoring the reference beforehand spares it a second model.
         trainer, settings = (
             TimedDPOTrainer,
             partial(DPOConfig, precompute_ref_log_probs=True, max_length=None),
         )
+    elif job["objective"] == "grpo":
+        trainer, group = partial(GRPOTrainer, reward_funcs=characters), GROUP_SIZE
+        settings = partial(GRPOConfig, num_generations=group, max_completion_length=MAX_TOKENS)
+        settings = partial(settings, shuffle_dataset=False)
     else:
         trainer, settings = SFTTrainer, partial(SFTConfig, max_length=512)
         records = [{"prompt": record["question"], "completion": record["answer"]} for record in records]
@@ -57,7 +63,7 @@ def main():
     config = settings(
         output_dir=folder / "trl",
         max_steps=job["steps"],
-        per_device_train_batch_size=records_a_pass,
+        per_device_train_batch_size=records_a_pass * group,
         gradient_accumulation_steps=job["batch_size"] // records_a_pass,
         train_sampling_strategy="sequential",
         learning_rate=job["lr"],
