@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.config.layout_keys import passes_of, with_choices
 from shardtrain.config.references import with_references
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
@@ -98,8 +97,7 @@ def build_trainer(
             stack.enter_context(workers_for(config, training_data, validation_data))
             groups = builders.build_groups(config, plain)
             base = lora.Base.of(plain, weights, mesh.world) if config.lora.rank else None
-            fitted = replace(request, config=with_choices(config, passes_of(request.dims)))
-            model = split_model(fitted, plain, weights, mesh, device, trains=True)
+            model = split_model(request, plain, weights, mesh, device, trains=True)
             # This allocates the shards, and fills them with the first weights.
             optimizer = _sharded_optimizer(request, model, groups)
         heartbeat()
