@@ -14,6 +14,7 @@ from shardtrain.models import llama
 from shardtrain.models.hf.model import build
 from shardtrain.models.hf.probe.tiny_copy import randomized
 from shardtrain.parallel.fused_layers import fuse_layers
+from shardtrain.parallel.fused_wgrad import FusedWeightGradients
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -78,3 +79,15 @@ def test_a_users_own_class_is_never_tried():
             pytest.fail("it was called")
 
     assert fuse_layers(nn.Sequential(Norm(8, 1e-5), nn.RMSNorm(8, 1e-5))) == {"1": "RMSNorm"}
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_the_next_product_makes_a_gates_result_again_unless_it_was_edited(edits):
+    layer, kept, handed = nn.Linear(6, 2), [], []
+    FusedWeightGradients([layer]).sink = lambda _, gradient: handed.append(gradient)
+    gate, up = (torch.randn(5, 6, requires_grad=True) for _ in range(2))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.data_ptr()) or x, lambda x: x):
+        gated = ops.glu(gate, up)
+        layer(gated.neg_() if edits else gated).sum().backward()
+    assert (gated.data_ptr() in kept) == edits
+    assert torch.equal(handed[0].inputs, gated)

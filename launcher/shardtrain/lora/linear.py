@@ -12,6 +12,7 @@ from shardtrain.core.gradient import Gradient, Product
 from shardtrain.dropout import dropped_input
 from shardtrain.lora.frozen import is_linear, linear, matrix
 from shardtrain.lora.names import A
+from shardtrain.ops import cheaply_kept
 
 Sink = Callable[[nn.Parameter, Gradient], None]
 
@@ -51,21 +52,22 @@ class _AdaptedLinear(torch.autograd.Function):
         inputs = rows if dropped is None else dropped.reshape(rows.shape)
         low_rank = (inputs @ a.T).mul_(layer.lora_scale)
         output = F.linear(rows, matrix(layer), layer.bias).addmm_(low_rank, b.T)
-        ctx.save_for_backward(inputs, low_rank, a, b)
+        kept, ctx.inputs_from = cheaply_kept(x if dropped is None else dropped)
+        ctx.save_for_backward(low_rank, a, b, *kept)
         ctx.layer, ctx.sink, ctx.drops, ctx.output_is_unsaved = layer, sink, dropped is not None, True
         # Not a view, which a custom function's output must not be if it is edited in place.
         return output.view(*x.shape[:-1], len(b)).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (inputs, low_rank, a, b), layer = ctx.saved_tensors, ctx.layer
+        (low_rank, a, b, *kept), layer = ctx.saved_tensors, ctx.layer
         needs_x, _, needs_a, needs_b, *_ = ctx.needs_input_grad
         rows, shape = grads[0].reshape(-1, len(b)), (*grads[0].shape[:-1], a.size(1))
         low_rank_grad = (rows @ b).mul_(layer.lora_scale)
         if needs_b:
             ctx.sink(layer.lora_B, Product(rows, low_rank))
         if needs_a:
-            ctx.sink(layer.lora_A, Product(low_rank_grad, inputs.detach()))
+            ctx.sink(layer.lora_A, Product(low_rank_grad, ctx.inputs_from(*kept).reshape(-1, a.size(1))))
         x_grad = dropped_grad = None
         if needs_x and ctx.drops:
             x_grad, dropped_grad = (rows @ matrix(layer)).view(shape), (low_rank_grad @ a).view(shape)

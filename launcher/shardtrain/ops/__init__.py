@@ -3,7 +3,7 @@
 from shardtrain.ops.backend import GradScaling, LogitTransform, Mask
 from shardtrain.ops.cross_entropy import softmax_gradient_, softmax_statistics
 from shardtrain.ops.layer_kernels import Activation
-from shardtrain.ops.layers import add_rms_norm, glu, rms_norm, rotate
+from shardtrain.ops.layers import add_rms_norm, cheaply_kept, glu, rms_norm, rotate
 from shardtrain.ops.masking import dropout
 from shardtrain.ops.passes import adamw_, clip_factor, measure, scale_
 from shardtrain.ops.reference import combine, scrambled
@@ -18,6 +18,7 @@ __all__ = [
     "Mask",
     "adamw_",
     "add_rms_norm",
+    "cheaply_kept",
     "clip_factor",
     "combine",
     "count_zeros",

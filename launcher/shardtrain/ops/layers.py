@@ -1,6 +1,7 @@
 """RMSNorm, gated activations and rotary positions. They keep only their inputs for backward."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from shardtrain.ops.dtypes import DTYPE_CODES
 from shardtrain.ops.layer_kernels import Activation, FusedLayers, PlainLayers
 from shardtrain.ops.selection import backend_for
 
+_SOURCES = "shardtrain_made_from"
 _PLAIN = PlainLayers()
 # The planner sees what the kernels' callers allocate.
 _ON_META = FusedLayers(lambda *arguments: None, sums_in_groups=False)
@@ -34,7 +36,18 @@ def glu(gate: Tensor, up: Tensor, activation: Activation = Activation.SILU) -> T
     if torch.compiler.is_compiling():
         return activation(gate) * up
     result: Tensor = _glu(gate, up, activation)
+    if result.requires_grad:
+        vars(result)[_SOURCES] = (gate, up), partial(_kernels(gate).glu, activation=activation)
     return result
+
+
+def cheaply_kept(x: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Tensor]]:
+    """What a backward pass that needs `x` should save, and how it gets `x` from that.
+
+    A gated activation keeps its inputs anyway, and its result is a fifth of a layer's activations.
+    """
+    # An edit in place counts up the version.
+    return vars(x)[_SOURCES] if _SOURCES in vars(x) and not x._version else ((x,), Tensor.detach)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

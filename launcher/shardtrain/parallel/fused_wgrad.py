@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardtrain import lora
+from shardtrain import lora, ops
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.gradient import Gradient, Product, Rows
 from shardtrain.ops.tiles import tiled_product
@@ -55,18 +55,19 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, hand_over: Any
     ) -> Any:
-        ctx.save_for_backward(x, weight)
+        kept, ctx.input_from = ops.cheaply_kept(x)
+        ctx.save_for_backward(weight, *kept if ctx.needs_input_grad[1] else ())
         ctx.hand_over, ctx.output_is_unsaved = hand_over, True
         # Not a view, which a custom function's output must not be if it is edited in place.
         return _output(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), grad = ctx.saved_tensors, grads[0]
+        (weight, *kept), grad = ctx.saved_tensors, grads[0]
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.size(-1))
         if needs_weight:
-            ctx.hand_over(Product(rows, x.detach().reshape(-1, x.size(-1))))
+            ctx.hand_over(Product(rows, ctx.input_from(*kept).reshape(-1, weight.size(1))))
         return grad @ weight if needs_input else None, None, rows.sum(0) if needs_bias else None, None
 
 
