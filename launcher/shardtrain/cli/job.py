@@ -18,7 +18,7 @@ from shardtrain.cli.adapting import train_within_memory
 from shardtrain.config.advice import warnings_for
 from shardtrain.config.inherited import inherit
 from shardtrain.config.layout_keys import unchosen
-from shardtrain.config.parallel_dims import ParallelDims, arrange
+from shardtrain.config.parallel_dims import ParallelDims, arrange, on_ranks_left
 from shardtrain.config.references import as_overrides
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.config.main_objects import PREFIX, how_to_resume, main_objects
@@ -49,10 +49,17 @@ def check_job(config: Config, run_dir: Path | None = None) -> ParallelDims:
         run_folder.check_source(Path(str(source)))
     gpus = visible_gpus() if config.trainer.device != "cpu" else []
     check_driver(gpus)
+    config = _for_present_ranks(config)
     if config.parallel.auto:
         _check_bound(config, given.world_size if given else 1)
         return unchosen(config, len(gpus))
     return arrange(config, len(gpus), given.world_size if given else None)
+
+
+def _for_present_ranks(config: Config) -> Config:
+    """torchrun or SLURM may start a job again with more or fewer ranks, and it goes on with those."""
+    given = given_ranks()
+    return on_ranks_left(config, given.world_size) if given and was_restarted() else config
 
 
 def _check_bound(config: Config, num_ranks: int) -> None:
@@ -80,6 +87,7 @@ def run_job(
         config = replace(config, checkpoint=replace(config.checkpoint, resume=AUTO))
     if continuing or config.checkpoint.resume is not None:
         config = inherit(config, inherited_settings(config, run_dir), overridden, working_folder)
+    asked, config = config.parallel, _for_present_ranks(config)
     with together():
         dims = check_job(config, run_dir)
     with (
@@ -91,6 +99,11 @@ def run_job(
             config, dims, [key for key in overridden if key not in config.parallel.pinned]
         ):
             log.warning(warning)
+        if config.parallel != asked:
+            log.warning(
+                f"The job came back with {dims.world_size} ranks, so it goes on with parallel.dp={dims.dp} "
+                f"parallel.replicas={config.parallel.replicas}."
+            )
         launch.warm_up()
         with together():
             if is_leader() and not run_folder.has_progress(run_dir):
