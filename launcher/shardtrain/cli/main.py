@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 COMMANDS = {
     "resume": "RUN [OVERRIDES]  Continue a run from its newest sound checkpoint.",
-    "verify": "[OVERRIDES]  Check that a layout computes what one plain process computes.",
+    "verify": "[RUN] [OVERRIDES]  Check a layout against one plain process, or replay a run bit for bit.",
     "plan": "[OVERRIDES]  Predict each rank's memory; with --ranks, list the layouts that fit.",
     "prepare": "[OVERRIDES]  Tokenize the data into the cache.",
     "eval": "MODEL [--data PATH]  Print the loss and metrics of a run, an export or a model on the Hub.",

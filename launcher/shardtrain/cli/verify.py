@@ -1,14 +1,16 @@
-"""`shardtrain verify [OVERRIDES]`."""
+"""`shardtrain verify [OVERRIDES]`. Given a run, it hands over to replay.py."""
 
 import logging
 import os
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
 from shardtrain.cli.adapting import with_layout
 from shardtrain.cli.job import check_job, job_for
-from shardtrain.cli.overrides import load_config, parser_with_overrides
+from shardtrain.cli.overrides import command_parser, load_config, parser_with_overrides
+from shardtrain.cli.replay import replay
 from shardtrain.cli.side_job import run_side_job
 from shardtrain.config.layout_keys import layout_of, with_choices
 from shardtrain.config.parallel_dims import describe
@@ -27,11 +29,18 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    parser = parser_with_overrides("verify")
-    parser.add_argument("--steps", type=int, default=3, help="how many updates to compare (default: 3)")
+    if replays := _names_a_run(arguments):
+        parser = command_parser("verify")
+        parser.add_argument("run", metavar="RUN", help="a run's folder, or the step's to start from")
+        parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, for another layout")
+    else:
+        parser = parser_with_overrides("verify")
+    parser.add_argument("--steps", type=int, help="how many updates to compare (default: 3, or all of a RUN)")
     flags = parser.parse_intermixed_args(arguments)
-    if flags.steps < 1:
+    if flags.steps is not None and flags.steps < 1:
         raise Refusal(f"--steps must be 1 or more, not {flags.steps}.")
+    if replays:
+        return replay(flags.run, flags.overrides, flags.steps)
     if given_ranks() is not None:
         raise Refusal("`shardtrain verify` starts its own ranks. Run it without torchrun or srun.")
     config, sizes = rehearsal(_laid_out(load_config(flags)), num_visible_gpus())
@@ -43,11 +52,22 @@ def main(arguments: list[str]) -> int:
         request = Request(config, sizes, prepare_corpus(config), Path(folder), modules)
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
         target = "shardtrain.verify.compare:verify_rank"
-        steps: list[Findings] = run_side_job("verify", target, request, flags.steps)
+        steps: list[Findings] = run_side_job("verify", target, request, flags.steps or 3)
     _print_table(steps)
     _judge(steps, config.trainer.precision)
     screen.print_line("Verified: this layout computes what one plain fp32 process computes.", sys.stdout)
     return 0
+
+
+def _names_a_run(arguments: list[str]) -> bool:
+    """Whether the first word that is no flag, nor a flag's value, is a path and not an override."""
+    words = (w for before, w in pairwise(["", *arguments]) if w[:1] != "-" and not _is_bare_flag(before))
+    first = next(words, "=")
+    return os.path.isdir(first) or not ("=" in first or first.startswith("~"))
+
+
+def _is_bare_flag(word: str) -> bool:
+    return word.startswith("-") and "=" not in word
 
 
 def _laid_out(config: Config) -> Config:

@@ -34,10 +34,11 @@ class Masks:
     """False for a model that calls this package itself."""
     rows_are_samples: bool = False
     """Where a row may hold several samples, or a part of one, only what goes by token can be keyed."""
+    warns: bool = True
+    """False where the micro-batches are the same in every layout, and so are all other draws."""
     _tensor: Axis = field(default_factory=Axis, init=False)
     _sequence: Axis = field(default_factory=Axis, init=False)
     _is_sequence_first: bool = field(default=False, init=False)
-    _has_warned: bool = field(default=False, init=False)
 
     def follow_split(self, model: nn.Module, plan: Plan, tensor: Axis, *, sequence: bool) -> None:
         """Call it once the model is split by tensor."""
@@ -87,8 +88,8 @@ class Masks:
         before = generator.get_state()
         with entered(Scope(this_pass, is_sequence_first=self._is_sequence_first)):
             yield
-        if self.in_attention and not self._has_warned and _has_drawn(generator, before):
-            self._has_warned = True
+        if self.in_attention and self.warns and _has_drawn(generator, before):
+            self.warns = False
             log.warning(
                 "The model draws random numbers that cannot be keyed by sample, so they change with the "
                 "layout. They are noise, stochastic depth, or dropout on a tensor with no dim of samples."

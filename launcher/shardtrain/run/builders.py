@@ -116,6 +116,7 @@ def build_masks(config: Config) -> Masks | None:
         in_attention=config.trainer.attention_dropout == "exact",
         replaces_torch=not isinstance(spec, BuiltInSpec),
         rows_are_samples=not spec.can_isolate(),
+        warns=not config.trainer.bitwise,
     )
 
 
