@@ -15,7 +15,7 @@ DEVELOPER := $(VENV)/.developer
 CUDA_MAJOR := import torch; print(torch.version.cuda.split(".")[0] if torch.cuda.is_available() else "")
 NVRTC_EXTRA := import torch; print("" if torch.version.cuda else ",nvrtc")
 
-.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-gpu bench-kernels bench-memory bench-plan bench-qlora
+.PHONY: run docs test test-layouts test-families test-faults test-plugins test-templates test-trl test-simulated-gpu test-real-weights test-floors test-gpu lint bench bench-bitwise bench-gpu bench-kernels bench-memory bench-plan bench-qlora
 
 run: $(READY)
 	$(BIN)/shardtrain +recipe=gpt2 trainer.offload=cpu $(ARGS)
@@ -67,6 +67,9 @@ lint: $(DEVELOPER)
 bench: $(READY) $(PEER)/.deepspeed $(TRL)/.trl
 	$(BIN)/python benchmarks/peers/compare.py --deepspeed-python $(abspath $(PEER))/bin/python \
 		--trl-python $(abspath $(TRL))/bin/python $(ARGS)
+
+bench-bitwise: $(READY)
+	$(BIN)/python benchmarks/bitwise.py $(ARGS)
 
 bench-gpu: $(DEVELOPER)
 	$(BIN)/python benchmarks/peers/on_gpu.py $(ARGS)

@@ -48,10 +48,15 @@ def peak_memory(overrides: list[str]) -> list[int]:
 
 def timed_run(overrides: list[str]) -> tuple[float, dict]:
     """The seconds of a real run's quickest step, which other programs disturb the least, and its summary."""
+    seconds, summary = step_seconds(overrides)
+    return min(seconds), summary
+
+
+def step_seconds(overrides: list[str]) -> tuple[list[float], dict]:
     with tempfile.TemporaryDirectory() as folder, _quietly():
         summary = shardtrain.train([*overrides, f"hydra.run.dir={folder}/run"])
         lines = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
-        return min(line["step_seconds"] for line in lines if "step_seconds" in line), summary
+        return [line["step_seconds"] for line in lines if "step_seconds" in line], summary
 
 
 @contextlib.contextmanager

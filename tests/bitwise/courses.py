@@ -1,6 +1,7 @@
 """Runs a job on a layout, and gives all that `trainer.bitwise` promises to keep."""
 
 import hashlib
+import os
 import tempfile
 from dataclasses import replace
 
@@ -39,8 +40,12 @@ def _course(request, steps, threads):
 
 
 def course(job, layout="", steps=100, threads=1):
-    """Each attempt, the validation, the state's hash and the weights, on all of which the ranks agree."""
+    """Each attempt, the validation, the state's hash and the weights, on all of which the ranks agree.
+
+    BITWISE_STEPS shortens the sweep.
+    """
     with tempfile.TemporaryDirectory() as folder:
+        steps = min(steps, int(os.environ.get("BITWISE_STEPS", steps)))
         words = f"trainer.bitwise=true trainer.device=cpu trainer.steps={steps} {job} {layout}".split()
         request = request_for(words, folder)
         results = on_ranks(request.dims.world_size, _course, request, steps, threads)
@@ -51,7 +56,7 @@ def course(job, layout="", steps=100, threads=1):
     return *results[0][:3], weights
 
 
-def assert_same(found, expected):
+def assert_same(found, expected, layout=""):
     for ours, theirs in zip(found[0], expected[0], strict=True):
-        assert ours == theirs
-    assert found[1:] == expected[1:]
+        assert ours == theirs, layout
+    assert found[1:] == expected[1:], layout
