@@ -75,6 +75,14 @@ def test_a_path_may_be_a_list():
     assert unused_keys(TextSettings(**config)) == unused_keys(settings)
 
 
+def test_only_packed_records_use_the_window():
+    records = {"path": "rows.jsonl", "messages_field": "messages"}
+    assert ["window" in unused_keys(TextSettings(**records, pack=pack)) for pack in (False, True)] == [
+        True,
+        False,
+    ]
+
+
 def test_unused_keys():
     def unused(**settings):
         return set(unused_keys(TextSettings(**settings))) & {

@@ -44,7 +44,9 @@ def test_a_run_reports_its_answers_before_and_after(tmp_path, monkeypatch, capfd
         ),
         *("checkpoint.best_metric=val_exact_match", "parallel.dp=2", "parallel.zero=3", "trainer.device=cpu"),
     )
-    assert "The validation exact_match went from 0.0000 to 0.8000." in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert "val_exact_match is 0.0000" in said
+    assert "The validation exact_match went from 0.0000 to 0.8000." in said
     summary, last = read_summary(run), list(iterate_metrics(run))[-1]
     assert (summary["initial_val_exact_match"], last["val_exact_match"], last["val_weighted"]) == (
         0,

@@ -252,6 +252,8 @@ def unused_keys(settings: TextSettings) -> dict[str, str]:
         unused["val_samples"] = f"data.val_split={settings.val_split} goes by data.val_fraction alone"
     if settings.seq_len is not None:
         unused["window"] = "data.seq_len gives the length"
+    elif (settings.prompt_field or settings.messages_field) and not settings.pack:
+        unused["window"] = "without data.pack a sample is one record, and data.seq_len limits it"
     if settings.prompt_field is not None:
         unused["text_field"] = "data.prompt_field and data.completion_field give the text"
     if settings.messages_field is not None:

@@ -156,7 +156,8 @@ class Loop:
         if self._validates and is_trained and self.trainer.step == 0:
             results = self._validate()
             losses |= {f"initial_{name}": value for name, value in results.items()}
-            log.info(f"Before training, the validation loss is {text.loss(results['val_loss'])}.")
+            shown = (f"{name} is {text.loss(value)}" for name, value in results.items())
+            log.info(f"Before training, {', '.join(shown)}.")
         self.state.metrics |= {name: value for name, value in losses.items() if value is not None}
         self._call("on_start")
         if self.progress.validation_due and self._validates:
