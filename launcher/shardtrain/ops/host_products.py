@@ -6,7 +6,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shardtrain.ops.compiler import instruction_set
 from shardtrain.ops.dtypes import DTYPE_CODES
 from shardtrain.ops.native import NativeKernels
 
@@ -16,9 +15,9 @@ _NATIVE_WITH = {torch.float16: ("amx_fp16",), torch.bfloat16: ("amx_bf16", "avx5
 
 
 def is_slow_in_torch(dtype: torch.dtype) -> bool:
-    """16 bits are slow without instructions for them. In fp32, MKL uses only half of AMD's widest vectors."""
+    """16 bits are slow without instructions for them. In fp32, MKL is at its best only on Intel's CPUs."""
     if dtype == torch.float32:
-        return instruction_set() == "AVX512" and "AMD" in str(_capabilities().get("cpu_name"))
+        return "AMD" in str(_capabilities().get("cpu_name"))
     return dtype in _NATIVE_WITH and not any(map(_capabilities().get, _NATIVE_WITH[dtype]))
 
 
