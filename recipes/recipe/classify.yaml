@@ -13,6 +13,7 @@ trainer:
   epochs: 3
   batch_size: 16
   precision: auto  # bf16 on a GPU that has it, and otherwise fp32
+  attention_dropout: auto  # fused on a GPU in 16 bits, and otherwise the same on every layout
   eval_every: 200
   eval_samples: null  # all of them
 checkpoint:

@@ -14,6 +14,7 @@ trainer:
   steps: 1000
   batch_size: 16
   precision: auto  # bf16 on a GPU that has it, and otherwise fp32
+  attention_dropout: auto  # fused on a GPU in 16 bits, and otherwise the same on every layout
   eval_every: 200
 checkpoint:
   from_scratch: false  # refuses a model whose weights are missing

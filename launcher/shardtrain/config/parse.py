@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from shardtrain.config.draft import absolute, absolute_if_there, flat_keys
 from shardtrain.config.references import cover_copies, find_references
-from shardtrain.config.schema import AUTO, Config, Settings, UserData
+from shardtrain.config.schema import AUTO, Config, Settings, TrainerSettings, UserData
 from shardtrain.config.tasks import check_task, settle_objective
 from shardtrain.core.config.settings import checked, types_of, unknown_key
 from shardtrain.core.config.targets import UserTarget
@@ -68,6 +68,8 @@ def parse(
         settings.checkpoint.resume = absolute(settings.checkpoint.resume, folder)
     if settings.trainer.precision == AUTO:
         settings.trainer.precision = _fast_precision(settings.trainer.device)
+    if settings.trainer.attention_dropout == AUTO:
+        settings.trainer.attention_dropout = _fast_attention_dropout(settings.trainer)
     settings.trainer.offload_dir = absolute(settings.trainer.offload_dir, folder)
     settings.callbacks = [
         UserTarget(*_user_target(f"callbacks.{n}", one if isinstance(one, Mapping) else {}, modules))
@@ -92,6 +94,12 @@ def _fast_precision(device: str) -> str:
     gpus = visible_gpus() if device != "cpu" else []
     has_bf16 = all(gpu.capability >= 80 for gpu in gpus) if gpus else device == "cuda"
     return "bf16" if has_bf16 else "fp32"
+
+
+def _fast_attention_dropout(trainer: TrainerSettings) -> Literal["exact", "fused"]:
+    """A CPU has no fused kernel to lose, and fp32 or `bitwise` asks for layouts that agree closely."""
+    is_on_gpu = trainer.device == "cuda" or (trainer.device != "cpu" and bool(visible_gpus()))
+    return "fused" if is_on_gpu and trainer.precision != "fp32" and not trainer.bitwise else "exact"
 
 
 def schema_of(name: str, section: Mapping[str, Any]) -> Any:

@@ -113,8 +113,8 @@ class TrainerSettings:
     """Uses only kernels that repeat their results, which a bit-identical resume needs on a GPU."""
     bitwise: bool = False
     """The same bits on any dp, ZeRO stage, offload and pp. It implies `deterministic`."""
-    attention_dropout: Literal["exact", "fused"] = "exact"
-    """`fused` keeps a GPU's fused attention under dropout, with masks that depend on the layout."""
+    attention_dropout: Literal["exact", "fused", Auto] = "exact"
+    """`fused` is faster on a GPU, with masks that depend on the layout. `auto` takes it there in 16 bits."""
     profile: bool = False
     """Prints where the third step's time went, and writes a trace for each rank."""
     eval_every: Whole = 500

@@ -12,6 +12,7 @@ from shardtrain.core.experts import describe_balance
 from shardtrain.core.layout import WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.rank import bounded_wait
+from shardtrain.models.flash_attention import use_flash_attention_3
 from shardtrain.parallel.apply import ParallelModel, parallelize
 from shardtrain.parallel.passes import Options
 from shardtrain.parallel.split_check import check_split, copy_adapter_dropout
@@ -40,15 +41,30 @@ def select_kernels(request: Request, device: torch.device) -> list[str]:
         torch.use_deterministic_algorithms(True)
         # We never read memory before writing it, so torch need not fill every new tensor.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if trainer.attention_dropout == "exact" and request.config.model.dropout and device.type == "cuda":
-        log.info(
-            "With dropout, attention keeps a weight for every pair of positions, so that no layout changes "
-            "its mask. trainer.attention_dropout=fused is faster and smaller, and gives that up."
-        )
+    if device.type == "cuda":
+        _select_attention(request, device)
     if trainer.offload == "cpu" and device.type == "cpu":
         log.info("There is no GPU here, so all state is on the host already, and offload frees no memory.")
     devices = [device] if trainer.offload == "none" else [device, torch.device("cpu")]
     return ops.select(trainer.kernels, devices, bitwise=trainer.bitwise)
+
+
+def _select_attention(request: Request, device: torch.device) -> None:
+    trainer, model = request.config.trainer, request.config.model
+    is_exact = trainer.attention_dropout == "exact"
+    if model.dropout and is_exact:
+        log.info(
+            "With dropout, attention keeps a weight for every pair of positions, so that no layout changes "
+            "its mask. trainer.attention_dropout=fused is faster and smaller, and gives that up."
+        )
+    elif model.dropout:
+        log.info(
+            "Attention's fused kernel draws its own dropout masks, which change with the layout. "
+            "trainer.attention_dropout=exact keeps them the same, and is slower."
+        )
+    may_drop = model.runs_user_code or (model.dropout and not is_exact)
+    if not (may_drop or trainer.kernels == "torch" or torch.are_deterministic_algorithms_enabled()):
+        use_flash_attention_3(device)
 
 
 def split_model(
