@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from shardtrain.core.batches.documents import Documents
+from shardtrain.core.batches.documents import Documents, Rows
 from shardtrain.models.document_attention import attend_within
 from shardtrain.models.hf.probe.isolation import isolate, keeps_apart
 
@@ -59,6 +59,19 @@ def test_windows_caps_sinks_and_learnt_positions_stay_right(kind, options):
     joined = model(tokens, token_positions=POSITIONS, documents=documents).logits.flatten(0, 1)
     ours, plain = ((y, *torch.autograd.grad(y.square().mean(), weight)) for y in (joined, alone))
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("qwen3", {}), ("gemma2", {"sliding_window": 3, "head_dim": 8, "attn_logit_softcapping": 0.5})],
+)
+def test_whole_rows_do_not_break_a_compiled_layer(kind, options):
+    model, tokens = tiny(kind, **options), torch.randint(1, 64, (2, 12))
+    positions, expected = torch.arange(12).expand(2, -1), model(tokens).logits
+    isolate(model)
+    model.model.layers[0].compile(backend="eager", fullgraph=True)
+    found = model(tokens, token_positions=positions, documents=Rows.of(positions)).logits
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,6 @@ def _trial(device: torch.device) -> list[torch.Tensor]:
     """The output and the gradients for two documents, with a window and grouped heads."""
     generator = torch.Generator().manual_seed(0)
     drawn = [torch.randn(1, heads, 24, 64, generator=generator) for heads in (2, 1, 1)]
-    documents, *qkv = to_device([Documents.of(torch.arange(24) % 16), *drawn], device, torch.bfloat16)
-    y = attend_within(documents, *(x.requires_grad_() for x in qkv), window=5)
-    return [y.detach(), *torch.autograd.grad(y, qkv, y.detach())]
+    documents, q, k, v = to_device([Documents.of(torch.arange(24) % 16), *drawn], device, torch.bfloat16)
+    y = attend_within(documents, q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), window=5)
+    return [y.detach(), *torch.autograd.grad(y, (q, k, v), y.detach())]

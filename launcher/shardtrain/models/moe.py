@@ -55,7 +55,7 @@ class Experts(nn.Module):
         """Two products for all experts, whose numbers of tokens the host never learns."""
         experts = torch.arange(self.num_experts, device=numbers.device)
         ends = torch.searchsorted(numbers, experts, right=True, out_int32=True)
-        hidden = ops.glu(*F.grouped_mm(tokens, self.gate_up.mT, offs=ends).chunk(2, -1))
+        hidden = _gated(F.grouped_mm(tokens, self.gate_up.mT, offs=ends))
         return F.grouped_mm(hidden, self.down.mT, offs=ends)
 
     def _in_turn(self, tokens: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
@@ -65,9 +65,12 @@ class Experts(nn.Module):
         else:
             counts = numbers.bincount(minlength=self.num_experts).tolist()
         each = zip(tokens.split(counts), self.gate_up.unbind(), self.down.unbind(), strict=True)
-        return torch.cat(
-            [F.linear(ops.glu(*F.linear(x, gate_up).chunk(2, -1)), down) for x, gate_up, down in each]
-        )
+        return torch.cat([F.linear(_gated(F.linear(x, gate_up)), down) for x, gate_up, down in each])
+
+
+def _gated(gate_and_up: torch.Tensor) -> torch.Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return ops.glu(gate, up)
 
 
 class MoE(nn.Module):

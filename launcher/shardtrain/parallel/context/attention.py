@@ -93,7 +93,7 @@ class _Half:
 
     def _by_rank(self, rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """`rows` are whole, or for the front half they may end with it."""
-        size, chunks = self._axis.size, rows.split(self._width, 1)
+        size, chunks = self._axis.size, tuple(rows.split(self._width, 1))
         return chunks[: size - 1 : -1] if self._is_back else chunks[:size]
 
     def _cuts(self, chunks: torch.Tensor) -> range:

@@ -6,9 +6,10 @@ and build a mask over the whole row.
 
 import logging
 import sys
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from shardtrain.core.batches.documents import Attention, Documents
+from shardtrain.core.batches.documents import Attention, Documents, Rows
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal
 from shardtrain.models.document_attention import attend_within, one_by_one, visible
@@ -133,7 +134,6 @@ def _fused(
     return attend_within(documents, q, k, v, dropout, scale, attention_mask.window).contiguous(), None
 
 
-@uncompiled
 def _own(
     module: nn.Module,
     q: Any,
@@ -145,24 +145,36 @@ def _own(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """The model's own plain attention, for what no fused kernel does, such as soft caps and sinks."""
-    eager = sys.modules[type(module).__module__].eager_attention_forward
+    eager = partial(sys.modules[type(module).__module__].eager_attention_forward, module, **options)
+    if isinstance(documents, Rows):
+        mask = _additive_mask(q, q.size(2), k.size(2), attention_mask.window)
+        return eager(q, k, v, mask)[0].contiguous(), None
+    return _own_by_document(eager, documents, q, k, v, attention_mask.window), None
 
+
+@uncompiled
+def _own_by_document(
+    eager: Callable[..., Any], documents: Documents, q: Any, k: Any, v: Any, window: int | None
+) -> torch.Tensor:
     @cache
     def mask(num_queries: int, num_keys: int) -> torch.Tensor:
         if isinstance(documents, NextTokens):
-            return documents.mask(attention_mask.window, q.dtype)
-        hidden = ~visible(num_queries, num_keys, attention_mask.window, q.device)
-        masked: torch.Tensor = q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)
-        return masked[None, None]
+            return documents.mask(window, q.dtype)
+        return _additive_mask(q, num_queries, num_keys, window)
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        y: torch.Tensor = eager(module, q, k, v, mask(q.size(2), k.size(2)), **options)[0]
+        y: torch.Tensor = eager(q, k, v, mask(q.size(2), k.size(2)))[0]
         return y
 
     def in_turn(documents: Documents, *qkv: torch.Tensor) -> torch.Tensor:
         return attend(*qkv) if isinstance(documents, NextTokens) else one_by_one(attend, documents, *qkv)
 
-    return documents.attend(in_turn, q, k, v).contiguous(), None
+    return documents.attend(in_turn, q, k, v).contiguous()
+
+
+def _additive_mask(q: torch.Tensor, num_queries: int, num_keys: int, window: int | None) -> torch.Tensor:
+    hidden = ~visible(num_queries, num_keys, window, q.device)
+    return q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)[None, None]
 
 
 for _name, _attention in ("documents_fused", _fused), ("documents_own", _own):
