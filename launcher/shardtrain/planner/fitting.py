@@ -22,6 +22,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.config.targets import UserTarget
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import repeated_blocks
+from shardtrain.planner.buckets import Usage
 from shardtrain.planner.capacity import swap_space
 from shardtrain.planner.forecast import Forecast, Forecaster
 from shardtrain.planner.generation import cache_usage
@@ -164,4 +165,6 @@ def upper_bound(request: Request, plain: nn.Module) -> int:
     )
     if config.generates:
         tensors += cache_usage(config, sizes, torch.float32).total()
-    return tensors + max(runtime_usage(config, sizes.device, tensors, activations).values())
+    return tensors + max(
+        runtime_usage(config, sizes, Usage({("device", "weights"): tensors}), activations).values()
+    )

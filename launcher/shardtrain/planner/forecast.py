@@ -190,22 +190,13 @@ class Forecast:
             # With no backward pass to come, it needs the activations of only one block at a time.
             reference["device", "activations"] = max(footprint.peak for footprint in footprints)
             moments.append(("the reference's pass", lasting + reference))
-        if not self.built_bytes:
-            # A rank reads its part of each weight in fp32, beside the pages of the file that it comes from.
-            read = max(bucket.read for bucket in buckets) * (6 if config.model.pretrained else 4)
-            filled = Usage(
-                {key: size for key, size in lasting.items() if key[1] in KINDS[:2] or key[0] == "disk"}
-            )
-            moments.append(("start-up", filled + Usage({("host", "buffers"): read})))
-        else:
-            on_disk = {key: size for key, size in lasting.items() if key[0] == "disk"}
-            moments.append(("start-up", Usage({("host", "weights"): self.built_bytes, **on_disk})))
         heap_bytes, in_use = step.heap_bytes() if on_cpu else (0, 0)
-        for name, usage in moments:
-            tensor_bytes = sum(usage[place, kind] for place in MEMORY_TIERS[: 1 + on_cpu] for kind in KINDS)
-            heap = 0 if name == "start-up" else heap_bytes
-            idle_bytes = max(heap - min(in_use, usage["device", "activations"]), 0)
-            usage.update(runtime_usage(config, sizes.device, tensor_bytes, heap, idle_bytes))
+        for _, usage in moments:
+            idle_bytes = max(heap_bytes - min(in_use, usage["device", "activations"]), 0) + step.holes()
+            usage.update(runtime_usage(config, sizes, usage, heap_bytes, idle_bytes))
+        start = Usage({("host", "weights"): self.built_bytes}) if self.built_bytes else step.loading()
+        start.update({key: size for key, size in lasting.items() if key[0] == "disk"})
+        moments.append(("start-up", start + runtime_usage(config, sizes, start)))
         return _peak([RankMemory(usage, name, on_cpu) for name, usage in moments])
 
     def by_world_rank(self) -> list[RankMemory]:

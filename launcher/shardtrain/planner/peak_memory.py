@@ -8,6 +8,7 @@ from itertools import accumulate
 from shardtrain.checkpoint.snapshot import COPY_BYTES
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
+from shardtrain.core.sizes import LARGE_BYTES
 from shardtrain.parallel.zero.gradients import PassingBytes
 from shardtrain.planner.buckets import BucketSize, Usage
 from shardtrain.planner.meta_model import Footprint, MetaModel
@@ -15,6 +16,7 @@ from shardtrain.planner.stages import Packing, Share, backlogs
 
 # With disk offload: the bucket being updated, the last one on its way out, and those read ahead.
 _BUCKETS_OFF_THE_DISK = 4
+_BUFFERS_IN_THE_HEAP = 4
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,22 @@ class Step:
         if saving.keep_best or (first_save and (steps is None or first_save < steps)):
             update["host", "buffers"] += min(COPY_BYTES, sum(bucket.saved for bucket in self.buckets))
         yield "the update", update
+
+    def loading(self) -> Usage:
+        """The peak while the buckets are filled, one after another and before the optimizer has any state."""
+        # A rank reads its part of each weight in fp32, beside the pages of the file that it comes from.
+        width, filled, peaks = 6 if self.config.model.pretrained else 4, Usage(), []
+        for bucket in self.buckets:
+            filled.update(
+                {k: size for k, size in bucket.lasting.items() if {"disk", "optimizer"}.isdisjoint(k)}
+            )
+            peaks.append(filled + Usage({("host", "buffers"): width * bucket.read}))
+        return max(peaks, key=lambda usage: usage.total())
+
+    def holes(self) -> int:
+        """Those that ZeRO's passing buffers leave in a CPU rank's heap, if the pool does not lend them."""
+        sizes = (size for bucket in self.buckets for size in (bucket.gathered, bucket.gradients.filling))
+        return _BUFFERS_IN_THE_HEAP * max((size for size in sizes if size < LARGE_BYTES), default=0)
 
     def heap_bytes(self) -> tuple[int, int]:
         """The activations in a CPU rank's heap: the most there ever are, and those at the rank's peak."""

@@ -1,5 +1,6 @@
-"""What a rank holds besides its tensors. `benchmarks/planner.py --calibration` checks the CPU's figures."""
+"""What a rank holds besides its tensors. `benchmarks/planner.py --seed 0` checks the CPU's figures."""
 
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.planner.buckets import Usage
 
@@ -15,25 +16,23 @@ _TRANSFORMERS = 60 * _MIB
 _ONEDNN, _ONEDNN_CACHE = 15 * _MIB, 55 * _MIB
 # A real peak moves from run to run, and a forecast that is too low does more harm than one that is too high.
 _CPU_MARGIN = 0.02
-# These GPU figures are allowances, and were never measured. They cover the CUDA context with cuBLAS and NCCL,
-# fragmentation in torch's caching allocator, and the process on the host.
-_GPU_CONTEXT, _GPU_GAPS, _GPU_PROCESS = 2048 * _MIB, 0.05, 2048 * _MIB
+# These GPU figures are allowances, and were never measured. They cover the CUDA context with cuBLAS, NCCL's
+# buffers, which one rank alone never makes, fragmentation in torch's allocator, and the process on the host.
+_GPU_CONTEXT, _NCCL, _GPU_GAPS, _GPU_PROCESS = 768 * _MIB, 1280 * _MIB, 0.05, 2048 * _MIB
 
 
 def runtime_usage(
-    config: Config, device: str, tensor_bytes: int, heap_bytes: int, idle_bytes: int = 0
+    config: Config, sizes: ParallelDims, tensors: Usage, heap_bytes: int = 0, idle_bytes: int = 0
 ) -> Usage:
-    """`heap_bytes` is the peak of a CPU rank's activations. The heap keeps that size after they are freed."""
-    if device == "cpu":
-        spare = round(_CPU_GAPS * heap_bytes + _CPU_MARGIN * tensor_bytes)
-        return Usage({("host", "runtime"): _cpu_process(config) + spare + idle_bytes})
-    on_device = _GPU_CONTEXT + round(_GPU_GAPS * tensor_bytes)
-    return Usage({("device", "runtime"): on_device, ("host", "runtime"): _GPU_PROCESS})
-
-
-def _cpu_process(config: Config) -> int:
+    """`heap_bytes` is the peak of a CPU rank's activations, if it has run. The heap keeps that size."""
+    held = ("device", "host") if sizes.device == "cpu" else ("device",)
+    tensor_bytes = sum(size for (place, _), size in tensors.items() if place in held)
+    if sizes.device != "cpu":
+        on_device = _GPU_CONTEXT + _NCCL * (sizes.world_size > 1) + round(_GPU_GAPS * tensor_bytes)
+        return Usage({("device", "runtime"): on_device, ("host", "runtime"): _GPU_PROCESS})
     size = _CPU_PROCESS + _TRANSFORMERS * bool(config.model.slow_imports)
-    if config.trainer.precision == "fp32":
-        return size
-    has_records = any(getattr(config.data, key, None) for key in ("chat", "prompt_field", "label_field"))
-    return size + _ONEDNN + _ONEDNN_CACHE * bool(has_records or config.model.experts_visited())
+    if heap_bytes and config.trainer.precision != "fp32":
+        has_records = any(getattr(config.data, key, None) for key in ("chat", "prompt_field", "label_field"))
+        size += _ONEDNN + _ONEDNN_CACHE * bool(has_records or config.model.experts_visited())
+    spare = round(_CPU_GAPS * heap_bytes + _CPU_MARGIN * tensor_bytes)
+    return Usage({("host", "runtime"): size + spare + idle_bytes})
