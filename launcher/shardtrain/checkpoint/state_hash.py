@@ -38,9 +38,10 @@ def digest(entries: Mapping[str, Entry], sums: Iterable[tuple[str, int]]) -> str
 
 def _factors(dim: int, first: int, count: int) -> NDArray[np.uint64]:
     """SplitMix64 of each index, made odd. Each dim has a range of its own."""
-    x = (np.arange(first, first + count, dtype=np.uint64) + np.uint64(dim << 48 | 1 << 47)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    first += dim << 48 | 1 << 47
+    x: NDArray[np.uint64] = np.arange(first, first + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return (x ^ (x >> np.uint64(31))) | np.uint64(1)
+    x ^= x >> np.uint64(31)
+    x |= np.uint64(1)
+    return x

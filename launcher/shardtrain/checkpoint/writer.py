@@ -100,10 +100,10 @@ class Writer(StorageWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         chunks: dict[str, list[Chunk]] = {key: [] for key in self._entries}
-        pieces = [(result.index.fqn, *result.storage_data) for written in results for result in written]
-        for key, chunk, _ in pieces:
+        pieces = [(result.index.fqn, result.storage_data) for written in results for result in written]
+        for key, (chunk, _) in pieces:
             chunks[key].append(chunk)
-        self.state_hash = digest(self._entries, ((key, total) for key, _, total in pieces))
+        self.state_hash = digest(self._entries, ((key, total) for key, (_, total) in pieces))
         encoded = Manifest(self._step, self._values, self._entries, chunks, self.state_hash).encode()
         with _synced(self._partial / MANIFEST) as file:
             file.write(encoded)

@@ -56,10 +56,9 @@ def replay(path: str, overrides: Sequence[str], num_steps: int | None) -> int:
         request = Request(config, dims, corpus, Path(folder), saved.working_folder)
         before = start.step if start else 0
         attempts = [line for line in logged if 0 < line["step"] - before <= (num_steps or line["step"])]
-        hashes = {step: each.manifest.state_hash for step, each in kept.items()}
-        hashes = {
-            step: h for step, h in ({summary.get("steps"): summary.get("state_hash")} | hashes).items() if h
-        }
+        hashes = {step: found for step, each in kept.items() if (found := each.manifest.state_hash)}
+        if summary.get("state_hash"):
+            hashes.setdefault(summary["steps"], summary["state_hash"])
         steps = f"steps {before + 1} to {attempts[-1]['step']}"
         log.info(f"Replaying {steps} on {describe(request.config, request.dims)}.")
         differs = run_side_job("verify", "shardtrain.verify.replay:replay_rank", request, (attempts, hashes))

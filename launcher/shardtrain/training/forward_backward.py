@@ -12,7 +12,7 @@ from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.phases import phase
 from shardtrain.parallel.apply import ParallelModel
-from shardtrain.parallel.pipeline.carried import CarriedGradients
+from shardtrain.parallel.carried_gradients import CarriedGradients
 from shardtrain.parallel.pipeline.lengths import Link
 from shardtrain.parallel.pipeline.relay import Activations
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer

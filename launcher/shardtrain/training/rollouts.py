@@ -94,7 +94,7 @@ def completed(
     room: int | None = None,
 ) -> list[Completion]:
     """The data ranks share out the questions, which come by place. `room` bounds a sequence's positions."""
-    groups = {}
+    groups: dict[int, list[list[int]]] = {}
     for own in sampler.shares({place: len(each["ids"]) for place, each in questions.items()}, group_size):
         prompts = [questions[place]["ids"] for place in own]
         written = sampler.generate(prompts, own, temperature=temperature, group_size=group_size)

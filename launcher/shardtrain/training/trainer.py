@@ -106,8 +106,8 @@ class Trainer:
             outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
         seconds, epoch = time.perf_counter() - started, self.batches.loader.epochs(self.position)
-        course = not updated, lr, num_targets, seconds, metrics, epoch
-        return StepRecord(step, *measured, *course, outcome.grad_checksum), outcome
+        record = StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics, epoch)
+        return replace(record, grad_checksum=outcome.grad_checksum), outcome
 
     def undo_attempt(self) -> None:
         """Puts back the running statistics that an attempt with no update has changed."""
