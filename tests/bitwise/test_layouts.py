@@ -87,7 +87,7 @@ SWEEP = {
     "optimizer=muon lookahead.k=2": ["dp=3 zero=3 recompute=true", "dp=2 pp=2 schedule=zero_bubble"],
     "optimizer=radam clip.value=0.01": ["dp=5 zero=2 bucket_size=700"],
     "optimizer=sgd optimizer.momentum=0.9": ["dp=3 zero=1"],
-    "optimizer=adamw optimizer._target_=torch.optim.NAdam": ["dp=3 zero=3"],
+    "optimizer._target_=torch.optim.NAdam ~optimizer.bias_correction": ["dp=3 zero=3"],
     f"{LLAMA} optimizer=came": ["pp=2 schedule=zero_bubble", "dp=3 recompute=true"],
     f"{MIXTURE} optimizer=came": ["dp=3 zero=3", "dp=2 pp=2"],
 }

@@ -94,7 +94,9 @@ def test_a_replay_begins_where_the_settings_last_changed_and_checks_the_state(co
 
 
 @pytest.mark.faults
-def test_a_run_loses_an_agent_to_sigkill_and_gets_it_back(command, tmp_path):
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_run_loses_an_agent_to_sigkill_and_gets_it_back(command, tmp_path, victim):
+    """torchrun numbers the ranks in the order of the agents' process ids. The survivor has the rendezvous."""
     job = f"{JOB} trainer.steps=120 trainer.eval_every=50 checkpoint.every=7 model.dropout=0.1"
     command(f"{job} hydra.run.dir=whole")
     shutil.copy(Path(__file__).with_name("own.py"), "cards.py")
@@ -107,6 +109,8 @@ def test_a_run_loses_an_agent_to_sigkill_and_gets_it_back(command, tmp_path):
         words += f"--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port} --rdzv-conf={conf} -m shardtrain "
         words += f"{job} 'callbacks=[{{_target_:cards.Paced}}]'"
         environment = {**os.environ, "PYTHONPATH": IMPORT_PATH, "TMPDIR": str(tmp_path)}
+        # While the agents share a store, one that joins late waits for an address that is never sent again.
+        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         with Path("output").open("a") as output:
             arguments = [sys.executable, *shlex.split(words)]
             agents.append(subprocess.Popen(arguments, env=environment, stdout=output, stderr=output))
@@ -114,18 +118,18 @@ def test_a_run_loses_an_agent_to_sigkill_and_gets_it_back(command, tmp_path):
     def go_until(num_ranks, step):
         """The ranks dawdle unless they are as many as this, and have not passed that step."""
         Path("pace").write_text(f"{num_ranks} {step}")
-        wait_until(lambda: Path(f"reached_{step}").exists() or agents[0].poll() is not None, 900)
+        wait_until(lambda: Path(f"reached_{step}").exists() or agents[1 - victim].poll() is not None, 900)
         assert Path(f"reached_{step}").exists(), Path("output").read_text()
 
     try:
-        start_agent(is_host=True)
-        start_agent(is_host=False)
+        start_agent(is_host=victim != 0)
+        start_agent(is_host=victim != 1)
         go_until(2, 30)
-        agents[1].kill()
+        agents[victim].kill()
         go_until(1, 70)
         start_agent(is_host=False)
         go_until(2, 120)
-        assert [agents[0].wait(300), agents[2].wait(300)] == [0, 0], Path("output").read_text()
+        assert [agents[1 - victim].wait(300), agents[2].wait(300)] == [0, 0], Path("output").read_text()
     finally:
         for agent in agents:
             agent.terminate()
