@@ -28,11 +28,15 @@ LOWEST, HIGHEST = -0.03, 0.10
 MAX_SECONDS = 30
 MOST_SLOWDOWN = 1.15
 
+# The cost model's figures for a CPU were fitted to the first two.
 TIMED_JOBS = {
     "GPT-2 5M, 2,048 tokens": model("gpt2", 6, 256, 2048, 128) + "trainer.batch_size=16",
     "Llama 30M, 128 tokens": model("llama", 4, 640, 8192, 32) + "trainer.batch_size=4",
     "Llama 20M, LoRA, 1,024 tokens": model("llama", 4, 512, 8192, 128) + "trainer.batch_size=8 lora.rank=8",
     "Llama 16M, one sample of 512 tokens": model("llama", 4, 512, 4096, 512) + "trainer.batch_size=1",
+    "Llama 1M, 4,096 tokens": model("llama", 4, 128, 1024, 64) + "trainer.batch_size=64",
+    "GPT-2 14M, bf16, 1,024 tokens": model("gpt2", 6, 384, 8192, 256)
+    + "trainer.batch_size=4 trainer.precision=bf16",
 }
 TIMED_LAYOUTS = [
     "parallel.dp=1",

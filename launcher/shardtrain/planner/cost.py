@@ -41,16 +41,16 @@ MACHINES = {
         "GPUs with parallel.interconnect=nvlink", 400e12, 40e12, 200e9, 25e9, 10e-6, 500e-6, 75e9
     ),
     "pcie": Machine("GPUs with parallel.interconnect=pcie", 120e12, 25e12, 10e9, 10e9, 20e-6, 500e-6, 25e9),
-    "cpu": Machine("CPU threads", 70e9, 70e9, 1e9, 1e9, 200e-6, 1e-3, 0.5e9),
+    "cpu": Machine("CPU threads", 110e9, 110e9, 1e9, 1e9, 1e-3, 1e-3, 1e9),
 }
 # The share of a pass that can overlap the data axis's traffic. A CPU has none, since it does the copying
 # itself.
 _OVERLAP = {"cuda": 0.5, "cpu": 0.0}
 _DISK_SLOWDOWN = 10
-# Part of a step does not use a CPU rank's further threads, so twice as many give about 1.7 times the speed.
-_THREAD_SCALING = 0.8
+# This share of a step does not use a CPU rank's further threads.
+_SERIAL = 0.05
 # A product reads all of its weight, however few its rows. That takes as long as this many more rows would.
-_ROWS_PER_READ = 70
+_ROWS_PER_READ = 30
 
 
 def step_seconds(forecast: Forecast, machine: Machine, ranks_per_host: int) -> float:
@@ -103,7 +103,7 @@ def step_seconds(forecast: Forecast, machine: Machine, ranks_per_host: int) -> f
 @cache
 def _cpu_speed(num_ranks: int) -> float:
     """Of each rank, in threads. With more ranks than cores, they take turns."""
-    return float(threads_per_rank(num_ranks) ** _THREAD_SCALING * min(num_cores() / num_ranks, 1))
+    return min(num_cores() / num_ranks, 1) / (_SERIAL + (1 - _SERIAL) / threads_per_rank(num_ranks))
 
 
 def _offload_seconds(forecast: Forecast, owned: float, machine: Machine) -> float:
