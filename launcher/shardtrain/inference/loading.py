@@ -8,14 +8,11 @@ from torch import nn
 
 from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.core.errors import Refusal
 from shardtrain.core.io.progress import activity
 from shardtrain.core.layout import WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import builders
-from shardtrain.run.adapters import quantized_weights
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import restore_weights
 from shardtrain.training.frozen import Frozen, freeze
@@ -32,12 +29,6 @@ def load(
 ) -> Frozen:
     """`plain` and `weights` are what `build_model` gave."""
     checkpoint, base = checkpoint_of(request), None
-    for name in quantized_weights(request.model, plain, request.model.quantize):
-        if checkpoint and f"{WEIGHTS}/{name}" in checkpoint.entries:
-            raise Refusal(
-                f"model.quantize is for weights that a run has left frozen, and this one trained {name}. "
-                "Export the run, and name the export in its place."
-            )
     if checkpoint and request.config.lora.rank:
         base = lora.Base.of(plain.requires_grad_(False), weights, mesh.world)
     frozen = freeze(request, plain, weights, mesh, device)

@@ -14,6 +14,9 @@ import torch
 from shardtrain.core.layout import BAND_ELEMENTS, Layout, WeightSource
 from shardtrain.ops import nf4
 
+# Packing takes several passes, so it works on about this many codes at a time.
+_IN_CACHE = 2**20
+
 
 @dataclass(frozen=True)
 class PackedLayout(Layout):
@@ -75,10 +78,11 @@ def _packed(layout: PackedLayout, source: WeightSource) -> torch.Tensor:
         first, last = map(int, rows[places].aminmax())
         top, bottom = first - first % period, min(last - last % period + period, height)
         codes, scales = nf4.quantize(_read_rows(layout, source, top, bottom).flatten())
-        own = rows[places] - top
-        codes = codes.view(-1, length).index_select(0, own)
-        codes = torch.cat([codes[:, span.start : span.stop] for span in layout.spans[-1]], dim=1)
-        packed[places] = nf4.pack(codes, scales[(own[:, None] * length + groups) // nf4.BLOCK])
+        for some in places.split(max(_IN_CACHE // length, 1)):
+            own = rows[some] - top
+            whole = codes.view(-1, length).index_select(0, own)
+            part = torch.cat([whole[:, span.start : span.stop] for span in layout.spans[-1]], dim=1)
+            packed[some] = nf4.pack(part, scales[(own[:, None] * length + groups) // nf4.BLOCK])
     return packed.view(layout.local_shape)
 
 

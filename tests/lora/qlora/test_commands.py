@@ -12,10 +12,7 @@ from shardtrain import train
 from shardtrain.cli import eval as evaluate
 from shardtrain.cli import resume
 from shardtrain.core.errors import Refusal
-from shardtrain.core.mesh import Mesh
 from shardtrain.core.rank import Rank
-from shardtrain.inference import loading
-from shardtrain.run.builders import build_model
 from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
 from support.ranks import on_ranks
@@ -85,12 +82,5 @@ def test_what_cannot_work_is_refused(run, quantized, tmp_path):
         train_here(request_for([*case.overrides, "param_groups=[{match:'*.up.weight',frozen:false}]"]), 1)
     with pytest.raises(Refusal, match=r"model\.quantize is None, but was nf4"):
         resume.main([str(run), "model.quantize=null", "trainer.steps=4"])
-
-
-@pytest.mark.layouts
-def test_a_weight_that_a_checkpoint_holds_is_not_replaced_by_a_quantized_one(quantized, tmp_path):
-    plain = fine_tuning(quantized("gpt2").base, quantized("gpt2").text)
-    step = run_in(tmp_path / "run", *plain) / "checkpoints/step_00000003"
-    request = request_for([*plain, NF4, f"checkpoint.resume={step}"])
-    with pytest.raises(Refusal, match="Export the run"):
-        loading.load(request, *build_model(request), Mesh.build(1, 1, 1), CPU)
+    with pytest.raises(Refusal, match=r"model\.quantize is None, but .* has nf4"):
+        evaluate.main([str(run), "model.quantize=null"])

@@ -44,13 +44,15 @@ def packed_weights(model_type: object, stored: Mapping[str, StoredTensor]) -> It
                     state = (
                         json.loads(bytes(opened.get_tensor(name))) if found[1] else opened.get_tensor(name)
                     )
-                    names, *sizes = (_four_bits if found[1] else _eight_bits)(key, state, stored)
+                    names, shape, block, nested = (_four_bits if found[1] else _eight_bits)(
+                        key, state, stored
+                    )
                     parts = {
                         role: (part, stored[part].file) for role, part in (names | {"state": name}).items()
                     }
                 except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
                     raise ValueError(key) from error
-                yield key, Packed(parts, *sizes, bool(_CONV1D.fullmatch(f"{model_type} {key}")))
+                yield key, Packed(parts, shape, block, nested, bool(_CONV1D.fullmatch(f"{model_type} {key}")))
 
 
 def _four_bits(key: str, state: Any, stored: Mapping[str, StoredTensor]) -> Any:
