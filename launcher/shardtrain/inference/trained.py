@@ -55,7 +55,8 @@ class TrainedWeights:
             weight = self.base(Layout.whole(name, parameter.shape)).float().view(parameter.shape)
         else:
             weight = parameter.data.float()
-        if name in self._quantized:
+        # Text never reached a tower that the model itself freezes, so that keeps its exact weights.
+        if name in self._quantized and parameter.requires_grad:
             weight = lora.as_quantized(self.model, name, weight)
         if not self.adapter:
             return weight

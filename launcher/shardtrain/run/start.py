@@ -69,6 +69,7 @@ def base_weights(
     adapter = saved_adapter(checkpoint) if merges else {}
     # The adapters were trained on the weights as that run had them.
     quantized = quantized_weights(spec, model, saved["model"].get("quantize")) if merges else []
+    quantized = [name for name in quantized if model.get_parameter(name).requires_grad]  # Not a vision tower.
     layers = {name: model.get_submodule(name.rpartition(".")[0]) for name, _ in model.named_parameters()}
 
     def whole(name: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -44,3 +44,11 @@ def test_compiled_blocks(quantized, tmp_path):
     check_layouts(
         [(quantized("qwen2"), f"{layout} trainer.compile=true") for layout in (TP, ZERO_3)], tmp_path
     )
+
+
+@pytest.mark.layouts
+def test_with_the_same_bits(quantized, tmp_path):
+    bitwise = "trainer.bitwise=true trainer.micro_batch_size=1"
+    check_layouts(
+        [(quantized("llama"), f"{layout} {bitwise}") for layout in (ZERO_3, "parallel.pp=2")], tmp_path
+    )

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lora.qlora.plain import blocks_of, levels, rounded
-from models.hf.tiny import edit_config, fine_tuning, load, loss_of, samples_of
+from models.hf.tiny import edit_config, fine_tuning, load, loss_of, run_in, samples_of
+from shardtrain.cli import export
 from shardtrain.core.errors import Refusal
 from support.runs import request_for, train_here
 
@@ -67,3 +68,11 @@ def test_tensors_that_do_not_fit_together_are_refused(stored, quantized):
         save_file(tensors, folder / "model.safetensors")
         with pytest.raises(Refusal, match="up_proj"):
             train_here(request_for([*fine_tuning(folder, quantized("llama").text), "lora.rank=2"]), 1)
+
+
+@pytest.mark.layouts
+def test_its_export_is_a_plain_model(stored, quantized, tmp_path):
+    folder, _, model = stored
+    command = *fine_tuning(folder, quantized("llama").text), "lora.rank=2", "optimizer.lr=1e-30"
+    assert export.main([str(run_in(tmp_path / "run", *command)), str(tmp_path / "merged")]) == 0
+    torch.testing.assert_close(load(tmp_path / "merged").state_dict(), model.state_dict())
