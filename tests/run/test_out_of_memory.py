@@ -1,6 +1,9 @@
 """A step that runs out of memory on one rank is run again with smaller passes, on all."""
 
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +73,18 @@ def test_a_micro_batch_that_changes_the_result_is_never_cut(hungry, overrides, c
     assert "trainer.micro_batch_size=1" not in output
     assert ("trainer.recompute=true" in output) == (cause != "batch norm")
     assert "The checkpoint of step 3 is kept" in output
+
+
+@pytest.mark.faults
+def test_ranks_that_torchrun_started_choose_a_layout_and_go_on_too(hungry, monkeypatch):
+    hungry("", rows=99, folder="roomy", rank=1)
+    monkeypatch.setenv("ROWS", "2")
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m shardtrain"
+    job = f"{HUNGRY} parallel.auto=true parallel.pp=1 hydra.run.dir=run"
+    done = subprocess.run([sys.executable, *shlex.split(f"{torchrun} {job}")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Chose parallel.dp=2" in done.stderr and "Resumed after step 3" in done.stderr
+    assert_same_result("run", "roomy")
 
 
 def test_a_rank_that_the_kernel_kills_for_memory_counts_too():

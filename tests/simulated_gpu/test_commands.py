@@ -23,3 +23,8 @@ def test_eval_gives_the_runs_own_validation_loss(gpu):
 def test_verify(gpu):
     output = output_of(gpu, "verify", *gpu.arguments("parallel.dp=2 parallel.zero=3"))
     assert "on cuda" in output and "Verified" in output
+
+
+def test_a_layout_is_chosen_for_the_gpus_that_may_be_used(gpu):
+    output = output_of(gpu, "verify", *gpu.arguments("parallel.auto=true parallel.ranks=2 parallel.dp=2"))
+    assert "Chose parallel.dp=2" in output and "on cuda" in output and "Verified" in output

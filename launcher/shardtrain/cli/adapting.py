@@ -53,6 +53,7 @@ def with_layout(request: Request, job: launch.Job) -> Request:
             target="shardtrain.planner.choosing:choose_rank",
             world_size=given.world_size if given else 1,
             device="cpu",
+            max_restarts=0,
             timeout=max(job.timeout, _SECONDS_TO_CHOOSE),
         )
     )

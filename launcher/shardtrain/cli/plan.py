@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import logging
+import math
 import os
 import shlex
 import sys
@@ -26,6 +28,8 @@ from shardtrain.run.user_modules import module_folder
 
 if TYPE_CHECKING:
     from shardtrain.planner.hardware import Hardware
+
+log = logging.getLogger(__name__)
 
 Answer = tuple[dict[str, Any], Iterable[str]]
 """As JSON, and as lines."""
@@ -71,6 +75,8 @@ def _for_its_device(flags: argparse.Namespace) -> Config:
         if device == "cuda" and not num_visible_gpus():
             # Again, because trainer.precision=auto goes by the device.
             config = load_config(flags, "trainer.device=cuda")
+        elif device == "cpu" and memory:
+            log.info("This is a plan for CPU ranks. Add trainer.device=cuda to plan for GPUs.")
     return with_choices(config, {**described, "trainer.device": device})
 
 
@@ -115,6 +121,7 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace) ->
 
     from shardtrain.planner import presenting
     from shardtrain.planner.choosing import Chooser, rank_counts
+    from shardtrain.planner.hardware import HEADROOM
     from shardtrain.planner.search import CannotRun
 
     hardware, folder = _hardware(config, flags), module_folder(config.as_dict(), os.getcwd())
@@ -134,6 +141,8 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace) ->
         for one in fitting
     ]
     notes = layouts[0]["notes"]
+    if not hardware.holds(fitting[0].forecast, HEADROOM):
+        notes = [*notes, f"None leaves {HEADROOM:.0%} of the memory free, so these may run out of it."]
     if causes:
         notes = [*notes, f"{len(causes):,} layouts are left out, because with them {causes[0]}."]
     if layouts[0]["batch_size"] != batch_size:
@@ -144,9 +153,10 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace) ->
         ]
     given = [override for override in flags.overrides if key_of(override) not in fitting[0].changes(config)]
     own_folder = ["--config-dir", flags.config_dir] if flags.config_dir else []
-    room = text.size(hardware.rank_bytes)
+    sharing = min(max(counts), hardware.ranks_per_host) if device == "cpu" else 0
+    room = int(min(hardware.rank_bytes, hardware.host_bytes / sharing if sharing else math.inf))
     lines = [
-        f"Layouts of {chooser.named(counts)} that fit in {room} each, fastest first:",
+        f"Layouts of {chooser.named(counts)} that fit in {text.size(room)} each, fastest first:",
         "",
         *presenting.search_lines(fitting, config, hardware),
         "",
@@ -156,5 +166,5 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace) ->
         "To train with the first:",
         shlex.join(["shardtrain", *own_folder, *given, *layouts[0]["overrides"]]),
     ]
-    values = {"device": device, "ranks": max(counts), "memory_bytes": hardware.rank_bytes, "notes": notes}
+    values = {"device": device, "ranks": max(counts), "memory_bytes": room, "notes": notes}
     return values | {"peak_memory_bytes": layouts[0]["peak_memory_bytes"], "layouts": layouts}, lines

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from shardtrain.config.layout_keys import MICRO_BATCH, Choices, as_overrides, unchosen, with_choices
+from shardtrain.config.layout_keys import MICRO_BATCH, Choices, as_overrides, with_choices
+from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
@@ -44,8 +45,7 @@ def choose_rank(request: Request, rank: Rank) -> tuple[Choices, Choices, int] | 
 
 def rank_counts(config: Config, most: int | None) -> list[int]:
     """The most ranks, which unless given is that of the GPUs or the cores, and fewer that could be faster."""
-    parallel, num_gpus = config.parallel, num_visible_gpus() if config.trainer.device != "cpu" else 0
-    fewest = parallel.ranks_per_sample * (parallel.smallest_dp if parallel.dp == AUTO else int(parallel.dp))
+    fewest, num_gpus = _fewest_ranks(config), num_visible_gpus() if config.trainer.device != "cpu" else 0
     most = most or num_gpus or max(num_cores(), fewest)
     even = max(n for n in range(1, most + 1) if config.trainer.batch_size % n == 0)
     halves = (2**power for power in range(most.bit_length()))
@@ -53,22 +53,25 @@ def rank_counts(config: Config, most: int | None) -> list[int]:
     return sorted((count for count in counts if 0 < count <= most), reverse=True)
 
 
+def _fewest_ranks(config: Config) -> int:
+    parallel = config.parallel
+    return parallel.ranks_per_sample * (parallel.smallest_dp if parallel.dp == AUTO else int(parallel.dp))
+
+
 class Chooser:
+    """Searches the layouts that leave the result as it is, and explains it if none fits."""
+
     def __init__(
         self, config: Config, folder: str, corpus: Corpus | None, hardware: Hardware, fixed: Collection[str]
     ) -> None:
         self._folder, self._corpus = folder, corpus
         planner = planner_for(config, folder, corpus)
         kept = keys_to_keep(config, planner.plain, planner.objective)
-        if MICRO_BATCH in kept and config.trainer.micro_batch_size == AUTO:
-            config = with_choices(
-                config,
-                {
-                    MICRO_BATCH: unchosen(
-                        config, num_visible_gpus() or int(hardware.device == "cuda")
-                    ).micro_batch_size
-                },
-            )
+        if MICRO_BATCH in kept and not config.trainer.bitwise:
+            # It is the one that the run would have by itself. Under `bitwise`, every layout has that.
+            num_gpus = max(num_visible_gpus(), _fewest_ranks(config)) if hardware.device == "cuda" else 0
+            sizes = arrange(config, num_gpus, given.world_size if (given := given_ranks()) else None)
+            config = with_choices(config, {MICRO_BATCH: sizes.micro_batch_size})
         self.search = Search(planner, config, hardware, {*fixed, *kept})
 
     def layouts(self, counts: Sequence[int], limit: int = 1) -> tuple[list[Candidate], list[str]]:
