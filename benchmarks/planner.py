@@ -1,7 +1,7 @@
 """Is `shardtrain plan` close to each rank's measured peak, and quick for a 70B Llama?
 
 python benchmarks/planner.py            30 random jobs that no constant was fitted to
-python benchmarks/planner.py --seed 0   the jobs that the constants were fitted to
+python benchmarks/planner.py --seed 0   the constants were fitted to the jobs of this seed, and of seed 1
 python benchmarks/planner.py --choice   times parallel.auto's choice beside the other layouts of two cores
 """
 
@@ -100,7 +100,7 @@ def seconds_for_70b() -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--jobs", type=int, default=30)
     parser.add_argument(
         "--choice", type=int, nargs="*", help="the numbers of the jobs to time (default: all)"

@@ -25,6 +25,10 @@ def tune_allocator() -> None:
     with suppress(OSError):
         if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # oneDNN keeps up to a megabyte for each shape that it has multiplied, and by default 1,024 of them.
+    # Experts and records bring new shapes in every pass, and one pass has fewer than this many.
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "64")
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, LARGE_BYTES)

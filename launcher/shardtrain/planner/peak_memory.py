@@ -16,7 +16,7 @@ from shardtrain.planner.stages import Packing, Share, backlogs
 
 # With disk offload: the bucket being updated, the last one on its way out, and those read ahead.
 _BUCKETS_OFF_THE_DISK = 4
-_BUFFERS_IN_THE_HEAP = 4
+_BUFFERS_IN_THE_HEAP = 6
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Step:
         reduction = max(bucket.gradients.sending for bucket in self.buckets)
         yield "the gradients' reduction", Usage({("device", "buffers"): reduction + links})
 
-        update = Usage({("device", "buffers"): links})
+        update = Usage({("device", "buffers"): links + self.pooled})
         place = "device" if self.config.trainer.offload == "none" else "host"
         update[place, "buffers"] += max(bucket.scratch for bucket in self.buckets)
         on_disk = [sum(n for (where, _), n in b.lasting.items() if where == "disk") for b in self.buckets]

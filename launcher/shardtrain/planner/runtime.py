@@ -1,4 +1,4 @@
-"""What a rank holds besides its tensors. `benchmarks/planner.py --seed 0` checks the CPU's figures."""
+"""What a rank holds besides its tensors. `benchmarks/planner.py` checks the CPU's figures."""
 
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
@@ -10,6 +10,10 @@ CPU_SHARED = 200 * _MIB
 """The part of a process that all the ranks of a host have in common."""
 # A CPU rank also holds Python, torch, gloo and MKL's buffers, and the gaps in malloc's heap.
 _CPU_PROCESS, _CPU_GAPS = 320 * _MIB, 0.55
+# An expert rank gets another number of tokens in every pass, and often more than its share.
+_UNEVEN_EXPERTS = 0.65
+# Recomputation frees each layer's tensors between others that stay, which leaves more gaps.
+_RECOMPUTED = 0.4
 _TRANSFORMERS = 60 * _MIB
 # oneDNN multiplies 16-bit numbers, and keeps the code that it makes for each shape. Experts and records have
 # new shapes in every pass.
@@ -34,5 +38,6 @@ def runtime_usage(
     if heap_bytes and config.trainer.precision != "fp32":
         has_records = any(getattr(config.data, key, None) for key in ("chat", "prompt_field", "label_field"))
         size += _ONEDNN + _ONEDNN_CACHE * bool(has_records or config.model.experts_visited())
-    spare = round(_CPU_GAPS * heap_bytes + _CPU_MARGIN * tensor_bytes)
+    gaps = _CPU_GAPS + _UNEVEN_EXPERTS * (sizes.ep > 1) + _RECOMPUTED * sizes.recompute
+    spare = round(gaps * heap_bytes + _CPU_MARGIN * tensor_bytes)
     return Usage({("host", "runtime"): size + spare + idle_bytes})
