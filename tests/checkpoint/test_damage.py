@@ -91,8 +91,8 @@ def test_none_only_if_no_save_was_completed(newest):
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(newest):
-    (newest / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(Refusal, match=r"format 2.*Upgrade"):
+    (newest / "manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(Refusal, match=r"format 3.*Upgrade"):
         newest_sound(newest.parent)
 
 

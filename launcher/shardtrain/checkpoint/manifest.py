@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from shardtrain.core.errors import Refusal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 is the same without `state_hash`."""
 MANIFEST = "manifest.json"
 ITEM_BYTES = {
     **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"], 1),
@@ -139,7 +140,7 @@ class Manifest:
     def _from_document(cls, document: dict[str, Any]) -> "Manifest":
         if document.pop("sha256") != _digest(document):
             raise ValueError("it does not match its checksum")
-        if document["format_version"] != FORMAT_VERSION:
+        if document["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"there is no format {document['format_version']!r}")
         entries, chunks = {}, {}
         for key, tensor in document["tensors"].items():
