@@ -75,7 +75,7 @@ def forecast(flags):
     with tempfile.TemporaryDirectory() as name:
         overrides = [*random_llama(Path(name), 32, 2048), "trainer.device=cuda", "trainer.precision=bf16"]
         command = [sys.executable, "-m", "shardtrain", "plan", *overrides]
-        subprocess.run([*command, "parallel.dp=1"], check=True)
+        subprocess.run([*command, "parallel.dp=1", "trainer.recompute=true"], check=True)
 
 
 def main():
