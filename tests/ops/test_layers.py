@@ -1,10 +1,12 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from ops.harness.layer_cases import LAYER_CASES
 from ops.harness.shim import HOST
 from ops.test_passes import BACKENDS, threads  # noqa: F401
 from shardtrain import ops
+from shardtrain.models import llama
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -43,3 +45,16 @@ def test_backward_keeps_only_what_each_layer_was_given(backend):
         layer(*inputs)
     # The sum and the weight; the gate and what it gates; the two tables.
     assert [x.numel() for x in kept] == [7 * 198, 198, 7 * 198, 7 * 198, 7 * 66, 7 * 66]
+
+
+def test_second_derivatives_are_those_of_the_formulas():
+    def formula(x, residual, weight, up, tables):
+        gated = F.silu(F.rms_norm(x + residual, weight.shape, weight, 1e-5)) * up
+        heads = gated.unflatten(2, (-1, 66)).transpose(1, 2)
+        return llama.rotate(heads, heads, *tables)[0].transpose(1, 2).flatten(2) + x + residual
+
+    inputs, results = inputs_of_layer(3), []
+    for function in layer, formula:
+        (slope,) = torch.autograd.grad(function(*inputs).square().sum(), inputs[0], create_graph=True)
+        results.append(torch.autograd.grad(slope.square().mean(), inputs[:4]))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

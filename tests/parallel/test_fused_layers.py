@@ -78,7 +78,18 @@ def test_a_users_own_class_is_never_tried():
         def forward(self, x):
             pytest.fail("it was called")
 
-    assert fuse_layers(nn.Sequential(Norm(8, 1e-5), nn.RMSNorm(8, 1e-5))) == {"1": "RMSNorm"}
+    assert fuse_layers(nn.Sequential(nn.RMSNorm(8, 1e-5))) == {}
+    model = llama.Llama(0, 4, 32, 16, 50)
+    model.blocks.append(Norm(32, 1e-5))
+    assert fuse_layers(model) == {"head.norm": "RMSNorm"}
+
+
+def test_a_hook_that_comes_later_sees_the_whole_input():
+    plain, tokens = llama.Llama(1, 4, 32, 16, 50), torch.arange(7)[None]
+    fuse_layers(model := deepcopy(plain))
+    for each in model, plain:
+        each.blocks[0].mlp_norm.register_forward_pre_hook(lambda _, args: args[0].tanh())
+    torch.testing.assert_close(model(tokens), plain(tokens))
 
 
 @pytest.mark.parametrize("edits", [False, True])

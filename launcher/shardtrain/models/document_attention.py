@@ -17,6 +17,7 @@ from shardtrain.models.key_value_cache import NextTokens
 from shardtrain.ops.host_attention import attend_on_host, can_attend
 
 _CAUSAL_FROM_TOP_LEFT, _CAUSAL_FROM_BOTTOM_RIGHT = 1, 2
+_WIDEST_FLASH_HEAD = 256
 
 
 def attend_within(
@@ -41,8 +42,9 @@ def attend_by_row(
     if not dropout and can_attend(q):
         bounds = torch.arange(len(q) + 1) * q.size(2)
         return _on_host(q, k, v, bounds, bounds, scale, None)
-    if q.dtype == torch.float32 and not q.is_cpu:
-        # A GPU's fused fp32 kernel takes no grouped heads, and torch would fall back to T × T scores.
+    is_before_ampere = q.is_cuda and torch.cuda.get_device_capability(q.device) < (8, 0)
+    if not q.is_cpu and (q.dtype == torch.float32 or is_before_ampere or q.size(3) > _WIDEST_FLASH_HEAD):
+        # Only FlashAttention takes grouped heads, and torch would fall back to T × T scores.
         k, v = _ungrouped(k, q), _ungrouped(v, q)
     y = attention(q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=k.size(1) < q.size(1))
     return y.transpose(1, 2)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from shardtrain.ops.dtypes import DTYPE_CODES
 from shardtrain.ops.host_products import is_slow_in_torch
@@ -46,6 +47,7 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
         sums = [x.new_zeros(len(x), q.size(1), x.size(2), dtype=torch.float32) for x in (k, v)]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from enum import Enum
 from math import pi, sqrt
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -28,9 +27,9 @@ class Activation(Enum):
         return F.silu(x) if self is Activation.SILU else F.gelu(x, approximate="tanh")
 
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
-        if self is Activation.SILU:
-            return cast(Tensor, torch.ops.aten.silu_backward(grad, x))
-        return cast(Tensor, torch.ops.aten.gelu_backward(grad, x, approximate="tanh"))
+        (linear, cubic), square = self.value, x * x
+        share = (x * (linear + cubic * square)).sigmoid()
+        return grad * (share + share * (1 - share) * x * (linear + 3 * cubic * square))
 
 
 class PlainLayers:
@@ -61,7 +60,7 @@ class PlainLayers:
     ) -> tuple[Tensor, Tensor]:
         wide = _wide(gate)
         of_gate = activation.backward(_wide(grad) * up, wide)
-        return of_gate.to(gate.dtype), activation(wide).mul_(grad).to(gate.dtype)
+        return of_gate.to(gate.dtype), (activation(wide) * grad).to(gate.dtype)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
         half = cos.size(-1) // 2

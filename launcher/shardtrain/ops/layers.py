@@ -62,6 +62,11 @@ def _kernels(x: Tensor) -> PlainLayers:
     return _ON_META if x.is_meta else backend_for(x.device).layers
 
 
+def _backward_kernels(x: Tensor) -> PlainLayers:
+    """Under `create_graph`, autograd must see the backward pass too."""
+    return _PLAIN if torch.is_grad_enabled() else _kernels(x)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, *numbers: float) -> Any:
@@ -74,7 +79,7 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (grad, sum_grad) = ctx.saved_tensors, (*grads, None)[:2]
         assert grad is not None
-        of_x, of_weight = _kernels(x).rms_norm_backward(x, weight, grad, sum_grad, *ctx.numbers)
+        of_x, of_weight = _backward_kernels(x).rms_norm_backward(x, weight, grad, sum_grad, *ctx.numbers)
         _, needs_residual, needs_weight, *_ = ctx.needs_input_grad
         return of_x, of_x if needs_residual else None, of_weight() if needs_weight else None, None, None
 
@@ -89,7 +94,7 @@ class _GLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        return *_kernels(gate).glu_backward(gate, up, grads[0], ctx.activation), None
+        return *_backward_kernels(gate).glu_backward(gate, up, grads[0], ctx.activation), None
 
 
 class _Rotate(torch.autograd.Function):
@@ -101,7 +106,7 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _kernels(grads[0]).rotate(grads[0], cos, sin, True), None, None
+        return _backward_kernels(grads[0]).rotate(grads[0], cos, sin, True), None, None
 
 
 _rms_norm: Callable[..., Any] = _RMSNorm.apply

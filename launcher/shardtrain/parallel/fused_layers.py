@@ -20,19 +20,22 @@ from shardtrain.ops.layer_kernels import Activation, PlainLayers
 from shardtrain.parallel.stand_in import StandIn, agrees, sample
 
 _PLAIN = PlainLayers()
-# A user's own classes may keep state or count calls, which no trial would show.
-_TRUSTED = "transformers.", "shardtrain.models.", "torch.nn."
+# A user's own code may keep state, count calls or use `vmap`, which no trial would show.
+_MODELS = "transformers.", "shardtrain.models."
+_LAYERS = *_MODELS, "torch.nn."
 _WIDTH = 16
 _NORMED = "the first norm's output"
 
 
 def fuse_layers(model: nn.Module) -> dict[str, str]:
     """Returns what each fused layer computes, by its name."""
-    fused = {}
+    fused: dict[str, str] = {}
+    if not type(model).__module__.startswith(_MODELS):
+        return fused
     # Inner layers come first, since a block's residual needs its norm.
     for name, layer in reversed(list(model.named_modules())):
         for kind, (method, recognise) in _KINDS.items():
-            is_as_written = type(layer).__module__.startswith(_TRUSTED) and method not in vars(layer)
+            is_as_written = type(layer).__module__.startswith(_LAYERS) and method not in vars(layer)
             if is_as_written and (replacement := next(recognise(layer), None)):
                 setattr(layer, method, replacement)
                 fused[name] = kind
@@ -213,9 +216,10 @@ class _Block:
     by_key: dict[str, str]
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if not args:
-            return self.own(**named)
-        (x, *others), (first_norm, mixer, norm, mlp) = args, self.layers
+        first_norm, mixer, norm, mlp = self.layers
+        if not args or not _takes_residual(norm):
+            return self.own(*args, **named)
+        x, *others = args
         given = self.defaults | dict(zip(self.defaults, others, strict=False)) | named
         given[_NORMED] = first_norm(x)
         rest = {key: value for key, value in named.items() if key not in self.defaults}

@@ -35,6 +35,9 @@ def build(config: str, dropout: float) -> nn.Module:
         if getattr(text, "output_router_logits", False):
             # Its own balance loss would be that of the micro-batch, and of one pipeline stage.
             text.output_router_logits = False
+        if getattr(text, "rescale_every", 0):
+            # RWKV would divide some weights in place to validate, which misses adapters and 4-bit weights.
+            text.rescale_every = 0
         for key, value in text.to_dict().items():
             if _DROPOUT.fullmatch(key) and type(value) in (int, float):
                 setattr(text, key, dropout)
