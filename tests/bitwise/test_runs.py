@@ -71,6 +71,26 @@ def test_without_bitwise_any_number_of_ranks_keeps_the_batch(command):
     assert "without trainer.bitwise=true" in command.refused("verify run", "run")
 
 
+@pytest.mark.layouts
+def test_a_chosen_layout_takes_any_number_of_ranks_and_is_chosen_again_for_a_replay(command):
+    command(f"{JOB} hydra.run.dir=base")
+    job = f"{GPT} parallel.auto=true parallel.tp=1 parallel.pp=1 checkpoint.init_from=base lora.rank=2"
+    assert "Chose parallel.dp=3" in srun(f"{job} hydra.run.dir=uneven", 3)
+    command(f"{job} trainer.bitwise=true hydra.run.dir=run")
+    shutil.rmtree("base")
+    output = command("verify run")
+    assert "Chose" in output and "steps 1 to 6 repeat" in output
+
+
+def test_state_that_cannot_be_saved_costs_only_the_hash(command):
+    Path("odd.py").write_text(
+        "import torch\nclass Odd(torch.optim.SGD):\n    def step(self):\n        super().step()\n"
+        "        self.state[self.param_groups[0]['params'][0]]['history'] = [1]\n"
+    )
+    output = command(f"{GPT} optimizer=sgd optimizer._target_=odd.Odd checkpoint.every=0 hydra.run.dir=run")
+    assert "no state_hash" in output and summary("run")["status"] == "completed"
+
+
 def test_a_replay_finds_one_flipped_bit(command, monkeypatch):
     shutil.copy(Path(__file__).with_name("own.py"), "cards.py")
     monkeypatch.setenv("FLIP_AT", "3")

@@ -50,6 +50,16 @@ def test_a_gpu_that_is_too_small_is_named(small, caplog):
     assert "a GPU that has 6 GiB" in caplog.text
 
 
+def test_short_records_under_a_high_limit_are_not_refused(tmp_path, caplog):
+    (tmp_path / "r.jsonl").write_text('{"prompt": "ab", "completion": "cd"}\n' * 20)
+    job = (
+        "model=llama model.num_layers=12 model.context_length=131072 data.seq_len=131072 data.tokenizer=bytes"
+    )
+    job += " model.width=768 model.num_heads=12 data.prompt_field=prompt data.completion_field=completion"
+    fitted([*job.split(), f"data.path={tmp_path / 'r.jsonl'}"], 4 * GIB)
+    assert "needs about" in caplog.text
+
+
 def test_a_small_run_is_not_forecast(small):
     with mock.patch.object(fitting, "Forecaster", side_effect=AssertionError):
         assert fitted(small, GIB) == request_for(small).dims

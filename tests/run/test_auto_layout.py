@@ -8,6 +8,7 @@ import pytest
 
 from run.runs import GPT, summary, updates
 from shardtrain.config.compose import composing
+from shardtrain.config.layout_keys import pin
 
 
 def load(overrides, folders=()):
@@ -23,6 +24,13 @@ def test_a_shipped_recipe_sets_nothing_and_the_users_own_does(tmp_path):
     (tmp_path / "recipe/mine.yaml").write_text("defaults: [tiny, _self_]\nparallel: {tp: 1, auto: true}\n")
     own = load("+recipe=mine", [str(tmp_path)])
     assert (own.parallel.pinned, own.parallel.zero) == (["parallel.tp"], 1)
+
+
+def test_a_resume_that_turns_it_on_keeps_the_micro_batch_of_the_users_loss():
+    for target, kept in ("mine.Loss", 2), ("shardtrain.tasks.causal_lm.CausalLM", "auto"):
+        saved = {"parallel": {}, "trainer": {"micro_batch_size": 2}, "objective": {"_target_": target}}
+        pin(saved, ["parallel.auto"])
+        assert saved["trainer"]["micro_batch_size"] == kept
 
 
 def test_it_prints_and_records_its_choice_and_chooses_again_at_a_resume(command, finished):

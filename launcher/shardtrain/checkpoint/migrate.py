@@ -171,6 +171,8 @@ def _kept(config: Values, version: int) -> Iterator[tuple[str, Any]]:
         objective = _section(config, "objective").get("_target_")
         if objective in (None, "shardtrain.tasks.causal_lm.CausalLM") and not data.get("label_field"):
             yield from (("data.allow_empty", True), ("data.allow_omissions", True))
+    if version == 2 and config["model"].get("dropout"):
+        yield "trainer.attention_dropout", trainer.get("attention_dropout", "exact")
     if version == 1 and is_text:
         yield "data.isolate", bool(data.get("isolate"))
         yield "data.pad", data.get("pad") is not False

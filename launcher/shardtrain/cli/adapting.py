@@ -1,16 +1,14 @@
 """Starts a run's ranks on a layout that suits the memory, and again with smaller passes if they run out."""
 
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from shardtrain.config.layout_keys import as_overrides, with_choices, with_passes
-from shardtrain.config.parallel_dims import arrange
+from shardtrain.config.layout_keys import arrange_chosen, as_overrides, with_choices, with_passes
 from shardtrain.core.errors import Refusal
 from shardtrain.launch import job as launch
-from shardtrain.launch.external.agreement import agree
+from shardtrain.launch.external.agreement import of_rank_0
 from shardtrain.launch.external.environment import given_ranks, is_leader
 from shardtrain.launch.failures import OutOfMemory
 from shardtrain.report import text
@@ -60,9 +58,7 @@ def with_layout(request: Request, job: launch.Job) -> Request:
     log.info(f"Chose {' '.join(as_overrides(changes))}, which should need {text.size(needed)} a rank.")
     config = with_choices(request.config, choices)
     ranks = int(config.parallel.dp) * config.parallel.ranks_per_sample
-    return replace(
-        request, config=config, dims=arrange(config, ranks * (request.dims.device == "cuda"), ranks)
-    )
+    return replace(request, config=config, dims=arrange_chosen(config, request.dims.device, ranks))
 
 
 def _train(request: Request, job_for: JobFor) -> dict[str, Any]:
@@ -79,7 +75,7 @@ def _train(request: Request, job_for: JobFor) -> dict[str, Any]:
             # Ranks that have not written their summary ran out while they built the model.
             began = is_leader() and _written(request) != before
             found = (read_summary(request.run_dir) or {}).get("if_out_of_memory") if began else None
-            fallback = json.loads(agree("smaller passes", json.dumps(found)))
+            fallback = of_rank_0(found)
             cause, _, advice = str(error).partition(". ")
             if not isinstance(fallback, dict):
                 raise OutOfMemory(" ".join(filter(None, [f"{cause}.", fallback, advice]))) from error

@@ -5,7 +5,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import Damaged
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.cli.job import check_job, program
+from shardtrain.cli.adapting import with_layout
+from shardtrain.cli.job import check_job, job_for, program
 from shardtrain.cli.side_job import run_side_job
 from shardtrain.config.bitwise import changes_bits
 from shardtrain.config.compose import key_of
@@ -26,7 +26,7 @@ from shardtrain.launch.external.agreement import together
 from shardtrain.launch.external.environment import is_leader
 from shardtrain.report import screen
 from shardtrain.report.run_files import METRICS, iterate_metrics, read_summary
-from shardtrain.run.folder import CHECKPOINTS
+from shardtrain.run.folder import CHECKPOINTS, START
 from shardtrain.run.request import Request, prepare_corpus
 from shardtrain.run.saved import load_run, locate
 
@@ -48,12 +48,16 @@ def replay(path: str, overrides: Sequence[str], num_steps: int | None) -> int:
             kept = _checkpoints(run_dir)
             start = _start(named, kept, logged, summary.get("settings_since", 0), config.checkpoint.every)
             config = with_choices(config, {"checkpoint.resume": start and str(start.path)})
+            if start is None and (run_dir / START).is_dir():
+                config = with_choices(config, {"checkpoint.init_from": str(run_dir / START)})
             dims = check_job(config)
             launch.warm_up()
             corpus = prepare_corpus(config, saved.working_folder)
             if corpus and summary.get("data_hash") not in (None, corpus.hash):
                 raise Refusal(f"The data has changed since {run_dir} was trained. Put back its files.")
         request = Request(config, dims, corpus, Path(folder), saved.working_folder)
+        if config.parallel.auto:
+            request = with_layout(request, job_for(request))
         before = start.step if start else 0
         attempts = [line for line in logged if 0 < line["step"] - before <= (num_steps or line["step"])]
         hashes = {step: found for step, each in kept.items() if (found := each.manifest.state_hash)}
@@ -83,8 +87,7 @@ def _for_replay(config: Config, overrides: Sequence[str]) -> Config:
             "This run was trained without trainer.bitwise=true, so its bits depend on its layout. To check "
             "a layout, give `shardtrain verify` the run's overrides in place of its folder."
         )
-    config = with_choices(config, {key: value for key, value in _UNLESS_GIVEN.items() if key not in given})
-    return replace(config, parallel=replace(config.parallel, auto=False))
+    return with_choices(config, {key: value for key, value in _UNLESS_GIVEN.items() if key not in given})
 
 
 def _checkpoints(run_dir: Path) -> dict[int, Checkpoint]:

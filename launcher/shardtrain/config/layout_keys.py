@@ -9,6 +9,7 @@ from shardtrain.config.parallel_dims import ParallelDims, arrange
 from shardtrain.config.schema import AUTO, Config, Settings
 from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal, suggest
+from shardtrain.launch.external.environment import given_ranks
 
 Choices = Mapping[str, Any]
 """Values by config key."""
@@ -22,6 +23,7 @@ _KEYS = (
     "trainer.offload",
     "trainer.offload_params",
 )
+_USERS = "model", "objective"
 DEFAULTS = {key: attrgetter(key)(Settings()) for key in _KEYS}
 ORDER_OF_SUMS = MICRO_BATCH, "parallel.tp", "parallel.cp", "parallel.ep", "parallel.sequence"
 """Those that `trainer.bitwise` needs to stay the same."""
@@ -41,6 +43,9 @@ def pin(values: dict[str, Any], given: Iterable[str]) -> None:
     for key in set(earlier) - DEFAULTS.keys():
         raise Refusal(f"parallel.pinned lists {key}, which is not a layout key. {suggest(key, DEFAULTS)}")
     kept, pinned = {*earlier, *given}, []
+    targets = (section.get("_target_") for section in map(values.get, _USERS) if isinstance(section, dict))
+    if any(target and not str(target).startswith("shardtrain.") for target in targets):
+        kept.add(MICRO_BATCH)  # The user's own loss or layers may depend on it.
     for key, default in DEFAULTS.items():
         section, name = key.split(".")
         if key in kept and values[section].get(name) != AUTO:
@@ -67,6 +72,17 @@ def unchosen(config: Config, num_gpus: int) -> ParallelDims:
     """Those of one rank. They stand in until `parallel.auto` has chosen, and refuse what no layout mends."""
     alone = {key: value for key, value in DEFAULTS.items() if key != MICRO_BATCH} | {"parallel.dp": 1}
     return arrange(with_choices(config, alone), num_gpus)
+
+
+def arrange_chosen(config: Config, device: str, ranks: int) -> ParallelDims:
+    """A number of ranks that torchrun or srun has started need not divide the batch."""
+    num_gpus = ranks * (device == "cuda")
+    try:
+        return arrange(config, num_gpus, ranks)
+    except Refusal:
+        if given_ranks() is None or "parallel.dp" in config.parallel.pinned:
+            raise
+        return arrange(with_choices(config, {"parallel.dp": AUTO}), num_gpus, ranks)
 
 
 def passes_of(dims: ParallelDims) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.config.targets import UserTarget
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import repeated_blocks
+from shardtrain.data.store.splits import Records
 from shardtrain.planner.buckets import Usage
 from shardtrain.planner.capacity import swap_space
 from shardtrain.planner.forecast import Forecast, Forecaster
@@ -77,7 +78,9 @@ def fitted_dims(request: Request, plain: nn.Module, hardware: Hardware) -> Paral
     objective = build_objective(config, request.working_folder, request.corpus)
     planner = Forecaster(plain, objective, built_whole=built_whole, may_run=may_run)
     forecast = fitted(planner, config, request.dims, hardware)
-    _check(forecast, hardware)
+    # `data.seq_len` is only a limit for records, and the forecast takes every pass to be full.
+    splits = [part.train for part in request.corpus.parts] if request.corpus else []
+    _check(forecast, hardware, is_full=not any(isinstance(split, Records) for split in splits))
     if changed := dict(passes_of(forecast.sizes).items() - passes_of(request.dims).items()):
         log.info(f"To fit the memory, this run has {' '.join(sorted(as_overrides(changed)))}.")
     return forecast.sizes
@@ -128,7 +131,7 @@ def _but(key: str) -> Collection[str]:
     return {MICRO_BATCH, RECOMPUTE} - {key}
 
 
-def _check(forecast: Forecast, hardware: Hardware) -> None:
+def _check(forecast: Forecast, hardware: Hardware, *, is_full: bool) -> None:
     config, on_cpu = forecast.config, hardware.device == "cpu"
     needs = "This layout needs " + ("at least" if forecast.model.unknown else "about")
     fix = (
@@ -143,7 +146,8 @@ def _check(forecast: Forecast, hardware: Hardware) -> None:
     warning = None
     for needed, place, limit, swap in places:
         message = f"{needs} {text.size(needed)} on {place} {text.size(limit)}. {fix}"
-        if needed > _HOPELESS * (limit + swap):
+        least = needed if is_full else min(needed, max(rank.lasting for rank in forecast.memory))
+        if least > _HOPELESS * (limit + swap):
             raise _CannotFit(message)
         warning = warning or (message if needed > limit else None)
     if warning:

@@ -12,12 +12,13 @@ from shardtrain.config.layout_keys import (
     MICRO_BATCH,
     RECOMPUTE,
     Choices,
+    arrange_chosen,
     layout_of,
     smaller_passes,
     with_choices,
 )
 from shardtrain.config.other_models import check_layout_of, other_models
-from shardtrain.config.parallel_dims import ParallelDims, arrange
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.planner.cost import step_seconds
@@ -64,7 +65,7 @@ class Search:
         for ranks, choices in ((count, choices) for count in counts for choices in self._choices(count)):
             try:
                 config = with_choices(self.config, {"trainer.device": self.hardware.device, **choices})
-                sizes = arrange(config, ranks * (self.hardware.device == "cuda"), ranks)
+                sizes = arrange_chosen(config, self.hardware.device, ranks)
                 for spec in others:
                     check_layout_of(spec, config)
                 found.append(self.candidate(config, sizes))

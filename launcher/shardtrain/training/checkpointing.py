@@ -87,10 +87,19 @@ def saved_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
     return _without_base(trainer.base, trainer.optimizer.masters.tensors()) | buffers
 
 
-def present_hash(trainer: Trainer) -> str:
-    """The `state_hash` that a checkpoint of this moment would carry. Every rank must call it."""
+def present_hash(trainer: Trainer) -> str | None:
+    """The `state_hash` that a checkpoint of this moment would carry. Every rank must call it.
+
+    It is None if there could be no checkpoint, as with a user's optimizer whose state is not tensors.
+    """
     trainer.optimizer.store.finish_gathers()
-    return state_hash(saved_tensors(trainer), trainer.mesh.world)
+    try:
+        tensors = saved_tensors(trainer)
+    except Refusal as refusal:
+        log.info(f"This run has no state_hash. {refusal}")
+        tensors = None
+    are_whole = trainer.mesh.world.all_gather_objects(tensors is not None)
+    return state_hash(tensors, trainer.mesh.world) if tensors is not None and all(are_whole) else None
 
 
 def _without_base(base: Base | None, tensors: Mapping[str, T]) -> dict[str, T]:

@@ -6,7 +6,7 @@ Every given rank must call them in the same order.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.launch.external.environment import given_ranks
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 def agree(key: str, value: str) -> str:
     """Rank 0's value. Ranks that torchrun restarts get the first try's, unless that was empty."""
     return channel.agree(key, value) if (channel := _channel()) else value
+
+
+def of_rank_0(value: Any) -> Any:
+    """As `agree`, for a JSON value that a restart must not bring back."""
+    return channel.share(value)[0] if (channel := _channel()) else value
 
 
 def was_restarted() -> bool:
