@@ -75,6 +75,14 @@ def test_a_modules_hooks_can_be_counted():
     assert (len(module._forward_pre_hooks), len(module._forward_hooks)) == (0, 1)
 
 
+@relies_on("_apply_gate")
+def test_transformers_experts_gate_in_a_method_of_their_own():
+    """It is the only step between their two grouped products that the fused SwiGLU can replace."""
+    from transformers.integrations import moe
+
+    assert "self._apply_gate(" in inspect.getsource(moe.grouped_mm_experts_forward)
+
+
 @relies_on("_DropoutNd", "_BatchNorm")
 def test_families_of_layers():
     """`verify` must find every kind of dropout and batch norm, and these are their only common bases."""

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -206,6 +207,9 @@ def test_the_saved_folder_serves_only_a_repeated_target_that_is_nowhere_else(
 ):
     run, home = died(NORMED), str(finished(NORMED).parents[2])
     monkeypatch.chdir(tmp_path)
+    # An earlier test in this process may have imported it.
+    monkeypatch.delitem(sys.modules, "own_code", raising=False)
+    monkeypatch.setattr(sys, "path", [at for at in sys.path if not os.path.exists(f"{at}/own_code.py")])
     with pytest.raises(Refusal, match=f"looks for it in {home}"):
         load_run(run, [], ["shardtrain"])
     assert load_run(run, ["model._target_=own_code.Normed"], []).working_folder == home

@@ -122,8 +122,8 @@ def test_the_planner_knows_each_ranks_share(tmp_path, kind):
     forecast = planner_for(request.config, ".").forecast(request.config, request.dims)
     forecast.by_world_rank()
     assert forecast.model.unknown is None
-    assert 2 * sum(share.dense.numel + share.experts.numel for share in forecast.shares) == pytest.approx(
-        theirs.num_parameters(), rel=0.03
+    assert 2 * sum(share.dense.nbytes + share.experts.nbytes for share in forecast.shares) == pytest.approx(
+        4 * theirs.num_parameters(), rel=0.03
     )
 
 
