@@ -95,7 +95,7 @@ def test_a_gradient_that_is_only_rounding_noise_raises_no_alarm():
 def test_a_model_that_magnifies_rounding_passes_and_its_faults_still_show(tmp_path, caplog):
     """As in Pythia, the keys share a large bias. It cancels in the softmax, and its rounding does not."""
     model = save_tiny(tmp_path, "gpt2")
-    model.transformer.h[1].attn.c_attn.bias.data[24:48] += 4e3
+    model.transformer.h[1].attn.c_attn.bias.data[24:48] += 5e4
     model.save_pretrained(tmp_path)
     job = [*fine_tuning(tmp_path, write_text(tmp_path)), "parallel.tp=2"]
     with caplog.at_level(logging.INFO, "shardtrain"):
