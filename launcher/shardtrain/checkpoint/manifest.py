@@ -71,7 +71,7 @@ class Manifest:
     entries: dict[str, Entry]
     chunks: dict[str, list[Chunk]]
     state_hash: str | None = None
-    """Earlier releases wrote none, and ignore it."""
+    """None in format 1."""
 
     def file_sizes(self) -> dict[str, int]:
         """Raises ValueError unless the chunks of each file lie end to end."""

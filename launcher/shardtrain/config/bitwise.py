@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtrain.config.draft import flat_items
+from shardtrain.config.layout_keys import ORDER_OF_SUMS
 from shardtrain.models.specs.base import TRAINING_KEYS
 
-_KEPT_AXES = "parallel.tp", "parallel.cp", "parallel.ep", "parallel.sequence"
 # A resume compares the model and the data by their contents, so their files may move.
 _FREE_SECTIONS = "parallel", "checkpoint", "loggers", "callbacks", "inherited", "references", "data", "model"
 _FREE_UNDER_TRAINER = (
@@ -18,7 +18,7 @@ _FREE_UNDER_TRAINER = (
 def changes_bits(key: str) -> bool:
     """For a dotted key, in a run that goes on from a checkpoint."""
     section, _, name = key.partition(".")
-    if key in (*_KEPT_AXES, "data.pad", *(f"model.{name}" for name in TRAINING_KEYS)):
+    if key in (*ORDER_OF_SUMS, "data.pad", *(f"model.{name}" for name in TRAINING_KEYS)):
         return True
     return section not in _FREE_SECTIONS and not (section == "trainer" and name in _FREE_UNDER_TRAINER)
 

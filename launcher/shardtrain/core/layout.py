@@ -201,12 +201,11 @@ class Layout:
             parts = [torch.zeros_like(totals[i]) if partials[i][0].repeats else totals[i] for i in indices]
             flat = torch.cat([part.flatten() for part in parts])
             for axis in axes:
-                # Then no sum depends on which others travel with it.
-                (
-                    axis.all_reduce_in_order
-                    if torch.are_deterministic_algorithms_enabled()
-                    else axis.all_reduce
-                )(flat)
+                if torch.are_deterministic_algorithms_enabled():
+                    # In a fixed order, no sum depends on which others travel with it.
+                    axis.all_reduce_in_order(flat)
+                else:
+                    axis.all_reduce(flat)
             sums = flat.split([part.numel() for part in parts])
             for index, part, total in zip(indices, parts, sums, strict=True):
                 totals[index] = total.view(part.shape).clone()
