@@ -22,7 +22,16 @@ HEAD = """# Keys
 
 Every key, with its default in the base config. `make docs` writes this page from the schema, so do not
 edit it. `shardtrain +recipe=NAME --cfg job` prints a recipe's values. An unset key has the value `null`.
+A number must be finite, and a list is written as `[a,b]`. In a group, `_target_` names a class of your own.
 """
+# Error messages spell a type out. In a column of types, its short name is easier to scan.
+SHORT_NAMES = {
+    "a whole number": "integer",
+    "a finite number": "number",
+    "a number": "number",
+    "a list like [a,b]": "list",
+    "true or false": "boolean",
+}
 
 
 def meanings(schema):
@@ -44,6 +53,8 @@ def rows(schema, prefix, chosen=None):
         default = entry.default if entry.default_factory is MISSING else entry.default_factory()
         default = (chosen or {}).get(entry.name, default)
         takes = describe(kind).removesuffix(", or null") if default is None else describe(kind)
+        for spelt_out, short in SHORT_NAMES.items():
+            takes = takes.replace(spelt_out, short)
         yield key, takes, meanings(schema).get(entry.name, ""), shown(default)
         for item in sections_in(kind):
             # What an item shares with its section, as a source does with `data`, takes one line.
@@ -96,7 +107,7 @@ def group_section(composer, group):
     parts = [
         f"## {group}\n",
         f"Choose among {', '.join(f'`{option}`' for option in options)} with `{group}=NAME`. "
-        f"The default is `{default}`.\n`{group}._target_` names a class of your own.\n",
+        f"The default is `{default}`.\n",
         *([key_table(found)] if found else []),
     ]
     if group == "optimizer":
