@@ -9,7 +9,8 @@ from omegaconf import OmegaConf
 
 from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal
-from shardtrain.data.settings import TextSettings, apply_template, check, unused_keys
+from shardtrain.data.checks import check, unused_keys
+from shardtrain.data.settings import TextSettings, apply_template
 
 PAIR = {"prompt_field": "q", "completion_field": "a"}
 
@@ -111,7 +112,7 @@ def test_a_template_leaves_the_records_own_text_alone():
 
 def test_settings_import_nothing_heavy_and_preparing_needs_no_torch():
     script = (
-        "import sys, shardtrain.data.settings\n"
+        "import sys, shardtrain.data.checks\n"
         "assert not {'numpy', 'tokenizers', 'torch'} & set(sys.modules)\n"
         "import shardtrain.data.corpus, shardtrain.tasks\n"
         "assert 'torch' not in sys.modules"

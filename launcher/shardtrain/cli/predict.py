@@ -15,7 +15,7 @@ from shardtrain.config.schema import Config
 from shardtrain.config.tasks import data_task
 from shardtrain.core.errors import Refusal
 from shardtrain.data.cache import digest_of
-from shardtrain.data.read.questions import read_question
+from shardtrain.data.read.prompts import read_question
 from shardtrain.data.read.source import Source
 from shardtrain.data.settings import TextSettings
 from shardtrain.inference.prediction_file import PredictionFile

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
-from shardtrain.data.settings import TextSettings, unused_keys
+from shardtrain.data.checks import unused_keys
+from shardtrain.data.settings import TextSettings
 from shardtrain.optim.settings import ScheduleSettings
 
 

@@ -18,7 +18,8 @@ from shardtrain.config.tasks import check_task, settle_objective
 from shardtrain.core.config.settings import checked, types_of, unknown_key
 from shardtrain.core.config.targets import UserTarget
 from shardtrain.core.errors import Refusal
-from shardtrain.data import settings as text
+from shardtrain.data import checks as data_checks
+from shardtrain.data.settings import BUILT_IN_TOKENIZERS, TextSettings
 from shardtrain.launch.gpus import visible_gpus
 from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.user import UserSpec
@@ -83,7 +84,7 @@ def parse(
         references=references,
     )
     config.data.hold_out_at_most(config.trainer.eval_samples)
-    if isinstance(config.data, text.TextSettings):
+    if isinstance(config.data, TextSettings):
         config.data.window = min(config.data.window, config.model.context_length or config.data.window)
     check_task(config, modules)
     return config
@@ -107,7 +108,7 @@ def schema_of(name: str, section: Mapping[str, Any]) -> Any:
     if name not in GROUPS:
         return kind if is_dataclass(kind := types_of(Settings).get(name)) else None
     if name == "data":
-        return None if "_target_" in section else text.TextSettings
+        return None if "_target_" in section else TextSettings
     return BUILT_IN[name].get(str(section.get("_target_")))
 
 
@@ -142,13 +143,13 @@ def _data(values: Mapping[str, Any], folder: str, modules: str, check: bool) -> 
         if isinstance(arguments.get("arguments"), Mapping):
             arguments |= arguments.pop("arguments")
         return checked(UserData, {"_target_": target, "arguments": arguments, **ours}, "data")
-    settings = checked(text.TextSettings, values, "data")
+    settings = checked(TextSettings, values, "data")
     for corpus in settings, *(settings.sources or ()):
         corpus.path, corpus.val_path = absolute(corpus.path, folder), absolute(corpus.val_path, folder)
         corpus.dataset = absolute_if_there(corpus.dataset, folder)
-    if settings.tokenizer not in text.BUILT_IN_TOKENIZERS:
+    if settings.tokenizer not in BUILT_IN_TOKENIZERS:
         settings.tokenizer = absolute_if_there(settings.tokenizer, folder)
     settings.chat_template = absolute_if_there(settings.chat_template, folder)
     if check:
-        text.check(settings)
+        data_checks.check(settings)
     return settings

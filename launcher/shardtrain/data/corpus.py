@@ -11,10 +11,11 @@ from pathlib import Path
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.cache import digest_of
+from shardtrain.data.checks import check
 from shardtrain.data.examples import Classes, ExampleBuilder, Form, LabelCount, ModelInfo
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.source import Source, open_sources
-from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, check, within_source
+from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, within_source
 from shardtrain.data.store.records import count_labels, encoded_records
 from shardtrain.data.store.splits import Records, Split, divide
 from shardtrain.data.store.streams import token_files, tokenized_stream

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.files import entries_of, expand, format_of, named
-from shardtrain.data.splits import Split, other_forms, outside_the_splits, split_name, splits_of
+from shardtrain.data.split_names import Split, other_forms, outside_the_splits, split_name, splits_of
 
 _NOT_DATA = {
     "documentation": r"(readme|licen[cs]e|copying|citation|datacard)([-_][a-z]{2})?(\.(md|txt|rst|cff))?",

@@ -8,9 +8,9 @@ from shardtrain.config.other_models import pretrained_spec, reward_models
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import Config
 from shardtrain.planner.buckets import Usage
-from shardtrain.tasks.anchored import AnchoredTask
 from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.grpo import GRPO
+from shardtrain.tasks.preference import AnchoredTask
 
 
 def lasting_models(config: Config, sizes: ParallelDims, dtype: torch.dtype, num_shards: int) -> Usage:

@@ -5,8 +5,9 @@ import logging
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
+from shardtrain.data.checks import check
 from shardtrain.data.corpus import Corpus
-from shardtrain.data.settings import TextSettings, check
+from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.data.text.vocabularies import DEFAULT_BPE_SIZE, NUM_BYTES
 from shardtrain.planner.forecast import Forecaster

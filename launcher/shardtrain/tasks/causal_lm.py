@@ -15,8 +15,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, Form
 from shardtrain.data.read.conversations import Conversation, conversation_of, messages_in, text_of
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.prompts import ALPACA_TEMPLATE, Prompted, holds_messages
-from shardtrain.data.read.questions import read_question
+from shardtrain.data.read.prompts import ALPACA_TEMPLATE, Prompted, holds_messages, read_question
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, within_source
 from shardtrain.data.text.answers import decode_completion, encode_completion, encode_prompt
 from shardtrain.data.text.conversation_encoder import ConversationEncoder

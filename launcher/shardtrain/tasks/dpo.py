@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 from shardtrain.core.config.settings import BelowOne, NotNegative
 from shardtrain.core.errors import Refusal
-from shardtrain.tasks.anchored import AnchoredTask
 from shardtrain.tasks.objective import Metrics
-from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics
+from shardtrain.tasks.preference import AnchoredTask, PairTask, answer_sums, pairs, reward_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor

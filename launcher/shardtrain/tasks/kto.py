@@ -15,9 +15,8 @@ from shardtrain.data.examples import Example, joined
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.pairs import Answer, prompt_name, read_answer
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.anchored import AnchoredTask
 from shardtrain.tasks.objective import Metrics
-from shardtrain.tasks.preference import answer_sums
+from shardtrain.tasks.preference import AnchoredTask, answer_sums
 
 if TYPE_CHECKING:
     from torch import Tensor

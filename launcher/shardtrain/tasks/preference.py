@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtrain.core.config.settings import Positive
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, Form, joined
 from shardtrain.data.read.conversations import Conversation
@@ -24,7 +25,8 @@ from shardtrain.tasks.objective import Metrics
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from shardtrain.core.batches.batch import Batch
+    from shardtrain.core.batches.batch import Batch, MicroBatch
+    from shardtrain.tasks.models import Model, Models
 
 _DATA_KEYS = "prompt_field", "template", "chat_template", "allow_empty", "allow_omissions"
 
@@ -101,6 +103,32 @@ class PairTask(AnswerTask):
 
     def _are_equal(self, example: Example) -> bool:
         return len({sequence["input_ids"].tobytes() for sequence in self.split(example)}) == 1
+
+
+@dataclass
+class AnchoredTask(AnswerTask):
+    """It measures each answer's log-probability against that of a reference model."""
+
+    beta: Positive = 0.1
+    """How strongly the model is held to the reference."""
+    reference: str | None = None
+    """A Hugging Face name or folder with the same tokenizer. Unset: the model as the run first had it."""
+
+    def to_score(self, batch: list[MicroBatch], models: Models) -> list[MicroBatch]:
+        """All the micro-batches that the reference must score for a step."""
+        return batch
+
+    def scores(self, model: Model, micro: MicroBatch) -> Tensor:
+        """Each answer's log-probability, on the host."""
+        return answer_sums(model.log_probs(micro), micro.entries)
+
+    def with_reference(self, batch: list[MicroBatch], models: Models) -> list[MicroBatch]:
+        scores = models.reference_scores(self, batch)
+        return [micro.adding(reference=own) for micro, own in zip(batch, scores, strict=True)]
+
+    def example(self, size: int, seq_len: int) -> Batch:
+        batch = super().example(size, seq_len)
+        return batch | {"reference": batch["answer_lengths"].double()}
 
 
 def answer_sums(values: Tensor, batch: Batch) -> Tensor:

@@ -16,7 +16,7 @@ from shardtrain.data.examples import Classes, Example, LabelCount
 from shardtrain.data.read.conversations import conversation_of
 from shardtrain.data.read.fields import Record
 from shardtrain.data.read.pairs import Answer, prompt_name, read_answer, read_pair
-from shardtrain.data.read.questions import answer_name, dialogue_name
+from shardtrain.data.read.prompts import answer_name, dialogue_name
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.objective import Metrics
 from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics

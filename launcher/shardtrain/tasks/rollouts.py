@@ -10,7 +10,7 @@ import numpy as np
 from shardtrain.data.examples import Example, Form
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.questions import read_question
+from shardtrain.data.read.prompts import read_question
 from shardtrain.data.text.answers import encode_prompt
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.base import Task

@@ -16,7 +16,7 @@ from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
-from shardtrain.tasks.anchored import AnchoredTask
+from shardtrain.tasks.preference import AnchoredTask
 from shardtrain.tasks.scoring.metrics import MetricSums
 from shardtrain.training.forward_backward import ForwardBackward
 from shardtrain.training.length import Length

@@ -12,7 +12,7 @@ from shardtrain.core.io.progress import activity
 from shardtrain.data.cache import FileSet, cached
 from shardtrain.data.files import expand
 from shardtrain.data.settings import TextSettings
-from shardtrain.data.splits import HOLD_OUTS, split_name
+from shardtrain.data.split_names import HOLD_OUTS, split_name
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from shardtrain.data.cache import cached, digest_of
 from shardtrain.data.examples import Example, ExampleBuilder, LabelCount, positions
 from shardtrain.data.files import FileLocation
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.questions import read_question
+from shardtrain.data.read.prompts import read_question
 from shardtrain.data.read.source import Source, StoredNotes
 from shardtrain.data.store.table import CacheMetadata, Table, TableWriter
 from shardtrain.data.text.answers import encode_prompt

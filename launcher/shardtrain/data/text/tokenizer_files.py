@@ -16,8 +16,9 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.io.files import read_bounded, read_json
 from shardtrain.core.io.progress import activity
 from shardtrain.data.cache import cached
+from shardtrain.data.checks import check_tokenizer
 from shardtrain.data.hub import check_own_file, fetch
-from shardtrain.data.settings import BUILT_IN_TOKENIZERS, check_tokenizer
+from shardtrain.data.settings import BUILT_IN_TOKENIZERS
 from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, Tokenizer, write_files
 from shardtrain.data.text.tokenizer_conversion import MODEL_FILES, convert
 from shardtrain.data.text.vocabularies import bytes_tokenizer
