@@ -46,7 +46,8 @@ INLINE void widen_groups(const char* codes, const float* scales, int width, int 
 }
 
 extern "C" void dequantize_nf4(ParallelFor parallel_for, i64 height, i64 row_bytes, const char* packed, i64 width,
-                               i64 group, i64 dtype, char* results) {
+                               i64 group_bits, i64 dtype, char* results) {
+  const int group = 1 << group_bits;
   for_ranges(parallel_for, height, 4 * CHUNK / width + 1, [=](i64 begin, i64 end) {
     for (i64 row = begin; row < end; ++row) {
       const char* codes = packed + row * row_bytes;

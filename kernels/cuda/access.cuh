@@ -7,7 +7,7 @@ INLINE float exponential(float x) { return __expf(x); }
 #include "../common.h"
 #include "ptx.cuh"
 
-constexpr int THREADS = 128;  // ops/cuda.py has the same
+constexpr int THREADS = 128;  // ops/fused.py has the same
 
 template <int COLUMNS>
 INLINE Chunk<COLUMNS> own_chunk(const Row<COLUMNS>* rows, i64 num_rows) {

@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from shardtrain.ops import overrides, tiles, wide_matmul
+from shardtrain.ops import overrides, tiles
 from shardtrain.ops.overrides import faster_cpu_kernels
 
 
 @pytest.fixture(autouse=True)
 def widened(monkeypatch):
     """As on a CPU that has neither 16-bit arithmetic nor our own products."""
-    monkeypatch.setattr(wide_matmul, "is_slow_in_torch", lambda dtype: True)
+    monkeypatch.setattr(overrides, "is_slow_in_torch", lambda dtype: True)
     monkeypatch.setattr(overrides, "host_kernels", lambda device: None)
     monkeypatch.setattr(tiles, "_TILE_ELEMENTS", 16)
     monkeypatch.setattr(tiles, "_THINNEST", 1)

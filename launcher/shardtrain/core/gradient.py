@@ -1,17 +1,14 @@
-"""A parameter's gradient that is computed only when there is a place to write it."""
+"""Gradients that are computed only when there is a place to write them, and custom backward passes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol
+from typing import Any, ClassVar
 
 import torch
 
 ALIGNMENT = 64
 _SLAB = 2**18
-
-
-class Gradient(Protocol):
-    def write(self, into: torch.Tensor, *, add: bool) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -83,6 +80,39 @@ class Rows:
         if not add:
             into.zero_()
         into.index_add_(0, rows, sums.to(self.output_grads.dtype).to(into.dtype))
+
+
+Gradient = Dense | Product | Rows
+
+
+class Function(torch.autograd.Function):
+    """Only declares the type of `apply`, which torch leaves out."""
+
+    apply: ClassVar[Callable[..., torch.Tensor]]
+
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+
+
+def with_backward(x: torch.Tensor, forward: Change, backward: Change) -> torch.Tensor:
+    """Returns `forward(x)`, whose gradient `backward` turns into that of `x`. No tensor is saved."""
+    return _WithBackward.apply(x, forward, backward)
+
+
+def unchanged(x: torch.Tensor) -> torch.Tensor:
+    """Not a view, which a custom function's output must not be if it is edited in place."""
+    return x.detach()
+
+
+class _WithBackward(Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, forward: Change, backward: Change) -> torch.Tensor:
+        ctx.change, ctx.output_is_unsaved = backward, is_unsaved(x)
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.change(grad), None, None
 
 
 def is_unsaved(output: torch.Tensor) -> bool:

@@ -1,13 +1,16 @@
-"""What a back end is asked to do."""
+"""The arguments of the kernels, and the errors of a fused back end."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from enum import Enum
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from shardtrain.ops.layer_kernels import PlainLayers
+# kernels/common.h has the same codes.
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 Tensors = Sequence[torch.Tensor]
 Columns = Sequence[Tensors | None]
@@ -35,7 +38,7 @@ class GradScaling:
 
 
 def _within_fp32(bound: float) -> float:
-    return bound if bound <= torch.finfo(torch.float32).max else math.inf
+    return float(bound) if bound <= torch.finfo(torch.float32).max else math.inf
 
 
 class AdamStep(NamedTuple):
@@ -104,26 +107,22 @@ class Mask(NamedTuple):
 
     @property
     def scale(self) -> float:
-        return 1 / (1 - self.rate) if self.rate < 1 else 0.0
+        return 1 / (1 - float(self.rate)) if self.rate < 1 else 0.0
 
 
-class Backend(Protocol):
-    """Runs the passes on one device. Lists are not empty."""
+class Activation(Enum):
+    """x × sigmoid(a x + b x³), by its a and b."""
 
-    name: str
-    layers: PlainLayers
+    SILU = 1.0, 0.0
+    GELU_TANH = 2 * math.sqrt(2 / math.pi), 0.044715 * 2 * math.sqrt(2 / math.pi)
 
-    def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor: ...
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return F.silu(x) if self is Activation.SILU else F.gelu(x, approximate="tanh")
 
-    def scale_(self, tensors: Tensors, scaling: GradScaling) -> None: ...
-
-    def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None: ...
-
-    def cross_entropy(self, rows: SoftmaxRows) -> None: ...
-
-    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor: ...
-
-    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None: ...
+    def backward(self, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        (linear, cubic), square = self.value, x * x
+        share = (x * (linear + cubic * square)).sigmoid()
+        return grad * (share + share * (1 - share) * x * (linear + 3 * cubic * square))
 
 
 class Unavailable(Exception):

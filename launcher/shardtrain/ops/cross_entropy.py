@@ -6,10 +6,9 @@ nothing.
 
 import torch
 
-from shardtrain.ops.backend import Backend, LogitTransform, SoftmaxRows
-from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.backend import LogitTransform, SoftmaxRows
 from shardtrain.ops.reference import REFERENCE
-from shardtrain.ops.selection import backend_for
+from shardtrain.ops.selection import backend_of
 
 
 def softmax_statistics(
@@ -39,9 +38,7 @@ def softmax_gradient_(
 
 
 def _run(rows: SoftmaxRows) -> None:
-    logits = rows.logits
     assert rows.targets.dtype == torch.int64, "the kernels read the targets' raw memory"
-    if logits.numel() and not logits.is_meta:
-        suits_kernels = logits.dtype in DTYPE_CODES and logits.stride(1) == 1
-        backend: Backend = backend_for(logits.device) if suits_kernels else REFERENCE
+    if rows.logits.numel():
+        backend = backend_of(rows.logits) if rows.logits.stride(1) == 1 else REFERENCE
         backend.cross_entropy(rows)

@@ -1,4 +1,4 @@
-"""The passes on CUDA tensors, as CuPy RawKernels from kernels/cuda.
+"""The kernels on CUDA tensors, as CuPy RawKernels from kernels/cuda.
 
 CuPy only compiles and launches. Memory and streams are torch's, and nothing here waits for the GPU.
 """
@@ -12,14 +12,12 @@ import numpy as np
 import torch
 
 from shardtrain.core.io.paths import shipped
-from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Mask, SoftmaxRows, Tensors
-from shardtrain.ops.dtypes import DTYPE_CODES
-from shardtrain.ops.layer_kernels import Argument, FusedLayers, PlainLayers
+from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Tensors
+from shardtrain.ops.fused import THREADS, Argument, FusedBackend
 from shardtrain.ops.table import Tables
 
 OPTIONS = ("--std=c++17", "--fmad=false")  # no fused multiply-add: see kernels/common.h
-_THREADS = 128  # kernels/cuda/access.cuh has the same
-_LAYER_THREADS = 256  # and kernels/cuda/layers.cu this
+_LAYER_THREADS = 256  # kernels/cuda/layers.cu has the same
 _NORMS = {1.0: "one", 2.0: "two", float("inf"): "largest", None: "general"}
 KERNELS = {
     "measure.cu": [f"{stage}_{norm}" for stage in ("measure", "join") for norm in _NORMS.values()],
@@ -42,13 +40,11 @@ def _with_includes(path: Path) -> str:
     return re.sub(r'(?m)^#include "(.+)"$', lambda match: _with_includes(path.parent / match[1]), text)
 
 
-class CudaKernels:
-    name = "cuda"
+class CudaKernels(FusedBackend):
+    name, rows_per_sum = "cuda", 32
 
     def __init__(self, cupy: Any, device: torch.device) -> None:
-        self._cupy = cupy
-        self._device, self._tables = device, Tables(device)
-        self.layers: PlainLayers = FusedLayers(self._launch_rows, sums_in_groups=True)
+        self._cupy, self._device, self._tables = cupy, device, Tables(device)
         self._kernels = {
             name: cupy.RawKernel(source(file), name, OPTIONS)
             for file, names in KERNELS.items()
@@ -56,80 +52,37 @@ class CudaKernels:
         }
 
     def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
-        table, num_rows, num_chunks = self._table([tensors])
+        num_chunks, table, num_rows = self._table([tensors])
         norm, p = _NORMS.get(norm_type, _NORMS[None]), np.float64(norm_type)
         partials = torch.empty(num_chunks, 4, dtype=torch.float64, device=self._device)
         record = torch.empty(3, dtype=torch.float64, device=self._device)
-        self._launch(
-            f"measure_{norm}", num_chunks, table, num_rows, p, np.float32(scaling.stored_limit), partials
-        )
-        threads = 32 * min(1 + num_chunks // 128, 32)
-        self._launch(
-            f"join_{norm}",
-            1,
-            partials,
-            np.int64(num_chunks),
-            p,
-            np.float64(scaling.unscale),
-            record,
-            threads=threads,
-        )
+        self._launch(f"measure_{norm}", num_chunks, table, num_rows, p, scaling.stored_limit, partials)
+        unscale, threads = np.float64(scaling.unscale), 32 * min(1 + num_chunks // 128, 32)
+        self._launch(f"join_{norm}", 1, partials, num_chunks, p, unscale, record, threads=threads)
         return record
 
     def scale_(self, tensors: Tensors, scaling: GradScaling) -> None:
-        table, num_rows, num_chunks = self._table([tensors])
-        self._launch("scale", num_chunks, table, num_rows, *_scaling_arguments(scaling))
+        self._launch("scale", *self._table([tensors]), *_scaling_arguments(scaling))
 
     def adamw_(self, tensors: AdamTensors, step: AdamStep, scaling: GradScaling) -> None:
-        table, num_rows, num_chunks = self._table(tensors)
-        self._launch(
-            "adamw", num_chunks, table, num_rows, *_scaling_arguments(scaling), *map(np.float32, step)
-        )
+        self._launch("adamw", *self._table(tensors), *_scaling_arguments(scaling), *map(float, step))
 
-    def cross_entropy(self, rows: SoftmaxRows) -> None:
-        logits, (height, width) = rows.logits, rows.logits.shape
-        sizes = DTYPE_CODES[logits.dtype], logits.stride(0) * logits.itemsize, width
-        vectors = (np.uint64(0) if vector is None else vector for vector in rows[1:5])
-        arguments = logits, *map(np.int64, sizes), *vectors, *map(np.float32, rows.transform)
-        # With wide blocks only a few rows are in progress at once, so they all fit in the L2 cache.
-        self._launch("cross_entropy", height, *arguments, threads=32 * min(1 + width // 1024, 16))
-
-    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor:
-        result, (height, width) = torch.empty_like(rows), rows.shape
-        sizes = map(np.int64, (width, DTYPE_CODES[rows.dtype]))
-        numbers = map(np.int64, (mask.site, mask.first_column, mask.threshold))
-        self._launch("dropout", height, *sizes, rows, result, mask.keys, *numbers, np.float32(mask.scale))
-        return result
-
-    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None:
-        sizes = map(np.int64, (result.size(1), group.bit_length() - 1, DTYPE_CODES[result.dtype]))
-        self._launch("dequantize_nf4", len(packed), np.int64(packed.size(1)), packed, *sizes, result)
-
-    def _launch_rows(self, name: str, height: int, team: int, *arguments: Argument) -> None:
-        assert height * team <= 2**32 - _LAYER_THREADS, "the kernels number their threads in 32 bits"
-        typed = map(_typed, (height, team, *arguments))
-        self._launch(name, -(-height * team // _LAYER_THREADS), *typed, threads=_LAYER_THREADS)
-
-    def _table(self, columns: Columns) -> tuple[torch.Tensor, np.int64, int]:
+    def _table(self, columns: Columns) -> tuple[int, torch.Tensor, int]:
         rows, num_chunks = self._tables.of(columns)
         stream = torch.cuda.current_stream(self._device).cuda_stream
-        return _uploaded(rows.tobytes(), self._device, stream), np.int64(len(rows)), num_chunks
+        return num_chunks, _uploaded(rows.tobytes(), self._device, stream), len(rows)
 
-    def _launch(
-        self, name: str, blocks: int, *arguments: torch.Tensor | np.generic, threads: int = _THREADS
-    ) -> None:
-        """CuPy does not check arguments, so each is a NumPy scalar of exactly the kernel's type."""
-        if blocks == 0:  # CuPy would launch one block even for an empty grid.
+    def _launch_teams(self, name: str, height: int, team: int, *arguments: Argument) -> None:
+        assert height * team <= 2**32 - _LAYER_THREADS, "the kernels number their threads in 32 bits"
+        blocks = -(-height * team // _LAYER_THREADS)
+        self._launch(name, blocks, height, team, *arguments, threads=_LAYER_THREADS)
+
+    def _launch(self, name: str, height: int, *arguments: Argument, threads: int = THREADS) -> None:
+        if height == 0:  # CuPy would launch one block even for an empty grid.
             return
-        packed = tuple(
-            np.uint64(each.data_ptr()) if isinstance(each, torch.Tensor) else each for each in arguments
-        )
-        cuda = self._cupy.cuda
-        with (
-            cuda.Device(self._device.index),
-            cuda.Stream.from_external(torch.cuda.current_stream(self._device)),
-        ):
-            self._kernels[name]((blocks,), (threads,), packed)
+        cuda, stream = self._cupy.cuda, torch.cuda.current_stream(self._device)
+        with cuda.Device(self._device.index), cuda.Stream.from_external(stream):
+            self._kernels[name]((height,), (threads,), tuple(map(_typed, arguments)))
 
 
 @lru_cache(maxsize=1024)
@@ -142,15 +95,17 @@ def _uploaded(table: bytes, device: torch.device, stream: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(table), dtype=torch.int64).to(device, non_blocking=True)
 
 
-def _scaling_arguments(scaling: GradScaling) -> tuple[torch.Tensor | np.generic, ...]:
-    clip = scaling.clip
-    either = (np.float32(1), clip) if isinstance(clip, torch.Tensor) else (np.float32(clip), np.uint64(0))
-    return np.float32(scaling.unscale), np.float32(scaling.limit), *either
+def _scaling_arguments(scaling: GradScaling) -> tuple[Argument, ...]:
+    clip = (1.0, scaling.clip) if isinstance(scaling.clip, torch.Tensor) else (float(scaling.clip), None)
+    return float(scaling.unscale), scaling.limit, *clip
 
 
-def _typed(argument: Argument) -> torch.Tensor | np.generic:
+def _typed(argument: Argument) -> np.generic:
+    """CuPy passes a NumPy scalar as exactly its type."""
     if isinstance(argument, torch.Tensor):
-        return argument
+        return np.uint64(argument.data_ptr())
     if argument is None:
         return np.uint64(0)
+    if isinstance(argument, np.float64):
+        return argument
     return np.float32(argument) if isinstance(argument, float) else np.int64(argument)

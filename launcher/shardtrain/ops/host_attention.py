@@ -1,14 +1,14 @@
 """Causal attention within documents on the host, as one call of kernels/cpu/attention.cpp."""
 
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.core.gradient import Function
+from shardtrain.ops.backend import DTYPE_CODES
 from shardtrain.ops.host_products import is_slow_in_torch
 from shardtrain.ops.selection import host_kernels
 
@@ -34,11 +34,10 @@ def attend_on_host(
 ) -> Tensor:
     """All are [N, H, D]. The bounds are those of `Documents`, and several heads may share keys and values."""
     scale = q.size(2) ** -0.5 if scale is None else scale
-    result: Tensor = _attention(q, k, v, bounds.int(), key_bounds.int(), scale, window or len(k))
-    return result
+    return _Attention.apply(q, k, v, bounds.int(), key_bounds.int(), scale, window or len(k))
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *extent: Any) -> Tensor:
         ctx.save_for_backward(q, k, v)
@@ -66,6 +65,3 @@ def _run(tensors: tuple[Tensor, ...], bounds: Tensor, key_bounds: Tensor, scale:
     sizes = len(bounds) - 1, q.size(1), q.size(1) // k.size(1), q.size(2), v.size(2), window
     places = *heads, *_ABSENT * (9 - len(tensors)), bounds.data_ptr(), key_bounds.data_ptr()
     kernels.run_packed("attention", _FIELDS.pack(*places, *sizes, scale))
-
-
-_attention: Callable[..., Any] = _Attention.apply

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.backend import DTYPE_CODES
 from shardtrain.ops.native import NativeKernels
 
 _FIELDS = struct.Struct("19q2f")

@@ -1,4 +1,4 @@
-"""RMSNorm, gated activations and rotary positions. They keep only their inputs for backward."""
+"""RMSNorm, gated activations, rotary positions and dropout. They keep at most their inputs for backward."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,27 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain.ops.dtypes import DTYPE_CODES
-from shardtrain.ops.layer_kernels import Activation, FusedLayers, PlainLayers
-from shardtrain.ops.selection import backend_for
+from shardtrain.core.gradient import Function, unchanged
+from shardtrain.ops.backend import Activation, Mask
+from shardtrain.ops.reference import REFERENCE, Backend
+from shardtrain.ops.selection import backend_of
 
 _SOURCES = "shardtrain_made_from"
-_PLAIN = PlainLayers()
-# The planner sees what the kernels' callers allocate.
-_ON_META = FusedLayers(lambda *arguments: None, sums_in_groups=False)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     """Over the last dim, times `weight` + `offset`. The operands have one dtype."""
-    normed: Tensor = _rms_norm(x, None, weight, float(eps), float(offset))
-    return normed
+    return _RMSNorm.apply(x, None, weight, float(eps), float(offset))
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x` + `residual`, which have one shape, and that sum."""
-    normed, total = _rms_norm(x, residual, weight, float(eps), float(offset))
+    normed, total = _RMSNorm.apply(x, residual, weight, float(eps), float(offset))
     return normed, total
 
 
@@ -35,9 +32,9 @@ def glu(gate: Tensor, up: Tensor, activation: Activation = Activation.SILU) -> T
     """activation(gate) × up, which is SwiGLU or GeGLU. The two have one shape and one dtype."""
     if torch.compiler.is_compiling():
         return activation(gate) * up
-    result: Tensor = _glu(gate, up, activation)
+    result = _GLU.apply(gate, up, activation)
     if result.requires_grad:
-        vars(result)[_SOURCES] = (gate, up), partial(_kernels(gate).glu, activation=activation)
+        vars(result)[_SOURCES] = (gate, up), partial(backend_of(gate).glu, activation=activation)
     return result
 
 
@@ -52,63 +49,74 @@ def cheaply_kept(x: Tensor) -> tuple[tuple[Tensor, ...], Callable[..., Tensor]]:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is [B, H, T, D], and the tables are [B or 1, T, R]. Channel i < R/2 pairs with channel i + R/2."""
-    result: Tensor = _rotate(x, cos, sin)
-    return result
+    return _Rotate.apply(x, cos, sin)
 
 
-def _kernels(x: Tensor) -> PlainLayers:
-    if x.dtype not in DTYPE_CODES or not x.numel():
-        return _PLAIN
-    return _ON_META if x.is_meta else backend_for(x.device).layers
+def dropout(x: Tensor, mask: Mask) -> Tensor:
+    """`mask.keys` has a key for each vector along the last dim of `x`. Backward computes the mask again."""
+    assert mask.keys.dtype == torch.int64 and mask.keys.shape == x.shape[:-1]
+    return _Dropout.apply(x, mask._replace(keys=mask.keys.contiguous().view(-1)))
 
 
-def _backward_kernels(x: Tensor) -> PlainLayers:
+def _backward_backend(x: Tensor) -> Backend:
     """Under `create_graph`, autograd must see the backward pass too."""
-    return _PLAIN if torch.is_grad_enabled() else _kernels(x)
+    return REFERENCE if torch.is_grad_enabled() else backend_of(x)
 
 
-class _RMSNorm(torch.autograd.Function):
+class _RMSNorm(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, *numbers: float) -> Any:
-        normed, total = _kernels(x).rms_norm(x, residual, weight, *numbers)
+        normed, total = backend_of(x).rms_norm(x, residual, weight, *numbers)
         ctx.save_for_backward(total, weight)
         ctx.numbers = numbers
         return normed if residual is None else (normed, total)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (grad, sum_grad) = ctx.saved_tensors, (*grads, None)[:2]
-        assert grad is not None
-        of_x, of_weight = _backward_kernels(x).rms_norm_backward(x, weight, grad, sum_grad, *ctx.numbers)
+    def backward(ctx: Any, grad: Tensor, sum_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        of_x, of_weight = _backward_backend(x).rms_norm_backward(x, weight, grad, sum_grad, *ctx.numbers)
         _, needs_residual, needs_weight, *_ = ctx.needs_input_grad
         return of_x, of_x if needs_residual else None, of_weight() if needs_weight else None, None, None
 
 
-class _GLU(torch.autograd.Function):
+class _GLU(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
-        return _kernels(gate).glu(gate, up, activation)
+        return backend_of(gate).glu(gate, up, activation)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        return *_backward_kernels(gate).glu_backward(gate, up, grads[0], ctx.activation), None
+        return *_backward_backend(gate).glu_backward(gate, up, grad, ctx.activation), None
 
 
-class _Rotate(torch.autograd.Function):
+class _Rotate(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _kernels(x).rotate(x, cos, sin, False)
+        return backend_of(x).rotate(x, cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return _backward_kernels(grads[0]).rotate(grads[0], cos, sin, True), None, None
+        return _backward_backend(grad).rotate(grad, cos, sin, True), None, None
 
 
-_rms_norm: Callable[..., Any] = _RMSNorm.apply
-_glu: Callable[..., Any] = _GLU.apply
-_rotate: Callable[..., Any] = _Rotate.apply
+class _Dropout(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
+        # Saved as a tensor, so that recomputation drops it.
+        ctx.save_for_backward(mask.keys)
+        ctx.numbers = mask[1:]
+        return _masked(x, mask)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _masked(grad, Mask(ctx.saved_tensors[0], *ctx.numbers)), None
+
+
+def _masked(x: Tensor, mask: Mask) -> Tensor:
+    rows = x.contiguous().view(len(mask.keys), x.size(-1))
+    return unchanged(backend_of(x).dropout(rows, mask).view(x.shape))

@@ -9,9 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shardtrain.core import scratch
-from shardtrain.ops.native import NativeKernels
-from shardtrain.ops.reference import NF4_LEVELS
-from shardtrain.ops.selection import backend_for
+from shardtrain.ops.selection import backend_of
 
 BLOCK = 64
 
@@ -24,12 +22,7 @@ def quantize(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Of a vector on the host: a byte for each value, which numbers its level, and each block's scale."""
     short = -len(values) % BLOCK
     blocks = (F.pad(values, (0, short)) if short else values).float().contiguous().view(-1, BLOCK)
-    if isinstance(kernels := backend_for(blocks.device), NativeKernels):
-        codes, scales = kernels.quantize_nf4(blocks)
-    else:
-        levels, scales = torch.tensor(NF4_LEVELS), blocks.abs().amax(1)
-        scaled = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
-        codes = torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8)
+    codes, scales = backend_of(blocks).quantize_nf4(blocks)
     return codes.flatten()[: len(values)], scales
 
 
@@ -43,6 +36,5 @@ def dequantize(packed: torch.Tensor, width: int, group: int, dtype: torch.dtype)
     """The values of packed rows, which lie along the last dim. Each is rounded once, from fp32."""
     assert packed.is_contiguous() and packed.size(-1) == row_bytes(width, group)
     values = scratch.empty((*packed.shape[:-1], width), dtype, packed.device)
-    if values.numel() and not values.is_meta:
-        backend_for(packed.device).dequantize_nf4(packed.flatten(0, -2), group, values.view(-1, width))
+    backend_of(values).dequantize_nf4(packed.flatten(0, -2), group, values.view(-1, width))
     return values

@@ -12,11 +12,14 @@ from typing import Any
 
 import torch
 
-from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.backend import DTYPE_CODES
 from shardtrain.ops.host_products import is_slow_in_torch, product
 from shardtrain.ops.native import NativeKernels
 from shardtrain.ops.selection import backend_for, host_kernels
-from shardtrain.ops.wide_matmul import replacements
+from shardtrain.ops.tiles import tiled_product
+
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_WIDENED_WHOLE = "bmm", "baddbmm", _ATTENTION, f"{_ATTENTION}_backward", "convolution", "convolution_backward"
 
 
 @contextmanager
@@ -37,6 +40,34 @@ def faster_cpu_kernels(dtype: torch.dtype, device: torch.device) -> Iterator[Non
                 original = torch.library.get_kernel(f"aten::{name}", "CPU")
                 library.impl(name, partial(override, original), "CPU", with_keyset=True)
         yield
+
+
+def replacements(dtype: torch.dtype, device: torch.device) -> dict[str, Callable[..., Any]]:
+    """On a CPU with no fast 16-bit arithmetic, what stands in for each slow operation, by its name.
+
+    Operands are widened, multiplied in fp32 and the result is rounded, so values overflow as on a GPU.
+    """
+    if device.type != "cpu" or dtype.itemsize != 2 or not is_slow_in_torch(dtype):
+        return {}
+    found: dict[str, Callable[..., Any]] = {name: partial(_widened, name, dtype) for name in _WIDENED_WHOLE}
+    found |= dict.fromkeys(("mm", "mm.out"), partial(tiled_product, None))
+    found |= dict.fromkeys(("addmm", "addmm.out"), tiled_product)
+    return found | {"addmm_": lambda total, *args, **kwargs: tiled_product(total, *args, out=total, **kwargs)}
+
+
+def _widened(name: str, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    def widen(value: Any) -> Any:
+        return value.float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+    result = getattr(torch.ops.aten, name).default(
+        *map(widen, args), **{k: widen(v) for k, v in kwargs.items()}
+    )
+    if name == _ATTENTION:
+        output, log_sum_exp = result
+        return output.to(dtype), log_sum_exp
+    if isinstance(result, torch.Tensor):
+        return result.to(dtype)
+    return tuple(None if tensor is None else tensor.to(dtype) for tensor in result)
 
 
 def _widening(

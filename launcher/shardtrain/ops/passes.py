@@ -2,20 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from shardtrain.core.errors import Refusal
-from shardtrain.ops.backend import AdamStep, AdamTensors, Backend, Columns, GradScaling, Irregular, Tensors
-from shardtrain.ops.reference import REFERENCE, combine
+from shardtrain.ops.backend import AdamStep, AdamTensors, Columns, GradScaling, Irregular, Tensors
+from shardtrain.ops.reference import REFERENCE, Backend, combine
 from shardtrain.ops.selection import backend_for
 from shardtrain.ops.table import is_regular
 
 T = TypeVar("T")
+OneOrMany = torch.Tensor | Iterable[torch.Tensor]
 _UNCHANGED = GradScaling()
 
 
@@ -37,6 +38,31 @@ def measure(
     records = _dispatch([tensors], lambda backend, _, part: backend.measure(part[0], norm_type, scaling))
     records = [_move(record, device or tensors[0].device) for record in records]
     return records[0] if len(records) == 1 else combine(torch.stack(records), norm_type)
+
+
+class GradStats(NamedTuple):
+    norm: float
+    zeros: int
+    nonfinite: int
+
+
+def grad_stats(tensors: OneOrMany, norm_type: float = 2.0) -> GradStats:
+    """The norm of `tensors` taken as one vector, and how many elements are zero and non-finite.
+
+    Pass the gradients, not the parameters. `None`, as for a parameter with no gradient, is skipped. Other
+    processes' tensors do not count.
+    """
+    norm, zeros, nonfinite = measure(listed(tensors), norm_type).tolist()
+    return GradStats(norm, int(zeros), int(nonfinite))
+
+
+def count_zeros(tensors: OneOrMany) -> int:
+    """How many elements are 0 or −0. A subnormal is not zero."""
+    return grad_stats(tensors).zeros
+
+
+def listed(tensors: OneOrMany) -> list[torch.Tensor]:
+    return [tensors] if isinstance(tensors, torch.Tensor) else [t for t in tensors if t is not None]
 
 
 def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:

@@ -1,18 +1,18 @@
-"""The passes in plain torch: the fallback, and the definition that the kernels are checked against.
+"""Every kernel in plain torch: the fallback, and the definition that the fused ones are checked against.
 
 Every operation here rounds once, and the kernels do the same ones in the same order. torch's compound
 operations (`lerp`, `addcmul`) round differently in a vector loop and in its tail.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
-from shardtrain.ops.backend import AdamStep, AdamTensors, GradScaling, Mask, SoftmaxRows, Tensors
-from shardtrain.ops.layer_kernels import PlainLayers
+from shardtrain.ops.backend import Activation, AdamStep, AdamTensors, GradScaling, Mask, SoftmaxRows, Tensors
 
 _ROW = 1024
 """Sums are taken over rows of this length, because torch splits one long sum by the number of threads."""
@@ -24,7 +24,7 @@ NF4_LEVELS = (
 )
 
 
-def combine(records: torch.Tensor, norm_type: float) -> torch.Tensor:
+def combine(records: Tensor, norm_type: float) -> Tensor:
     """Joins rows of (norm, zeros, non-finite) into one."""
     if len(records) <= 1:
         return records.sum(0)
@@ -33,7 +33,7 @@ def combine(records: torch.Tensor, norm_type: float) -> torch.Tensor:
     return joined
 
 
-def scrambled(numbers: torch.Tensor) -> torch.Tensor:
+def scrambled(numbers: Tensor) -> Tensor:
     """Maps the low 32 bits of each int64 to 32 bits that look random, one to one."""
     x = numbers & _LOW_HALF
     x = (x ^ (x >> 16)) * 0x7FEB352D & _LOW_HALF
@@ -41,10 +41,12 @@ def scrambled(numbers: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 16)
 
 
-class Reference:
-    name, layers = "torch", PlainLayers()
+class Backend:
+    """Runs the kernels on one device. The fused back ends override these methods. Lists are not empty."""
 
-    def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> torch.Tensor:
+    name = "torch"
+
+    def measure(self, tensors: Tensors, norm_type: float, scaling: GradScaling) -> Tensor:
         records = [
             _measure(piece, norm_type, scaling) for tensor in tensors for (piece,) in _pieces(tensor.detach())
         ]
@@ -52,13 +54,18 @@ class Reference:
             return torch.zeros(3, dtype=torch.float64, device=tensors[0].device)
         return combine(torch.stack(records), norm_type)
 
-    def dropout(self, rows: torch.Tensor, mask: Mask) -> torch.Tensor:
+    def dropout(self, rows: Tensor, mask: Mask) -> Tensor:
         columns = torch.arange(rows.size(1), device=rows.device) + mask.first_column
         starts = scrambled(mask.keys ^ mask.site) + (mask.keys >> 32) * _STRIDE
         kept = scrambled(starts[:, None] + columns * _STRIDE) >= mask.threshold
         return (rows * (kept.to(torch.promote_types(rows.dtype, torch.float32)) * mask.scale)).to(rows.dtype)
 
-    def dequantize_nf4(self, packed: torch.Tensor, group: int, result: torch.Tensor) -> None:
+    def quantize_nf4(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        levels, scales = _nf4_levels(blocks.device), blocks.abs().amax(1)
+        scaled = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
+        return torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8), scales
+
+    def dequantize_nf4(self, packed: Tensor, group: int, result: Tensor) -> None:
         width, levels = result.size(1), _nf4_levels(packed.device)
         step, first_scale = max(_piece_size(result) // width, 1), packed.size(1) - 4 * (width // group)
         for rows, values in zip(packed.split(step), result.split(step), strict=True):
@@ -104,22 +111,65 @@ class Reference:
                 errors.scatter_add_(1, columns[part], -here[part].float())
                 rows.logits[part] = errors.mul_(rows.weights[part, None] * slope)
 
+    def rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
+    ) -> tuple[Tensor, Tensor]:
+        """The result, and what it is the norm of."""
+        total = x if residual is None else x + residual
+        return (_wide(total) * _inverse_rms(total, eps)).mul_(_wide(weight) + offset).to(x.dtype), total
 
-REFERENCE = Reference()
+    def rms_norm_backward(
+        self, x: Tensor, weight: Tensor, grad: Tensor, sum_grad: Tensor | None, eps: float, offset: float
+    ) -> tuple[Tensor, Callable[[], Tensor]]:
+        """The input's gradient, and a way to get the weight's."""
+        scale = _inverse_rms(x, eps)
+        normed, weighted = _wide(x) * scale, grad * (_wide(weight) + offset)
+        found = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)).mul_(scale)
+        found = found if sum_grad is None else found.add_(sum_grad)
+        return found.to(x.dtype), lambda: (normed * grad).reshape(-1, len(weight)).sum(0)
+
+    def glu(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        return activation(_wide(gate)).mul_(up).to(gate.dtype)
+
+    def glu_backward(
+        self, gate: Tensor, up: Tensor, grad: Tensor, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        wide = _wide(gate)
+        of_gate = activation.backward(_wide(grad) * up, wide)
+        return of_gate.to(gate.dtype), (activation(wide) * grad).to(gate.dtype)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+        half = cos.size(-1) // 2
+        cos, sin = cos[:, None], torch.cat([-sin[..., :half], sin[..., half:]], -1)[:, None]
+        turning, result = _wide(x[..., : 2 * half]), x.clone()
+        crossed = (turning * sin).roll(half, -1) if backward else turning.roll(half, -1) * sin
+        result[..., : 2 * half] = turning * cos + crossed
+        return result
+
+
+REFERENCE = Backend()
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return (_wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
 @cache
-def _nf4_levels(device: torch.device) -> torch.Tensor:
+def _nf4_levels(device: torch.device) -> Tensor:
     """Cached, since a GPU's host would wait for each copy."""
     return torch.tensor(NF4_LEVELS, dtype=torch.float32, device=device)
 
 
-def _piece_size(tensor: torch.Tensor) -> int:
+def _piece_size(tensor: Tensor) -> int:
     """A size that stays in cache on a CPU, and needs few launches on a GPU."""
     return 2**18 if tensor.is_cpu else 2**24
 
 
-def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching views of tensors of one shape, small enough for temporaries to cost little memory."""
     first = tensors[0]
     if first.numel() > _piece_size(first):
@@ -130,7 +180,7 @@ def _pieces(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         yield tuple(tensor.view(first.shape) for tensor in tensors)
 
 
-def _norm(magnitudes: torch.Tensor, norm_type: float) -> torch.Tensor:
+def _norm(magnitudes: Tensor, norm_type: float) -> Tensor:
     largest = magnitudes.amax()
     if norm_type == math.inf:
         return largest
@@ -145,7 +195,7 @@ def _norm(magnitudes: torch.Tensor, norm_type: float) -> torch.Tensor:
     return torch.where(norm.isnan(), largest, norm)
 
 
-def _measure(piece: torch.Tensor, norm_type: float, scaling: GradScaling) -> torch.Tensor:
+def _measure(piece: Tensor, norm_type: float, scaling: GradScaling) -> Tensor:
     absolute = piece.abs()
     # This compares the bits, so that flush-to-zero cannot turn a subnormal into a zero.
     zeros = piece.numel() - absolute.view(_SAME_WIDTH_INTEGER[absolute.itemsize]).count_nonzero()
@@ -156,10 +206,10 @@ def _measure(piece: torch.Tensor, norm_type: float, scaling: GradScaling) -> tor
     return torch.stack([_norm(magnitudes, norm_type), zeros.double(), nonfinite.double()])
 
 
-def _effective(grad: torch.Tensor, scaling: GradScaling) -> torch.Tensor:
+def _effective(grad: Tensor, scaling: GradScaling) -> Tensor:
     grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
     clip = scaling.clip
-    if not isinstance(clip, torch.Tensor):
+    if not isinstance(clip, Tensor):
         clip = torch.tensor(clip, dtype=grad.real.dtype, device="cpu")
     if scaling.clamp is None:
         return grad * (clip * scaling.unscale)

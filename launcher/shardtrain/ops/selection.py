@@ -8,16 +8,18 @@ import torch
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.core.io.progress import activity
-from shardtrain.ops.backend import Backend, Unavailable
+from shardtrain.ops.backend import DTYPE_CODES, Unavailable
 from shardtrain.ops.compiler import instruction_set, load_library
 from shardtrain.ops.cuda import CudaKernels
 from shardtrain.ops.cupy_install import import_cupy, one_line
+from shardtrain.ops.fused import FusedBackend
 from shardtrain.ops.native import NativeKernels
-from shardtrain.ops.reference import REFERENCE
+from shardtrain.ops.reference import REFERENCE, Backend
 from shardtrain.ops.selfcheck import failed_pass
 
 _log = logging.getLogger(__name__)
 _MODES = ("auto", "fused", "torch")
+_ON_META = FusedBackend()
 
 _mode = "auto"
 _chosen: dict[torch.device, Backend] = {}
@@ -33,7 +35,8 @@ def select(mode: str, devices: Iterable[torch.device], *, bitwise: bool = False)
         raise Refusal(f"trainer.kernels cannot be {mode!r}. {suggest(mode, _MODES)}")
     _mode = mode
     _chosen.clear()
-    backends = [backend_for(_as_tensors_report(device)) for device in devices]
+    # A tensor reports `cuda` as `cuda:0`, and `cpu:0` as `cpu`.
+    backends = [backend_for(torch.empty(0, device=device).device) for device in devices]
     for backend in backends:
         if isinstance(backend, NativeKernels):
             backend.keep_threads(torch.get_num_threads() if bitwise else None)
@@ -52,6 +55,13 @@ def backend_for(device: torch.device) -> Backend:
             _log.warning("Using plain torch on %s, which is slower than the fused kernels: %s", device, cause)
             _chosen[device] = REFERENCE
     return _chosen[device]
+
+
+def backend_of(x: torch.Tensor) -> Backend:
+    """For a kernel that works on the rows of `x`."""
+    if x.dtype not in DTYPE_CODES or not x.numel():
+        return REFERENCE
+    return _ON_META if x.is_meta else backend_for(x.device)
 
 
 def host_kernels(device: torch.device) -> NativeKernels | None:
@@ -83,8 +93,3 @@ def _checked(backend: Backend, device: torch.device, fix: str) -> Backend:
     if name := failed_pass(backend, device):
         raise Unavailable(f"the {name} kernel disagreed with torch in its self-check. {fix}")
     return backend
-
-
-def _as_tensors_report(device: torch.device) -> torch.device:
-    """`cuda` becomes `cuda:0`, and `cpu:0` becomes `cpu`."""
-    return torch.empty(0, device=device).device

@@ -5,18 +5,17 @@ import math
 import torch
 
 from shardtrain.ops.backend import (
+    Activation,
     AdamStep,
     AdamTensors,
-    Backend,
     GradScaling,
     LogitTransform,
     Mask,
     SoftmaxRows,
 )
 from shardtrain.ops.host_products import product
-from shardtrain.ops.layer_kernels import Activation
 from shardtrain.ops.native import NativeKernels
-from shardtrain.ops.reference import REFERENCE
+from shardtrain.ops.reference import REFERENCE, Backend
 from shardtrain.ops.table import CHUNK
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -77,14 +76,14 @@ def _results(backend: Backend, device: torch.device) -> dict[str, list[torch.Ten
 
 
 def _layers(backend: Backend, values: torch.Tensor) -> dict[str, list[torch.Tensor]]:
-    layers, gelu = backend.layers, Activation.GELU_TANH
+    gelu = Activation.GELU_TANH
     x, other, grad = values[: 3 * 200].view(3, 1, 1, 4, 50).unbind()
-    normed, total = layers.rms_norm(x, other, grad[0, 0, 0], 1e-3, 1.0)
-    of_x, of_weight = layers.rms_norm_backward(total, grad[0, 0, 0], grad, other, 1e-3, 1.0)
+    normed, total = backend.rms_norm(x, other, grad[0, 0, 0], 1e-3, 1.0)
+    of_x, of_weight = backend.rms_norm_backward(total, grad[0, 0, 0], grad, other, 1e-3, 1.0)
     results = {
         "RMSNorm": [normed, of_x, of_weight()],
-        "gated activation": [layers.glu(x, other, gelu), *layers.glu_backward(x, other, grad, gelu)],
-        "rotary": [layers.rotate(x, other[0], grad[0], backward) for backward in (False, True)],
+        "gated activation": [backend.glu(x, other, gelu), *backend.glu_backward(x, other, grad, gelu)],
+        "rotary": [backend.rotate(x, other[0], grad[0], backward) for backward in (False, True)],
     }
     a, b = values[: 7 * 21].view(7, 21), values[: 70 * 21].view(70, 21).T
     if isinstance(backend, NativeKernels):

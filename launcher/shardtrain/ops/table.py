@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardtrain.ops.backend import Columns, Irregular
-from shardtrain.ops.dtypes import DTYPE_CODES
+from shardtrain.ops.backend import DTYPE_CODES, Columns, Irregular
 
 # kernels/common.h reads the table, and has the same constants.
 CHUNK = 16384

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from shardtrain import ops
 from shardtrain.core.batches.batch import hidden_output
-from shardtrain.ops.layer_kernels import Activation, PlainLayers
+from shardtrain.ops import Activation
+from shardtrain.ops.reference import REFERENCE
 from shardtrain.parallel.stand_in import StandIn, agrees, sample
 
-_PLAIN = PlainLayers()
 # A user's own code may keep state, count calls or use `vmap`, which no trial would show.
 _MODELS = "transformers.", "shardtrain.models."
 _LAYERS = *_MODELS, "torch.nn."
@@ -49,7 +49,7 @@ def _norms(layer: Any) -> Iterator[Callable[..., Any]]:
     weight, x = sample(len(layer.weight)), sample(1, 8, len(layer.weight), row_scales=(-5, 2))
     found = StandIn(layer, weight=weight).run(x)
     for eps, offset in product((v for v in vars(layer).values() if type(v) is float), (0.0, 1.0)):
-        if agrees(found, _PLAIN.rms_norm(x, None, weight, eps, offset)[0]):
+        if agrees(found, REFERENCE.rms_norm(x, None, weight, eps, offset)[0]):
             yield partial(_norm, layer, layer.forward, eps, offset)
 
 
@@ -144,7 +144,7 @@ def _rotation_like(function: Callable[..., Any]) -> Callable[..., Any] | None:
     def turns(width: int) -> bool:
         q, k, (cos, sin) = sample(2, 4, 3, _WIDTH), sample(2, 2, 3, _WIDTH), sample(2, 2, 3, width)
         found = StandIn.attempt(partial(function, q, k, cos, sin))
-        expected = [_PLAIN.rotate(x, cos, sin, False) for x in (q, k)]
+        expected = [REFERENCE.rotate(x, cos, sin, False) for x in (q, k)]
         return isinstance(found, tuple) and len(found) == 2 and all(map(agrees, found, expected))
 
     arguments = inspect.signature(getattr(function, "forward", function)).parameters

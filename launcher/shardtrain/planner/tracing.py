@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardtrain.core.sizes import LARGE_BYTES
-from shardtrain.ops.wide_matmul import replacements
+from shardtrain.ops.overrides import replacements
 
 aten = torch.ops.aten
 

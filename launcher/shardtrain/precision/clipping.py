@@ -14,7 +14,7 @@ from torch import nn
 from shardtrain import ops
 from shardtrain.core.errors import Refusal
 from shardtrain.core.shard import Shard
-from shardtrain.ops.statistics import OneOrMany, listed
+from shardtrain.ops.passes import OneOrMany, listed
 from shardtrain.parallel.zero.store import Store
 
 
