@@ -221,8 +221,8 @@ def test_every_optimizer_on_every_cut_and_across_a_resume(tmp_path):
                 assert (error.abs() < 2e-6).all(), (case, layout)
                 assert torch.equal(weights, master.bfloat16()), (case, layout)
                 assert kind != MESHES[0] or torch.equal(master, unbroken[1]), (case, layout)
-        # The dtypes of each round × 2 buckets × 2 axes, however many parameters there are.
-        assert collectives == {"adamw": 0, "lamb": 4, "adafactor": 12, "came": 16}
+        # The rounds × 2 buckets × 2 axes, however many parameters there are.
+        assert collectives == {"adamw": 0, "lamb": 4, "adafactor": 8, "came": 12}
     layouts = [shard[0] for results, *_ in ranks for shards in results.values() for shard in shards]
     assert any(not layout.local_numel for layout in layouts) and any(layout.repeats for layout in layouts)
 

@@ -29,6 +29,7 @@ def _update(slot: Slot) -> Summing[None]:
         rows, columns = yield from factored_average(slot, "var", variance, weight, grad_floor)
         torch.mul(rows, columns, out=variance)
     else:
+        yield []  # In step with the matrices, so that a round's sums have one dtype and take one collective.
         variance.copy_(state["variance"].lerp_(variance, weight))
     update = variance.clamp_(min=grad_floor**2).rsqrt_().mul_(grad)
     param_rms, update_rms = yield from root_mean_squares(slot, param, update)

@@ -34,6 +34,7 @@ def _update(slot: Slot) -> Summing[None]:
         # Each factor's square root is taken separately, because their product can underflow.
         update = torch.mul(grad, rows.rsqrt(), out=squares).mul_(columns.rsqrt())
     else:
+        yield []  # In step with the matrices, so that a round's sums have one dtype and take one collective.
         update = state["variance"].lerp_(squares, 1 - beta2).rsqrt().mul_(grad)
     (rms,) = yield from root_mean_squares(slot, update)
     update.div_((rms / group["d"]).clamp(min=1))
