@@ -78,7 +78,7 @@ def test_loaded_weights_outlast_a_sync(kind, from_checkpoint):
             updater.adopt(shard, {k: v for k, v in described(updater.state(shard)).items() if k != "slow"})
         shard.master.fill_(5)
     if not from_checkpoint:
-        updater.reset_slow()
+        updater.reset_slow(shards)
     step(updater, shards, 3)
     assert all((shard.master == 5).all() and (shard.weights == 5).all() for shard in shards)
 

@@ -6,23 +6,15 @@ from collections.abc import Sequence
 import torch
 
 from shardtrain import ops
-from shardtrain.core.layout import Layout
-from shardtrain.optim.base import Group, ShardOptimizer, Slot
+from shardtrain.optim.base import ShardOptimizer, Slot
 from shardtrain.optim.settings import AdamWSettings
 
 
 class AdamW(ShardOptimizer):
     settings = AdamWSettings
 
-    def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
-        return moment_layouts(layout)
-
     def update(self, slots: Sequence[Slot]) -> None:
         adamw(slots)
-
-
-def moment_layouts(layout: Layout) -> dict[str, Layout]:
-    return {"exp_avg": layout, "exp_avg_sq": layout}
 
 
 def advance_moments(slot: Slot, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -65,10 +57,8 @@ def fused_adamw(
     calls = defaultdict(list)
     for index, slot in enumerate(slots):
         if slot.param.numel():
-            copy = weights[index] if weights else None
-            calls[id(slot.group), slot.step, slot.param.device, None if copy is None else copy.dtype].append(
-                index
-            )
+            has_copy = weights and weights[index] is not None
+            calls[id(slot.group), slot.step, slot.param.device, has_copy].append(index)
     for indices in calls.values():
         chosen = [slots[index] for index in indices]
         group = chosen[0].group

@@ -8,6 +8,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
+from shardtrain.core.shard import Shard
 from shardtrain.optim.settings import OptionSettings
 
 Group = dict[str, Any]
@@ -42,6 +43,10 @@ class Slot(NamedTuple):
             self.param.mul_(1 - self.group["lr"] * self.group["weight_decay"])
 
 
+def moment_layouts(layout: Layout) -> dict[str, Layout]:
+    return {"exp_avg": layout, "exp_avg_sq": layout}
+
+
 class ShardOptimizer(Optimizer):
     """A subclass declares its state by layout and updates many parameters at a time."""
 
@@ -51,14 +56,14 @@ class ShardOptimizer(Optimizer):
         super().__init__(params, self.settings.resolve(options if lr is None else {"lr": lr, **options}))
 
     def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
-        """The tensors kept for a parameter, besides `step`. They start as zeros."""
-        raise NotImplementedError
+        """A parameter's tensors, besides `step`. They start as zeros, and by default are Adam's."""
+        return moment_layouts(layout)
 
     def update(self, slots: Sequence[Slot]) -> None:
         """Updates `slots` without changing their gradients. Every rank of a stage passes the same ones."""
         raise NotImplementedError
 
-    def wants_more(self, layouts: Sequence[Layout]) -> bool:
+    def wants_more(self, shards: Sequence[Shard]) -> bool:
         """Whether the update of these parameters had better be joined with the next bucket's."""
         return False
 

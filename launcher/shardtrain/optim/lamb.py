@@ -4,18 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
-from shardtrain.core.layout import Layout
-from shardtrain.optim.adamw import direction, moment_layouts
-from shardtrain.optim.base import Group, ShardOptimizer, Slot
+from shardtrain.optim.adamw import direction
+from shardtrain.optim.base import ShardOptimizer, Slot
 from shardtrain.optim.settings import LAMBSettings
 from shardtrain.optim.sums import Summing, in_lockstep, sum_of_squares
 
 
 class LAMB(ShardOptimizer):
     settings = LAMBSettings
-
-    def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
-        return moment_layouts(layout)
 
     def update(self, slots: Sequence[Slot]) -> None:
         in_lockstep(_update, slots)

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 
 from shardtrain.core.layout import Layout
-from shardtrain.optim.adamw import adamw, moment_layouts
-from shardtrain.optim.base import Group, ShardOptimizer, Slot
+from shardtrain.core.shard import Shard
+from shardtrain.optim.adamw import adamw
+from shardtrain.optim.base import Group, ShardOptimizer, Slot, moment_layouts
 from shardtrain.optim.owners import on_owners
 from shardtrain.optim.settings import MuonSettings
 from shardtrain.optim.sums import by_expert
@@ -30,11 +31,10 @@ class Muon(ShardOptimizer):
     def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
         return {"momentum_buffer": layout} if _is_hidden(layout, group) else moment_layouts(layout)
 
-    def wants_more(self, layouts: Sequence[Layout]) -> bool:
+    def wants_more(self, shards: Sequence[Shard]) -> bool:
+        layouts = [shard.layout for shard in shards]
         ranks = max((math.prod(axis.size for axis in layout.axes) for layout in layouts), default=1)
-        matrices = (
-            sum(map(len, each.spans[0])) if each.is_stack else len(each.shape) == 2 for each in layouts
-        )
+        matrices = (sum(map(len, x.spans[0])) if x.is_stack else len(x.shape) == 2 for x in layouts)
         return ranks > 1 and sum(matrices) < _MATRICES_PER_RANK * ranks
 
     def update(self, slots: Sequence[Slot]) -> None:
@@ -42,10 +42,9 @@ class Muon(ShardOptimizer):
         alike = defaultdict(list)
         for stack in (slot for slot in slots if _is_hidden(slot.layout, slot.group)):
             for slot in by_expert(stack):
-                alike[slot.layout.axes, slot.group["ns_steps"], slot.grad.dtype, slot.grad.device].append(
-                    slot
-                )
-        for (_, num_steps, *_), matrices in alike.items():
+                kind = slot.group["ns_steps"], slot.layout.axes, slot.grad.dtype, slot.grad.device
+                alike[kind].append(slot)
+        for (num_steps, *_), matrices in alike.items():
             directions = list(map(_direction, matrices))
             on_owners(partial(_orthogonalize_all, num_steps), [slot.layout for slot in matrices], directions)
             for slot, direction in zip(matrices, directions, strict=True):

@@ -3,17 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from shardtrain.core.layout import Layout
-from shardtrain.optim.adamw import advance_moments, moment_layouts
-from shardtrain.optim.base import Group, ShardOptimizer, Slot
+from shardtrain.optim.adamw import advance_moments
+from shardtrain.optim.base import ShardOptimizer, Slot
 from shardtrain.optim.settings import RAdamSettings
 
 
 class RAdam(ShardOptimizer):
     settings = RAdamSettings
-
-    def state_layouts(self, layout: Layout, group: Group) -> dict[str, Layout]:
-        return moment_layouts(layout)
 
     def update(self, slots: Sequence[Slot]) -> None:
         for slot in slots:

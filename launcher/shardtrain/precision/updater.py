@@ -1,7 +1,7 @@
 """Applies an optimizer to shards: unscale, clip, update, Lookahead and the 16-bit copy."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,8 +14,8 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.shard import Shard
 from shardtrain.optim import probing
-from shardtrain.optim.adamw import AdamW, fused_adamw, moment_layouts
-from shardtrain.optim.base import Group, ShardOptimizer, Slot, State
+from shardtrain.optim.adamw import AdamW, fused_adamw
+from shardtrain.optim.base import Group, ShardOptimizer, Slot, State, moment_layouts
 
 _SLOW = "slow"
 _UNFUSED_OPTIONS = ("amsgrad", "maximize", "capturable", "differentiable")
@@ -38,6 +38,7 @@ class Updater:
         if not 0 <= lookahead_alpha <= 1:
             raise Refusal(f"lookahead.alpha must be from 0 to 1, not {lookahead_alpha}.")
         self.optimizer, self._as_on = optimizer, as_on
+        self._built_in = optimizer if isinstance(optimizer, ShardOptimizer) else None
         if as_on and self._needs_own_step():
             raise Refusal(
                 f"Offload would run {type(optimizer).__name__} on the host, which rounds unlike the GPU. "
@@ -50,12 +51,11 @@ class Updater:
         self._slow: dict[Shard, torch.Tensor] = {}
         self._after_load: list[Callable[[], object]] = []
 
-    def add(self, shards: Iterable[Shard]) -> None:
+    def add(self, shards: Sequence[Shard]) -> None:
         """Allocates the state of shards whose masters are filled and are in the optimizer's groups."""
-        shards = list(shards)
         groups = self.optimizer.param_groups
         self._groups = {master: index for index, group in enumerate(groups) for master in group["params"]}
-        if not isinstance(self.optimizer, ShardOptimizer) and any(_is_cut(shard.layout) for shard in shards):
+        if not self._built_in and any(_is_cut(shard.layout) for shard in shards):
             probing.refuse_unless_shardable(self.optimizer)
         for shard in shards:
             self._state(shard)
@@ -82,21 +82,16 @@ class Updater:
         if syncs:
             # Shards with no gradient are synced first, because any batch's gather may include them.
             self._publish(self._slow.keys() - set(updated), syncs=True)
-        first = 0
-        for stop in range(1, len(batches) + 1):
-            joined = [shard for batch in batches[first:stop] for shard in batch]
-            layouts, optimizer = [shard.layout for shard in joined], self.optimizer
-            if (
-                stop < len(batches)
-                and isinstance(optimizer, ShardOptimizer)
-                and optimizer.wants_more(layouts)
-            ):
+        joined, first = list[Shard](), 0
+        for stop, batch in enumerate(batches, 1):
+            joined += batch
+            if stop < len(batches) and self._built_in and self._built_in.wants_more(joined):
                 continue
             if joined:
                 finish(joined)
             for index in range(first, stop):
                 on_updated(index)
-            first = stop
+            joined, first = [], stop
 
     def state(self, shard: Shard) -> State:
         """The live state. Each tensor is 0-dim and the same on all ranks, or has a Layout attached."""
@@ -111,7 +106,7 @@ class Updater:
         """
         shapes = {name: tuple(shape) for name, (shape, _) in saved.items() if name != _SLOW}
         state = self._state(shard)
-        if not isinstance(self.optimizer, ShardOptimizer):
+        if not self._built_in:
             # A lazy optimizer has no state for a parameter until its first gradient.
             if not shapes:
                 state.clear()
@@ -134,19 +129,18 @@ class Updater:
             self._after_load.append(partial(self.reset_slow, [shard]))
         return tensors
 
-    def reset_slow(self, shards: Collection[Shard] | None = None) -> None:
+    def reset_slow(self, shards: Iterable[Shard]) -> None:
         """Restarts Lookahead from the masters, after they were overwritten."""
-        for shard, slow in self._slow.items():
-            if shards is None or shard in shards:
-                slow.copy_(shard.master.detach())
+        for shard in self._slow.keys() & shards:
+            self._slow[shard].copy_(shard.master.detach())
 
     def _group(self, shard: Shard) -> Group:
         # Groups are found by position, because `load_state_dict` replaces them.
         return self.optimizer.param_groups[self._groups[shard.master]]
 
     def _state(self, shard: Shard) -> dict[str, Any]:
-        if isinstance(self.optimizer, ShardOptimizer):
-            return self.optimizer.state_of(shard.master, self._group(shard))
+        if self._built_in:
+            return self._built_in.state_of(shard.master, self._group(shard))
         state: dict[str, Any] = self.optimizer.state[shard.master]
         if not state and self._is_adamw():
             # The step counter goes on the device where torch's own AdamW would look for it.
@@ -157,9 +151,7 @@ class Updater:
 
     def _as_tensors(self, shard: Shard, state: Mapping[str, Any]) -> State:
         """Layouts are attached anew, because `load_state_dict` drops them."""
-        declared = {}
-        if isinstance(self.optimizer, ShardOptimizer):
-            declared = self.optimizer.state_layouts(shard.layout, self._group(shard))
+        declared = self._built_in.state_layouts(shard.layout, self._group(shard)) if self._built_in else {}
         tensors = {}
         for name, value in state.items():
             if value is None:
@@ -198,17 +190,14 @@ class Updater:
         if self._is_adamw():
             slows = [self._slow[shard] for shard in batch] if syncs else None
             fused_adamw(slots, scaling, [shard.weights for shard in batch], slows, self.lookahead_alpha)
+            return
+        assert self._built_in
+        ops.scale_([shard.grad for shard in batch], scaling)
+        if self._as_on:
+            _update_on(self._as_on, self._built_in, slots)
         else:
-            assert isinstance(self.optimizer, ShardOptimizer)
-            ops.scale_([shard.grad for shard in batch], scaling)
-            # Only the AdamW kernels round alike on both, so other optimizers borrow the GPU.
-            moved = [_moved(slot, self._as_on) for slot in slots] if self._as_on else slots
-            self.optimizer.update(moved)
-            for slot, copy in zip(slots, moved, strict=True) if self._as_on else ():
-                slot.param.copy_(copy.param)
-                for name, tensor in slot.state.items():
-                    tensor.copy_(copy.state[name])
-            self._publish(batch, syncs)
+            self._built_in.update(slots)
+        self._publish(batch, syncs)
 
     def _own_step(self, shards: Sequence[Shard], scaling: ops.GradScaling) -> None:
         ops.scale_([shard.grad for shard in shards], scaling)
@@ -237,9 +226,17 @@ class Updater:
                 shard.weights.copy_(shard.master)
 
 
-def _moved(slot: Slot, device: torch.device) -> Slot:
-    state = {name: tensor.to(device) if tensor.ndim else tensor for name, tensor in slot.state.items()}
-    return slot._replace(param=slot.param.to(device), grad=slot.grad.to(device), state=state)
+def _update_on(device: torch.device, optimizer: ShardOptimizer, slots: Sequence[Slot]) -> None:
+    """Only the AdamW kernels round alike on the host and on a GPU, so other optimizers borrow the GPU."""
+    copies = []
+    for slot in slots:
+        state = {name: tensor.to(device) if tensor.ndim else tensor for name, tensor in slot.state.items()}
+        copies.append(slot._replace(param=slot.param.to(device), grad=slot.grad.to(device), state=state))
+    optimizer.update(copies)
+    for slot, copy in zip(slots, copies, strict=True):
+        slot.param.copy_(copy.param)
+        for name, tensor in slot.state.items():
+            tensor.copy_(copy.state[name])
 
 
 def _is_cut(layout: Layout) -> bool:
