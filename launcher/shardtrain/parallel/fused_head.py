@@ -20,7 +20,7 @@ from torch import nn
 from shardtrain import lora, ops
 from shardtrain.core import scratch
 from shardtrain.core.compiling import uncompiled
-from shardtrain.core.gradient import ALIGNMENT, Gradient, Product, aligned_parts
+from shardtrain.core.gradient import ALIGNMENT, Function, Gradient, Product, aligned_parts
 from shardtrain.core.layout import Layout
 from shardtrain.parallel.distillation import Distiller
 from shardtrain.parallel.lazy_logits import LazyLogits, LogitsNeeded
@@ -134,8 +134,8 @@ class FusedHead:
         elif targets is not None and self.transform is not None:
             is_known = self.expects_plain_loss or targets.distiller
             early = targets.loss_factor if is_known and torch.is_grad_enabled() else 0.0
-            places, added = lora.own_rows(self.layer) if lora.has_rows(self.layer) else (None, None)
-            log_probs = _log_probs(self, targets, early, input, weight, self.layer.bias, places, added)
+            added_rows = lora.own_rows(self.layer) if lora.has_rows(self.layer) else (None, None)
+            log_probs = _LogProbs.apply(self, targets, early, input, weight, self.layer.bias, *added_rows)
         else:
             return unfused(input)
         # It has one element, because the planner counts every meta tensor as memory.
@@ -157,22 +157,13 @@ def _project(inputs: torch.Tensor, weight: torch.Tensor, bias: Any, buffer: torc
 class _Sweep:
     """One pass over the chunks, and the gradients that it adds up."""
 
-    def __init__(
-        self,
-        head: FusedHead,
-        targets: Targets,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: Any,
-        places: Any,
-        added: Any,
-    ) -> None:
-        """`added` are LoRA's rows for some tokens, or None. They add to the weight's rows at `places`."""
-        self._head, self._targets, self._weight, self._bias = head, targets, weight, bias
-        self._places, self._added = places, added
+    def __init__(self, head: FusedHead, targets: Targets, x: torch.Tensor, *weights: Any) -> None:
+        """`weights` are the weight, the bias, and the places and values of LoRA's added rows, if any."""
+        self._head, self._targets = head, targets
+        self._weight, self._bias, self._places, self._added = weights
         self._inputs = targets.of_counted(x.reshape(-1, x.size(-1)))  # [N, C]
         self.columns = targets.of_counted(head.vocabulary.columns(targets.tokens.flatten()))
-        self._parts, self._input_needs_grad = aligned_parts(len(weight), x), x.requires_grad
+        self._parts, self._input_needs_grad = aligned_parts(len(self._weight), x), x.requires_grad
         self._input_grads: torch.Tensor | None = None
         self._bias_grad: torch.Tensor | None = None
         self._added_grad: torch.Tensor | None = None
@@ -208,9 +199,8 @@ class _Sweep:
             for number, part in enumerate(self._parts):
                 self._input_grads[rows].addmm_(logit_grads[:, part], self._weight[part], beta=min(number, 1))
         if self._weight.requires_grad:
-            self._head.sink(
-                cast(nn.Parameter, self._head.layer.weight), Product(logit_grads, self._inputs[rows])
-            )
+            parameter = cast(nn.Parameter, self._head.layer.weight)
+            self._head.sink(parameter, Product(logit_grads, self._inputs[rows]))
         if self._bias_grad is not None:
             self._bias_grad += logit_grads.sum(0, dtype=torch.float32)
         if self._added_grad is not None:
@@ -220,7 +210,7 @@ class _Sweep:
                 self._input_grads[rows].addmm_(own, self._added)
 
 
-class _LogProbs(torch.autograd.Function):
+class _LogProbs(Function):
     """`early` is the weight of each token's cross-entropy whose gradient the forward pass computes.
 
     The weight is an argument so that autograd still announces when its gradient is complete.
@@ -246,11 +236,11 @@ class _LogProbs(torch.autograd.Function):
         return targets.of_all(picked - log_totals).detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         *operands, log_totals, input_grads, bias_grad, added_grad = ctx.saved_tensors
         if not (ctx.early and ctx.targets.is_plain):
             sweep = _Sweep(ctx.head, ctx.targets, *operands)
-            weights = -ctx.targets.of_counted(grads[0].flatten()) - ctx.early
+            weights = -ctx.targets.of_counted(grad.flatten()) - ctx.early
             for rows, logits in sweep.chunks(with_gradients=True):
                 columns, transform = sweep.columns[rows], ctx.targets.tempered(ctx.head.transform)
                 ops.softmax_gradient_(logits, columns, transform, weights[rows], log_totals[rows])
@@ -259,6 +249,3 @@ class _LogProbs(torch.autograd.Function):
                 for early, late in zip((input_grads, bias_grad, added_grad), sweep.gradients(), strict=True)
             )
         return None, None, None, input_grads, None, bias_grad, None, added_grad
-
-
-_log_probs: Callable[..., torch.Tensor] = _LogProbs.apply

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from shardtrain import lora, ops
 from shardtrain.core.compiling import uncompiled
-from shardtrain.core.gradient import Gradient, Product, Rows
+from shardtrain.core.gradient import Function, Gradient, Product, Rows, unchanged
 from shardtrain.ops.tiles import tiled_product
 
 # Logits are this wide. Tiles spare them the slow, unaligned rows of an odd vocabulary.
@@ -42,28 +42,25 @@ class FusedWeightGradients:
         self.sink(parameter, gradient)
 
     @uncompiled
-    def _linear(self, layer: Any, input: torch.Tensor) -> torch.Tensor:
-        return _linear(input, layer.weight, layer.bias, partial(self.sink, layer.weight))
+    def _linear(self, layer: Any, input: Tensor) -> Tensor:
+        return _Linear.apply(input, layer.weight, layer.bias, partial(self.sink, layer.weight))
 
     @uncompiled
-    def _embedding(self, layer: Any, input: torch.Tensor) -> torch.Tensor:
-        return _embedding(input, layer.weight, layer.padding_idx, partial(self.sink, layer.weight))
+    def _embedding(self, layer: Any, input: Tensor) -> Tensor:
+        return _Embedding.apply(input, layer.weight, layer.padding_idx, partial(self.sink, layer.weight))
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, hand_over: Any
-    ) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, hand_over: Any) -> Tensor:
         kept, ctx.input_from = ops.cheaply_kept(x)
         ctx.save_for_backward(weight, *kept if ctx.needs_input_grad[1] else ())
         ctx.hand_over, ctx.output_is_unsaved = hand_over, True
-        # Not a view, which a custom function's output must not be if it is edited in place.
-        return _output(x, weight, bias).detach()
+        return unchanged(_output(x, weight, bias))
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (weight, *kept), grad = ctx.saved_tensors, grads[0]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *kept = ctx.saved_tensors
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.size(-1))
         if needs_weight:
@@ -71,30 +68,24 @@ class _Linear(torch.autograd.Function):
         return grad @ weight if needs_input else None, None, rows.sum(0) if needs_bias else None, None
 
 
-def _output(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.is_cpu and x.dtype == weight.dtype == torch.float32 and len(weight) >= _TILED_FROM_OUTPUTS:
         return tiled_product(bias, x.reshape(-1, x.size(-1)), weight.T).view(*x.shape[:-1], len(weight))
     return F.linear(x, weight, bias)
 
 
-class _Embedding(torch.autograd.Function):
+class _Embedding(Function):
     @staticmethod
-    def forward(
-        ctx: Any, ids: torch.Tensor, weight: torch.Tensor, padding: int | None, hand_over: Any
-    ) -> Any:
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, hand_over: Any) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.padding, ctx.hand_over = padding, hand_over
-        return F.embedding(ids, weight).detach()
+        return unchanged(F.embedding(ids, weight))
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         ids = ctx.saved_tensors[0].flatten().contiguous()
-        rows = grads[0].reshape(len(ids), -1)
+        rows = grad.reshape(len(ids), -1)
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
         ctx.hand_over(Rows(rows, ids))
         return None, None, None, None
-
-
-_linear: Callable[..., torch.Tensor] = _Linear.apply
-_embedding: Callable[..., torch.Tensor] = _Embedding.apply

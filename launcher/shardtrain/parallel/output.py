@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,13 @@ from shardtrain.core.batches.batch import IGNORED, Batch, MicroBatch
 from shardtrain.core.batches.columns import TEMPERATURE
 from shardtrain.core.batches.output import LocalOutput, Output, check_targets
 from shardtrain.core.batches.soft_targets import KEEPS_LOGITS, SOFT_TARGETS, KeptLogits, finite
+from shardtrain.core.gradient import unchanged, with_backward
 from shardtrain.parallel.context.positions import in_whole_rows
 from shardtrain.parallel.distillation import Distiller
 from shardtrain.parallel.fused_head import FusedHead, Targets
 from shardtrain.parallel.lazy_logits import LazyLogits, LogitsNeeded
 from shardtrain.parallel.tensor.loss import Vocabulary
+from shardtrain.parallel.tensor.region import all_reduce
 
 Loss = Callable[[Output, Batch], tuple[torch.Tensor, Any]]
 
@@ -177,16 +179,6 @@ class _ShardedOutput(Output):
         return _join(in_whole_rows(part, axis, self._whole.entries["token_positions"].size(1)), axis)
 
 
-class _Join(torch.autograd.Function):
+def _join(part: torch.Tensor, axis: Axis) -> torch.Tensor:
     """Adds up parts that are zero where other ranks have theirs. All ranks then get the same gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, part: torch.Tensor, axis: Axis) -> torch.Tensor:
-        return axis.all_reduce(part.clone(memory_format=torch.contiguous_format))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grads[0], None
-
-
-_join: Callable[..., torch.Tensor] = _Join.apply
+    return with_backward(part, partial(all_reduce, axis=axis), unchanged)

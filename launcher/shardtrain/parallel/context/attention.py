@@ -12,12 +12,14 @@ Shapes: B rows of T positions, of which a rank has two chunks of W; H heads; C c
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from shardtrain.core.axis import Axis, Pending
 from shardtrain.core.batches.documents import Attention, Documents
+from shardtrain.core.gradient import Function, unchanged, with_backward
 
 
 def own_chunks(rank: int, num_ranks: int) -> tuple[int, int]:
@@ -43,7 +45,7 @@ class SplitDocuments(Documents):
         own, width = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], -1), q.size(2) // 2
         whole = own.new_empty(len(own), self.axis.size * own.size(1), *own.shape[2:])  # [B, T, H, C]
         halves = _Half(self.axis, width, is_back=False), _Half(self.axis, width, is_back=True)
-        tickets = [_send(chunk, half) for chunk, half in zip(own.chunk(2, 1), halves, strict=True)]
+        tickets = [half.send(chunk) for chunk, half in zip(own.chunk(2, 1), halves, strict=True)]
         ends = [(chunk + 1) * width for chunk in own_chunks(self.axis.rank, self.axis.size)]
         arrived: list[torch.Tensor] = []
         rows: list[Sequence[torch.Tensor]] = []
@@ -51,7 +53,7 @@ class SplitDocuments(Documents):
         for row, queries in enumerate(q.split(1)):
             for side, chunk in enumerate(queries.chunk(2, 2)):
                 if row == 0:
-                    arrived.append(_receive(tickets[side], halves[side], whole, *arrived))
+                    arrived.append(_Receive.apply(tickets[side], halves[side], whole, *arrived))
                     rows.append(arrived[side].split(1))
                 part, end = next(parts), ends[side]
                 seen = rows[side][row][:, end - width - part.earlier : end].transpose(1, 2)
@@ -60,8 +62,8 @@ class SplitDocuments(Documents):
         if not y.requires_grad or self.is_recomputed:
             return y
         freed = _Freed(own.detach(), whole, halves)
-        y, self._below[:] = _gather_again(y, freed, tuple(self._below)), [freed]
-        return y
+        below, self._below[:] = tuple(self._below), [freed]
+        return with_backward(y, unchanged, partial(_gather_again, freed, below))
 
 
 class _Half:
@@ -70,6 +72,11 @@ class _Half:
     def __init__(self, axis: Axis, width: int, *, is_back: bool) -> None:
         self._axis, self._width, self._is_back = axis, width, is_back
         self._under_way: list[tuple[Pending, Sequence[torch.Tensor]]] = []
+
+    def send(self, own: torch.Tensor) -> torch.Tensor:
+        """Returns an empty ticket, which only ties this call to `_Receive` in the graph."""
+        self.start_gather(own.detach())
+        return with_backward(own, lambda own: own.new_empty(0), self.finish_reduce)
 
     def start_gather(self, own: torch.Tensor) -> None:
         chunks = own.new_empty(self._axis.size, *own.shape)
@@ -87,7 +94,7 @@ class _Half:
         own, others, pending = self._axis.start_reduce_scatter(chunks.view(-1), self._cuts(chunks))
         self._under_way.append((pending, (own.view_as(chunks[0]), others)))
 
-    def finish_reduce(self) -> torch.Tensor:
+    def finish_reduce(self, ticket: torch.Tensor) -> torch.Tensor:
         own, others = self._finished()
         return own + others.sum(0).view_as(own)
 
@@ -105,21 +112,7 @@ class _Half:
         return tensors
 
 
-class _Send(torch.autograd.Function):
-    """It returns an empty ticket, which only ties it to `_Receive` in the graph."""
-
-    @staticmethod
-    def forward(ctx: Any, own: torch.Tensor, half: _Half) -> torch.Tensor:
-        ctx.half = half
-        half.start_gather(own)
-        return own.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.half.finish_reduce(), None
-
-
-class _Receive(torch.autograd.Function):
+class _Receive(Function):
     """It returns as much of `whole` as has arrived. For the back half, it also takes the front half."""
 
     @staticmethod
@@ -131,8 +124,7 @@ class _Receive(torch.autograd.Function):
         return whole.data if front else whole.data[:, : whole.size(1) // 2].detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (grad,) = grads
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ctx.half.start_reduce(grad)
         return grad.new_empty(0), None, None, *(grad[:, :length] for length in ctx.fronts)
 
@@ -161,20 +153,8 @@ class _Freed:
             self._whole = None
 
 
-class _GatherAgain(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: torch.Tensor, freed: _Freed, below: Sequence[_Freed]) -> torch.Tensor:
-        ctx.freed, ctx.below = freed, below
-        return y.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        ctx.freed.finish()
-        for freed in ctx.below:
-            freed.start()
-        return grads[0], None, None
-
-
-_send: Callable[..., torch.Tensor] = _Send.apply
-_receive: Callable[..., torch.Tensor] = _Receive.apply
-_gather_again: Callable[..., torch.Tensor] = _GatherAgain.apply
+def _gather_again(freed: _Freed, below: Sequence[_Freed], grad: torch.Tensor) -> torch.Tensor:
+    freed.finish()
+    for each in below:
+        each.start()
+    return grad

@@ -16,6 +16,7 @@ from shardtrain.core.batches.batch import to_device
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal
 from shardtrain.core.experts import expert_layers, uneven_experts
+from shardtrain.core.gradient import with_backward
 from shardtrain.core.layout import Layout, even_split
 from shardtrain.core.parameters import rebind, wrap_forward
 
@@ -77,16 +78,7 @@ def _counts(chosen: torch.Tensor, per_rank: int, axis: Axis) -> torch.Tensor:
     return torch.tensor(even, device="cpu").view(axis.size, per_rank).expand(table.shape)
 
 
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, sends: list[int], receives: list[int], axis: Axis) -> Any:
-        ctx.back = receives, sends, axis
-        return axis.all_to_all(rows, sends, receives)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        sends, receives, axis = ctx.back
-        return axis.all_to_all(grads[0], sends, receives), None, None, None
-
-
-_exchange: Callable[..., torch.Tensor] = _Exchange.apply
+def _exchange(rows: torch.Tensor, sends: list[int], receives: list[int], axis: Axis) -> torch.Tensor:
+    return with_backward(
+        rows, lambda x: axis.all_to_all(x, sends, receives), lambda x: axis.all_to_all(x, receives, sends)
+    )

@@ -17,9 +17,16 @@ Forward = Callable[[int, int, Activations], Activations]
 """From (stage, micro-batch, inputs) to outputs. The last stage returns the scaled loss."""
 AroundBackward = Callable[[int, int], AbstractContextManager[None]]
 """From (stage, micro-batch) to a context for that backward pass."""
+_SCHEDULES: dict[str, Any] = {
+    "1f1b": pipelining.Schedule1F1B,
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+}
 
 
 class GradientSink(Protocol):
+    """What a stage needs of ZeRO's store, which this package does not import."""
+
     def backward(
         self, root: nn.Module, *, discard: bool = ..., by_hand: bool = ...
     ) -> AbstractContextManager[None]: ...
@@ -47,30 +54,19 @@ class PipelineSchedule:
         device: torch.device,
         sink: GradientSink,
     ) -> None:
-        self._num_micro_batches = num_micro_batches
-        self._stages = [
-            _Stage(
-                root,
-                index,
-                len(roots) * axis.size,
-                *boundaries[index],
-                axis,
-                device,
-                sink,
-                name == "zero_bubble",
-            )
-            for index, root in roots.items()
-        ]
-        options: dict[str, Any] = {"loss_fn": lambda outputs, target: outputs[0], "scale_grads": False}
-        self._schedule: Any
-        if name == "1f1b":
-            self._schedule = pipelining.Schedule1F1B(self._stages[0], num_micro_batches, **options)
-        elif name == "interleaved":
-            self._schedule = pipelining.ScheduleInterleaved1F1B([*self._stages], num_micro_batches, **options)
-        else:
-            self._schedule = pipelining.ScheduleInterleavedZeroBubble(
-                [*self._stages], num_micro_batches, **options
-            )
+        self._num_micro_batches, self._stages = num_micro_batches, []
+        for index, root in roots.items():
+            (takes, gives), place = boundaries[index], (index, len(roots) * axis.size, device)
+            stage = _Stage(root, *place, takes or torch.zeros(1), gives, group=axis.group)
+            stage.sink, stage.owed = sink, []
+            stage.dw_builder = stage.weight_pass if name == "zero_bubble" else None
+            self._stages.append(stage)
+        self._schedule = _SCHEDULES[name](
+            self._stages[0] if name == "1f1b" else self._stages,
+            num_micro_batches,
+            loss_fn=lambda outputs, target: outputs[0],
+            scale_grads=False,
+        )
 
     def run(self, forward: Forward, around_backward: AroundBackward, discarded: set[int]) -> None:
         """`discarded` holds the micro-batches whose gradients must not count."""
@@ -86,25 +82,9 @@ class _Stage(pipelining.PipelineStage):
     compute: Forward
     around_backward: AroundBackward
     discarded: set[int]
-
-    def __init__(
-        self,
-        root: nn.Module,
-        index: int,
-        num_stages: int,
-        takes: Activations,
-        gives: Activations,
-        axis: Axis,
-        device: torch.device,
-        sink: GradientSink,
-        defer: bool,
-    ) -> None:
-        inputs = takes or torch.zeros(1)
-        builder = self._weight_pass if defer else None
-        super().__init__(root, index, num_stages, device, inputs, gives, group=axis.group, dw_builder=builder)
-        self._sink = sink
-        self._owed: list[tuple[nn.Parameter, Gradient]] = []
-        self._micro_batch = 0
+    sink: GradientSink
+    owed: list[tuple[nn.Parameter, Gradient]]
+    """The weight gradients that the last backward pass put off."""
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self._micro_batch = fwd_chunk_id
@@ -123,9 +103,9 @@ class _Stage(pipelining.PipelineStage):
         self, backward_type: Any, bwd_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if self.dw_builder is None:
-            collecting = self._sink.backward(self.submod, discard=self._micro_batch in self.discarded)
+            collecting = self.sink.backward(self.submod, discard=self._micro_batch in self.discarded)
         else:
-            collecting = self._sink.diverted(lambda *owed: self._owed.append(owed))
+            collecting = self.sink.diverted(lambda *owed: self.owed.append(owed))
         with collecting, self.around_backward(self.stage_index, self._micro_batch):
             grads, rest = _unwrapping(
                 super().backward_maybe_with_nosync, backward_type, bwd_kwargs, *args, **kwargs
@@ -136,18 +116,18 @@ class _Stage(pipelining.PipelineStage):
             grads = tuple(torch.zeros_like(x) if grad is None else grad for grad, x in pairs)
         return grads, rest
 
-    def _weight_pass(self) -> Callable[[], None]:
+    def weight_pass(self) -> Callable[[], None]:
         """Zero-bubble: the weight gradients that the input pass just put off."""
-        owed, self._owed = self._owed[::-1], []
+        owed, self.owed = self.owed[::-1], []
         discard = self._micro_batch in self.discarded
 
         def run() -> None:
             left = Counter(parameter for parameter, _ in owed)
-            with self._sink.backward(self.submod, discard=discard, by_hand=True):
+            with self.sink.backward(self.submod, discard=discard, by_hand=True):
                 while owed:
                     parameter = owed[-1][0]
                     left[parameter] -= 1
-                    self._sink.receive(*owed.pop(), whole=not left[parameter])
+                    self.sink.receive(*owed.pop(), whole=not left[parameter])
 
         return run
 

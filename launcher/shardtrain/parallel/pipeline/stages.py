@@ -1,6 +1,6 @@
 """What a pipeline stage runs: some of a Plan's blocks in turn, or a part of the model's own forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy, deepcopy
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardtrain.core.batches.batch import MODEL_INPUTS, Batch, as_tuple, call_block, call_model, hidden_input
+from shardtrain.core.gradient import unchanged, with_backward
 from shardtrain.core.plan import Plan
 
 
@@ -144,14 +145,10 @@ class _Hollow(_StandIn):
         vars(self)["filled_for"] = like.dtype, like.device
         nan = like.new_full((), torch.nan)
         for module in self.original.modules():
-            for name, weight in [
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            ]:
-                if isinstance(weight, nn.Parameter):
-                    setattr(module, name, nn.Parameter(nan.expand(weight.shape), requires_grad=False))
-                else:
-                    setattr(module, name, weight.to(nan if weight.is_floating_point() else like.device))
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, nn.Parameter(nan.expand(weight.shape), requires_grad=False))
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(nan if buffer.is_floating_point() else like.device))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)
@@ -160,19 +157,9 @@ class _Hollow(_StandIn):
         return self.original[index]
 
 
-class _Editable(torch.autograd.Function):
+def _editable(x: torch.Tensor) -> torch.Tensor:
     """A layer may edit its input in place, which autograd forbids for a leaf such as a stage's input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
-        return grads[0]
-
-
-_editable: Callable[[torch.Tensor], torch.Tensor] = _Editable.apply
+    return with_backward(x, unchanged, unchanged)
 
 
 def _hollow_copy(module: nn.Module) -> nn.Module:

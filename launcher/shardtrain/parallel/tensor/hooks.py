@@ -1,6 +1,5 @@
 """The collectives that surround a split module. They are hooks, so the module keeps its own forward."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shardtrain.core.batches.batch import hidden_input, hidden_output, with_hidden_input, with_hidden_output
+from shardtrain.core.gradient import Change
 from shardtrain.parallel.tensor.region import Region
-
-Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 def on_input(module: nn.Module, change: Change) -> None:

@@ -10,7 +10,7 @@ from shardtrain import ops
 from shardtrain.core.axis import Axis
 from shardtrain.core.batches.batch import IGNORED
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.core.gradient import is_unsaved
+from shardtrain.core.gradient import Function, is_unsaved
 
 _UNCHANGED = ops.LogitTransform()
 
@@ -41,7 +41,7 @@ class Vocabulary:
         The backward pass asks `is_only_use` whether nothing else in the loss has used the logits.
         """
         may_overwrite = is_only_use if is_unsaved(logits) else lambda: False
-        return _log_probs(logits.flatten(0, -2), targets.flatten(), self, may_overwrite).view(targets.shape)
+        return _LogProbs.apply(logits.flatten(0, -2), targets.flatten(), self, may_overwrite).view_as(targets)
 
     def statistics(
         self,
@@ -64,7 +64,7 @@ class Vocabulary:
         return log_totals, picked.sum(0)
 
 
-class _LogProbs(torch.autograd.Function):
+class _LogProbs(Function):
     @staticmethod
     def forward(
         ctx: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: Vocabulary, may_overwrite: Any
@@ -76,12 +76,9 @@ class _LogProbs(torch.autograd.Function):
         return (picked - log_totals).masked_fill(ignored, 0)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         logits, log_totals, columns, ignored = ctx.saved_tensors
         # Where nothing else needs the logits, their gradient takes their place.
         result = logits.detach() if ctx.may_overwrite() else logits.clone()
-        ops.softmax_gradient_(result, columns, _UNCHANGED, -grads[0].masked_fill(ignored, 0), log_totals)
+        ops.softmax_gradient_(result, columns, _UNCHANGED, -grad.masked_fill(ignored, 0), log_totals)
         return result, None, None, None
-
-
-_log_probs: Callable[..., torch.Tensor] = _LogProbs.apply

@@ -1,5 +1,6 @@
 """The stretch from a column layer to a row layer, where each tensor rank has its own activations."""
 
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -7,11 +8,44 @@ from weakref import WeakValueDictionary
 import torch
 
 from shardtrain.core.axis import Axis
+from shardtrain.core.gradient import Function
 from shardtrain.core.seeds import default_generator, derive_seed
-from shardtrain.parallel.tensor.collectives import CONJUGATES, OPERATIONS, result_shape
 
+_SEQUENCE_DIM = 1
 _PRIVATE = 1 << 63
 _REGIONS: WeakValueDictionary[int, "Region"] = WeakValueDictionary()
+
+
+def all_reduce(x: torch.Tensor, axis: Axis) -> torch.Tensor:
+    return axis.all_reduce(x.clone(memory_format=torch.contiguous_format))
+
+
+def _cut(x: torch.Tensor, axis: Axis) -> torch.Tensor:
+    return x.chunk(axis.size, _SEQUENCE_DIM)[axis.rank].clone(memory_format=torch.contiguous_format)
+
+
+def _all_gather(x: torch.Tensor, axis: Axis) -> torch.Tensor:
+    return torch.cat(axis.all_gather(x).unbind(), _SEQUENCE_DIM)
+
+
+_OPERATIONS: dict[str, Callable[[torch.Tensor, Axis], torch.Tensor]] = {
+    "keep": lambda x, axis: x.view_as(x),
+    "all_reduce": all_reduce,
+    "cut": _cut,
+    "all_gather": _all_gather,
+    "reduce_scatter": lambda x, axis: axis.reduce_scatter(torch.stack(x.chunk(axis.size, _SEQUENCE_DIM))),
+    # For work that every rank repeats, so the gradients that come back are equal and not partial.
+    "all_gather_repeated": _all_gather,
+}
+CONJUGATES = {
+    "keep": "all_reduce",
+    "all_reduce": "keep",
+    "cut": "all_gather",
+    "all_gather": "reduce_scatter",
+    "reduce_scatter": "all_gather",
+    "all_gather_repeated": "cut",
+}
+"""Each operation's backward pass."""
 
 
 class Region:
@@ -30,11 +64,8 @@ class Region:
         # version, but autograd rejects an edit of a tensor that a trained layer has read in any case.
         version = 0 if torch.compiler.is_compiling() else x._version
         if self._entered is None or self._entered[0] is not x or self._entered[1] != version:
-            self._entered = (
-                x,
-                version,
-                self.cross(x, "all_gather" if self._sequence else "keep", private=True),
-            )
+            entered = self.cross(x, "all_gather" if self._sequence else "keep", private=True)
+            self._entered = x, version, entered
         return self._entered[2]
 
     def leave(self, partial: torch.Tensor) -> torch.Tensor:
@@ -49,8 +80,7 @@ class Region:
 
     def cross(self, x: torch.Tensor, operation: str, *, private: bool | None = None) -> torch.Tensor:
         """A differentiable collective. `private` says whether the activations after it differ by rank."""
-        result: torch.Tensor = _Crossing.apply(x, self, operation, private)  # type: ignore[no-untyped-call]
-        return result
+        return _Crossing.apply(x, self, operation, private)
 
     def run(self, x: torch.Tensor, operation: str, private: bool | None) -> torch.Tensor:
         if torch.compiler.is_compiling():
@@ -61,7 +91,7 @@ class Region:
     def run_now(self, x: torch.Tensor, operation: str, private: bool | None) -> torch.Tensor:
         if private is not None:
             self._reseed(x.device, private=private)
-        return OPERATIONS[operation](x, self._axis)
+        return _OPERATIONS[operation](x, self._axis)
 
     def _reseed(self, device: torch.device, *, private: bool) -> None:
         """Makes dropout differ between ranks where activations do, and agree where they are the same.
@@ -75,7 +105,7 @@ class Region:
         generator.manual_seed(shared ^ self._private_bits if private else shared)
 
 
-class _Crossing(torch.autograd.Function):
+class _Crossing(Function):
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, region: Region, operation: str, private: bool | None
@@ -101,4 +131,9 @@ def _run_opaquely(
 
 @_run_opaquely.register_fake
 def _(x: torch.Tensor, region: int, size: int, operation: str, private: bool | None) -> torch.Tensor:
-    return x.new_empty(result_shape(x.shape, operation, size))
+    shape = list(x.shape)
+    if operation in ("all_gather", "all_gather_repeated"):
+        shape[_SEQUENCE_DIM] *= size
+    elif operation in ("cut", "reduce_scatter"):
+        shape[_SEQUENCE_DIM] //= size
+    return x.new_empty(shape)

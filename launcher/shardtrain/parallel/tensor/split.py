@@ -85,11 +85,7 @@ class _Splitter:
                     self._assign(parameter, self._replicated(parameter, partial=module in self._sees_part))
         for parameter, layout in self._layouts.items():
             if layout.local_numel != layout.numel:
-                shape = layout.local_shape
-                rebind(
-                    parameter,
-                    parameter.new_empty(shape) if parameter.is_meta else layout.take(parameter.data),
-                )
+                rebind(parameter, layout.take(parameter.data))
             layout.attach(parameter)
 
         for block in dict.fromkeys(self._blocks if self._has_own_forward else self._blocks[1:]):
