@@ -8,7 +8,7 @@ import torch
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.parameters import rebind
+from shardtrain.core.parameters import rebind, stays_fp32
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
 from shardtrain.parallel.zero.disk_offload import DiskOffload
@@ -38,6 +38,8 @@ class Bucket:
         mesh = mesh.holding(Layout.of(parameters[0]))
         if Layout.of(parameters[0]).is_packed:
             policy = replace(policy, dtype=torch.uint8)
+        elif stays_fp32(parameters[0]):
+            policy = replace(policy, dtype=torch.float32)
         self._policy, self._classes = policy, [type(parameter) for parameter in parameters]
         self.partition = partition = Partition(list(map(Layout.of, parameters)), mesh, packed.owners)
         self.weights = Weights(partition, mesh.shard, policy, link, disk, trainable)

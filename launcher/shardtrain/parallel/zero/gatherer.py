@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import ShardtrainError
-from shardtrain.core.gradient import is_unsaved
+from shardtrain.core.gradient import unchanged, with_backward
 from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.lockstep import Lockstep
 from shardtrain.parallel.zero.residency import Residency
@@ -35,21 +35,6 @@ class _Tape:
     blocks: list[nn.Module] = field(default_factory=list)
     seen: set[Bucket] = field(default_factory=set)
     last: _Call | None = None
-
-
-class _OnBackward(torch.autograd.Function):
-    """Runs a callback before a block's backward. It is the block's newest node, which autograd runs first."""
-
-    @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, callback: Callable[[], None]) -> torch.Tensor:
-        ctx.callback = callback
-        ctx.output_is_unsaved = is_unsaved(output)
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        ctx.callback()
-        return grads[0], None
 
 
 class Gatherer:
@@ -87,14 +72,12 @@ class Gatherer:
 
     def begin_backward(self) -> None:
         """Gathers the root's weights again, if an earlier backward pass through this graph freed them."""
-        self._residency.hold(self._root_call.buckets)
-        self._residency.wait(self._root_call.buckets)
+        self._residency.acquire(self._root_call.buckets)
 
     @contextmanager
     def holding(self, buckets: list[Bucket]) -> Iterator[None]:
         """Gathers them outside a forward pass. Every rank must ask for the same ones."""
-        self._residency.hold(buckets)
-        self._residency.wait(buckets)
+        self._residency.acquire(buckets)
         try:
             yield
         finally:
@@ -105,9 +88,8 @@ class Gatherer:
 
         `keep_first` keeps the root's and the first block's, which the next forward pass needs at once.
         """
-        kept = (
-            [*self._root_call.buckets, *self._in_backward.buckets] if keep_first and self._in_backward else []
-        )
+        first = self._in_backward
+        kept = [*self._root_call.buckets, *first.buckets] if keep_first and first else []
         self._residency.hold(kept)
         self._residency.release_all(but=kept)
         self._stack, self._in_backward, self._prefetched = [], None, kept
@@ -151,13 +133,15 @@ class Gatherer:
             call.previous, self._tape.last = self._tape.last, call
         storages = {bucket.weights.full.untyped_storage().data_ptr() for bucket in call.buckets}
 
+        def before_backward(grad: torch.Tensor) -> torch.Tensor:
+            self._retrace(call)
+            return grad
+
         def mark(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.untyped_storage().data_ptr() in storages:
                 tensor = tensor.clone()
-            if not tensor.requires_grad:
-                return tensor
-            apply: Callable[..., torch.Tensor] = _OnBackward.apply
-            return apply(tensor, lambda: self._retrace(call))
+            # This is the block's newest node, which autograd runs first.
+            return with_backward(tensor, unchanged, before_backward) if tensor.requires_grad else tensor
 
         output = tree_map_only(torch.Tensor, mark, output)
         self._residency.release(call.buckets)
@@ -167,8 +151,7 @@ class Gatherer:
         if self._stack or torch.is_grad_enabled():
             # This is `autograd.grad` inside the forward pass, or with `create_graph`. The graph that it
             # builds uses the weights at moments that we cannot see, so they stay until the next reset.
-            self._residency.hold([*call.buckets, *self._root_call.buckets])
-            self._residency.wait([*call.buckets, *self._root_call.buckets])
+            self._residency.acquire([*call.buckets, *self._root_call.buckets])
             return
         left = self._in_backward
         if call is left:

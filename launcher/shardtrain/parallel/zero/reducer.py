@@ -1,7 +1,6 @@
 """Decides when each bucket's gradients are reduced, and keeps reductions moving during backward."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
 from shardtrain.core.errors import ShardtrainError
@@ -10,16 +9,6 @@ from shardtrain.core.phases import phase
 from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.gradients import Gradients, Measure
 from shardtrain.parallel.zero.lockstep import Lockstep
-
-
-@dataclass
-class _Pass:
-    final: bool
-    by_arrival: bool
-    scope: list[Gradients]
-    due: list[Gradients]
-    """The buckets that are not yet reduced in this pass. The last one goes next."""
-    awaited: dict[Gradients, set[int]] = field(default_factory=dict)
 
 
 class Reducer:
@@ -32,35 +21,34 @@ class Reducer:
         self._lockstep, self._bitwise = lockstep, bitwise
         self._requests: dict[Gradients, Callable[[], object]] = {}
         self._under_way: dict[Gradients, Iterator[None]] = {}
-        self._pass: _Pass | None = None
         self._latest_batch: Hashable = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._pass is not None
+        self.is_open = False
+        """Whether a backward pass is under way. The remaining attributes describe that pass."""
+        self._final = self._by_arrival = False
+        self._awaited: dict[Gradients, set[int]] = {}
+        """For each bucket that the pass reduces, the parameters whose gradients are still to come."""
+        self._due: list[Gradients] = []
+        """The buckets that are not yet reduced. The last one goes next."""
 
     def add(self, gradients: Gradients) -> None:
-        self._requests[gradients] = self._lockstep.add(
-            partial(self._reduce, gradients), unanimous=self._bitwise
-        )
+        reduce = partial(self._reduce, gradients)
+        self._requests[gradients] = self._lockstep.add(reduce, unanimous=self._bitwise)
 
     def open(self, buckets: Sequence[Bucket], *, final: bool, by_arrival: bool) -> None:
         """Begins a backward pass. Without `by_arrival`, buckets wait for `seal`."""
         self.settle()
-        self._pass = current = _Pass(final, by_arrival, [], [])
+        self.is_open, self._final, self._by_arrival, self._awaited = True, final, by_arrival, {}
         for bucket in buckets:
-            if bucket.gradients is None:
-                continue
-            bucket.gradients.reopen()
-            if final or not bucket.gradients.lasting:
-                current.scope.append(bucket.gradients)
-                current.awaited[bucket.gradients] = set(range(len(bucket.parameters)))
-        current.due = list(current.scope)
+            if bucket.gradients is not None:
+                bucket.gradients.reopen()
+                if final or not bucket.gradients.lasting:
+                    self._awaited[bucket.gradients] = set(range(len(bucket.parameters)))
+        self._due = list(self._awaited)
 
     def collect(self, gradients: Gradients, index: int, gradient: Gradient) -> None:
         if gradients.lasting and gradients in self._under_way:
             self.settle()
-        if self._bitwise and self._pass is not None and gradients not in self._pass.due:
+        if self._bitwise and self.is_open and gradients not in self._due:
             raise ShardtrainError(
                 "A parameter got two gradients in one backward pass, so trainer.bitwise=true cannot keep "
                 "their order. Give torch's checkpoint use_reentrant=False, or use trainer.recompute=true."
@@ -69,41 +57,38 @@ class Reducer:
 
     def arrived(self, gradients: Gradients, index: int) -> None:
         """Marks a parameter's gradient as complete, and reduces the buckets that are then ready."""
-        assert self._pass is not None
-        self._pass.awaited.get(gradients, set()).discard(index)
-        due = self._pass.due
-        while self._pass.by_arrival and due and not self._pass.awaited[due[-1]]:
-            self._request(due[-1])
+        self._awaited.get(gradients, set()).discard(index)
+        while self._by_arrival and self._due and not self._awaited[self._due[-1]]:
+            self._request(self._due[-1])
 
     def seal(self, bucket: Bucket) -> None:
         """Reduces a bucket once the backward pass is past its last use."""
         gradients = bucket.gradients
-        if self._pass is None or gradients is None or gradients not in self._pass.awaited:
+        if not self.is_open or gradients is None or gradients not in self._awaited:
             return
         # After two forward passes, backward leaves each bucket twice.
-        if gradients in self._pass.due or (gradients.has_unsent and not self._bitwise):
+        if gradients in self._due or (gradients.has_unsent and not self._bitwise):
             self._request(gradients)
 
     def close(self) -> None:
         """Ends a backward pass. Unless it is final, its last reductions overlap the next forward pass."""
-        assert self._pass is not None
-        while self._pass.due:
-            self._request(self._pass.due[-1])
-        if self._pass.final:
+        while self._due:
+            self._request(self._due[-1])
+        if self._final:
             # Settling waits for the other ranks, and one on a longer path may still need this one's weights.
             self._lockstep.drain()
             self.settle()
         # A parameter can get a second gradient, as under reentrant checkpointing.
-        for gradients in reversed(self._pass.scope):
+        for gradients in reversed(self._awaited):
             if gradients.has_unsent and not self._bitwise:
                 self._request(gradients)
         self._lockstep.drain()
-        if self._pass.final:
+        if self._final:
             self.settle()
-        self._pass = None
+        self.is_open = False
 
     def abandon(self) -> None:
-        self._pass = None
+        self.is_open = False
         self._under_way.clear()
 
     def complete(self) -> None:
@@ -117,22 +102,21 @@ class Reducer:
             gradients.finish_download()
 
     def _request(self, gradients: Gradients) -> None:
-        assert self._pass is not None
-        if gradients in self._pass.due:
-            self._pass.due.remove(gradients)
+        if gradients in self._due:
+            self._due.remove(gradients)
         self._requests[gradients]()
 
     def _reduce(self, gradients: Gradients) -> None:
-        assert self._pass is not None
-        if gradients in self._pass.due:
-            self._pass.due.remove(gradients)
+        assert self.is_open
+        if gradients in self._due:
+            self._due.remove(gradients)
         if gradients in self._under_way:
             self.settle()
         # Only an embedding's cheap backward runs before the last batch of buckets, which is too little to
         # overlap a reduction with. So that batch does not wait for the one before it.
-        if gradients.batch == self._pass.scope[0].batch and not self._pass.final:
+        if gradients.batch == next(iter(self._awaited)).batch and not self._final:
             self._latest_batch = gradients.batch
-        self._start(gradients, exchange=True, final=self._pass.final)
+        self._start(gradients, exchange=True, final=self._final)
 
     def _start(self, gradients: Gradients, *, exchange: bool, final: bool) -> None:
         # Earlier reductions advance by one phase, which bounds the buffers that are alive at once. They do so

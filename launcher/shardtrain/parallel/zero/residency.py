@@ -1,7 +1,7 @@
 """Which ZeRO-3 buckets are gathered at the moment."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from shardtrain.parallel.zero.bucket import Bucket
@@ -38,6 +38,10 @@ class Residency:
             bucket.weights.wait()
             bucket.unguard()
 
+    def acquire(self, buckets: Sequence[Bucket]) -> None:
+        self.hold(buckets)
+        self.wait(buckets)
+
     def release(self, buckets: Iterable[Bucket]) -> None:
         for bucket in buckets:
             self._holders[bucket] -= 1
@@ -45,7 +49,7 @@ class Residency:
                 self._save_edits(bucket)
                 self._free(bucket)
 
-    def release_all(self, but: Iterable[Bucket] = ()) -> None:
+    def release_all(self, but: Iterable[Bucket]) -> None:
         self.release(list((self._holders - Counter(but)).elements()))
 
     def _gather(self, bucket: Bucket) -> None:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from shardtrain.core.axis import Axis
 from shardtrain.core.gradient import Dense, Gradient
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.mesh import Mesh
-from shardtrain.core.parameters import stays_fp32
 from shardtrain.core.shard import Shard
 from shardtrain.core.streams import HostLink
 from shardtrain.parallel.zero.bitwise import with_owners
@@ -24,7 +23,7 @@ from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.disk_offload import DiskOffload
 from shardtrain.parallel.zero.edits import Edits
 from shardtrain.parallel.zero.gatherer import Gatherer
-from shardtrain.parallel.zero.gradients import Measure
+from shardtrain.parallel.zero.gradients import Gradients, Measure
 from shardtrain.parallel.zero.lockstep import Lockstep
 from shardtrain.parallel.zero.packing import ends_are_tied, pack
 from shardtrain.parallel.zero.policy import Policy
@@ -67,6 +66,8 @@ class Store:
     ) -> None:
         self.mesh, self.policy = mesh, policy
         self.buckets: list[Bucket] = []
+        self.gradients: list[Gradients] = []
+        """Those of the buckets that are trained."""
         self.shards: dict[nn.Parameter, Shard] = {}
         self.used: set[Shard] = set()
         """The parameters that got a gradient on this rank."""
@@ -107,11 +108,10 @@ class Store:
         source: WeightSource | None = None,
     ) -> None:
         """Moves parameters into new buckets. With no `source`, their values are data rank 0's."""
+        mesh, policy = self.mesh, self.policy
         if self.disk is not None:
             # This checks the space for the masters. The optimizer's state is checked when it is moved.
-            self.disk.check_room(
-                sum(4 * p.numel() for p in parameters if p in trainable) // self.mesh.shard.size
-            )
+            self.disk.check_room(sum(4 * p.numel() for p in parameters if p in trainable) // mesh.shard.size)
         for parameter in parameters:
             if (owner := _OWNERS.get(parameter, lambda: None)()) is not None:
                 owner._give_up(parameter)
@@ -119,17 +119,17 @@ class Store:
             [list(module.parameters()) for module in modules]
             for modules in (self._structure.roots, self._structure.blocks)
         )
-        buckets = pack(parameters, trainable, roots, blocks, self.policy)
-        for packed in with_owners(buckets, trainable, self.mesh) if self.policy.bitwise else buckets:
+        buckets = pack(parameters, trainable, roots, blocks, policy)
+        for packed in with_owners(buckets, trainable, mesh) if policy.bitwise else buckets:
             members = packed.parameters
             trains = members[0] in trainable
-            policy = replace(self.policy, dtype=torch.float32) if stays_fp32(members[0]) else self.policy
-            bucket = Bucket(packed, self.mesh, policy, self._link, self.disk, trainable=trains, source=source)
+            bucket = Bucket(packed, mesh, policy, self._link, self.disk, trainable=trains, source=source)
             self.buckets.append(bucket)
             self.edits.watch(bucket)
             self._places.update((parameter, (bucket, index)) for index, parameter in enumerate(members))
             _OWNERS.update((parameter, weakref.ref(self)) for parameter in members)
             if bucket.gradients is not None:
+                self.gradients.append(bucket.gradients)
                 self.reducer.add(bucket.gradients)
                 for parameter in members:
                     self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._take_gradient)
@@ -233,9 +233,8 @@ class Store:
         return ops.combine(torch.stack(records), measure.norm_type)
 
     def note_edited_gradients(self) -> None:
-        for bucket in self.buckets:
-            if bucket.gradients is not None:
-                bucket.gradients.note_edit()
+        for gradients in self.gradients:
+            gradients.note_edit()
 
     def clear_gradients(self) -> None:
         self.reducer.settle()
@@ -243,9 +242,8 @@ class Store:
             self.reducer.abandon()
             self.free_weights()
         self.used.clear()
-        for bucket in self.buckets:
-            if bucket.gradients is not None:
-                bucket.gradients.clear()
+        for gradients in self.gradients:
+            gradients.clear()
 
     def gathered(self, module: nn.Module) -> AbstractContextManager[None]:
         """Within it, the module's weights can be read outside a forward pass."""
