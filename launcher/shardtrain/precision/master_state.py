@@ -1,6 +1,6 @@
 """The master weights and optimizer state of a MixedPrecisionOptimizer: set-up, updates and checkpoints."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -18,11 +18,9 @@ from shardtrain.parallel.zero.bucket import Bucket
 from shardtrain.parallel.zero.memory import MemoryUsage
 from shardtrain.parallel.zero.policy import Policy
 from shardtrain.parallel.zero.store import Store, is_trained_elsewhere
-from shardtrain.precision.resharding import check_coverage, join_rows
 from shardtrain.precision.scaler import LossScaler
 from shardtrain.precision.updater import Updater
 
-STATE_DICT_VERSION = 1
 WEIGHTS, OPTIMIZER = "weights", "optimizer"
 
 Entries = Mapping[str, tuple[Sequence[int], Any]]
@@ -47,11 +45,10 @@ class MasterState:
         # Two optimizers may each train a part of one model.
         parameters = [p for p in local_parameters.parameters if p in trainable or not is_trained_elsewhere(p)]
         self.store = Store(parameters, trainable, local_parameters.structure, mesh, policy, source)
-        self._handed_over: set[nn.Parameter] = set()
         self._just_restored = False
         self.is_updating = False
         """It stays true after an error that left the update half done."""
-        self._hand_over_masters()
+        self._hand_over_masters(self.store.shards)
 
     def add_group(self, group: dict[str, Any]) -> None:
         members = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
@@ -75,7 +72,7 @@ class MasterState:
         for parameter in new:
             self.order.setdefault(Layout.of(parameter).name, len(self.order))
         self.store.add(new, set(new))
-        self._hand_over_masters()
+        self._hand_over_masters(new)
 
     def update(self, used: Collection[Shard], scaling: GradScaling) -> None:
         """Updates bucket by bucket, so that each upload and gather overlaps the next bucket's update."""
@@ -120,10 +117,13 @@ class MasterState:
         masters = sorted(self.store.masters.values(), key=lambda master: self.order[Layout.of(master).name])
         return {Layout.of(m).name: join(Layout.of(m), m, self.store.policy.device) for m in masters}
 
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {f"{WEIGHTS}/{Layout.of(master).name}": master for master in self.store.masters.values()}
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """The live masters and optimizer state, under logical names."""
         self.follow_edited_weights()
-        tensors = self._weights()
+        tensors = self.weights()
         for shard in self.store.shards.values():
             state = self._updater.state(shard)
             tensors |= {f"{OPTIMIZER}/{shard.layout.name}/{key}": value for key, value in state.items()}
@@ -142,7 +142,7 @@ class MasterState:
             if kind == OPTIMIZER:
                 name, _, item = rest.rpartition("/")
                 saved_state.setdefault(name, {})[item] = entry
-        tensors = self._weights()
+        tensors = self.weights()
         for shard in self.store.shards.values():
             state = self._updater.adopt(shard, saved_state.get(shard.layout.name, {}))
             tensors |= {f"{OPTIMIZER}/{shard.layout.name}/{key}": value for key, value in state.items()}
@@ -154,71 +154,13 @@ class MasterState:
             self._scaler.load_state_dict(counters["scaler"])
         self._just_restored = True
 
-    def state_dict(self) -> dict[str, Any]:
-        tensors = self.tensors()
-        return {
-            "version": STATE_DICT_VERSION,
-            "tensors": {key: tensor.detach() for key, tensor in tensors.items()},
-            "shapes": {key: list(Layout.of(tensor).shape) for key, tensor in tensors.items()},
-            "spans": self._spans(),
-            "counters": self.counters(),
-            "param_groups": [
-                {k: v for k, v in g.items() if k != "params"} for g in self._optimizer.param_groups
-            ],
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("version") != STATE_DICT_VERSION:
-            raise Refusal(
-                f"This is not a MixedPrecisionOptimizer state of version {STATE_DICT_VERSION}. "
-                "If a newer shardtrain saved it, upgrade."
-            )
-        groups = self._optimizer.param_groups
-        shapes = {key: list(Layout.of(master).shape) for key, master in self._weights().items()}
-        if {key: state["shapes"][key] for key in state["spans"]} != shapes or len(
-            state["param_groups"]
-        ) != len(groups):
-            raise Refusal(
-                "This state was saved for other parameters or groups. Load it with the same model and "
-                "the same parameter groups."
-            )
-        # Another bucket size shards the same tensors at different rows.
-        shard_axis = self.store.mesh.shard
-        spans_by_rank = shard_axis.all_gather_objects((state["spans"], self._spans()))
-        is_recut = any(saved != ours for saved, ours in spans_by_rank)
-        if is_recut:
-            check_coverage([saved for saved, _ in spans_by_rank], state["shapes"])
-
-        def fill(tensors: dict[str, torch.Tensor]) -> None:
-            for key, tensor in tensors.items():
-                saved = state["tensors"][key]
-                if is_recut and tensor.ndim:
-                    saved = Layout.of(tensor).take(join_rows(saved, state["shapes"][key], shard_axis))
-                tensor.copy_(saved)
-
-        entries = {key: (shape, state["tensors"][key].dtype) for key, shape in state["shapes"].items()}
-        self.restore(entries, state["counters"], fill)
-        for group, saved in zip(groups, state["param_groups"], strict=True):
-            group.update(saved)
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return {f"{WEIGHTS}/{Layout.of(master).name}": master for master in self.store.masters.values()}
-
-    def _spans(self) -> dict[str, list[list[list[int]]]]:
-        return {
-            key: [[[span.start, span.stop] for span in spans] for spans in Layout.of(master).spans]
-            for key, master in self._weights().items()
-        }
-
     def _listed(self) -> list[nn.Parameter]:
         """The model's parameters in the inner optimizer's groups that masters have not yet replaced."""
         groups = self._optimizer.param_groups
         return [p for group in groups for p in group["params"] if isinstance(p, nn.Parameter)]
 
-    def _hand_over_masters(self) -> None:
+    def _hand_over_masters(self, new: Iterable[nn.Parameter]) -> None:
         shards = self.store.shards
-        new = [parameter for parameter in shards if parameter not in self._handed_over]
-        self._handed_over.update(new)
         for group in self._optimizer.param_groups:
             group["params"] = [shards[p].master if p in shards else p for p in group["params"]]
         for bucket in dict.fromkeys(map(self.store.bucket_of, new)):

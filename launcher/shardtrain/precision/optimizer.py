@@ -23,7 +23,7 @@ from shardtrain.parallel.zero.gradients import Measure
 from shardtrain.parallel.zero.memory import MemoryUsage
 from shardtrain.parallel.zero.packing import DEFAULT_BUCKET_SIZE
 from shardtrain.parallel.zero.policy import Policy
-from shardtrain.precision import backward_scale, clipping
+from shardtrain.precision import backward_scale, clipping, saved_state
 from shardtrain.precision.master_state import MasterState
 from shardtrain.precision.options import PRECISIONS, ClipLimit, NormType, Offload, Precision
 from shardtrain.precision.outcome import Outcome, Totals, Verdict, first_nonfinite
@@ -254,11 +254,11 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters, optimizer state and scaler. It refers to live tensors, as torch's does."""
-        return self.masters.state_dict()
+        return saved_state.save(self.masters, self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what `state_dict` gave on the same rank of the same layout, the model's weights too."""
-        self.masters.load_state_dict(state_dict)
+        saved_state.load(self.masters, self.param_groups, state_dict)
         self.zero_grad()
 
     def register_step_pre_hook(self, hook: Any) -> RemovableHandle:
@@ -321,7 +321,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
         self.masters.adopt_new_parameters()
         self.store.complete_gradients()
         measure = Measure(norm_type, replace(self._scaling, clip=1.0))
-        return Totals.gather(self.store, self.masters.order, measure, self._loss, also_summed)
+        return Totals(self.store, self.masters.order, measure, self._loss, also_summed)
 
     def _clip_by_norm(self, totals: Totals, max_norm: float) -> None:
         # The factor is computed on the device that runs the update, so that it is never read back.
