@@ -14,7 +14,7 @@ class AdamW(ShardOptimizer):
     settings = AdamWSettings
 
     def update(self, slots: Sequence[Slot]) -> None:
-        adamw(slots)
+        adamw(slots, ops.GradScaling())
 
 
 def advance_moments(slot: Slot, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -23,37 +23,17 @@ def advance_moments(slot: Slot, grad: torch.Tensor) -> tuple[torch.Tensor, torch
     return mean, slot.state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
 
 
-def direction(slot: Slot) -> torch.Tensor:
-    """Advances the moments, and returns Adam's step before the learning rate."""
-    mean, square = advance_moments(slot, slot.grad)
-    corrects = slot.group.get("bias_correction", True)
-    first, second = (1 - beta**slot.step if corrects else 1.0 for beta in slot.group["betas"])
-    denominator = square.sqrt().mul_(first / second**0.5).add_(first * slot.group["eps"])
-    return torch.div(mean, denominator, out=denominator)
-
-
-def adamw(slots: Sequence[Slot]) -> None:
-    """Updates parameters of any dtype and strides."""
-    fused_adamw([slot for slot in slots if _suits_kernels(slot)], ops.GradScaling())
-    for slot in slots:
-        if not _suits_kernels(slot):
-            slot.decay()
-            slot.param.sub_(direction(slot), alpha=slot.group["lr"])
-
-
-def _suits_kernels(slot: Slot) -> bool:
-    tensors = (slot.param, slot.grad, slot.state["exp_avg"], slot.state["exp_avg_sq"])
-    return all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
-
-
-def fused_adamw(
+def adamw(
     slots: Sequence[Slot],
     scaling: ops.GradScaling,
     weights: Sequence[torch.Tensor | None] | None = None,
     slows: Sequence[torch.Tensor] | None = None,
     alpha: float = 0.0,
 ) -> None:
-    """One kernel call for each set of parameters that share their settings and step count."""
+    """One kernel call for each set of parameters that share their settings and step count.
+
+    `weights` get the 16-bit copies. With `slows`, a Lookahead sync by `alpha` follows.
+    """
     calls = defaultdict(list)
     for index, slot in enumerate(slots):
         if slot.param.numel():

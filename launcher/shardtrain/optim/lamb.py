@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from shardtrain.optim.adamw import direction
+from shardtrain.optim.adamw import advance_moments
 from shardtrain.optim.base import ShardOptimizer, Slot
 from shardtrain.optim.settings import LAMBSettings
 from shardtrain.optim.sums import Summing, in_lockstep, sum_of_squares
@@ -18,7 +18,10 @@ class LAMB(ShardOptimizer):
 
 
 def _update(slot: Slot) -> Summing[None]:
-    update = direction(slot)
+    mean, square = advance_moments(slot, slot.grad)
+    first, second = (1 - beta**slot.step for beta in slot.group["betas"])
+    denominator = square.sqrt().mul_(first / second**0.5).add_(first * slot.group["eps"])
+    update = torch.div(mean, denominator, out=denominator)
     if slot.group["weight_decay"]:
         update.add_(slot.param, alpha=slot.group["weight_decay"])
     param_squares, update_squares = yield [sum_of_squares(slot.param), sum_of_squares(update)]

@@ -9,6 +9,7 @@ import torch
 
 from shardtrain.core.layout import Layout
 from shardtrain.core.shard import Shard
+from shardtrain.ops import GradScaling
 from shardtrain.optim.adamw import adamw
 from shardtrain.optim.base import Group, ShardOptimizer, Slot, moment_layouts
 from shardtrain.optim.owners import on_owners
@@ -38,7 +39,7 @@ class Muon(ShardOptimizer):
         return ranks > 1 and sum(matrices) < _MATRICES_PER_RANK * ranks
 
     def update(self, slots: Sequence[Slot]) -> None:
-        adamw([slot for slot in slots if not _is_hidden(slot.layout, slot.group)])
+        adamw([slot for slot in slots if not _is_hidden(slot.layout, slot.group)], GradScaling())
         alike = defaultdict(list)
         for stack in (slot for slot in slots if _is_hidden(slot.layout, slot.group)):
             for slot in by_expert(stack):

@@ -14,7 +14,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.core.shard import Shard
 from shardtrain.optim import probing
-from shardtrain.optim.adamw import AdamW, fused_adamw
+from shardtrain.optim.adamw import AdamW, adamw
 from shardtrain.optim.base import Group, ShardOptimizer, Slot, State, moment_layouts
 
 _SLOW = "slow"
@@ -189,7 +189,7 @@ class Updater:
         slots = [Slot.advance(s.master, s.grad, self._state(s), self._group(s)) for s in batch]
         if self._is_adamw():
             slows = [self._slow[shard] for shard in batch] if syncs else None
-            fused_adamw(slots, scaling, [shard.weights for shard in batch], slows, self.lookahead_alpha)
+            adamw(slots, scaling, [shard.weights for shard in batch], slows, self.lookahead_alpha)
             return
         assert self._built_in
         ops.scale_([shard.grad for shard in batch], scaling)
