@@ -160,6 +160,15 @@ def test_clipping_does_not_hide_an_overflow(clip):
     assert not optimizer.step()
 
 
+@pytest.mark.parametrize("max_norm", [-1.0, float("nan")])
+def test_a_bound_that_would_reverse_or_ruin_the_gradients_is_refused(max_norm):
+    model = network()
+    optimizer = wrap(model)
+    optimizer.backward(square(model, batch(0)))
+    with pytest.raises(Refusal, match="no bound on a norm"):
+        optimizer.clip_grad_by_norm(max_norm)
+
+
 def test_torchs_clip_that_was_imported_by_name_is_loud():
     def clip():
         imported_before_any_optimizer, model, plain = nn.utils.clip_grad_norm_, network(), network()
