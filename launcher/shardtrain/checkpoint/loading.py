@@ -1,16 +1,9 @@
 """Fills tensors of any layout from a checkpoint."""
 
 import difflib
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardtrain.checkpoint.snapshot import blocks_of
 from shardtrain.checkpoint.stored import Checkpoint
@@ -46,26 +39,23 @@ def _check_fit(checkpoint: Checkpoint, key: str, shape: tuple[int, ...]) -> None
 
 
 def _fill(checkpoint: Checkpoint, key: str, tensor: torch.Tensor) -> None:
-    (shape, dtype_name), chunks = checkpoint.entries[key], checkpoint.manifest.chunks[key]
-    dtype = getattr(torch, dtype_name)
-    saved = TensorStorageMetadata(
-        TensorProperties(dtype),
-        torch.Size(shape or (1,)),
-        [ChunkStorageMetadata(torch.Size(chunk.start), torch.Size(chunk.shape)) for chunk in chunks],
-    )
-    blocks = dict(blocks_of(tensor))
-    wanted = [ChunkStorageMetadata(start, block.shape) for start, block in blocks.items()]
-    reads = defaultdict(list)
-    for item in create_read_items_for_chunk_list(key, saved, wanted):
-        reads[item.storage_index.offset].append(item)
-    for chunk in chunks:
-        if items := reads.get(torch.Size(chunk.start)):
-            source = torch.frombuffer(checkpoint.read(key, chunk), dtype=dtype).view(chunk.shape)
-            for item in items:
-                assert item.dest_index.offset is not None
-                target = blocks[item.dest_index.offset][_box(item.dest_offsets, item.lengths)]
-                target.copy_(source[_box(item.storage_offsets, item.lengths)])
+    """Reads only the chunks that overlap the tensor's blocks, each once."""
+    dtype = getattr(torch, checkpoint.entries[key].dtype)
+    blocks = [(_ranges(start, block.shape), block) for start, block in blocks_of(tensor)]
+    for chunk in checkpoint.manifest.chunks[key]:
+        stored, source = _ranges(chunk.start, chunk.shape), None
+        for held, block in blocks:
+            if (target := block[_part(held, stored)]).numel():
+                if source is None:
+                    source = torch.frombuffer(checkpoint.read(key, chunk), dtype=dtype).view(chunk.shape)
+                target.copy_(source[_part(stored, held)])
 
 
-def _box(start: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:
-    return tuple(slice(first, first + length) for first, length in zip(start, lengths, strict=True))
+def _ranges(start: Sequence[int], shape: Sequence[int]) -> list[range]:
+    return [range(first, first + length) for first, length in zip(start, shape, strict=True)]
+
+
+def _part(box: list[range], other: list[range]) -> tuple[slice, ...]:
+    """Where `other` overlaps a box, counted from that box's corner."""
+    sides = zip(box, other, strict=True)
+    return tuple(slice(max(b.start - a.start, 0), max(b.stop - a.start, 0)) for a, b in sides)

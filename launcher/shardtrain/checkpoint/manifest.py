@@ -146,14 +146,8 @@ class Manifest:
         for key, tensor in document["tensors"].items():
             entries[key] = Entry(tuple(tensor["shape"]), tensor["dtype"])
             chunks[key] = [
-                Chunk(
-                    tuple(chunk["start"]),
-                    tuple(chunk["shape"]),
-                    chunk["file"],
-                    chunk["offset"],
-                    chunk["crc32"],
-                )
-                for chunk in tensor["chunks"]
+                Chunk(tuple(each["start"]), tuple(each["shape"]), each["file"], each["offset"], each["crc32"])
+                for each in tensor["chunks"]
             ]
         manifest = cls(document["step"], document["values"], entries, chunks, document.get("state_hash"))
         manifest.check()

@@ -30,7 +30,6 @@ _MOVED = {
     "shardtrain.objectives.classification.Classification": "shardtrain.tasks.classification.Classification",
     "shardtrain.objectives.masked_lm.MaskedLM": "shardtrain.tasks.masked_lm.MaskedLM",
 }
-_REMOVED = ("data.version",)
 _SECTIONS = "model", "data", "optimizer", "lr_schedule"
 
 Values = dict[str, Any]
@@ -122,15 +121,14 @@ def _upgrade(config: Values, version: int) -> None:
         # These were arguments of the user's dataset before they became keys.
         taken = "val_split", "val_samples", "arguments", *(("workers", "val_dataset") if version == 1 else ())
         data["arguments"] = {key: data.pop(key) for key in taken if key in data}
+    else:
+        data.pop("version", None)
     kept = dict(_kept(config, version))
     for key, value in kept.items():
         name, setting = key.split(".")
         if isinstance(section := config.setdefault(name, {}), dict):
             section[setting] = value
     config["inherited"] = list(kept)
-    if "_target_" not in config["data"]:
-        for name, setting in (key.split(".") for key in _REMOVED):
-            config[name].pop(setting, None)
 
 
 def _section(config: Values, name: str) -> Values:

@@ -1,26 +1,22 @@
 """Saves checkpoints in the background."""
 
 import copy
-import errno
 import logging
 import os
 import threading
-import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.state_dict_saver import save as save_with
 
 from shardtrain.checkpoint import folders
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.checkpoint.writer import Planner, Writer
+from shardtrain.checkpoint.writer import Writer
 from shardtrain.core.axis import Axis
-from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.errors import Refusal
 from shardtrain.core.io.progress import activity
 
 log = logging.getLogger(__name__)
@@ -46,12 +42,10 @@ class Saver:
             # Saves get their own process group, because two threads' collectives on one group could run in a
             # different order on each rank.
             self.ranks = Axis.of(dist.new_group(dist.get_process_group_ranks(world.group), backend="gloo"))
-        else:
-            warnings.filterwarnings("ignore", "torch.distributed is .*to save in a single process")
         self._running: tuple[threading.Thread, Snapshot] | None = None
         self._failure: Exception | None = None
-        self.state_hashes: dict[int, str | None] = {}
-        """By step, for the saves that are complete. Only rank 0 has the hashes themselves."""
+        self.state_hashes: dict[int, str] = {}
+        """By step, for the saves that are complete."""
 
     def save(
         self,
@@ -65,11 +59,9 @@ class Saver:
         """Starts a save, after the last has ended. `tensors` must not change until `release` or `close`."""
         self.close()
         snapshot = Snapshot(tensors)
-        writer = Writer(self.folder, step, self._world.rank, snapshot, copy.deepcopy(dict(values)), is_best)
+        writer = Writer(self.folder, step, snapshot, copy.deepcopy(dict(values)), is_best, self.ranks)
         # The thread is a daemon, so that a rank whose peers have died can still exit.
-        thread = threading.Thread(
-            target=self._write, args=(step, snapshot, writer, prunes), name="save", daemon=True
-        )
+        thread = threading.Thread(target=self._write, args=(writer, prunes), name="save", daemon=True)
         thread.start()
         self._running = thread, snapshot
 
@@ -99,28 +91,21 @@ class Saver:
         if failure is not None:
             raise failure
 
-    def _write(self, step: int, snapshot: Snapshot, writer: Writer, prunes: bool) -> None:
-        leads = self._world.rank == 0
+    def _write(self, writer: Writer, prunes: bool) -> None:
+        step, leads = writer.step, self._world.rank == 0
         try:
-            save_with(
-                {},
-                storage_writer=writer,
-                planner=Planner(snapshot),
-                process_group=self.ranks.group,
-                no_dist=self.ranks.group is None,
-            )
-        except (CheckpointException, Exception) as error:
-            self._failure = _failure(error, step, self.folder)
+            self.state_hashes[step] = writer.write()
+        except Exception as error:
+            self._failure = error
             if leads:
                 folders.abandon(self.folder, step)
         else:
-            self.state_hashes[step] = writer.state_hash
             if leads:
                 log.debug("Saved %s.", folders.step_folder(self.folder, step))
             if leads and prunes:
                 self._prune(step)
         finally:
-            snapshot.forget(snapshot.shapes)
+            writer.snapshot.forget(writer.snapshot.piece_ids)
 
     def _prune(self, newest: int) -> None:
         """Deletes old checkpoints. Later steps date from before a resume, so they are not counted."""
@@ -148,29 +133,3 @@ def _if_whole(path: Path) -> Checkpoint | None:
     except Refusal:
         return None
     return checkpoint
-
-
-def _failure(error: BaseException, step: int, folder: Path) -> Exception:
-    if isinstance(error, RuntimeError):
-        # A collective failed because another rank died. That rank is the cause, and a restart may fix it.
-        return error
-    failure = ShardtrainError(
-        f"Could not save step {step} in {folder}: {_explain(error)} Earlier checkpoints are whole."
-    )
-    failure.__cause__ = error
-    return failure
-
-
-def _explain(error: BaseException) -> str:
-    rank = 0
-    if isinstance(error, CheckpointException):
-        rank = min(error.failures)
-        error = error.failures[rank][0]
-    where = f" on rank {rank}" if rank else ""
-    if not isinstance(error, OSError) or not error.strerror:
-        return f"{str(error).rstrip('.')}{where}."
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full{where}. Free some space, then resume; a lower checkpoint.keep needs less."
-    if error.errno == errno.ENOENT and rank:
-        return f"rank {rank} cannot see that folder. Put hydra.run.dir on a file system that all hosts share."
-    return f"{error.strerror}{where}. Check that folder's disk, permissions and size limits, then resume."

@@ -54,7 +54,7 @@ class Snapshot:
             for block in blocks_of(tensor)
             for start, piece in _cut(*block)
         }
-        self.shapes = {piece_id: piece.shape for piece_id, piece in self._pieces.items()}
+        self.piece_ids = list(self._pieces)
         self._live = set(self._pieces)
         self._changed = threading.Condition()
         # GPU tensors are copied on a side stream, which waits for their update and overlaps the next step.
@@ -64,8 +64,8 @@ class Snapshot:
 
     def drain(self, wanted: Collection[PieceId]) -> Iterator[tuple[PieceId, torch.Tensor]]:
         """Yields the wanted pieces, on the host. Each is valid only until the next is asked for."""
-        self.forget([piece_id for piece_id in self.shapes if piece_id not in wanted])
-        for piece_id in self.shapes:
+        self.forget([piece_id for piece_id in self.piece_ids if piece_id not in wanted])
+        for piece_id in self.piece_ids:
             with self._changed:
                 piece = self._pieces.pop(piece_id, None)
             if piece is not None:
@@ -89,7 +89,7 @@ class Snapshot:
         room = COPY_BYTES
         with self._changed:
             transfers = []
-            for piece_id in reversed(self.shapes):
+            for piece_id in reversed(self.piece_ids):
                 if piece_id in self._live and (piece := self._pieces.get(piece_id)) is not None:
                     room -= piece.nbytes
                     if room < 0:

@@ -1,127 +1,110 @@
-"""A back end for torch.distributed.checkpoint, whose own files hold pickles and have no checksums.
+"""Writes one step: a data file from each rank, and then from rank 0 the manifest and the commit."""
 
-torch decides which rank writes what, reports any rank's failure to all, and calls `finish` only if none
-failed.
-"""
-
+import errno
+import logging
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import (
-    SavePlan,
-    SavePlanner,
-    TensorWriteData,
-    WriteItem,
-    WriteItemType,
-)
-from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
-from torch.futures import Future
 
 from shardtrain.checkpoint import folders
 from shardtrain.checkpoint.manifest import MANIFEST, Chunk, Entry, Manifest, data_file
-from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.checkpoint.snapshot import PieceId, Snapshot
 from shardtrain.checkpoint.state_hash import digest, piece_sum
 from shardtrain.core.axis import Axis
+from shardtrain.core.errors import ShardtrainError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
+Written = tuple[str, Chunk, int]
+"""A piece's key, where it is stored, and its part of the state's hash."""
 
 
-class Planner(DefaultSavePlanner):
-    """Offers a snapshot's pieces. Of several ranks that offer one piece, the lowest writes it."""
+@dataclass
+class Writer:
+    folder: Path
+    step: int
+    snapshot: Snapshot
+    values: dict[str, Any]
+    is_best: bool
+    ranks: Axis
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(
-            flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True
-        )
-        self._snapshot = snapshot
-
-    def create_local_plan(self) -> SavePlan:
-        items = []
-        for (key, start), shape in self._snapshot.shapes.items():
-            entry = self._snapshot.entries[key]
-            properties = TensorProperties(getattr(torch, entry.dtype))
-            data = TensorWriteData(
-                ChunkStorageMetadata(start, shape), properties, torch.Size(entry.shape or (1,))
-            )
-            items.append(WriteItem(MetadataIndex(key, start), WriteItemType.SHARD, tensor_data=data))
-        return SavePlan(items)
-
-
-class Writer(StorageWriter):
-    """Writes one step: a data file from each rank, then the manifest and the commit from rank 0."""
-
-    def __init__(
-        self, folder: Path, step: int, rank: int, snapshot: Snapshot, values: dict[str, Any], is_best: bool
-    ) -> None:
-        self._folder, self._step, self._file = folder, step, data_file(rank)
-        self._partial = folders.partial_folder(folder, step)
-        self._snapshot, self._values, self._is_best = snapshot, values, is_best
+    def __post_init__(self) -> None:
+        self._partial = folders.partial_folder(self.folder, self.step)
         self._entries: dict[str, Entry] = {}
-        self.state_hash: str | None = None
-        """Rank 0 has it once all pieces are written."""
 
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        # Keys are sent separately from pieces, because a tensor may have no piece.
-        return replace(plan, storage_data=self._snapshot.entries)
+    def write(self) -> str:
+        """Returns the state's hash. Every rank must call it, and if one fails, all raise its error."""
+        snapshot, rank = self.snapshot, self.ranks.rank
+        writers = self._round(lambda: (snapshot.entries, snapshot.piece_ids), self._begin)
+        own = {piece for piece in snapshot.piece_ids if writers.get(piece, rank) == rank}
+        return self._round(lambda: self._write_pieces(own), self._commit)
 
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        for plan in plans:
-            for key, entry in plan.storage_data.items():
+    def _begin(self, offers: list[tuple[dict[str, Entry], list[PieceId]]]) -> dict[PieceId, int]:
+        """Of several ranks that offer one piece, the lowest writes it."""
+        holders = defaultdict(list)
+        for rank, (entries, pieces) in enumerate(offers):
+            for key, entry in entries.items():
                 if self._entries.setdefault(key, entry) != entry:
                     raise ValueError(f"ranks disagree on {key}, which is {self._entries[key]} and {entry}")
-        folders.begin(self._folder, self._step)
-        return [replace(plan, storage_data=None) for plan in plans]
+            for piece in pieces:
+                holders[piece].append(rank)
+        folders.begin(self.folder, self.step)
+        return {piece: ranks[0] for piece, ranks in holders.items() if len(ranks) > 1}
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        wanted = {(item.index.fqn, item.index.offset) for item in plan.items if item.index.offset is not None}
-        results = []
-        with _synced(self._partial / self._file) as file:
-            for (key, start), piece in self._snapshot.drain(wanted):
+    def _write_pieces(self, own: set[PieceId]) -> list[Written]:
+        name, written = data_file(self.ranks.rank), []
+        with _synced(self._partial / name) as file:
+            for (key, start), piece in self.snapshot.drain(own):
                 data = _bytes_of(piece)
-                chunk = Chunk(tuple(start), tuple(piece.shape), self._file, file.tell(), zlib.crc32(data))
+                chunk = Chunk(tuple(start), tuple(piece.shape), name, file.tell(), zlib.crc32(data))
                 file.write(data)
-                results.append(
-                    WriteResult(MetadataIndex(key, start), len(data), (chunk, piece_sum(start, piece, data)))
-                )
-        future: Future[list[WriteResult]] = Future()
-        future.set_result(results)
-        return future
+                written.append((key, chunk, piece_sum(start, piece, data)))
+        return written
 
-    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+    def _commit(self, by_rank: list[list[Written]]) -> str:
+        pieces = [piece for written in by_rank for piece in written]
         chunks: dict[str, list[Chunk]] = {key: [] for key in self._entries}
-        pieces = [(result.index.fqn, result.storage_data) for written in results for result in written]
-        for key, (chunk, _) in pieces:
+        for key, chunk, _ in pieces:
             chunks[key].append(chunk)
-        self.state_hash = digest(self._entries, ((key, total) for key, (_, total) in pieces))
-        encoded = Manifest(self._step, self._values, self._entries, chunks, self.state_hash).encode()
+        found = digest(self._entries, ((key, total) for key, _, total in pieces))
+        encoded = Manifest(self.step, self.values, self._entries, chunks, found).encode()
         with _synced(self._partial / MANIFEST) as file:
             file.write(encoded)
-        if self._is_best:
-            # This comes before the commit, so that a kill cannot leave a step that names a missing best
-            # checkpoint.
-            folders.keep_as_best(self._folder, self._partial)
-        folders.commit(self._folder, self._step)
+        # Before the commit, so that a kill cannot leave a step that names a missing best checkpoint.
+        if self.is_best:
+            folders.keep_as_best(self.folder, self._partial)
+        folders.commit(self.folder, self.step)
+        return found
 
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """A Writer serves one save, so there is nothing to reset."""
+    def _round(self, on_each: Callable[[], T], on_first: Callable[[list[T]], R]) -> R:
+        """Rank 0 makes one answer of the ranks' results, unless one of them has failed."""
+        results: list[Any] = self.ranks.gather_objects(self._tried(on_each))
+        answer: Any = next((result for result in results if isinstance(result, ShardtrainError)), None)
+        if self.ranks.rank == 0 and answer is None:
+            answer = self._tried(lambda: on_first(results))
+        shared: R = self.ranks.all_gather_objects(answer)[0]
+        if isinstance(shared, ShardtrainError):
+            raise shared
+        return shared
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """The constructor was told all that is needed."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
+    def _tried(self, work: Callable[[], T]) -> T | ShardtrainError:
+        try:
+            return work()
+        except Exception as error:
+            log.debug("The save failed on this rank.", exc_info=True)
+            cause = _explain(error, self.ranks.rank)
+            return ShardtrainError(
+                f"Could not save step {self.step} in {self.folder}: {cause} Earlier checkpoints are whole."
+            )
 
 
 def state_hash(tensors: Mapping[str, torch.Tensor], world: Axis) -> str:
@@ -129,14 +112,25 @@ def state_hash(tensors: Mapping[str, torch.Tensor], world: Axis) -> str:
     snapshot = Snapshot(tensors)
     own = {
         (key, start): piece_sum(start, piece, _bytes_of(piece))
-        for (key, start), piece in snapshot.drain(snapshot.shapes)
+        for (key, start), piece in snapshot.drain(set(snapshot.piece_ids))
     }
-    entries, sums = dict[str, Entry](), dict[tuple[str, torch.Size], int]()
+    entries, sums = dict[str, Entry](), dict[PieceId, int]()
     # Of several ranks that hold one piece, the lowest counts.
     for their_entries, their_sums in reversed(world.all_gather_objects((snapshot.entries, own))):
         entries |= their_entries
         sums |= their_sums
     return digest(entries, ((key, total) for (key, _), total in sums.items()))
+
+
+def _explain(error: Exception, rank: int) -> str:
+    where = f" on rank {rank}" if rank else ""
+    if not isinstance(error, OSError) or not error.strerror:
+        return f"{str(error).rstrip('.')}{where}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the disk is full{where}. Free some space, then resume; a lower checkpoint.keep needs less."
+    if error.errno == errno.ENOENT and rank:
+        return f"rank {rank} cannot see that folder. Put hydra.run.dir on a file system that all hosts share."
+    return f"{error.strerror}{where}. Check that folder's disk, permissions and size limits, then resume."
 
 
 @contextmanager

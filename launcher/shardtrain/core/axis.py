@@ -84,6 +84,13 @@ class Axis:
             dist.all_gather_object(values, value, self.group)
         return values
 
+    def gather_objects(self, value: T) -> list[T]:
+        """Every rank's value on rank 0. The others get an empty list."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, group=self.group, group_dst=0)
+        return values
+
     def all_to_all(self, rows: torch.Tensor, sends: list[int], receives: list[int]) -> torch.Tensor:
         """Sends the next `sends[r]` rows to each rank r, and returns those that arrive, in rank order."""
         if self.size == 1:
