@@ -25,7 +25,7 @@ def gpt(tokens):
 def _course(request, steps, threads):
     torch.set_num_threads(threads)
     with build_trainer(request, torch.device("cpu")) as trainer:
-        trainer.models.reference.course = trainer.course(9)
+        trainer.models.reference.course = trainer.course
         records = []
         while trainer.step < steps and len(records) < steps + 20:
             metrics = replace(trainer.attempt()[0], step_seconds=0).metrics()
@@ -46,7 +46,8 @@ def course(job, layout="", steps=100, threads=1):
     """
     with tempfile.TemporaryDirectory() as folder:
         steps = min(steps, int(os.environ.get("BITWISE_STEPS", steps)))
-        words = f"trainer.bitwise=true trainer.device=cpu trainer.steps={steps} {job} {layout}".split()
+        common = f"trainer.bitwise=true trainer.device=cpu trainer.steps={steps} trainer.eval_samples=9"
+        words = f"{common} {job} {layout}".split()
         request = request_for(words, folder)
         results = on_ranks(request.dims.world_size, _course, request, steps, threads)
     weights = {}

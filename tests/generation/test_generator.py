@@ -49,7 +49,8 @@ def completions(request, temperature, group_size=1, steps=0):
         samples, numbers = trainer.mesh.samples, range(len(PROMPTS))
         own = numbers if samples.size == 1 else [numbers[1:], numbers[:1]][samples.rank]
         prompts = [PROMPTS[number] for number in own]
-        found = trainer.models.generate(prompts, own, temperature=temperature, group_size=group_size)
+        settings = replace(request.config.generation, temperature=temperature)
+        found = trainer.models.sampling.generator.complete(prompts, own, settings, group_size)
         loss = trainer.attempt()[0].loss if steps else None
     return {number: found[at * group_size : (at + 1) * group_size] for at, number in enumerate(own)}, loss
 

@@ -164,6 +164,11 @@ class Diary(shardtrain.Callback):
         assert state["lowest"] == float("inf")
 
 
+class StopsAfterSave(shardtrain.Callback):
+    def after_save(self, state):
+        state.stop()
+
+
 class Unsavable(shardtrain.Callback):
     def state_dict(self):
         return {"mean": torch.zeros(1)}

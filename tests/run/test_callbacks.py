@@ -52,6 +52,13 @@ def test_one_rank_stops_all_and_that_step_is_validated_and_saved(command):
     assert all(name in events for name in (b"of_rank_1", b"val_score", b"last"))
 
 
+def test_a_stop_after_a_save_validates_that_step_too(command):
+    command(f"{GPT} callbacks=[{{_target_:own_code.StopsAfterSave}}] hydra.run.dir=run")
+    found, saved = summary("run"), json.loads(Path("run/checkpoints/best/manifest.json").read_text())
+    assert found["steps"] == saved["step"] == 2
+    assert found["val_loss"] == saved["values"]["losses"]["val_loss"] > 0
+
+
 @pytest.mark.parametrize(
     ("overrides", "status", "message"),
     [

@@ -13,7 +13,7 @@ from shardtrain.cli import export
 from shardtrain.core.errors import Refusal
 from shardtrain.run.folder import open_checkpoint, record_request
 from shardtrain.run.original import keep_original
-from shardtrain.training.checkpointing import inherit_optimizer
+from shardtrain.training.checkpointing import begin
 from shardtrain.training.loop import Loop
 from shardtrain.training.main import build_trainer
 from support.ranks import on_ranks
@@ -42,11 +42,10 @@ def train(name, overrides):
     request = ask(f"trainer.steps=2 {overrides}", name)
     request.run_dir.mkdir()
     with build_trainer(request, CPU) as trainer:
-        if request.config.checkpoint.init_optimizer:
-            inherit_optimizer(trainer, request)
+        begin(trainer, None)
         record_request(request)
         keep_original(request)
-        Loop(request, trainer, RANK).run(None)
+        Loop(trainer, RANK).run(None)
         return trainer.optimizer.whole_weights()
 
 
@@ -122,4 +121,4 @@ def test_refusals():
             train("two", f"checkpoint.init_from=one data.path=second.txt {overrides}")
     request = ask(f"{SIZES} data.seq_len=8 data.tokenizer=bytes data.path=second.txt")
     with build_trainer(request, CPU) as trainer, pytest.raises(Refusal, match=r"checkpoint\.init_from=.*one"):
-        Loop(request, trainer, RANK).resume(open_checkpoint(Path("one")))
+        begin(trainer, open_checkpoint(Path("one")))

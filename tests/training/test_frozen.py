@@ -5,8 +5,8 @@ import torch
 
 from shardtrain.run import builders
 from shardtrain.training.forward import Forward
-from shardtrain.training.frozen import freeze
 from shardtrain.training.main import build_trainer
+from shardtrain.training.sharding import freeze
 from support.ranks import on_ranks
 from support.runs import request_for, small_model, write_tokens
 

@@ -15,8 +15,8 @@ from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.run import builders
 from shardtrain.run.request import Request
 from shardtrain.training.checkpointing import restore_weights
-from shardtrain.training.frozen import Frozen, freeze
 from shardtrain.training.generator import Generator
+from shardtrain.training.sharding import Frozen, freeze
 
 
 def checkpoint_of(request: Request) -> Checkpoint | None:

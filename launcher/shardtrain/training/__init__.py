@@ -1,1 +1,1 @@
-"""The loop, one step, the mixed-precision optimizer and evaluation."""
+"""A rank's entry point, the loop, the step and generation."""

@@ -11,7 +11,6 @@ from shardtrain.data.sample.loader import Loader
 from shardtrain.run.request import Request
 from shardtrain.tasks.scoring.judges import Completion, Judge
 from shardtrain.training.models import ShardedModels
-from shardtrain.training.rollouts import completed, judged
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ class Answers:
                 f"{_KEY} needs validation data with prompts or conversations. Name their fields in "
                 f"data.prompt_field and data.completion_field, hold some out, or leave {_KEY} out."
             )
-        self._config, self._models, self._data = request.config, models, data
+        self._config, self._sampler, self._data = request.config, models.sampling, data
         self._judges = [
             Judge(_KEY, name, request.working_folder, request.config.trainer.timeout)
             for name in self._config.generation.metrics
@@ -40,17 +39,16 @@ class Answers:
         with activity("Answering the validation prompts"):
             means = self._data.measure(self._means)
         for sample in self.samples[:_SHOWN]:
-            prompt = (
-                sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
-            )
-            log.info(f"Prompt: {_shortened(str(prompt))}\nAnswer: {_shortened(sample['completion'])}")
+            prompt = sample["prompt"]
+            asked = prompt if isinstance(prompt, str) else str(prompt[-1]["content"])
+            log.info(f"Prompt: {_shortened(asked)}\nAnswer: {_shortened(sample['completion'])}")
         self.samples = self.samples[: self._config.generation.log]
         return means
 
     def _means(self, data: Loader) -> dict[str, float]:
         if not (completions := self._complete(data)):
             return {}
-        values = judged(self._judges, completions, self._models.policy.mesh)
+        values = self._sampler.judged(self._judges, completions)
         self.samples += [
             completion.line() | {f"val_{name}": column[number] for name, column in values.items()}
             for number, completion in enumerate(completions)
@@ -60,7 +58,7 @@ class Answers:
 
     def _complete(self, data: Loader) -> list[Completion]:
         """The prompts of the samples whose loss is measured. A record that was cut may not fit the model."""
-        config, mesh = self._config, self._models.policy.mesh
+        config = self._config
         total = min(config.trainer.eval_samples or data.num_samples, data.num_samples)
         questions = [
             question
@@ -70,7 +68,7 @@ class Answers:
         ]
         # Negative places, so that no prompt of a training step has the same draws.
         places = {~number: question for number, question in enumerate(questions)}
-        return completed(self._models, mesh, places, config.generation.temperature or 0)
+        return self._sampler.completed(places, config.generation.temperature or 0)
 
 
 def _shortened(text: str) -> str:

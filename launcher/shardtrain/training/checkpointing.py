@@ -14,7 +14,7 @@ from shardtrain.checkpoint.migrate import EARLIER_RULES
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.checkpoint.writer import state_hash
 from shardtrain.config.references import with_references
-from shardtrain.config.schema import AUTO
+from shardtrain.config.schema import AUTO, TrainerSettings
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
@@ -25,7 +25,7 @@ from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import folder as run_folder
 from shardtrain.run.earlier_weights import BASE, BUFFERS, check_base
 from shardtrain.run.request import Request
-from shardtrain.training.frozen import Frozen
+from shardtrain.training.sharding import Frozen
 from shardtrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -54,8 +54,9 @@ def starting_point(request: Request, world: Axis) -> Checkpoint | None:
     return None if path is None else Checkpoint.open(path)
 
 
-def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
+def fixed_settings(trainer: Trainer) -> dict[str, Any]:
     """The settings that give a checkpoint's numbers their meaning, so that a resume may not change them."""
+    request, loader = trainer.request, trainer.batches.loader
     config, model = request.config, request.model.saved_settings()
     return {
         "seed": config.seed,
@@ -64,11 +65,9 @@ def fixed_settings(request: Request, trainer: Trainer) -> dict[str, Any]:
         "objective": config.objective._target_,
         # Room for longer completions changes no prompt.
         "data.seq_len": None if config.trains_on_samples else config.data.sample_length,
-        "data.isolate": trainer.batches.loader.isolated,
-        "data": request.corpus.hash if request.corpus else f"{trainer.batches.loader.num_samples} samples",
-        **{
-            f"model.{key}": value for key, value in model.items() if key not in (*TRAINING_KEYS, "pretrained")
-        },
+        "data.isolate": loader.isolated,
+        "data": request.corpus.hash if request.corpus else f"{loader.num_samples} samples",
+        **{f"model.{key}": model[key] for key in model if key not in (*TRAINING_KEYS, "pretrained")},
         **config.lora.fixed(),
         **({BASE: trainer.base.hash} if trainer.base else {}),
     }
@@ -110,14 +109,29 @@ def _without_base(base: Base | None, tensors: Mapping[str, T]) -> dict[str, T]:
 
 def saved_values(trainer: Trainer) -> dict[str, Any]:
     """There is no random state: every draw follows from the seed and the position."""
-    values = {"position": trainer.position, **trainer.optimizer.masters.counters()}
+    values = {"position": trainer.position, "samples_trained": trainer.samples_trained}
+    values |= trainer.optimizer.masters.counters()
     if trainer.iteration:
         values |= {"iteration": trainer.iteration, "carried": trainer.passes.objective.carried}
     return values | ({"reference": identity} if (identity := trainer.models.reference.identity) else {})
 
 
-def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) -> None:
-    """`fixed` holds, by config key, what must not have changed since the save."""
+def begin(trainer: Trainer, checkpoint: Checkpoint | None) -> None:
+    """Gives a new trainer the state that its run goes on from."""
+    if checkpoint is not None:
+        _check_same_run(checkpoint, fixed_settings(trainer))
+        _restore(trainer, checkpoint)
+    elif trainer.request.config.checkpoint.init_optimizer:
+        _inherit_optimizer(trainer)
+    trainer.models.reference.course = trainer.course
+
+
+def length_key(settings: TrainerSettings) -> str:
+    """Which of the settings gives the run's length."""
+    return next(name for name in ("epochs", "tokens", "steps") if getattr(settings, name) is not None)
+
+
+def _check_same_run(checkpoint: Checkpoint, fixed: Mapping[str, Any]) -> None:
     for key, kind in _VALUES.items():
         if not isinstance(checkpoint.values.get(key, ...), kind):
             raise Refusal(f"{checkpoint.path} was not saved by a training run: it lacks the value {key!r}.")
@@ -142,14 +156,25 @@ def restore(trainer: Trainer, checkpoint: Checkpoint, fixed: Mapping[str, Any]) 
             f"{key} is {value}, but was {saved} when {checkpoint.path} was saved, so this would not be the "
             "same run. Put it back, or start a new run. checkpoint.init_from starts one from these weights."
         )
+
+
+def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     _check_shapes(trainer.model, trainer.base, checkpoint)
     _restore_optimizer(trainer, checkpoint)
     load(checkpoint, _buffers(trainer.model))
     trainer.models.reference.restore(checkpoint)
-    trainer.step, trainer.position = checkpoint.step, checkpoint.values["position"]
-    if "iteration" in checkpoint.values:
-        trainer.iteration = checkpoint.values["iteration"]
-        trainer.passes.objective.carried = checkpoint.values.get("carried")
+    values, settings = checkpoint.values, trainer.request.config.trainer
+    trainer.step, trainer.position = checkpoint.step, values["position"]
+    trainer.samples_trained = values["samples_trained"]
+    if "iteration" in values:
+        trainer.iteration, trainer.passes.objective.carried = values["iteration"], values.get("carried")
+    if checkpoint.step > (total_steps := trainer.count_steps()):
+        key = length_key(settings)
+        raise Refusal(
+            f"{checkpoint.path} is past trainer.{key}={getattr(settings, key)}. "
+            f"Set trainer.steps to {checkpoint.step} or more."
+        )
+    trainer.set_total_steps(total_steps)
 
 
 def restore_weights(frozen: Frozen, base: Base | None, checkpoint: Checkpoint) -> None:
@@ -165,27 +190,24 @@ def restore_weights(frozen: Frozen, base: Base | None, checkpoint: Checkpoint) -
     frozen.store.publish_masters()
 
 
-def inherit_optimizer(trainer: Trainer, request: Request) -> None:
+def _inherit_optimizer(trainer: Trainer) -> None:
     """Takes the optimizer's state and the loss scale of `checkpoint.init_from`. The steps start again."""
-    checkpoint = Checkpoint.open(Path(str(request.config.checkpoint.init_from)))
-    fix = "Leave out checkpoint.init_optimizer"
-    if (saved := checkpoint.values["fixed"]["optimizer"]) != request.config.optimizer._target_:
+    config, fix = trainer.request.config, "Leave out checkpoint.init_optimizer"
+    checkpoint = Checkpoint.open(str(config.checkpoint.init_from))
+    if (saved := checkpoint.values["fixed"]["optimizer"]) != config.optimizer._target_:
         raise Refusal(f"{checkpoint.path} holds the state of {saved}. {fix}, or choose that optimizer.")
-    for name, shape in trainer.model.shapes.items():
-        entry, is_frozen = (
-            checkpoint.entries.get(f"{WEIGHTS}/{name}"),
-            trainer.base and name in trainer.base.frozen,
-        )
-        if not is_frozen and (entry is None or entry.shape != tuple(shape)):
+    for key, shape in _saved_shapes(trainer.model, trainer.base).items():
+        if key not in checkpoint.entries or checkpoint.entries[key].shape != shape:
+            name = key.partition("/")[2]
             raise Refusal(f"{name} has changed its size, so the optimizer's state does not fit it. {fix}.")
     _restore_optimizer(trainer, checkpoint)
 
 
 def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    entries = {key: (entry.shape, entry.dtype) for key, entry in checkpoint.entries.items()}
-    trainer.optimizer.masters.restore(
-        entries, checkpoint.values, lambda tensors: load(checkpoint, _without_base(trainer.base, tensors))
-    )
+    def fill(tensors: Mapping[str, torch.Tensor]) -> None:
+        load(checkpoint, _without_base(trainer.base, tensors))
+
+    trainer.optimizer.masters.restore(checkpoint.entries, checkpoint.values, fill)
     trainer.optimizer.zero_grad()
 
 
@@ -193,8 +215,12 @@ def _buffers(model: ParallelModel) -> dict[str, torch.Tensor]:
     return {f"{BUFFERS}/{name}": buffer for name, buffer in model.buffer_values(saved_only=True).items()}
 
 
+def _saved_shapes(model: ParallelModel, base: Base | None) -> dict[str, tuple[int, ...]]:
+    return _without_base(base, {f"{WEIGHTS}/{name}": shape for name, shape in model.shapes.items()})
+
+
 def _check_shapes(model: ParallelModel, base: Base | None, checkpoint: Checkpoint) -> None:
-    ours = _without_base(base, {f"{WEIGHTS}/{name}": shape for name, shape in model.shapes.items()})
+    ours = _saved_shapes(model, base)
     saved = {key: tuple(e.shape) for key, e in checkpoint.entries.items() if key.startswith(f"{WEIGHTS}/")}
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):

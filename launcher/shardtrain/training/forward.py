@@ -19,7 +19,6 @@ from shardtrain.core.batches.batch import (
 )
 from shardtrain.core.batches.output import Output
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.parallel.output import Loss
 from shardtrain.parallel.pipeline.relay import Activations, relay
@@ -27,7 +26,7 @@ from shardtrain.parallel.zero.store import Store
 from shardtrain.tasks.models import Model
 from shardtrain.tasks.objective import Objective
 from shardtrain.tasks.scoring.metrics import MetricSums
-from shardtrain.training.pieces import Reseeder
+from shardtrain.training.pieces import Seeder
 
 T = TypeVar("T")
 
@@ -47,14 +46,13 @@ class Forward(Model):
                 "Take the vocabulary style off the model's last Linear, or use parallel.tp=1. An objective "
                 "that reads them only through cross_entropy may set accepts_split_logits = True."
             )
-        self.model, self.objective, self.store = model, objective, store
-        self._seed, self.heartbeat = seed, heartbeat
+        self.model, self.objective, self.store, self.heartbeat = model, objective, store, heartbeat
         self.mesh, self.device = store.mesh, store.policy.device
         self._move = partial(
             to_device, device=self.device, dtype=store.policy.dtype if objective.casts_floats else None
         )
         self._has_tried_loss = self._has_tried_head = False
-        self._reseeder = Reseeder(model) if model.local_parameters.bitwise else None
+        self._seeds = Seeder(model, seed)
 
     def means(self, batches: Iterable[list[MicroBatch]]) -> dict[str, float]:
         """`loss` and each metric, as means over all counted targets, on every rank."""
@@ -95,7 +93,7 @@ class Forward(Model):
         micro, boundaries = self.model.own_part(micro), {}
 
         def forward(stage: int, inputs: Activations) -> Activations:
-            outputs = self._forward(stage, micro, inputs, sums, loss_of=loss)
+            outputs = self._forward(stage, micro, inputs, sums, loss)
             boundaries[stage] = _examples(inputs), _examples(outputs)
             return outputs
 
@@ -109,64 +107,32 @@ class Forward(Model):
         micro: MicroBatch,
         inputs: Activations,
         sums: MetricSums | None,
+        loss_of: Loss,
         loss_factor: float = 0.0,
-        loss_of: Loss | None = None,
     ) -> Activations:
         """A stage's outputs, and then a tensor for each extra term. The last stage's are summed losses."""
         self.heartbeat()
-        terms = self.model.extra_terms
+        terms, is_last = self.model.extra_terms, stage == self.model.num_stages - 1
         inputs = inputs or tuple(term.empty(micro, self.device) for term in terms)
         inputs, carried = inputs[: len(inputs) - len(terms)], inputs[len(inputs) - len(terms) :]
-
-        def seed(place: int) -> None:
-            seed_everything(derive_seed(self._seed, "dropout", micro.first_sample, place), self.device)
-
-        with ExitStack() as stack:
-            context = self.mesh.context
-            if self._reseeder:
-                stack.enter_context(
-                    self._reseeder.following(stage, lambda n: seed(n * context.size + context.rank))
-                )
-            else:
-                seed(stage + self.model.num_stages * context.rank)
+        with self._seeds.following(stage, micro.first_sample), ExitStack() as stack:
             totals = [stack.enter_context(t.adding_to(x)) for t, x in zip(terms, carried, strict=True)]
-            outputs = self._run_stage(
-                stage, micro, inputs, sums, loss_factor, loss_of or self.objective.summed_loss
-            )
-        if stage < self.model.num_stages - 1:
+            batch = self._move(micro.entries)
+            forward = partial(call_stage, self.model, stage, inputs, *self.objective.inputs(batch))
+            if is_last:
+                scored = self.model.scorer.score(forward, loss_of, micro, batch, self._move, loss_factor)
+            else:
+                outputs = _activations(forward())
+        if not is_last:
             return *outputs, *(total for (total,) in totals)
+        loss, metrics, num_targets = scored
         losses = {term.name: term.summed(total, micro) for term, (total,) in zip(terms, totals, strict=True)}
-        if sums and self.mesh.tensor.rank == 0:
-            num_records = 0 if self.mesh.context.rank else micro.num_records
-            sums.add({name: (loss, num_records) for name, loss in losses.items()}, 1)
-        return *outputs, *losses.values()
-
-    def _run_stage(
-        self,
-        stage: int,
-        micro: MicroBatch,
-        inputs: Activations,
-        sums: MetricSums | None,
-        loss_factor: float,
-        loss_of: Loss,
-    ) -> Activations:
-        root, batch = self.model.roots[stage], self._move(micro.entries)
-        args, named = self.objective.inputs(batch)
-
-        def forward() -> Any:
-            if self.model.num_stages > 1:
-                return root(inputs or args, named | {MODEL_INPUTS: args})
-            return call_model(root, args, named)
-
-        if stage < self.model.num_stages - 1:
-            return _activations(forward())
-        loss, metrics, num_targets = self.model.scorer.score(
-            forward, loss_of, micro, batch, self._move, loss_factor
-        )
         # Every tensor rank has the same values, and they count once.
         if sums and self.mesh.tensor.rank == 0:
             sums.add(metrics, num_targets, None if torch.is_grad_enabled() else loss)
-        return (loss,)
+            num_records = 0 if self.mesh.context.rank else micro.num_records
+            sums.add({name: (value, num_records) for name, value in losses.items()}, 1)
+        return loss, *losses.values()
 
     def _dry_run(self, micro: MicroBatch) -> None:
         if not self._has_tried_loss:
@@ -186,6 +152,15 @@ class Forward(Model):
         for root in self.model.roots.values():
             if root.training != training:
                 root.train(training)
+
+
+def call_stage(
+    model: ParallelModel, stage: int, inputs: Activations, args: tuple[Any, ...], named: Batch
+) -> Any:
+    """`args` and `named` are the whole model's arguments, and `inputs` come from the stage before."""
+    if model.num_stages == 1:
+        return call_model(model.roots[stage], args, named)
+    return model.roots[stage](inputs or args, named | {MODEL_INPUTS: args})
 
 
 def no_loss(output: Output, batch: Batch) -> tuple[torch.Tensor, Any]:

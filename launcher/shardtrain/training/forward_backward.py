@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils._pytree import tree_leaves
 
+from shardtrain.config.schema import Config
 from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.phases import phase
@@ -31,13 +32,12 @@ class ForwardBackward(Forward):
         model: ParallelModel,
         objective: Objective,
         optimizer: MixedPrecisionOptimizer,
-        schedule: str,
-        seed: int,
+        config: Config,
         heartbeat: Callable[[], object],
-        extremes: Callable[[], tuple[MicroBatch, MicroBatch] | None] = lambda: None,
+        extremes: Callable[[], tuple[MicroBatch, MicroBatch] | None],
     ) -> None:
-        super().__init__(model, objective, optimizer.store, seed, heartbeat)
-        self._optimizer, self._schedule_name = optimizer, schedule
+        super().__init__(model, objective, optimizer.store, config.seed, heartbeat)
+        self.optimizer, self._schedule_name = optimizer, config.parallel.schedule
         model.fused_wgrad.sink = self.store.receive
         head, self._carried = model.scorer.head, None
         if self.store.policy.bitwise and self.mesh.pipeline.size > 1:
@@ -54,7 +54,7 @@ class ForwardBackward(Forward):
     def train(self, step: GlobalBatch, sums: MetricSums) -> None:
         """Leaves the gradients of the global batch's mean loss with the optimizer."""
         batch = list(map(self.model.own_part, step.micro_batches))
-        loss_factor = self._optimizer.loss_scale / step.num_targets
+        loss_of, loss_factor = self.objective.summed_loss, self.optimizer.loss_scale / step.num_targets
         statistics = RunningStatistics(self.model.roots if self.store.policy.bitwise else {})
 
         def forward(stage: int, number: int, inputs: Activations) -> Activations:
@@ -64,7 +64,7 @@ class ForwardBackward(Forward):
             with phase("forward"):
                 inputs = links[0].trimmed(inputs, _length(micro)) if links else inputs
                 with self._training(micro, step.position), statistics.forward(stage, number):
-                    outputs = self._forward(stage, micro, inputs, sums, loss_factor)
+                    outputs = self._forward(stage, micro, inputs, sums, loss_of, loss_factor)
                 outputs = links[1].padded(outputs, _length(micro)) if links else outputs
             if stage < self.model.num_stages - 1:
                 return outputs
@@ -72,7 +72,7 @@ class ForwardBackward(Forward):
             for term, value in zip(self.model.extra_terms, outputs[1:], strict=True):
                 # This adds it to the gradient, and nothing to the loss that is reported.
                 loss = loss + term.weight * (value - value.detach()) / step.num_records
-            return (self._optimizer.scale_loss(loss),)
+            return (self.optimizer.scale_loss(loss),)
 
         def around_backward(stage: int, number: int) -> AbstractContextManager[None]:
             statistics.reset(stage)
@@ -87,14 +87,15 @@ class ForwardBackward(Forward):
         self._set_training(True)
         if schedule:
             # Final sums would make the first stage wait for the last, so the optimizer's step does them.
-            with self._optimizer.no_sync():
+            with self.optimizer.no_sync():
                 schedule.run(forward, around_backward, empty)
-        for number in () if schedule else range(len(batch)):
-            (loss,) = forward(0, number, ())
-            syncing = nullcontext() if number == len(batch) - 1 else self._optimizer.no_sync()
-            with syncing, self.store.backward(discard=number in empty), around_backward(0, number):
-                if loss.requires_grad:
-                    loss.backward()
+        else:
+            for number in range(len(batch)):
+                (loss,) = forward(0, number, ())
+                syncing = nullcontext() if number == len(batch) - 1 else self.optimizer.no_sync()
+                with syncing, self.store.backward(discard=number in empty), around_backward(0, number):
+                    if loss.requires_grad:
+                        loss.backward()
         statistics.end_step()
         if self._carried:
             self._carried.end_step()
@@ -133,8 +134,8 @@ class ForwardBackward(Forward):
             self._schedule = PipelineSchedule(
                 self._schedule_name, roots, self._boundaries, len(batch), axis, self.device, self.store
             )
-        for micro in () if self._links else batch:
-            if _shapes(micro) != self._input_shapes:
+        for micro in batch:
+            if not self._links and _shapes(micro) != self._input_shapes:
                 raise ShardtrainError(
                     f"A pipeline needs batches of one shape, but one has {_shapes(micro)} and the first had "
                     f"{self._input_shapes}. Pad the samples, or use parallel.pp=1."

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batches.batch import MODEL_INPUTS, as_tuple, call_model, to_device
+from shardtrain.core.batches.batch import as_tuple, to_device
 from shardtrain.core.batches.documents import Documents
 from shardtrain.core.config.generation import Generation
 from shardtrain.core.drawing import NOT_FINITE, draw
@@ -24,6 +24,7 @@ from shardtrain.models.specs.base import ModelSpec
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.parallel.pipeline.relay import Activations, relay
 from shardtrain.parallel.zero.store import Store
+from shardtrain.training.forward import call_stage
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,6 @@ class Generator:
         ranks_meet = store.policy.stage == 3 or self._mesh.expert.size > 1
         self._in_step = self._mesh.data if ranks_meet else Axis()
         """The ranks that must make as many passes as this one, although they have other prompts."""
-        # Every token has one more key than the last, and cuDNN's attention would plan for each length.
-        torch.backends.cuda.enable_cudnn_sdp(False)
         if not self._caches:
             log.info("This model cannot use the key-value cache, so it reads a whole row for each token.")
 
@@ -192,10 +191,7 @@ class Generator:
             return x.flatten(0, 1)[None, wanted]
 
         def forward(stage: int, inputs: Activations) -> Activations:
-            if model.num_stages == 1:
-                output: Any = call_model(model.roots[stage], (ids,), named)
-            else:
-                output = model.roots[stage](inputs or (ids,), named | {MODEL_INPUTS: (ids,)})
+            output = call_stage(model, stage, inputs, (ids,), named)
             if stage == model.num_stages - 1:
                 outputs.append(getattr(output, "logits", output))
             return as_tuple(output)

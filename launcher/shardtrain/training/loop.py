@@ -19,19 +19,15 @@ from shardtrain.checkpoint import folders
 from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.bitwise import changed_keys
-from shardtrain.core.errors import Refusal, ShardtrainError
+from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.rank import Interrupted, PeerFailed, Rank
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report import text
 from shardtrain.report.records import StepRecord
 from shardtrain.report.reporter import FolderLost, Reporter
-from shardtrain.run.request import Request
 from shardtrain.tasks.scoring.judges import short_name
 from shardtrain.training.answers import Answers
-from shardtrain.training.checkpointing import (
-    restore,
-)
-from shardtrain.training.disk_space import check_disk
+from shardtrain.training.checkpointing import length_key, present_hash
 from shardtrain.training.prefetch import Requests
 from shardtrain.training.saving import Saving
 from shardtrain.training.trainer import Trainer
@@ -48,7 +44,6 @@ class Progress:
 
     losses: dict[str, float | None] = field(default_factory=lambda: {"loss": None, "val_loss": None})
     """The latest training loss and validation results, and those from before the first step."""
-    samples_trained: int = 0
     dropped_batches: int = 0
     validation_due: bool = False
     """The step's validation has not ended, so a run that resumes here begins with it."""
@@ -58,10 +53,11 @@ class Progress:
 
 
 class Loop:
-    def __init__(self, request: Request, trainer: Trainer, rank: Rank) -> None:
-        config, world = request.config, trainer.mesh.world
-        self.request, self.trainer, self.rank = request, trainer, rank
-        self.settings, self.saving = config.trainer, Saving(request, trainer)
+    def __init__(self, trainer: Trainer, rank: Rank, resumed: Checkpoint | None = None) -> None:
+        """Refuses a run whose first save would fail. It writes nothing."""
+        request, config, world = trainer.request, trainer.request.config, trainer.mesh.world
+        self.trainer, self.rank, self.config = trainer, rank, config
+        self.settings, self.saving = config.trainer, Saving(trainer)
         self.saver, self.progress = self.saving.saver, Progress()
         self._validates, self._save_every = trainer.validation_data is not None, config.checkpoint.every
         best_folder = self.saver.folder if keeps_best(config, validates=self._validates) else None
@@ -79,6 +75,10 @@ class Loop:
         self._bad_in_a_row = self._dropped_in_this_step = 0
         self._final_hash: str | None = None
         trainer.batches.own_requests = self._requests
+        if resumed is not None:
+            self._resume(resumed)
+        self.progress.callbacks = self.hooks.states()
+        self.saving.check_disk(keeps_best=best_folder is not None)
 
     @property
     def results(self) -> dict[str, Any]:
@@ -96,34 +96,21 @@ class Loop:
             }
         )
 
-    def resume(self, checkpoint: Checkpoint) -> None:
-        trainer, key, values = self.trainer, self.trainer.length.key, checkpoint.values
-        restore(trainer, checkpoint, self.saving.fixed)
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        values = checkpoint.values
         self.progress = Progress(**{f.name: values[f.name] for f in fields(Progress) if f.name in values})
-        total_steps = trainer.length.total_steps(checkpoint.step, self.progress.samples_trained)
-        if checkpoint.step > total_steps:
-            raise Refusal(
-                f"{checkpoint.path} is past {key}={getattr(self.settings, key.partition('.')[2])}. "
-                f"Set trainer.steps to {checkpoint.step} or more."
-            )
-        trainer.set_total_steps(total_steps)
         before, now = (read_config(saved) or {} for saved in (values.get("config"), self.saving.config))
         if changed := changed_keys(before, now):
             self.progress.settings_since = checkpoint.step
             if self.settings.bitwise:
                 log.info(f"{', '.join(changed)} changed, so the bits may differ from an unbroken run's.")
-        self.saving.note_update()
         self.saving.saved_step = checkpoint.step if checkpoint.path.parent == self.saver.folder else 0
         log.info(f"Resumed after step {checkpoint.step}, from {checkpoint.path}.")
-        if checkpoint.step == total_steps:
+        if checkpoint.step == self.trainer.total_steps:
+            key = f"trainer.{length_key(self.settings)}"
             log.info(f"All {checkpoint.step} steps are done. To train on, raise {key}.")
         self.best.resumed_from = checkpoint.path
         self.hooks.load(self.progress.callbacks)
-
-    def check(self) -> None:
-        """Refuses a run whose first save would fail."""
-        self.progress.callbacks = self.hooks.states()
-        check_disk(self.trainer, self.saver, self._save_every, keeps_best=self.best.folder is not None)
 
     def run(self, reporter: Reporter | None) -> None:
         self._reporter = reporter
@@ -133,7 +120,7 @@ class Loop:
                 self._follow_requests()
                 self._attempt()
             self.saver.close()
-            self._final_hash = self.saving.final_state_hash()
+            self._final_hash = self.saver.state_hashes.get(self.trainer.step) or present_hash(self.trainer)
             self._call("on_end")
         except (Interrupted, FolderLost):
             raise
@@ -151,8 +138,8 @@ class Loop:
         self._conclude()
 
     def _start(self) -> None:
-        config, losses = self.request.config, self.progress.losses
-        is_trained = config.model.pretrained or config.checkpoint.init_from
+        losses = self.progress.losses
+        is_trained = self.config.model.pretrained or self.config.checkpoint.init_from
         if self._validates and is_trained and self.trainer.step == 0:
             results = self._validate()
             losses |= {f"initial_{name}": value for name, value in results.items()}
@@ -161,7 +148,6 @@ class Loop:
         self.state.metrics |= {name: value for name, value in losses.items() if value is not None}
         self._call("on_start")
         if self.progress.validation_due and self._validates:
-            self.saving.saved_step = 0  # It is saved again, with the results.
             self._validate_and_save(saves=True)
 
     def _attempt(self) -> None:
@@ -177,7 +163,6 @@ class Loop:
             return
         self.saving.note_update()
         progress.losses["loss"], progress.validation_due = record.loss, validates
-        progress.samples_trained += self.settings.batch_size
         progress.dropped_batches += self._dropped_in_this_step
         self._bad_in_a_row = self._dropped_in_this_step = 0
         self.state.step = trainer.step
@@ -186,21 +171,25 @@ class Loop:
             self.hooks.call("after_step")
         finally:
             self._report(Reporter.step, record, self.hooks.take_logged())
-        progress.validation_due |= self._validates and self._is_over()
         self._validate_and_save(saves=trainer.batches.requests.save > 0)
 
     def _validate_and_save(self, *, saves: bool) -> None:
         """Does what is due after this step. With `saves`, it is saved out of turn too."""
-        if self.progress.validation_due:
+        progress, step = self.progress, self.trainer.step
+        validates = progress.validation_due = self._validates and (progress.validation_due or self._is_over())
+        if validates:
+            self.saving.saved_step = 0  # If this step is saved already, that is without the results.
             results = self._validate()
-            self.progress.losses |= results
+            progress.losses |= results
             self.state.metrics |= results
             self.hooks.call("after_validation")
-            self.progress.validation_due = False
-            self._report(Reporter.validation, self.trainer.step, results | self.hooks.take_logged())
-        in_turn = self._save_every > 0 and (self._is_over() or self.trainer.step % self._save_every == 0)
+            progress.validation_due = False
+            self._report(Reporter.validation, step, results | self.hooks.take_logged())
+        in_turn = self._save_every > 0 and (self._is_over() or step % self._save_every == 0)
         if self.best.needs_saving or (self.saving.has_unsaved_steps and (saves or in_turn)):
             self._save(is_interim=not in_turn)
+        if self._validates and self._is_over() and not validates:  # `after_save` has stopped the run.
+            self._validate_and_save(saves=True)
 
     def _validate(self) -> dict[str, float]:
         results = self.trainer.validate(self.settings.eval_samples)
@@ -265,7 +254,7 @@ class Loop:
         """The last lines, and the faults that did not have to stop the run sooner."""
         if self._reporter_fault:
             raise self._reporter_fault
-        for name in "loss", *map(short_name, self.request.config.generation.metrics):
+        for name in "loss", *map(short_name, self.config.generation.metrics):
             before, after = (self.progress.losses.get(f"{when}val_{name}") for when in ("initial_", ""))
             if before is not None and after is not None:
                 log.info(f"The validation {name} went from {text.loss(before)} to {text.loss(after)}.")
@@ -283,7 +272,6 @@ class Loop:
 
     def _call(self, hook: str) -> None:
         """For a hook that has no line in metrics.jsonl for its values to join."""
-        self.state.step, self.state.total_steps = self.trainer.step, self.trainer.total_steps
         self.hooks.call(hook)
         if logged := self.hooks.take_logged():
             self._report(Reporter.log, self.trainer.step, logged)

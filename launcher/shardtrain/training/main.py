@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -31,11 +30,9 @@ from shardtrain.run.original import keep_original
 from shardtrain.run.request import Request
 from shardtrain.run.start import keep_start
 from shardtrain.run.user_data import workers_for
-from shardtrain.training.checkpointing import inherit_optimizer, starting_point
+from shardtrain.training.checkpointing import begin, starting_point
 from shardtrain.training.forward_backward import ForwardBackward
-from shardtrain.training.length import Length
 from shardtrain.training.loop import Loop
-from shardtrain.training.models import ShardedModels
 from shardtrain.training.prefetch import Prefetcher
 from shardtrain.training.sharding import build_mesh, select_kernels, split_model
 from shardtrain.training.summary import run_header, run_summary
@@ -50,16 +47,11 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
     checkpoint = starting_point(request, world)
     with build_trainer(request, rank.device, rank.heartbeat, checkpoint) as trainer:
         _check_same_data(trainer.batches.loader.num_samples, world)
-        loop = Loop(request, trainer, rank)
-        if checkpoint is not None:
-            loop.resume(checkpoint)
-        elif config.checkpoint.init_from is not None:
-            if config.checkpoint.init_optimizer:
-                inherit_optimizer(trainer, request)
+        begin(trainer, checkpoint)
+        loop = Loop(trainer, rank, checkpoint)
+        if checkpoint is None and config.checkpoint.init_from is not None:
             state = "weights and the optimizer's state" if config.checkpoint.init_optimizer else "weights"
             log.info(f"Starting from the {state} of {config.checkpoint.init_from}.")
-        loop.check()
-        trainer.models.reference.course = trainer.course(config.trainer.eval_samples)
 
         # The folder changes only once every rank has accepted the checkpoint.
         summary, reporter = run_summary(request, trainer, loop.results, "running"), None
@@ -102,49 +94,26 @@ def build_trainer(
             optimizer = _sharded_optimizer(request, model, groups)
         heartbeat()
 
+        passes = ForwardBackward(model, objective, optimizer, config, heartbeat, training_data.extremes)
         with faster_cpu_kernels(optimizer.store.policy.dtype, device):
-            yield Trainer(
-                model,
-                optimizer,
-                partial(builders.build_learning_rate, config, optimizer.unwrap()),
-                Length.of(config.trainer, training_data),
-                passes := ForwardBackward(
-                    model,
-                    objective,
-                    optimizer,
-                    config.parallel.schedule,
-                    config.seed,
-                    heartbeat,
-                    training_data.extremes,
-                ),
-                ShardedModels(request, passes, training_data),
-                Prefetcher(training_data, mesh),
-                validation_data,
-                type(plain).__name__,
-                kernels,
-                base=base,
-            )
+            batches = Prefetcher(training_data, mesh)
+            yield Trainer(request, passes, batches, validation_data, type(plain).__name__, kernels, base)
 
 
 def _sharded_optimizer(
     request: Request, model: ParallelModel, groups: list[dict[str, Any]]
 ) -> MixedPrecisionOptimizer:
-    config = request.config
-    local = set(model.local_parameters.parameters)
-    inner = builders.build_optimizer(
-        config, [g | {"params": [p for p in g["params"] if p in local]} for g in groups]
-    )
+    config, settings, local = request.config, request.config.trainer, set(model.local_parameters.parameters)
+    own_groups = [group | {"params": [p for p in group["params"] if p in local]} for group in groups]
     return MixedPrecisionOptimizer(
         model.local_parameters,
-        inner,
-        precision=config.trainer.precision,
-        scaler=LossScaler(**asdict(config.scaler)) if config.trainer.precision == "fp16" else None,
+        builders.build_optimizer(config, own_groups),
+        precision=settings.precision,
+        scaler=LossScaler(**asdict(config.scaler)) if settings.precision == "fp16" else None,
         zero=config.parallel.zero,
-        offload=config.trainer.offload,
-        offload_params=config.trainer.offload_params,
-        offload_dir=config.trainer.offload_dir or request.run_dir
-        if config.trainer.offload == "disk"
-        else None,
+        offload=settings.offload,
+        offload_params=settings.offload_params,
+        offload_dir=(settings.offload_dir or request.run_dir) if settings.offload == "disk" else None,
         bucket_size=config.parallel.bucket_limit,
         max_norm=config.clip.max_norm,
         norm_type=config.clip.norm_type,

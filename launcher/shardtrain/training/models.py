@@ -1,9 +1,5 @@
 """The models that a task runs before a step, split over the ranks as the one that trains is."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
-
 import torch
 
 from shardtrain.core.batches.batch import GlobalBatch, MicroBatch
@@ -11,16 +7,14 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.io.progress import activity
 from shardtrain.data.examples import Example
 from shardtrain.data.sample.loader import Loader
-from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.run import builders
 from shardtrain.run.other_models import request_for
 from shardtrain.run.request import Request
 from shardtrain.tasks.models import Anchored, Models, Rollout, T
 from shardtrain.training.forward import Forward
-from shardtrain.training.frozen import freeze
-from shardtrain.training.generator import Generator
 from shardtrain.training.reference import Reference
-from shardtrain.training.rollouts import Rollouts
+from shardtrain.training.rollouts import Sampler
+from shardtrain.training.sharding import freeze
 
 
 class ShardedModels(Models):
@@ -30,7 +24,7 @@ class ShardedModels(Models):
         self.policy, self._request, self._loader = policy, request, loader
         self._frozen: dict[str | None, Forward] = {}
         self.reference = Reference(request, policy, self._load)
-        self.generation, self.sampling = request.config.generation, Rollouts(request, self, policy.store)
+        self.generation, self.sampling = request.config.generation, Sampler(request, policy)
 
     def frozen(self, name: str | None = None) -> Forward:
         if name not in self._frozen:
@@ -46,7 +40,7 @@ class ShardedModels(Models):
 
     def rollouts(self, step: GlobalBatch, group_size: int) -> list[Rollout]:
         questions = self.gathered([each for micro in step.micro_batches for each in micro.questions])
-        return self.sampling.of(dict(sorted(questions)), group_size, trains=step.is_training)
+        return self.sampling.rollouts(dict(sorted(questions)), group_size, trains=step.is_training)
 
     def dealt(self, examples: list[Example], first: int) -> list[MicroBatch]:
         return self._loader.dealt(examples, first)
@@ -59,40 +53,6 @@ class ShardedModels(Models):
         # The context ranks have the same samples.
         own = values.to(self.policy.device, torch.float64) * (mesh.context.rank == 0)
         return mesh.data.all_reduce(own).cpu()
-
-    def shares(self, lengths: dict[int, int], group_size: int) -> list[list[int]]:
-        mesh, ranks = self.policy.mesh, self.policy.mesh.samples
-        if not self._request.config.trainer.bitwise:
-            return [list(lengths)[ranks.rank :: ranks.size]]
-        # A row's rounding depends on the others in its pass, so the same prompts always go together.
-        size = max(self.generation.batch_size // group_size, 1) * mesh.context.size
-        places = sorted(lengths, key=lengths.__getitem__)
-        return [places[at + ranks.rank * size :][:size] for at in range(0, len(places), ranks.size * size)]
-
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        places: Sequence[int],
-        *,
-        temperature: float,
-        group_size: int = 1,
-    ) -> list[list[int]]:
-        """As `Generator.complete`, with the run's settings."""
-        settings = replace(self.generation, temperature=temperature)
-        return self._generator.complete(prompts, places, settings, group_size)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        corpus = self._request.corpus
-        assert corpus is not None and corpus.tokenizer_folder is not None
-        return Tokenizer.load(corpus.tokenizer_folder)
-
-    @cached_property
-    def _generator(self) -> Generator:
-        policy, request = self.policy, self._request
-        return Generator(
-            request.model, policy.model, policy.store, self.tokenizer, request.config.seed, policy.heartbeat
-        )
 
     def prepared(self, step: GlobalBatch) -> GlobalBatch:
         """A training step's batch after the task's work on it."""

@@ -1,6 +1,6 @@
-"""Under `trainer.bitwise`, keeps a piece's forward pass from depending on what its rank ran before it."""
+"""Keeps a forward pass from depending on what its rank ran before it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,42 +8,53 @@ import torch
 from torch import nn
 
 from shardtrain.core.compiling import uncompiled
+from shardtrain.core.seeds import derive_seed, seed_everything
 from shardtrain.parallel.apply import ParallelModel
 
 _Buffers = list[tuple[nn.Module, str, torch.Tensor]]
 
 
-class Reseeder:
-    """Seeds the generators anew after each block, so that no draw depends on where a stage begins."""
+class Seeder:
+    """Seeds the generators for each stage of a forward pass, by the place of its first sample.
 
-    def __init__(self, model: ParallelModel) -> None:
-        self._seed: Callable[[int], None] | None = None
-        self._num_blocks, self._before = 0, dict.fromkeys(model.roots, 0)
-        for stage, root in model.roots.items():
-            if model.stage_builder is not None:
-                self._before[stage], blocks = model.stage_builder.blocks_called(root)
+    Under `trainer.bitwise` it does so after each block too, so that no draw depends on where a stage begins.
+    """
+
+    def __init__(self, model: ParallelModel, seed: int) -> None:
+        local = model.local_parameters
+        self._seed, self._device, self._context = seed, local.device, local.mesh.context
+        self._sample: int | None = None
+        self._place = 0
+        self._starts = {stage: stage + model.num_stages * self._context.rank for stage in model.roots}
+        if local.bitwise:
+            for stage, root in model.roots.items():
+                before, blocks = model.stage_builder.blocks_called(root) if model.stage_builder else (0, [])
+                self._starts[stage] = before * self._context.size + self._context.rank
                 for block in dict.fromkeys(blocks):
                     block.register_forward_hook(self._after_block)
 
     @contextmanager
-    def following(self, stage: int, seed: Callable[[int], None]) -> Iterator[None]:
-        """Wraps a stage's forward pass. `seed` is given the number of the model's blocks that have run."""
-        self._seed, self._num_blocks = seed, self._before[stage]
-        seed(self._num_blocks)
+    def following(self, stage: int, first_sample: int) -> Iterator[None]:
+        """Wraps a stage's forward pass."""
+        self._sample = first_sample
+        self._move_to(self._starts[stage])
         try:
             yield
         finally:
-            self._seed = None
+            self._sample = None
 
     @uncompiled
     def _after_block(self, *_: Any) -> None:
-        if self._seed is not None:
-            self._num_blocks += 1
-            self._seed(self._num_blocks)
+        self._move_to(self._place + self._context.size)
+
+    def _move_to(self, place: int) -> None:
+        if self._sample is not None:
+            self._place = place
+            seed_everything(derive_seed(self._seed, "dropout", self._sample, place), self._device)
 
 
 class RunningStatistics:
-    """Every piece starts from the step's buffers, and the step keeps those of the rank's first piece.
+    """Under `trainer.bitwise`, every pass starts from the step's buffers, and only the first pass's stay.
 
     The trainer then gives all ranks those of data rank 0, which has the first piece of the global batch.
     """

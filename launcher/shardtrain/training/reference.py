@@ -4,8 +4,8 @@ import gc
 import logging
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,20 +26,19 @@ from shardtrain.tasks.models import Anchored
 from shardtrain.training.forward import Forward
 
 _HEADER = b"shardtrain reference 1 %s\n"
-"""It names the weights by their hash. Entries follow, and one that a kill has left short is ignored."""
+"""It names the weights by their hash. Entries follow."""
 _ENTRY = np.dtype([("key", "<i8"), ("score", "<f8")])
 
 
-@dataclass(frozen=True)
-class Course:
+class Course(NamedTuple):
     """What is left of a run."""
 
-    num_steps: Callable[[], int]
-    steps: Callable[[], Iterable[list[MicroBatch]]]
-    """What the reference must score for each batch of training and of validation."""
-    is_untrained: Callable[[], bool]
+    batches: Iterable[list[MicroBatch]]
+    """What the reference must score for each batch of validation and of training."""
+    length: int
     period: int
     """So many batches hold all of the data. If they bring nothing new, a long run only repeats itself."""
+    is_untrained: bool
 
 
 class Reference:
@@ -47,7 +46,7 @@ class Reference:
 
     def __init__(self, request: Request, policy: Forward, load: Callable[[str | None], Forward]) -> None:
         self._request, self._policy, self._load, self._mesh = request, policy, load, policy.mesh
-        self.course: Course | None = None
+        self.course: Callable[[], Course] | None = None
         """With none, as in `eval`, it scores each batch as that comes, and writes nothing."""
         self.identity: dict[str, Any] | None = None
         """The reference's name, and the hash of its weights. Checkpoints hold it."""
@@ -67,7 +66,7 @@ class Reference:
         if self._lacks(batch):
             self._check(task.reference)
             if self.course:
-                self._score_ahead(task, self.course)
+                self._score_ahead(task, self.course())
             if self._lacks(batch):
                 self._model = self._model or self._load(task.reference)
                 self._score(task, self._model, batch)
@@ -80,12 +79,10 @@ class Reference:
         if self.identity is None or self.identity.get("name") != name:
             self._check(name)
         assert self.identity is not None
-        header, content = _HEADER % self.identity["hash"].encode(), b""
-        for file in dict.fromkeys(self._files) if self._mesh.world.rank == 0 else ():
-            if file.is_file() and (kept := file.read_bytes()).startswith(header):
-                content += kept[len(header) : len(kept) - (len(kept) - len(header)) % _ENTRY.itemsize]
-        self._scores = dict(np.frombuffer(self._mesh.world.all_gather_objects(content)[0], _ENTRY).tolist())
-        if self.course and self._mesh.world.rank == 0:
+        header, leads = _HEADER % self.identity["hash"].encode(), self._mesh.world.rank == 0
+        kept = b"".join(_entries(file, header) for file in dict.fromkeys(self._files)) if leads else b""
+        self._scores = dict(np.frombuffer(self._mesh.world.all_gather_objects(kept)[0], _ENTRY).tolist())
+        if self.course and leads:
             replace_file(self._request.run_dir / REFERENCE, [header, _encoded(self._scores)])
         self._is_open = True
 
@@ -111,11 +108,11 @@ class Reference:
         self.identity, self._is_checked = {"name": name, "hash": found}, True
 
     def _score_ahead(self, task: Anchored, course: Course) -> None:
-        is_policy = task.reference is None and course.is_untrained()
+        is_policy = task.reference is None and course.is_untrained
         model = self._policy if is_policy else self._load(task.reference)
-        with activity("Scoring the reference", course.num_steps()) as advance:
+        with activity("Scoring the reference", course.length) as advance:
             last_new = 0
-            for number, batch in enumerate(course.steps()):
+            for number, batch in enumerate(course.batches):
                 self._policy.heartbeat()
                 if self._lacks(batch):
                     self._score(task, model, batch)
@@ -135,7 +132,8 @@ class Reference:
         own: list[tuple[int, float]] = []
         for micro in batch:
             scores = task.scores(model, micro).tolist()
-            own += zip(_keys(micro), scores, strict=True) if micro.num_targets else ()
+            if micro.num_targets:
+                own += zip(_keys(micro), scores, strict=True)
         # Copies of a sequence may round differently. Sorting picks one, whichever ranks had them.
         found = dict(sorted(pair for some in self._mesh.data.all_gather_objects(own) for pair in some))
         new = {key: score for key, score in found.items() if key not in self._scores}
@@ -147,6 +145,13 @@ class Reference:
 
 def _keys(micro: MicroBatch) -> list[int]:
     return list(micro.entries["sequence_keys"].tolist())
+
+
+def _entries(file: Path, header: bytes) -> bytes:
+    """None if the file is of other weights. One that a kill has left short is ignored."""
+    content = file.read_bytes() if file.is_file() else b""
+    entries = content[len(header) :] if content.startswith(header) else b""
+    return entries[: len(entries) - len(entries) % _ENTRY.itemsize]
 
 
 def _encoded(scores: dict[int, float]) -> bytes:

@@ -3,6 +3,8 @@
 import logging
 import os
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -12,10 +14,14 @@ from shardtrain.core.experts import describe_balance
 from shardtrain.core.layout import WeightSource
 from shardtrain.core.mesh import Mesh
 from shardtrain.core.rank import bounded_wait
+from shardtrain.data.store.splits import Windows
 from shardtrain.models.flash_attention import use_flash_attention_3
 from shardtrain.parallel.apply import ParallelModel, parallelize
 from shardtrain.parallel.passes import Options
 from shardtrain.parallel.split_check import check_split, copy_adapter_dropout
+from shardtrain.parallel.zero.policy import Policy
+from shardtrain.parallel.zero.store import Store
+from shardtrain.precision.options import PRECISIONS
 from shardtrain.run import builders
 from shardtrain.run.request import Request
 
@@ -78,6 +84,9 @@ def split_model(
 ) -> ParallelModel:
     """`plain` is `request.model`, built. Its shards are allocated later, by a Store."""
     config, sizes, spec = request.config, request.dims, request.model
+    if not _has_one_length(request):
+        # Recent GPUs prefer cuDNN's attention, which takes about a second to plan for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     plan = spec.plan(plain, sizes.tp, sizes.pp)
     masks = builders.build_masks(config) if trains else None
     if (masks or sizes.tp * sizes.pp > 1) and (tiny := spec.tiny_copy(sizes.tp, sizes.pp)):
@@ -101,3 +110,35 @@ def split_model(
             log.info(describe_balance(options.balance))
     model = parallelize(plain, plan, weights, mesh, device, options)
     return replace(model, local_parameters=replace(model.local_parameters, bitwise=config.trainer.bitwise))
+
+
+def _has_one_length(request: Request) -> bool:
+    """Whether attention only ever sees whole rows of `data.seq_len` positions."""
+    config, corpus = request.config, request.corpus
+    if corpus is None or corpus.settings.isolate or config.generates:
+        return False
+    splits = (part.train for part in corpus.parts)
+    return all(isinstance(split, Windows) or (config.pads_records and not split.starts) for split in splits)
+
+
+class Frozen(NamedTuple):
+    """A model that is split and sharded as for training, with no gradients, masters or optimizer state."""
+
+    model: ParallelModel
+    store: Store
+
+
+def freeze(
+    request: Request, plain: nn.Module, weights: WeightSource | None, mesh: Mesh, device: torch.device
+) -> Frozen:
+    """`plain` is `request.model`, built. It may share its mesh with a model that trains."""
+    trainer, parallel = request.config.trainer, request.config.parallel
+    model = split_model(request, plain.requires_grad_(False), weights, mesh, device, trains=False)
+    dtype, offload = getattr(torch, PRECISIONS[trainer.precision]), trainer.offload_params
+    policy = Policy(parallel.zero, dtype, device, offload, offload, bucket_size=parallel.bucket_limit)
+    local = model.local_parameters
+    store = Store(local.parameters, (), local.structure, mesh, policy, weights)
+    model.fused_wgrad.sink = store.receive
+    if head := model.scorer.head:
+        head.gathered = partial(store.gathered, head.layer)
+    return Frozen(model, store)

@@ -2,24 +2,24 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import chain
 
 import torch
 
-from shardtrain.core.batches.batch import GlobalBatch, MicroBatch, to_device
+from shardtrain.core.batches.batch import GlobalBatch, to_device
 from shardtrain.core.phases import phase
 from shardtrain.data.sample.loader import Loader
 from shardtrain.lora import Base
-from shardtrain.parallel.apply import ParallelModel
-from shardtrain.precision.optimizer import MixedPrecisionOptimizer
 from shardtrain.precision.outcome import Outcome, Verdict
 from shardtrain.report.records import StepRecord
+from shardtrain.run.builders import build_learning_rate
+from shardtrain.run.request import Request
 from shardtrain.tasks.preference import AnchoredTask
 from shardtrain.tasks.scoring.metrics import MetricSums
 from shardtrain.training.forward_backward import ForwardBackward
-from shardtrain.training.length import Length
 from shardtrain.training.models import ShardedModels
 from shardtrain.training.prefetch import Prefetcher
 from shardtrain.training.reference import Course
@@ -27,37 +27,50 @@ from shardtrain.training.reference import Course
 
 @dataclass
 class Trainer:
-    model: ParallelModel
-    optimizer: MixedPrecisionOptimizer
-    schedule: Callable[[int], Callable[[int], float]]
-    """From a run's number of steps to its learning rate at each."""
-    length: Length
+    request: Request
     passes: ForwardBackward
-    models: ShardedModels
     batches: Prefetcher
     validation_data: Loader | None
     name: str
     """The model's class."""
     kernels: list[str]
-    base: Base | None = None
+    base: Base | None
     """With LoRA, the model that the adapters belong to."""
     step: int = 0
     """The number of updates so far."""
     position: int = 0
     """The number of samples used so far, those of dropped batches included."""
+    samples_trained: int = 0
+    """The sum of the updates' batch sizes."""
     iteration: int = 0
     """The number of updates so far on the batch at that position, for a task that makes several."""
 
     def __post_init__(self) -> None:
-        self.mesh, self.device = self.model.local_parameters.mesh, self.model.local_parameters.device
+        self.model, self.optimizer = self.passes.model, self.passes.optimizer
+        self.mesh, self.device = self.passes.mesh, self.passes.device
+        self.models = ShardedModels(self.request, self.passes, self.batches.loader)
         self._metrics = MetricSums(self.mesh.world, self.device)
         self._buffers_before: dict[str, torch.Tensor] = {}
         self._batch: GlobalBatch | None = None
-        self.length = self.length.repeated(self.passes.objective.updates_per_batch)
-        self.set_total_steps(self.length.total_steps())
+        self.set_total_steps(self.count_steps())
+
+    def count_steps(self) -> int:
+        """The run's length. It counts on from what is done, as a resume may change the batch size."""
+        settings, loader = self.request.config.trainer, self.batches.loader
+        if settings.epochs is not None:
+            # From the decimal digits, so that 1.1 epochs of 10 samples are 11 and not 12.
+            samples = math.ceil(Fraction(str(settings.epochs)) * loader.num_samples)
+        elif settings.tokens is not None:
+            samples = loader.samples_holding(settings.tokens)
+        else:
+            return settings.steps or 0
+        if (repeats := self.passes.objective.updates_per_batch) > 1:
+            samples = (samples + -samples % loader.batch_size) * repeats
+        return self.step - (self.samples_trained - samples) // loader.batch_size
 
     def set_total_steps(self, total_steps: int) -> None:
-        self.total_steps, self.learning_rate = total_steps, self.schedule(total_steps)
+        self.total_steps = total_steps
+        self.learning_rate = build_learning_rate(self.request.config, self.optimizer.unwrap(), total_steps)
 
     def attempt(
         self, before_update: Callable[[], object] = lambda: None, *, prefetch: bool = True
@@ -69,11 +82,10 @@ class Trainer:
             group["lr"] = lr * group.get("lr_scale", 1.0)
         # A retry keeps its batch, so that it neither repeats nor changes the task's work on it.
         batch = self._batch = self._batch or self.models.prepared(self.batches.take(self.position))
-        num_targets = batch.num_targets
-        self._buffers_before = {name: tensor.clone() for name, tensor in self.buffers().items()}
+        self._buffers_before = {name: tensor.clone() for name, tensor in self.model.buffer_values().items()}
 
         # Forward and backward over every micro-batch. Gradients are reduced as their buckets fill.
-        if num_targets:
+        if batch.num_targets:
             with phase("backward"):
                 self.passes.train(batch, self._metrics)
 
@@ -93,8 +105,11 @@ class Trainer:
 
         if updated:
             self.step, self._buffers_before = step, {}
+            self.samples_trained += self.batches.loader.batch_size
             self.passes.after_update()
-            self._share_buffers()
+            # Running statistics follow data rank 0, as in DDP, so that one saved copy restores every rank.
+            for buffer in self.model.buffer_values(saved_only=True).values():
+                self.mesh.data.broadcast(buffer)
         else:
             self.undo_attempt()
         # After an overflow, the same batch runs again with a lower loss scale.
@@ -102,11 +117,11 @@ class Trainer:
             goes_on = updated and self.iteration + 1 < self.passes.objective.updates_per_batch
             self.iteration, self._batch = self.iteration + 1 if goes_on else 0, None
             self.position = self.position if goes_on else next_position
-        if not num_targets:
+        if not batch.num_targets:
             outcome = replace(outcome, loss=math.nan)
         measured = outcome.loss, outcome.grad_norm, outcome.grad_zeros, outcome.loss_scale
         seconds, epoch = time.perf_counter() - started, self.batches.loader.epochs(self.position)
-        record = StepRecord(step, *measured, not updated, lr, num_targets, seconds, metrics, epoch)
+        record = StepRecord(step, *measured, not updated, lr, batch.num_targets, seconds, metrics, epoch)
         return replace(record, grad_checksum=outcome.grad_checksum), outcome
 
     def undo_attempt(self) -> None:
@@ -123,30 +138,18 @@ class Trainer:
         )
         return {f"val_{name}": mean for name, mean in means.items()}
 
-    def course(self, max_samples: int | None) -> Course:
+    def course(self) -> Course:
         """The batches that are still to come, for a reference to score."""
         loader, task, held_out = self.batches.loader, self.passes.objective, self.validation_data
+        assert isinstance(task, AnchoredTask)
+        most, size = self.request.config.trainer.eval_samples, loader.batch_size
         parts = list(held_out.parts().values()) if held_out else []
-
-        def positions() -> range:
-            return range(self.position, 2**62, loader.batch_size)[: self.total_steps - self.step]
-
-        def steps() -> Iterator[list[MicroBatch]]:
-            assert isinstance(task, AnchoredTask)
-            for batch in chain(
-                *(part.evaluation(max_samples) for part in parts), map(loader.batch, positions())
-            ):
-                yield task.to_score(batch, self.models)
-
-        sizes = (min(part.num_samples, max_samples or part.num_samples) for part in parts)
-        validations = sum(-(-size // loader.batch_size) for size in sizes)
-        period = validations + 2 * -(-loader.num_samples // loader.batch_size)
-        return Course(lambda: validations + len(positions()), steps, lambda: self.step == 0, period)
-
-    def buffers(self, *, saved_only: bool = False) -> dict[str, torch.Tensor]:
-        return self.model.buffer_values(saved_only=saved_only)
-
-    def _share_buffers(self) -> None:
-        """Running statistics follow data rank 0, as in DDP, so that one saved copy restores every rank."""
-        for buffer in self.buffers(saved_only=True).values():
-            self.mesh.data.broadcast(buffer)
+        positions = range(self.position, 2**62, size)[: self.total_steps - self.step]
+        batches = chain(*(part.evaluation(most) for part in parts), map(loader.batch, positions))
+        validations = sum(-(-min(part.num_samples, most or part.num_samples) // size) for part in parts)
+        return Course(
+            (task.to_score(batch, self.models) for batch in batches),
+            length=validations + len(positions),
+            period=validations + 2 * -(-loader.num_samples // size),
+            is_untrained=self.step == 0,
+        )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardtrain.core.axis import Axis
 from shardtrain.core.errors import ShardtrainError
@@ -38,49 +38,38 @@ _NOISE_FLOOR = 0.1
 def verify_rank(payload: tuple[Request, int], rank: Rank) -> list[Findings]:
     request, num_steps = payload
     with build_trainer(request, rank.device, rank.heartbeat) as trainer:
-        mesh, findings = trainer.mesh, []
-        reference = PlainProcess(request) if mesh.world.rank == 0 else None
-        if reference and any(
-            isinstance(m, nn.modules.batchnorm._BatchNorm) for m in reference.model.modules()
-        ):
+        world, findings = trainer.mesh.world, []
+        reference = PlainProcess(request) if world.rank == 0 else None
+        if reference and any(isinstance(module, _BatchNorm) for module in reference.model.modules()):
             log.warning("Batch norm sees only its micro-batch, so splitting the batch changes its results.")
+        shards, precision = trainer.optimizer.store.shards.values(), request.config.trainer.precision
         with activity("Comparing", num_steps) as advance:
             for _ in range(num_steps):
-                position, record, gradients = _step(trainer, request.config.trainer.max_skipped)
-                masters = [
-                    _piece(shard.layout, shard.master) for shard in trainer.optimizer.store.shards.values()
-                ]
-                gradients, masters = _gathered(gradients, mesh.world), _gathered(masters, mesh.world)
+                position, record, gradients = _step(trainer)
+                found = _joined(_gathered(gradients, world))
+                masters = _gathered([_piece(shard.layout, shard.master) for shard in shards], world)
                 biases = biases_of(trainer)
                 if reference is not None:
-                    found, precision = _joined(gradients), request.config.trainer.precision
                     reference.models.given = trainer.models.sampling.latest
-                    passes = _compare_passes(reference, position, record, found, precision, rank.heartbeat)
-                    findings.append(_compare_update(passes, reference, record, found, masters))
-                    findings[-1].updates.update(
-                        reference.biases.compare(biases, TOLERANCES[precision].gradient)
-                    )
+                    step = _compare_passes(reference, position, record, found, precision, rank.heartbeat)
+                    step = _compare_update(step, reference, record, found, masters)
+                    step.updates.update(reference.biases.compare(biases, TOLERANCES[precision].gradient))
+                    findings.append(step)
                 advance(1)
     return findings
 
 
-def _step(trainer: Trainer, max_skipped: int) -> tuple[int, StepRecord, list[Piece]]:
+def _step(trainer: Trainer) -> tuple[int, StepRecord, list[Piece]]:
     """One real update: where its batch began, its record, and this rank's unscaled gradients."""
     store, pieces, dropped = trainer.optimizer.store, list[Piece](), 0
 
     def keep_gradients() -> None:
         store.complete_gradients()
-        used = {
-            name
-            for names in store.mesh.data.all_gather_objects([s.layout.name for s in store.used])
-            for name in names
-        }
-        scale = trainer.optimizer.loss_scale
-        pieces[:] = [
-            _piece(s.layout, s.grad.double() / scale) for s in store.shards.values() if s.layout.name in used
-        ]
+        used = set(chain(*store.mesh.data.all_gather_objects([shard.layout.name for shard in store.used])))
+        shards = (shard for shard in store.shards.values() if shard.layout.name in used)
+        pieces[:] = [_piece(s.layout, s.grad.double() / trainer.optimizer.loss_scale) for s in shards]
 
-    while dropped < max_skipped:
+    while dropped < trainer.request.config.trainer.max_skipped:
         position = trainer.position
         record, outcome = trainer.attempt(keep_gradients)
         if not record.skipped:
@@ -96,11 +85,7 @@ def _piece(layout: Layout, tensor: torch.Tensor) -> Piece:
 
 
 def _gathered(pieces: list[Piece], world: Axis) -> list[Piece]:
-    """Every rank's, on rank 0."""
-    everyone: list[list[Piece]] = [pieces] * world.size
-    if world.size > 1:
-        dist.gather_object(pieces, everyone if world.rank == 0 else None, group=world.group, group_dst=0)
-    return [piece for some in everyone for piece in some]
+    return [piece for some in world.gather_objects(pieces) for piece in some]
 
 
 def _joined(pieces: Iterable[Piece]) -> dict[str, torch.Tensor]:
@@ -108,8 +93,9 @@ def _joined(pieces: Iterable[Piece]) -> dict[str, torch.Tensor]:
     wholes: dict[str, torch.Tensor] = {}
     for layout, local in pieces:
         whole = wholes.setdefault(layout.name, torch.zeros(layout.shape))
-        for rectangle in layout.rectangles() if layout.counts else ():
-            torch.atleast_1d(whole)[rectangle.logical] += local[rectangle.local]
+        if layout.counts:
+            for rectangle in layout.rectangles():
+                torch.atleast_1d(whole)[rectangle.logical] += local[rectangle.local]
     return wholes
 
 
@@ -180,15 +166,11 @@ def _compare_update(
 
 
 def _gradient_differences(reference: PlainProcess, found: Tensors, expected: Tensors) -> dict[str, float]:
-    typical = math.hypot(*map(_size, expected.values())) / math.sqrt(
-        sum(g.numel() for g in expected.values())
-    )
-    differences = {}
+    numel = sum(gradient.numel() for gradient in expected.values())
+    typical, differences = math.hypot(*map(_size, expected.values())) / math.sqrt(numel), {}
     for name, parameter in reference.parameters.items():
         if name in found or name in expected:
-            ours, plain = (
-                gradients.get(name, torch.zeros_like(parameter)) for gradients in (found, expected)
-            )
+            ours, plain = (each.get(name, torch.zeros_like(parameter)) for each in (found, expected))
             floor = _NOISE_FLOOR * typical * math.sqrt(plain.numel())
             differences[name] = _size(ours - plain) / max(_size(plain), floor, 1e-30)
     return differences

@@ -1,7 +1,6 @@
 """Takes the steps of a run with `trainer.bitwise` again, and compares each with what the run logged."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.stored import Checkpoint
@@ -9,7 +8,7 @@ from shardtrain.core.io.progress import activity
 from shardtrain.core.rank import Rank
 from shardtrain.report.run_files import strict_json
 from shardtrain.run.request import Request
-from shardtrain.training.checkpointing import fixed_settings, inherit_optimizer, present_hash, restore
+from shardtrain.training.checkpointing import begin, present_hash
 from shardtrain.training.main import build_trainer
 
 _TIMES = "step_seconds", "tokens_per_second"
@@ -21,15 +20,9 @@ Log = tuple[list[dict[str, Any]], dict[int, str]]
 def replay_rank(payload: tuple[Request, Log], rank: Rank) -> tuple[int, list[str]] | None:
     """The first step that differs, and how. It starts from `checkpoint.resume`, or from the first weights."""
     request, (attempts, hashes) = payload
-    config = request.config
-    start = Checkpoint.open(Path(config.checkpoint.resume)) if config.checkpoint.resume else None
+    start = Checkpoint.open(step) if (step := request.config.checkpoint.resume) else None
     with build_trainer(request, rank.device, rank.heartbeat, start) as trainer:
-        if start is not None:
-            restore(trainer, start, fixed_settings(request, trainer))
-            trainer.set_total_steps(trainer.length.total_steps(start.step, start.values["samples_trained"]))
-        elif config.checkpoint.init_optimizer:
-            inherit_optimizer(trainer, request)
-        trainer.models.reference.course = trainer.course(config.trainer.eval_samples)
+        begin(trainer, start)
         with activity("Replaying", len(attempts)) as advance:
             for logged in attempts:
                 record, _ = trainer.attempt()

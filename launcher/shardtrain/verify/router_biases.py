@@ -17,7 +17,7 @@ def biases_of(trainer: Trainer) -> list[dict[str, torch.Tensor]]:
     """Each rank's, by name. Every rank must call it."""
     use = trainer.model.expert_use
     names = set(use.balance.biases.values()) if use else set()
-    mine = {name: buffer.cpu() for name, buffer in trainer.buffers().items() if name in names}
+    mine = {name: buffer.cpu() for name, buffer in trainer.model.buffer_values().items() if name in names}
     for master in trainer.optimizer.store.masters.values():
         if (layout := Layout.of(master)).name in names:
             mine[layout.name] = join(layout, master, trainer.device)

@@ -74,7 +74,7 @@ def test_rotary_frequencies_stay_exact_in_fp16(tmp_path):
     theirs = save_tiny(tmp_path, "qwen2")
     request = request_for([*fine_tuning(tmp_path, write_text(tmp_path)), "trainer.precision=fp16"])
     with build_trainer(request, torch.device("cpu")) as trainer:
-        ours = trainer.buffers()["model.rotary_emb.inv_freq"]
+        ours = trainer.model.buffer_values()["model.rotary_emb.inv_freq"]
     assert ours.dtype == torch.float32
     assert torch.equal(ours, theirs.model.rotary_emb.inv_freq)
 

@@ -140,7 +140,7 @@ def test_what_is_not_trained_is_not_rounded(tmp_path):
     overrides = "trainer.precision=bf16", "param_groups=[{match:'*embed*',frozen:true}]"
     request = request_for([*fine_tuning(tmp_path / "original", write_text(tmp_path)), *overrides])
     with build_trainer(request, torch.device("cpu")) as trainer:
-        assert torch.equal(trainer.buffers()[bias], model.get_buffer(bias))
+        assert torch.equal(trainer.model.buffer_values()[bias], model.get_buffer(bias))
         ours = {name: tensor.dtype for name, tensor in trainer.model.roots[0].state_dict().items()}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "original", dtype=torch.bfloat16)
     assert ours == {name: tensor.dtype for name, tensor in theirs.state_dict().items()}

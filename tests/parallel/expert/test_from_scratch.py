@@ -92,7 +92,7 @@ def train(request):
         while trainer.step < STEPS:
             record = trainer.attempt()[0]
             losses += [] if record.skipped else [record.loss]
-        tensors = trainer.buffers() | trainer.optimizer.whole_weights()
+        tensors = trainer.model.buffer_values() | trainer.optimizer.whole_weights()
         return losses, {name: tensor for name, tensor in tensors.items() if BIAS in name}
 
 
@@ -129,7 +129,7 @@ def test_an_overflow_moves_no_bias_and_16_bits_do_not_round_it(tmp_path):
         skipped = 0
         while trainer.attempt()[0].skipped:
             skipped += 1
-        bias = next(tensor for name, tensor in trainer.buffers().items() if BIAS in name)
+        bias = next(tensor for name, tensor in trainer.model.buffer_values().items() if BIAS in name)
     assert skipped and bias.abs().max().item() == torch.tensor(0.01).item()
 
 
