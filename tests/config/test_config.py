@@ -8,7 +8,8 @@ import pytest
 
 from shardtrain.cli.job import check_job
 from shardtrain.config.advice import warnings_for
-from shardtrain.config.compose import composing, key_of
+from shardtrain.config.compose import composing
+from shardtrain.config.overrides import as_overrides, key_of, read_override
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.parse import parse
 from shardtrain.core.errors import Refusal
@@ -78,6 +79,17 @@ def test_a_fault_is_refused_with_its_fix(overrides, message, load):
     with pytest.raises(Refusal) as refusal:
         check_job(load(f"{overrides} trainer.device=cpu" if "trainer=" not in overrides else overrides))
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["1f1b", "1e-3", "-1", "1_0", "Null", "TRUE", "-inf", "", "a,b", "é", 'a"\\', "${oc.env:A}/b", 1e-9],
+)
+def test_hydra_reads_a_value_as_it_was_written(value):
+    for override, expected in zip(
+        as_overrides({"a": value, "b": [{"c": value}]}), (value, [{"c": value}]), strict=True
+    ):
+        assert read_override(override).value() == expected
 
 
 def test_auto_fills_the_gpus_or_the_given_ranks(load):

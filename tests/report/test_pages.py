@@ -43,6 +43,15 @@ def test_a_run_page_draws_the_steps_that_counted(tmp_path):
     assert "1 GiB" in page.text
 
 
+def test_other_lines_neither_break_a_curve_nor_the_page(tmp_path):
+    lines = steps([4.0, 3.0, 2.0, 1.0])
+    lines.insert(2, {"step": 2, "logged_by_a_callback": 1.0, "lr": 10**400})
+    folder = run_folder(tmp_path / "0", lines)
+    report_sweep(tmp_path, [SweepJob(folder, [])])
+    for page in write_run_page(folder), tmp_path / "report.html":
+        assert {len(line) for line in Page(page.read_text()).lines()} == {4}
+
+
 def test_a_run_with_no_step_gets_a_page(tmp_path):
     assert "no step" in write_run_page(tmp_path).read_text()
 

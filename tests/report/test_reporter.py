@@ -14,7 +14,8 @@ from shardtrain.core.io.progress import activity
 from shardtrain.report import screen, text
 from shardtrain.report.console import logging_to, print_error
 from shardtrain.report.display import Display, Trend
-from shardtrain.report.reporter import Reporter, check_loggers
+from shardtrain.report.loggers import check_loggers
+from shardtrain.report.reporter import Reporter
 from shardtrain.report.run_files import iterate_metrics
 
 

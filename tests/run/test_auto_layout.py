@@ -28,7 +28,8 @@ def test_a_shipped_recipe_sets_nothing_and_the_users_own_does(tmp_path):
 
 def test_a_resume_that_turns_it_on_keeps_the_micro_batch_of_the_users_loss():
     for target, kept in ("mine.Loss", 2), ("shardtrain.tasks.causal_lm.CausalLM", "auto"):
-        saved = {"parallel": {}, "trainer": {"micro_batch_size": 2}, "objective": {"_target_": target}}
+        saved = {"parallel": {"auto": True}, "trainer": {"micro_batch_size": 2}}
+        saved["objective"] = {"_target_": target}
         pin(saved, ["parallel.auto"])
         assert saved["trainer"]["micro_batch_size"] == kept
 

@@ -10,8 +10,8 @@ import yaml
 
 import shardtrain
 from run.runs import updates
-from shardtrain.cli.objects import as_overrides
 from shardtrain.config.compose import composing
+from shardtrain.config.objects import naming_objects
 from shardtrain.core.errors import Refusal
 
 CELL = """
@@ -118,7 +118,7 @@ def test_a_dict_says_what_the_command_line_says():
     }
     words = "+recipe=tiny optimizer=sgd optimizer.lr=0.5 trainer.steps=7 trainer.eval_samples=null "
     words += "trainer.recompute=true clip.norm_type=inf lora.rank=2 lora.targets=['a.*','12']"
-    with composing() as composer, as_overrides(settings) as overrides:
+    with composing() as composer, naming_objects(settings) as overrides:
         ours, typed = composer.load(overrides).as_dict(), composer.load(words.split()).as_dict()
     callback = {"_target_": "shardtrain.callbacks.base.Callback", "note": text, "tiny": 1e-9}
     assert ours == typed | {"callbacks": [callback]}

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from run.runs import GPT
+from shardtrain.config.parse import foreign_targets
 from shardtrain.core.errors import Refusal
 from shardtrain.run.saved import load_run
-from shardtrain.run.user_modules import foreign_targets
 
 
 def edit_config(run, change):

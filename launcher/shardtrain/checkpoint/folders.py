@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.core.errors import Refusal
 from shardtrain.core.io.files import publish, remove, sync
 
 BEST = "best"
@@ -33,6 +35,21 @@ def committed(folder: Path) -> dict[int, Path]:
     """The complete steps, newest first. A step moved aside counts until its replacement is in place."""
     found = dict(_listing(folder, _REPLACED)) | dict(_listing(folder, ""))
     return dict(sorted(found.items(), reverse=True))
+
+
+def is_step_folder(source: Path) -> bool:
+    return (source / MANIFEST).exists() or (source.name.startswith("step_") and source.is_dir())
+
+
+def steps_of(source: Path) -> list[Path]:
+    """Newest first. The user may name a step's folder, a run's, or a run's folder of checkpoints."""
+    if is_step_folder(source):
+        return [source]
+    for folder in source / "checkpoints", source:
+        if os.path.isdir(folder) and (steps := committed(folder)):
+            return list(steps.values())
+    fault = "has no complete checkpoint" if source.exists() else "does not exist"
+    raise Refusal(f"{source} {fault}. Name a run's folder, or a step's like RUN/checkpoints/step_00000100.")
 
 
 def begin(folder: Path, step: int) -> None:

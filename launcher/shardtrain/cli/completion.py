@@ -13,13 +13,16 @@ from hydra.core.object_type import ObjectType
 from omegaconf import OmegaConf
 
 from shardtrain.cli.main import COMMANDS
-from shardtrain.config.compose import Composer, composing, key_of
+from shardtrain.config.compose import Composer, composing
+from shardtrain.config.draft import flat_items
+from shardtrain.config.overrides import key_of
 from shardtrain.config.parse import GROUPS, schema_of
 from shardtrain.core.config.settings import choices, types_of
 from shardtrain.core.errors import Refusal
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS
 from shardtrain.report.loggers import LOGGERS
 
+_FOLDER_FLAGS = "--config-dir", "-cd", "--config-path", "-cp"
 _GROUP_KEYS = {**{group: f"{group}=" for group in GROUPS}, "recipe": "+recipe="}
 # These keys take other values too, so their checks offer no list.
 _SUGGESTED = {"data.tokenizer": BUILT_IN_TOKENIZERS, "loggers": [f"[{name}]" for name in LOGGERS]}
@@ -35,8 +38,8 @@ def completions(line: str) -> list[str]:
         candidates = []
     else:
         candidates = [] if words or command != "train" else list(COMMANDS)
-        given = re.findall(r"(?:--config-dir|-cd|--config-path|-cp)[ =](\S+)", " ".join(words))
-        with suppress(Refusal), composing(list(map(os.path.expanduser, given))) as composer:
+        given = re.findall(rf"(?:{'|'.join(_FOLDER_FLAGS)})[ =](\S+)", " ".join(words))
+        with suppress(Refusal), composing(given) as composer:
             candidates += _overrides(composer, words, word)
     return sorted({candidate for candidate in candidates if candidate.startswith(word)})
 
@@ -50,14 +53,7 @@ def _flags(command: str) -> list[str]:
 def _wants_a_path(command: str, words: list[str]) -> bool:
     """Before the command has its RUN and OUT, and after a flag that takes a path."""
     num_paths = len(re.findall(r"\b(RUN|MODEL|OUT|FOLDER)\b", COMMANDS.get(command, "")))
-    after_flag = bool(words) and words[-1] in (
-        "--config-dir",
-        "-cd",
-        "--config-path",
-        "-cp",
-        "--data",
-        "--out",
-    )
+    after_flag = bool(words) and words[-1] in (*_FOLDER_FLAGS, "--data", "--out")
     return command == "doctor" or after_flag or len(words) < num_paths
 
 
@@ -70,7 +66,8 @@ def _overrides(composer: Composer, words: list[str], word: str) -> Iterator[str]
         return
     # Only the choice of groups and recipes changes which keys there are.
     chosen = [other.partition(",")[0] for other in words if "=" in other and key_of(other) in _GROUP_KEYS]
-    settings: Any = OmegaConf.to_container(composer.compose(chosen))
+    composed = OmegaConf.to_container(composer.compose(chosen))
+    settings = {"": composed, **dict(flat_items(composed))}
     if equals:
         yield from (f"{typed}={choice}" for choice in _values(settings, key, value))
         return
@@ -78,23 +75,16 @@ def _overrides(composer: Composer, words: list[str], word: str) -> Iterator[str]
     if key.startswith("hydra/"):
         yield from (f"hydra/{group}=" for group in loader.get_group_options("hydra", ObjectType.GROUP))
     prefix = word[: word.rfind(".") + 1]
-    if isinstance(section := _select(settings, key_of(prefix).split(".")[:-1]), dict):
+    if isinstance(section := settings.get(key.rpartition(".")[0]), dict):
         yield from (f"{prefix}{name}{'.' if isinstance(v, dict) else '='}" for name, v in section.items())
 
 
 def _values(settings: dict[str, Any], key: str, typed: str) -> list[str]:
-    *path, name = key.split(".")
-    section = _select(settings, path)
-    schema = schema_of(path[0], section) if len(path) == 1 and isinstance(section, dict) else None
+    group, _, name = key.rpartition(".")
+    schema = schema_of(group, section) if isinstance(section := settings.get(group), dict) else None
     if schema and (named := choices(types_of(schema).get(name))):
         return named
-    if isinstance(current := _select(section, [name]), int | float):
+    if isinstance(current := settings.get(key), int | float):
         return ["true", "false"] if isinstance(current, bool) else [str(current)]
     files = glob.glob(f"{glob.escape(typed)}*") if key != "loggers" else []
     return [*_SUGGESTED.get(key, ()), *(file + os.sep if os.path.isdir(file) else file for file in files)]
-
-
-def _select(settings: Any, path: list[str]) -> Any:
-    for name in path:
-        settings = settings.get(name) if isinstance(settings, dict) else None
-    return settings

@@ -1,6 +1,5 @@
 """`shardtrain doctor`: devices, versions and which kernels will run, with the fix for each fault."""
 
-import argparse
 import os
 import platform
 import sys
@@ -9,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardtrain.cli.main import bare_parser
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.paths import cache_root
 from shardtrain.launch import gpus
@@ -22,11 +22,9 @@ _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def main(arguments: list[str]) -> int:
-    argparse.ArgumentParser(
-        prog="shardtrain doctor",
-        description="Shows devices, versions and which kernels will run, with the fix for each fault.",
-        epilog="The exit status is 1 if it finds a fault.",
-    ).parse_args(arguments)
+    parser = bare_parser("doctor")
+    parser.epilog = "Each fault comes with its fix, and makes the exit status 1."
+    parser.parse_args(arguments)
     faults = 0
     for section in (_versions, _host, _gpus):
         for label, text in section():
@@ -65,31 +63,31 @@ def _host() -> Iterator[Line]:
 
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     threads = torch.get_num_threads()
-    yield (
-        "cpu",
-        f"{platform.machine()}, {threads} thread{'s' if threads > 1 else ''}, {memory / 2**30:.1f} GiB",
-    )
+    yield "cpu", f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}, {memory / 2**30:.1f} GiB"
     yield from _kernels(torch.device("cpu"), f"C++, {instruction_set()}")
 
 
 def _gpus() -> Iterator[Line]:
     import torch
 
-    if torch.cuda.is_available():
-        for index in range(torch.cuda.device_count()):
-            gpu = torch.cuda.get_device_properties(index)
-            yield (
-                f"cuda:{index}",
-                f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB",
-            )
-            try:
-                for visible in gpus.visible_gpus()[index : index + 1]:
-                    gpus.check_architecture(visible, torch.cuda.get_arch_list())
-            except Refusal as refusal:
-                yield _FAULT, str(refusal)
-            else:
-                yield from _kernels(torch.device("cuda", index), "CuPy RawKernels")
+    if not torch.cuda.is_available():
+        yield from _no_gpu()
         return
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        yield f"cuda:{index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.1f} GiB"
+        try:
+            for visible in gpus.visible_gpus()[index : index + 1]:
+                gpus.check_architecture(visible, torch.cuda.get_arch_list())
+        except Refusal as refusal:
+            yield _FAULT, str(refusal)
+        else:
+            yield from _kernels(torch.device("cuda", index), "CuPy RawKernels")
+
+
+def _no_gpu() -> Iterator[Line]:
+    import torch
+
     yield "GPU", "none that torch can use"
     try:
         gpus.check_driver(gpus.visible_gpus())

@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors import SafetensorError
 
-from shardtrain.cli.finished import model_parser, open_run, tokenizer_name
-from shardtrain.config.compose import key_of
+from shardtrain.cli.finished import Finished, open_run
+from shardtrain.cli.main import command_parser
 from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.io.files import drafted
@@ -22,7 +22,6 @@ from shardtrain.launch import signals
 from shardtrain.launch.failures import from_signal
 from shardtrain.precision.options import PRECISIONS, Precision
 from shardtrain.run.folder import ORIGINAL
-from shardtrain.run.saved import SavedRun
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +29,38 @@ _LOCK = "lock"
 
 
 def main(arguments: list[str]) -> int:
-    parser = model_parser("export", "RUN", "a run's folder, or a step's", out="a new or empty folder")
+    parser = command_parser("export", run="a run's folder, or a step's", out="a new or empty folder")
     parser.add_argument("--dtype", help="fp32, fp16 or bf16 (default: fp32 for all that was trained)")
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapter for peft, unmerged")
     flags = parser.parse_intermixed_args(arguments)
     if flags.dtype not in (None, *PRECISIONS.values()):
         checked(Precision, flags.dtype, "--dtype")
-    out = flags.out.expanduser().resolve()
-    run, checkpoint = open_run(["export", *arguments], flags, uses=("model", "data.tokenizer"))
+    out = Path(flags.out).expanduser().resolve()
+    run = open_run(["export", *arguments], Path(flags.run), flags.overrides, uses=("model", "data.tokenizer"))
+    assert run.checkpoint is not None
     if flags.adapter and not run.config.lora.rank:
         raise Refusal(
             f"{flags.run} was trained without lora.rank, so it has no adapter. Leave out --adapter."
         )
-    tokenizer = _tokenizer(run, is_named="data.tokenizer" in map(key_of, flags.overrides))
+    tokenizer = _tokenizer(run)
     with _all_or_nothing(out) as folder:
         # Only now, so that refusals do not wait for torch.
         from shardtrain.inference.adapter_export import export_adapter
         from shardtrain.inference.exporting import export
 
         write = export_adapter if flags.adapter else export
-        write(run, checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)
-    log.info(f"Exported step {checkpoint.step} to {out}")
+        write(run, run.checkpoint, tokenizer, PRECISIONS.get(flags.dtype, flags.dtype), folder)
+    log.info(f"Exported step {run.checkpoint.step} to {out}")
     return 0
 
 
-def _tokenizer(run: SavedRun, *, is_named: bool) -> Tokenizer | None:
+def _tokenizer(run: Finished) -> Tokenizer | None:
     """A run on token files kept none. Its config may name one, which need not exist."""
     try:
-        if name := tokenizer_name(run):
+        if name := run.tokenizer_name:
             return load_tokenizer(name)
     except Refusal:
-        if is_named or run.tokenizer_folder:
+        if "data.tokenizer" in run.typed or run.tokenizer_folder:
             raise
     if isinstance(run.config.data, TextSettings) and not list((run.run_dir / ORIGINAL).glob("*/tokenizer*")):
         log.warning("This run has no tokenizer to export. To add one: data.tokenizer=NAME_OR_FOLDER")

@@ -9,8 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from shardtrain.cli.job import run_job
 from shardtrain.config.adoption import restores
-from shardtrain.config.compose import Composer, key_of
-from shardtrain.config.parse import resolved
+from shardtrain.config.compose import Composer
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.environment import concealed, shell_command
@@ -37,8 +36,9 @@ def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False
         run_folder.write_yaml(run_dir / run_folder.HYDRA / "hydra.yaml", settings)
         run_folder.write_yaml(run_dir / run_folder.HYDRA / "overrides.yaml", overrides)
 
-    _stay_on_commit(job, run_dir)
-    config = composer.config(job, overrides, hydra.runtime.cwd)
+    resume = OmegaConf.select(job, "checkpoint.resume", throw_on_resolution_failure=False)
+    continued = continued_config(resume, run_dir, hydra.runtime.cwd)
+    config = composer.config(job, overrides, hydra.runtime.cwd, continued)
     reads_first_weights = not (restores(config, run_dir) or config.checkpoint.init_from)
     if reads_first_weights:
         _check_has_weights(config)
@@ -46,9 +46,7 @@ def run_hydra_job(composer: Composer, job: DictConfig, *, requeued: bool = False
         config.model.fetch()
     modules = module_folder(config.as_dict(), hydra.runtime.cwd)
     command = shell_command(["shardtrain", *composer.flags, *overrides])
-    return run_job(
-        config, run_dir, modules, map(key_of, overrides), command, requeued=requeued, on_new_run=record_hydra
-    )
+    return run_job(config, run_dir, modules, overrides, command, requeued=requeued, on_new_run=record_hydra)
 
 
 def _check_has_weights(config: Config) -> None:
@@ -68,18 +66,3 @@ def _check_has_weights(config: Config) -> None:
             "Copy or download it again. To train from random weights, add checkpoint.from_scratch=true."
         )
     log.warning(f"{name} has a config.json and no weights, so training starts from random ones.")
-
-
-def _stay_on_commit(job: DictConfig, run_dir: Path) -> None:
-    """A command that is given again to continue its run gets the same model, even if the branch has moved."""
-    resume, name, revision = (
-        OmegaConf.select(job, key, throw_on_resolution_failure=False)
-        for key in ("checkpoint.resume", "model.pretrained", "model.revision")
-    )
-    saved = continued_config(resume, run_dir).get("model", {}) if name else {}
-    written = resolved(job)["references"].get("model.pretrained", name) if saved else name
-    commit = saved.get("revision")
-    # The config may be a stranger's, and must not be interpolated.
-    if commit and "$" not in str(commit) and saved.get("pretrained") == written and revision != commit:
-        log.info(f"This run stays on commit {commit} of {name}.")
-        OmegaConf.update(job, "model.revision", str(commit), force_add=True)

@@ -1,29 +1,28 @@
 """Runs one checked config to its end: claims the folder, prepares the data and starts the ranks."""
 
-import json
 import logging
 import math
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardtrain.checkpoint.folders import committed
-from shardtrain.cli.adapting import train_within_memory
+from shardtrain.checkpoint.folders import committed, steps_of
+from shardtrain.cli.ranks import train_within_memory
 from shardtrain.config.advice import warnings_for
-from shardtrain.config.inherited import inherit
 from shardtrain.config.layout_keys import unchosen
+from shardtrain.config.overrides import as_overrides, key_of
 from shardtrain.config.parallel_dims import ParallelDims, arrange, on_ranks_left
-from shardtrain.config.references import as_overrides
+from shardtrain.config.parse import foreign_targets
 from shardtrain.config.schema import AUTO, Config
-from shardtrain.core.config.main_objects import PREFIX, how_to_resume, main_objects
+from shardtrain.core.config.main_objects import PREFIX, how_to_resume
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.io.environment import shell_command
+from shardtrain.core.io.files import size_and_time
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.agreement import agree, together, was_restarted
@@ -35,8 +34,6 @@ from shardtrain.report.run_files import SUMMARY, read_summary, write_summary
 from shardtrain.run import folder as run_folder
 from shardtrain.run.overview import latest_results
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.run.saved import inherited_settings
-from shardtrain.run.user_modules import foreign_targets
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +43,15 @@ def check_job(config: Config, run_dir: Path | None = None) -> ParallelDims:
     given, source = given_ranks(), config.checkpoint.resume
     # A run with a checkpoint of its own no longer needs the one that it began from.
     if source not in (None, AUTO) and not (run_dir and run_folder.has_checkpoint(run_dir)):
-        run_folder.check_source(Path(str(source)))
+        steps_of(Path(str(source)))
     gpus = visible_gpus() if config.trainer.device != "cpu" else []
     check_driver(gpus)
     config = _for_present_ranks(config)
-    if config.parallel.auto:
-        _check_bound(config, given.world_size if given else 1)
-        return unchosen(config, len(gpus))
-    return arrange(config, len(gpus), given.world_size if given else None)
+    if not config.parallel.auto:
+        return arrange(config, len(gpus), given.world_size if given else None)
+    if given and given.world_size > (most := config.parallel.ranks or given.world_size):
+        raise Refusal(f"parallel.ranks={most}, but the launcher started {given.world_size}. Leave it out.")
+    return unchosen(config, len(gpus))
 
 
 def _for_present_ranks(config: Config) -> Config:
@@ -62,18 +60,11 @@ def _for_present_ranks(config: Config) -> Config:
     return on_ranks_left(config, given.world_size) if given and was_restarted() else config
 
 
-def _check_bound(config: Config, num_ranks: int) -> None:
-    if num_ranks > (config.parallel.ranks or num_ranks):
-        raise Refusal(
-            f"parallel.ranks={config.parallel.ranks}, but the launcher started {num_ranks}. Leave it out."
-        )
-
-
 def run_job(
     config: Config,
     run_dir: Path,
     working_folder: str,
-    overridden: Iterable[str],
+    overrides: Sequence[str],
     command: str,
     *,
     resuming: bool = False,
@@ -81,23 +72,20 @@ def run_job(
     on_new_run: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Returns the summary. With `resuming`, the config is the one that `run_dir` had saved."""
-    given, log_file, overridden = given_ranks(), run_dir / run_folder.LOG, list(overridden)
+    given = given_ranks()
     continuing = was_restarted() or resuming or requeued or config.checkpoint.resume in (AUTO, str(run_dir))
     if config.checkpoint.resume == str(run_dir):
-        config = replace(config, checkpoint=replace(config.checkpoint, resume=AUTO))
-    if continuing or config.checkpoint.resume is not None:
-        config = inherit(config, inherited_settings(config, run_dir), overridden, working_folder)
+        config = config.with_values({"checkpoint.resume": AUTO})
     asked, config = config.parallel, _for_present_ranks(config)
     with together():
         dims = check_job(config, run_dir)
     with (
         _claimed(run_dir, continuing) as locate,
         _closing_up(run_dir, locate, config, resuming),
-        logging_to(log_file, visible=is_leader(), rank=given.rank if given else None),
+        logging_to(run_dir / run_folder.LOG, visible=is_leader(), rank=given.rank if given else None),
     ):
-        for warning in warnings_for(
-            config, dims, [key for key in overridden if key not in config.parallel.pinned]
-        ):
+        typed = [key for key in map(key_of, overrides) if key not in config.parallel.pinned]
+        for warning in warnings_for(config, dims, typed):
             log.warning(warning)
         if config.parallel != asked:
             log.warning(
@@ -111,16 +99,16 @@ def run_job(
                     log.warning(run_folder.STARTS_AGAIN)
                 # Before the data, so that a run that dies while tokenizing can be resumed too.
                 if not resuming:
-                    run_folder.record_config(
-                        run_dir, config, working_folder, command=command, started=run_folder.now()
-                    )
+                    origin = {"command": command, "started": run_folder.now()}
+                    run_folder.record_config(run_dir, config, working_folder, origin)
                     on_new_run()
             request = Request(config, dims, prepare_corpus(config, working_folder), run_dir, working_folder)
-        summary = train_within_memory(request, job_for)
+        summary = train_within_memory(request)
         if is_leader():
             if locate() != run_dir:
                 raise ShardtrainError("The run's folder is gone.")
-            _finish(run_dir, summary)
+            write_summary(run_dir, summary)
+            write_run_page(run_dir)
             if not math.isfinite(summary["val_loss"] or 0):
                 log.warning(
                     f"The last validation loss is {summary['val_loss']}, so this model may be unusable. "
@@ -128,23 +116,6 @@ def run_job(
                 )
             log.info(f"Done. The run is in {run_dir}")
         return summary
-
-
-def job_for(request: Request) -> launch.Job:
-    config = request.config
-    return launch.Job(
-        "shardtrain.training.main:train_rank",
-        request,
-        request.dims.world_size,
-        request.dims.device,
-        request.run_dir / run_folder.LOG,
-        config.trainer.timeout,
-        config.trainer.max_restarts,
-        _fingerprint(request),
-        imports_from_cwd=request.working_folder == os.getcwd(),
-        preload=config.model.slow_imports,
-        main_objects=main_objects(foreign_targets(config.as_dict()), request.run_dir),
-    )
 
 
 def program() -> str:
@@ -161,8 +132,7 @@ def _claimed(run_dir: Path, continuing: bool) -> Iterator[Callable[[], Path | No
         locate: Callable[[], Path | None] = partial(Path, run_dir)
         try:
             if is_leader():
-                stack.enter_context(run_folder.claimed(run_dir, continuing=continuing))
-                locate = stack.enter_context(run_folder.followed(run_dir))
+                locate = stack.enter_context(run_folder.claimed(run_dir, continuing=continuing))
         except Refusal as refusal:
             objection = str(refusal)
         if objection := agree(f"claim {run_dir.name}", objection):
@@ -177,7 +147,7 @@ def _closing_up(
     """Records a job that ends early and says how to go on, or leaves a run that refused it as it was."""
     log_file, summary_file = run_dir / run_folder.LOG, run_dir / SUMMARY
     had_run = resuming or run_folder.has_progress(run_dir)
-    log_before, summary_before = _stat(log_file), _stat(summary_file)
+    log_before, summary_before = size_and_time(log_file), size_and_time(summary_file)
     try:
         yield
     except ShardtrainError as error:
@@ -189,11 +159,11 @@ def _closing_up(
         if (moved_to := locate()) != run_dir:
             raise _folder_lost(run_dir, moved_to, config) from error
         # The ranks write a summary as soon as they have accepted the run.
-        began = _stat(summary_file) != summary_before
+        began = size_and_time(summary_file) != summary_before
         # The disk may be the cause, and the first error is the one to show.
         with suppress(ShardtrainError, OSError):
             if began or not (isinstance(error, Refusal) or run_folder.is_completed(run_dir)):
-                _finish(run_dir, _unfinished_summary(run_dir, error))
+                _record_early_end(run_dir, error)
             elif isinstance(error, Refusal) and had_run and log_before:
                 os.truncate(log_file, log_before[0])
             elif isinstance(error, Refusal) and had_run:
@@ -205,22 +175,13 @@ def _closing_up(
 
 def _folder_lost(run_dir: Path, moved_to: Path | None, config: Config) -> ShardtrainError:
     """Whatever write failed first, this is the cause."""
+    what = "deleted or moved" if moved_to is None else f"moved to {moved_to}"
+    error = ShardtrainError(f"The run stopped, because {run_dir} was {what} while it was in use.")
     if moved_to is None:
-        return ShardtrainError(
-            f"The run stopped, because {run_dir} was deleted or moved while it was in use."
-        )
-    error = ShardtrainError(
-        f"The run stopped, because {run_dir} was moved to {moved_to} while it was in use."
-    )
+        return error
     with suppress(ShardtrainError):
-        _finish(moved_to, _unfinished_summary(moved_to, error))
+        _record_early_end(moved_to, error)
     return ShardtrainError(f"{error}{_way_on(moved_to, config, error)}")
-
-
-def _stat(file: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return file.stat().st_size, file.stat().st_mtime_ns
-    return None
 
 
 def _way_on(run_dir: Path, config: Config, error: ShardtrainError) -> str:
@@ -235,25 +196,8 @@ def _way_on(run_dir: Path, config: Config, error: ShardtrainError) -> str:
     return f"\nThe checkpoint of step {max(steps)} is kept. To go on from it:\n{command}" if steps else ""
 
 
-def _fingerprint(request: Request) -> dict[str, str]:
-    """Paths may differ between hosts, so the tokens stand in for them."""
-    entries: dict[str, str] = {}
-    for name, section in request.config.as_dict().items():
-        items = section.items() if isinstance(section, dict) else [("", section)]
-        entries |= {f"{name}.{key}".rstrip("."): json.dumps(value) for key, value in items}
-    if request.corpus is not None:
-        for key in "path", "val_path", "dataset", "sources", "tokenizer", "chat_template":
-            del entries[f"data.{key}"]
-        entries["the data"] = request.corpus.hash
-    return entries
-
-
-def _unfinished_summary(run_dir: Path, error: ShardtrainError) -> dict[str, Any]:
+def _record_early_end(run_dir: Path, error: ShardtrainError) -> None:
     summary = (read_summary(run_dir) or {}) | {"error": str(error)}
     summary["status"] = "interrupted" if isinstance(error, Interrupted) else "failed"
-    return summary | latest_results(run_dir) | {"updated": run_folder.now()}
-
-
-def _finish(run_dir: Path, summary: dict[str, Any]) -> None:
-    write_summary(run_dir, summary)
+    write_summary(run_dir, summary | latest_results(run_dir) | {"updated": run_folder.now()})
     write_run_page(run_dir)

@@ -1,5 +1,6 @@
 """The `shardtrain` command."""
 
+import argparse
 import logging
 import signal
 import sys
@@ -65,3 +66,18 @@ def _dispatch(arguments: list[str]) -> int:
     with nullcontext() if name in ("train", "resume") else printing_results():
         status: int = import_module(f"shardtrain.cli.{name}").main(arguments)
     return status
+
+
+def bare_parser(command: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(f"shardtrain {command}", description=COMMANDS[command].split("  ")[-1])
+
+
+def command_parser(command: str, **paths: str) -> argparse.ArgumentParser:
+    """The command takes these paths, and then overrides. With no path, the overrides make a new config."""
+    parser = bare_parser(command)
+    for name, meaning in paths.items():
+        parser.add_argument(name, metavar=name.upper(), help=meaning)
+    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, as for training")
+    if not paths:
+        parser.add_argument("--config-dir", "-cd", help="a folder with your own recipes and group options")
+    return parser

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from shardtrain.cli.overrides import load_config, parser_with_overrides
-from shardtrain.config.compose import key_of
-from shardtrain.config.layout_keys import as_overrides, with_choices
+from shardtrain.cli.main import command_parser
+from shardtrain.config.compose import load_config
+from shardtrain.config.overrides import as_overrides, key_of
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
@@ -40,7 +40,7 @@ _VERDICTS = {True: "It fits", False: "It does not fit", None: "So it is not know
 
 
 def main(arguments: list[str]) -> int:
-    parser = parser_with_overrides("plan")
+    parser = command_parser("plan")
     parser.add_argument("--ranks", type=int, help="list the layouts of this many ranks that fit")
     parser.add_argument("--memory", help="what each rank has, such as 80GiB")
     parser.add_argument("--ranks-per-host", type=int, help="for a host's memory (default: 8 GPUs)")
@@ -59,25 +59,25 @@ def main(arguments: list[str]) -> int:
     with activity("Planning"), redirect_stdout(sys.stderr):
         values, lines = answer(config, corpus, flags)
     for line in [json.dumps(values)] if flags.json else lines:
-        screen.print_line(line, sys.stdout)
+        screen.print_line(line)
     return 0
 
 
 def _for_its_device(flags: argparse.Namespace) -> Config:
     """With trainer.device=auto and no GPU, ranks that this host could not hold are taken for GPUs."""
-    config = load_config(flags)
+    config = load_config(flags.overrides, flags.config_dir)
     described = {"parallel.memory": flags.memory} if flags.memory else {}
     if (ranks := _ranks(config, flags)) > _MAX_RANKS:
         raise Refusal(f"The layout has {ranks:,} ranks, and a plan can have {_MAX_RANKS:,}.")
     if (device := config.trainer.device) == AUTO:
-        memory = with_choices(config, described).parallel.memory_bytes or 0
+        memory = config.with_values(described).parallel.memory_bytes or 0
         device = "cuda" if num_visible_gpus() or ranks * memory > host_memory() else "cpu"
         if device == "cuda" and not num_visible_gpus():
             # Again, because trainer.precision=auto goes by the device.
-            config = load_config(flags, "trainer.device=cuda")
+            config = load_config([*flags.overrides, "trainer.device=cuda"], flags.config_dir)
         elif device == "cpu" and memory:
             log.info("This is a plan for CPU ranks. Add trainer.device=cuda to plan for GPUs.")
-    return with_choices(config, {**described, "trainer.device": device})
+    return config.with_values({**described, "trainer.device": device})
 
 
 def _ranks(config: Config, flags: argparse.Namespace) -> int:
@@ -134,7 +134,7 @@ def _search(config: Config, corpus: Corpus | None, flags: argparse.Namespace) ->
     except CannotRun:
         if "trainer.batch_size" in typed or config.parallel.auto:
             raise
-        grown = with_choices(config, {"trainer.batch_size": -(-batch_size // flags.ranks) * flags.ranks})
+        grown = config.with_values({"trainer.batch_size": -(-batch_size // flags.ranks) * flags.ranks})
         fitting, causes = Chooser(grown, folder, corpus, hardware, fixed).layouts(counts, _NUM_SHOWN)
     layouts = [
         {"overrides": as_overrides(one.changes(config)), **presenting.as_json(one.forecast, hardware)}

@@ -3,14 +3,15 @@
 import logging
 import os
 from dataclasses import asdict, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.cli.finished import model_parser, open_model, text_settings, tokenizer_for, with_other_data
-from shardtrain.cli.side_job import LAYOUT_KEYS, run_side_job, side_request
-from shardtrain.config.amend import read_override
-from shardtrain.config.compose import key_of
+from shardtrain.cli.finished import LAYOUT_KEYS, MODEL, Finished, open_model
+from shardtrain.cli.main import command_parser
+from shardtrain.cli.ranks import run_side_job
+from shardtrain.config.overrides import key_of, read_override
 from shardtrain.config.schema import Config
 from shardtrain.config.tasks import data_task
 from shardtrain.core.errors import Refusal
@@ -23,7 +24,6 @@ from shardtrain.inference.questionnaire import Questionnaire
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import is_leader
 from shardtrain.report import text
-from shardtrain.run.saved import SavedRun
 from shardtrain.tasks import BY_HEAD
 
 log = logging.getLogger(__name__)
@@ -37,21 +37,18 @@ _USES = (
 
 
 def main(arguments: list[str]) -> int:
-    parser = model_parser("predict")
+    parser = command_parser("predict", model=MODEL)
     parser.add_argument("--data", required=True, help="a file, folder or glob of records")
     parser.add_argument("--out", required=True, type=Path, help="gets a line of JSON for each record")
     flags = parser.parse_intermixed_args(arguments)
-    keys = set(map(key_of, flags.overrides))
     # A config names these two together, and a prompt needs no answer here.
-    fields = {key: each for each in flags.overrides if (key := key_of(each)) in _FIELDS}
-    flags.overrides = [each for each in flags.overrides if each not in fields.values()]
-    run, checkpoint = open_model(["predict", *arguments], flags, uses=_USES)
-    named: dict[str, Any] = {
-        key.removeprefix("data."): read_override(each).value() for key, each in fields.items()
-    }
-    asked = _questionnaire(run, replace(with_other_data(text_settings(run), flags.data, keys), **named))
-    request = side_request(run.config, run, checkpoint, keys)
-    out = PredictionFile(flags.out.expanduser().absolute(), _job(request.config, checkpoint, asked))
+    fields = [read_override(each) for each in flags.overrides if key_of(each) in _FIELDS]
+    flags.overrides = [each for each in flags.overrides if key_of(each) not in _FIELDS]
+    run = open_model(["predict", *arguments], flags, uses=_USES)
+    named: dict[str, Any] = {each.key_or_group.removeprefix("data."): each.value() for each in fields}
+    asked = _questionnaire(run, replace(run.text_settings(flags.data), **named))
+    request = run.request()
+    out = PredictionFile(flags.out.expanduser().absolute(), _job(request.config, run.checkpoint, asked))
     if is_leader():
         out.check()
     launch.warm_up()
@@ -67,7 +64,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _questionnaire(run: SavedRun, data: TextSettings) -> Questionnaire:
+def _questionnaire(run: Finished, data: TextSettings) -> Questionnaire:
     task = data_task(run.config, run.working_folder)
     if not task.predicts:
         task = BY_HEAD[task.head or "causal_lm"]()
@@ -81,7 +78,7 @@ def _questionnaire(run: SavedRun, data: TextSettings) -> Questionnaire:
     task.classes, first = task.model.classes, source.first_record(task.input_fields())
     question = read_question(first, data) if first and task.head == "causal_lm" else None
     is_chat = question is not None and not isinstance(question.prompt, str)
-    tokenizer, task.data = tokenizer_for(run, data, is_chat=is_chat)
+    tokenizer, task.data = run.tokenizer_for(data, is_chat=is_chat)
     return Questionnaire(source, task, tokenizer)
 
 
@@ -96,9 +93,6 @@ def _job(config: Config, checkpoint: Checkpoint | None, asked: Questionnaire) ->
     parts = {
         "the model": [config.model.source, weights, asked.tokenizer.identity, config.trainer.precision],
         "the data": [asked.source.cache_key(), asdict(replace(task.data, path=None)), task.title()],
-        "a setting under generation or the seed": [
-            config.seed,
-            *(getattr(config.generation, k) for k in _DRAWING),
-        ],
+        "a setting under generation or the seed": [config.seed, *attrgetter(*_DRAWING)(config.generation)],
     }
     return {name: digest_of(part) for name, part in parts.items()}

@@ -2,14 +2,15 @@
 
 import math
 import os
-import sys
 from itertools import groupby
 
 from rich.text import Text
 
-from shardtrain.cli.overrides import load_config, parser_with_overrides
+from shardtrain.cli.main import command_parser
+from shardtrain.config.compose import load_config
 from shardtrain.config.schema import TrainerSettings
 from shardtrain.config.tasks import data_task
+from shardtrain.core.config.settings import Whole, checked
 from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.examples import joined
@@ -24,27 +25,21 @@ _OPEN, _CLOSE = "[[", "]]"
 
 
 def main(arguments: list[str]) -> int:
-    parser = parser_with_overrides("prepare")
-    parser.add_argument(
-        "--show",
-        type=int,
-        default=0,
-        metavar="N",
-        help="print the first N samples, with the counted tokens marked",
-    )
+    parser = command_parser("prepare")
+    about = "print the first N samples, with the counted tokens marked"
+    parser.add_argument("--show", type=int, default=0, metavar="N", help=about)
     flags = parser.parse_intermixed_args(arguments)
-    if flags.show < 0:
-        raise Refusal(f"--show must be 0 or more, not {flags.show}.")
-    config = load_config(flags)
+    checked(Whole, flags.show, "--show")
+    config = load_config(flags.overrides, flags.config_dir)
     if (corpus := prepare_corpus(config)) is None:
         raise Refusal("data=custom has nothing to tokenize. Give text as data.path, or just start training.")
     if corpus.is_mixture:
-        screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))), sys.stdout)
+        screen.print_line("\n".join(source_table(corpus, _epochs(corpus, config.trainer))))
     task = data_task(config, os.getcwd())
     task.data, task.model, task.classes = corpus.settings, config.model.info(), corpus.classes
     for part in corpus.parts if flags.show else ():
         if part.name:
-            screen.print_line(Text(f"\nSource {part.name}", "bold"), sys.stdout)
+            screen.print_line(Text(f"\nSource {part.name}", "bold"))
         _show(part.train, task, corpus, flags.show)
     return 0
 
@@ -67,23 +62,22 @@ def _epochs(corpus: Corpus, trainer: TrainerSettings) -> dict[str, float] | None
 def _show(split: Split, task: Task, corpus: Corpus, count: int) -> None:
     tokenizer = Tokenizer.load(corpus.tokenizer_folder) if corpus.tokenizer_folder else None
     if "loss_mask" in split[0][0]:
-        screen.print_line(f"What lies between {_OPEN} and {_CLOSE} counts in the loss.", sys.stdout)
+        screen.print_line(f"What lies between {_OPEN} and {_CLOSE} counts in the loss.")
     for index in range(min(count, len(split))):
         examples = split[index]
         # Packed examples share a row, and an example's own sequences have one each.
         rows = [joined(sequences) for sequences in zip(*map(task.split, examples), strict=True)]
-        title = (
-            f"\nSample {index + 1:,} of {len(split):,}: {sum(len(row['input_ids']) for row in rows):,} tokens"
-        )
+        size = sum(len(row["input_ids"]) for row in rows)
+        title = f"\nSample {index + 1:,} of {len(split):,}: {size:,} tokens"
         if "loss_mask" in rows[0]:
             title += f", {sum(row['loss_mask'].sum() for row in rows):,} counted"
-        screen.print_line(Text(title, "bold"), sys.stdout)
+        screen.print_line(Text(title, "bold"))
         for row in rows:
             ids = row["input_ids"].tolist()
             counted = row["loss_mask"].tolist() if "loss_mask" in row else [False] * len(ids)
-            screen.print_line(_marked(ids, counted, tokenizer), sys.stdout)
+            screen.print_line(_marked(ids, counted, tokenizer))
         for about in filter(None, map(task.describe, examples)):
-            screen.print_line(text.inert(about), sys.stdout)
+            screen.print_line(text.inert(about))
 
 
 def _marked(ids: list[int], counted: list[bool], tokenizer: Tokenizer | None) -> Text:

@@ -1,7 +1,6 @@
 """`shardtrain verify RUN [OVERRIDES]`."""
 
 import logging
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,12 +11,10 @@ from typing import Any
 from shardtrain.checkpoint.folders import committed
 from shardtrain.checkpoint.manifest import Damaged
 from shardtrain.checkpoint.stored import Checkpoint
-from shardtrain.cli.adapting import with_layout
-from shardtrain.cli.job import check_job, job_for, program
-from shardtrain.cli.side_job import run_side_job
+from shardtrain.cli.job import check_job, program
+from shardtrain.cli.ranks import run_side_job, with_layout
 from shardtrain.config.bitwise import changes_bits
-from shardtrain.config.compose import key_of
-from shardtrain.config.layout_keys import with_choices
+from shardtrain.config.overrides import key_of
 from shardtrain.config.parallel_dims import describe
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal, ShardtrainError
@@ -28,7 +25,7 @@ from shardtrain.report import screen
 from shardtrain.report.run_files import METRICS, iterate_metrics, read_summary
 from shardtrain.run.folder import CHECKPOINTS, START
 from shardtrain.run.request import Request, prepare_corpus
-from shardtrain.run.saved import load_run, locate
+from shardtrain.run.saved import TRAINING_ONLY, load_run, locate
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +40,13 @@ def replay(path: str, overrides: Sequence[str], num_steps: int | None) -> int:
             logged = [line for line in iterate_metrics(run_dir) if "skipped" in line]
             if not logged:
                 raise Refusal(f"{run_dir} has no steps in a {METRICS}, so there is nothing to compare with.")
-            saved = load_run(run_dir, overrides, [program(), "verify", path], without=["callbacks"])
+            saved = load_run(run_dir, overrides, [program(), "verify", path], without=TRAINING_ONLY)
             config, summary = _for_replay(saved.config, overrides), read_summary(run_dir) or {}
             kept = _checkpoints(run_dir)
             start = _start(named, kept, logged, summary.get("settings_since", 0), config.checkpoint.every)
-            config = with_choices(config, {"checkpoint.resume": start and str(start.path)})
+            config = config.with_values({"checkpoint.resume": start and str(start.path)})
             if start is None and (run_dir / START).is_dir():
-                config = with_choices(config, {"checkpoint.init_from": str(run_dir / START)})
+                config = config.with_values({"checkpoint.init_from": str(run_dir / START)})
             dims = check_job(config)
             launch.warm_up()
             corpus = prepare_corpus(config, saved.working_folder)
@@ -57,7 +54,7 @@ def replay(path: str, overrides: Sequence[str], num_steps: int | None) -> int:
                 raise Refusal(f"The data has changed since {run_dir} was trained. Put back its files.")
         request = Request(config, dims, corpus, Path(folder), saved.working_folder)
         if config.parallel.auto:
-            request = with_layout(request, job_for(request))
+            request = with_layout(request)
         before = start.step if start else 0
         attempts = [line for line in logged if 0 < line["step"] - before <= (num_steps or line["step"])]
         hashes = {step: found for step, each in kept.items() if (found := each.manifest.state_hash)}
@@ -72,7 +69,7 @@ def replay(path: str, overrides: Sequence[str], num_steps: int | None) -> int:
             f"Step {step} is the first that differs: {'; '.join(differences)}. {_cause(summary)}"
         )
     if is_leader():
-        screen.print_line(f"Verified: {steps} repeat bit for bit.", sys.stdout)
+        screen.print_line(f"Verified: {steps} repeat bit for bit.")
     return 0
 
 
@@ -87,7 +84,7 @@ def _for_replay(config: Config, overrides: Sequence[str]) -> Config:
             "This run was trained without trainer.bitwise=true, so its bits depend on its layout. To check "
             "a layout, give `shardtrain verify` the run's overrides in place of its folder."
         )
-    return with_choices(config, {key: value for key, value in _UNLESS_GIVEN.items() if key not in given})
+    return config.with_values({key: value for key, value in _UNLESS_GIVEN.items() if key not in given})
 
 
 def _checkpoints(run_dir: Path) -> dict[int, Checkpoint]:

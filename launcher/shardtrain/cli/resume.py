@@ -3,23 +3,21 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from itertools import combinations, count
 from operator import attrgetter
 from pathlib import Path
 
 from shardtrain.checkpoint.folders import committed
 from shardtrain.cli.job import check_job, program, run_job
-from shardtrain.cli.overrides import command_parser
-from shardtrain.config.amend import read_override
-from shardtrain.config.compose import key_of
-from shardtrain.config.schema import AUTO
+from shardtrain.cli.main import command_parser
+from shardtrain.config.draft import absolute
+from shardtrain.config.overrides import as_overrides, key_of, read_override
+from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.environment import shell_command
 from shardtrain.launch.external.agreement import agree, together
 from shardtrain.run import folder as run_folder
-from shardtrain.run.saved import SavedRun, load_run, locate
+from shardtrain.run.saved import load_run, locate
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +35,7 @@ _ADAPTIVE = {
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_parser("resume")
-    parser.add_argument("run", metavar="RUN", help="a run's folder, or a step's, which starts a new run")
-    parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, as for training")
+    parser = command_parser("resume", run="a run's folder, or a step's, which starts a new run")
     flags, unknown = parser.parse_known_args(arguments)
     words = [*flags.overrides, *unknown]
     folders = [word for word in words if key_of(word) == _FOLDER]
@@ -62,18 +58,18 @@ def main(arguments: list[str]) -> int:
         saved = load_run(run_dir if in_place else step or run_dir, overrides, command)
         config = saved.config
         if not in_place:
-            config = replace(config, checkpoint=replace(config.checkpoint, resume=str(step or run_dir)))
-        _check_fit(replace(saved, config=config), overrides, command)
+            config = config.with_values({"checkpoint.resume": str(step or run_dir)})
+        _check_fit(config, saved.run_dir, overrides, command)
     if not in_place:
         log.info(f"This goes on as a new run in {destination}, and {run_dir} stays as it is.")
     folder = run_dir if in_place else destination
     typed = shell_command(["shardtrain", "resume", *arguments])
-    run_job(config, folder, saved.working_folder, map(key_of, overrides), typed, resuming=in_place)
+    run_job(config, folder, saved.working_folder, overrides, typed, resuming=in_place)
     return 0
 
 
 def _named_folder(override: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(str(read_override(override).value()))))
+    return Path(absolute(str(read_override(override).value()), os.getcwd()))
 
 
 def _is_newest(run_dir: Path, step: Path | None) -> bool:
@@ -89,33 +85,20 @@ def _default_folder(run_dir: Path, step: Path | None) -> Path:
     return next(path for path in paths if not os.path.lexists(path))
 
 
-def _check_fit(saved: SavedRun, overrides: Sequence[str], command: Sequence[str]) -> None:
+def _check_fit(config: Config, run_dir: Path, overrides: Sequence[str], command: Sequence[str]) -> None:
     """The user cannot see the saved settings, so a refusal that they cause names them."""
     try:
-        check_job(saved.config, saved.run_dir)
+        check_job(config, run_dir)
     except Refusal as refusal:
-        keys = [key for key in _ADAPTIVE if key not in map(key_of, overrides)]
-        for chosen in (some for size in range(1, len(keys) + 1) for some in combinations(keys, size)):
-            if _fits(saved, chosen):
-                were = " ".join(_override(key, attrgetter(key)(saved.config)) for key in chosen)
-                fixed = [*command, *overrides, *(_override(key, _ADAPTIVE[key]) for key in chosen)]
-                raise Refusal(
-                    f"{refusal}\nThe run was saved with {were}, which changes only speed and memory. "
-                    f"This fits:\n{shell_command(fixed)}"
-                ) from refusal
+        free = [(key, value) for key, value in _ADAPTIVE.items() if key not in map(key_of, overrides)]
+        for adapted in (dict(some) for size in range(len(free)) for some in combinations(free, size + 1)):
+            try:
+                check_job(config.with_values(adapted), run_dir)
+            except Refusal:
+                continue
+            were = " ".join(as_overrides({key: attrgetter(key)(config) for key in adapted}))
+            raise Refusal(
+                f"{refusal}\nThe run was saved with {were}, which changes only speed and memory. "
+                f"This fits:\n{shell_command([*command, *overrides, *as_overrides(adapted)])}"
+            ) from refusal
         raise
-
-
-def _fits(saved: SavedRun, adapted: Sequence[str]) -> bool:
-    config = replace(saved.config)
-    for key in adapted:
-        section, name = key.split(".")
-        setattr(config, section, replace(getattr(config, section), **{name: _ADAPTIVE[key]}))
-    with suppress(Refusal):
-        check_job(config, saved.run_dir)
-        return True
-    return False
-
-
-def _override(key: str, value: object) -> str:
-    return f"{key}={str(value).lower()}"

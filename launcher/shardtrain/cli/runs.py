@@ -1,10 +1,9 @@
 """`shardtrain runs [FOLDER ...] [--out FILE]`."""
 
 import os
-import sys
 from pathlib import Path
 
-from shardtrain.cli.overrides import command_parser
+from shardtrain.cli.main import bare_parser
 from shardtrain.core.errors import Refusal
 from shardtrain.report import screen, text
 from shardtrain.report.comparison import differences, listing, write_comparison
@@ -15,7 +14,7 @@ _PAGE = Path("shardtrain-runs.html")
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_parser("runs")
+    parser = bare_parser("runs")
     parser.add_argument("folders", nargs="*", metavar="FOLDER", help="a run, or a folder of runs")
     parser.add_argument("--out", type=Path, help=f"compare them, in this page (default: {_PAGE})")
     flags = parser.parse_intermixed_args(arguments)
@@ -31,6 +30,5 @@ def main(arguments: list[str]) -> int:
         write_comparison(path := (flags.out or _PAGE).expanduser(), runs)
         table = differences(runs)
         lines += ["", *(text.table(table) if table[1:] else ["No setting differs."]), "", f"Curves: {path}"]
-    for line in lines:
-        screen.print_line(line, sys.stdout)
+    screen.print_line("\n".join(lines))
     return 0

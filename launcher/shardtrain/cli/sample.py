@@ -2,15 +2,15 @@
 
 import argparse
 import logging
-import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from shardtrain.cli.finished import model_parser, open_model, text_settings, tokenizer_for
-from shardtrain.cli.side_job import side_request
-from shardtrain.config.compose import key_of
+from shardtrain.cli.finished import MODEL, open_model
+from shardtrain.cli.main import command_parser
+from shardtrain.core.config.generation import TopP
+from shardtrain.core.config.settings import Count, NotNegative, checked
 from shardtrain.core.errors import Refusal
 from shardtrain.data.read.conversations import Conversation, Message
 from shardtrain.data.settings import TextSettings, apply_template
@@ -29,13 +29,13 @@ _MAX_TOKENS, _MAX_TOKENS_IN_CHAT = 100, 1024
 
 def main(arguments: list[str]) -> int:
     flags = _parse(arguments)
-    run, checkpoint = open_model(["sample", *arguments], flags, uses=(*_USES, *_DEVICE))
+    run = open_model(["sample", *arguments], flags, uses=(*_USES, *_DEVICE))
     if (head := run.config.model.head) not in (None, "causal_lm"):
         raise Refusal(
-            f"{flags.run} was trained with objective={head}, so it writes no text. "
+            f"{flags.model} was trained with objective={head}, so it writes no text. "
             "Use `shardtrain predict` or `shardtrain eval`."
         )
-    tokenizer, data = tokenizer_for(run, text_settings(run))
+    tokenizer, data = run.tokenizer_for(run.text_settings())
     if data.chat and flags.field:
         raise Refusal("--field is for data.template, and this model takes conversations. Leave it out.")
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
         max_tokens=flags.max_tokens or (_MAX_TOKENS_IN_CHAT if prompt is None else _MAX_TOKENS),
         **{name: getattr(flags, name) for name in ("temperature", "top_k", "top_p")},
     )
-    request = side_request(run.config, run, checkpoint, set(map(key_of, flags.overrides)) & set(_DEVICE))
+    request = run.request()
 
     # Only now, so that refusals do not wait for torch.
     from shardtrain.inference.speaker import Speaker
@@ -113,7 +113,7 @@ def _plain_prompt(data: TextSettings, flags: argparse.Namespace) -> str:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = model_parser("sample")
+    parser = command_parser("sample", model=MODEL)
     parser.add_argument("--prompt", default="", help="the text to go on from; with none, a chat model chats")
     parser.add_argument("--system", help="a system message, for a chat model")
     parser.add_argument(
@@ -131,13 +131,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--top-p", type=float, default=1.0, help="or from this share of the probability")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     flags = parser.parse_intermixed_args(arguments)
-    for flag, value, least in (
-        ("--max-tokens", flags.max_tokens, 1),
-        ("--top-k", flags.top_k, 1),
-        ("--temperature", flags.temperature, 0),
-    ):
-        if value is not None and not least <= value < math.inf:
-            raise Refusal(f"{flag} must be {least} or more, not {value}.")
-    if not 0 < flags.top_p <= 1:
-        raise Refusal(f"--top-p must be above 0 and at most 1, not {flags.top_p}.")
+    for name, kind in {
+        "max_tokens": Count,
+        "top_k": Count,
+        "temperature": NotNegative,
+        "top_p": TopP,
+    }.items():
+        if (value := getattr(flags, name)) is not None:
+            checked(kind, value, f"--{name.replace('_', '-')}")
     return flags

@@ -18,10 +18,10 @@ from shardtrain.cli.completion import completions
 from shardtrain.cli.hydra_job import run_hydra_job
 from shardtrain.cli.job import check_job
 from shardtrain.cli.main import COMMANDS
-from shardtrain.cli.objects import as_overrides
 from shardtrain.cli.sweep import sweep
 from shardtrain.config.compose import Composer, composing
 from shardtrain.config.draft import flat_items
+from shardtrain.config.objects import naming_objects
 from shardtrain.config.tasks import check_quantized
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch.external.agreement import together
@@ -41,11 +41,11 @@ def train(overrides: Mapping[str, Any] | Sequence[str] | str = ()) -> dict[str, 
     `_target_`. A fault raises an exception with the message that the command would print.
     """
     if isinstance(overrides, Mapping):
-        with as_overrides(overrides) as words:
+        with naming_objects(overrides) as words:
             return train(words)
     occupy_standard_streams()
     flags = parse_flags(shlex.split(overrides) if isinstance(overrides, str) else list(overrides))
-    with logging_to(None, visible=is_leader()), composing(_folders(flags), flags.config_name) as composer:
+    with logging_to(None, visible=is_leader()), composing(flags.folders, flags.config_name) as composer:
         if (composed := _compose(composer, flags)).hydra.mode == RunMode.MULTIRUN:
             raise Refusal("train() runs one job. To sweep, call it in a loop.")
         return _single(composer, flags.overrides, composed)
@@ -53,7 +53,7 @@ def train(overrides: Mapping[str, Any] | Sequence[str] | str = ()) -> dict[str, 
 
 def main(arguments: list[str]) -> int:
     flags = parse_flags(arguments)
-    with composing(_folders(flags), flags.config_name) as composer:
+    with composing(flags.folders, flags.config_name) as composer:
         with composer.refusing(flags.overrides), printing_results():
             if _inform(composer, flags):
                 return 0
@@ -115,15 +115,13 @@ def _inform(composer: Composer, flags: argparse.Namespace) -> bool:
         with redirect_stdout(io.StringIO()) as text:
             hydra.app_help(name, _parser(), flags)
         lines = [f"shardtrain {command} {about}".split("  ") for command, about in COMMANDS.items()]
-        print(
-            text.getvalue().replace("$COMMANDS", "\n".join(f"{use:<38}{what}" for use, what in lines)), end=""
-        )
+        commands = "\n".join(f"{use:<38}{what}" for use, what in lines)
+        print(text.getvalue().replace("$COMMANDS", commands), end="")
     elif flags.hydra_help:
         hydra.hydra_help(name, _parser(), flags)
     elif flags.cfg:
-        hydra.show_cfg(
-            name, [*flags.overrides, *_default_rate(composer, flags)], flags.cfg, flags.package, flags.resolve
-        )
+        overrides = [*flags.overrides, *_default_rate(composer, flags)]
+        hydra.show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
     elif flags.shell_completion:
         action = re.fullmatch(r"(install|uninstall|query)=(bash|zsh|fish)", " ".join(flags.overrides))
         if action is None:
@@ -163,12 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--info", "-i", nargs="?", const="all", choices=_TOPICS, help=f"Show: {', '.join(_TOPICS)}")
     add("--run", "-r", action="store_true", help="Run one job, which is the default")
     add("--multirun", "-m", action="store_true", help="Run a sweep")
-    add(
-        "--shell-completion",
-        "-sc",
-        action="store_true",
-        help='For bash: eval "$(shardtrain -sc install=bash)"',
-    )
+    add("--shell-completion", "-sc", action="store_true", help='As in eval "$(shardtrain -sc install=bash)"')
     add("--config-dir", "-cd", help="A folder with your own recipes and group options")
     add("--config-path", "-cp", help="Another such folder")
     add("--config-name", "-cn", help="A base config to use in place of train.yaml")
@@ -183,8 +176,5 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
         if word.startswith("-"):
             raise Refusal(f"{word} is not a flag. Settings are written key=value; --help lists them.")
     flags.overrides += unknown
+    flags.folders = flags.config_dir, flags.config_path
     return flags
-
-
-def _folders(flags: argparse.Namespace) -> list[str]:
-    return [os.path.expanduser(folder) for folder in (flags.config_dir, flags.config_path) if folder]

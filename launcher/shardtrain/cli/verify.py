@@ -2,19 +2,17 @@
 
 import logging
 import os
-import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
 
-from shardtrain.cli.adapting import with_layout
-from shardtrain.cli.job import check_job, job_for
-from shardtrain.cli.overrides import command_parser, load_config, parser_with_overrides
+from shardtrain.cli.job import check_job
+from shardtrain.cli.main import command_parser
+from shardtrain.cli.ranks import run_side_job, with_layout
 from shardtrain.cli.replay import replay
-from shardtrain.cli.side_job import run_side_job
-from shardtrain.config.layout_keys import layout_of, with_choices
+from shardtrain.config.compose import load_config
+from shardtrain.config.layout_keys import layout_of
 from shardtrain.config.parallel_dims import describe
-from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
@@ -29,12 +27,9 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    if replays := _names_a_run(arguments):
-        parser = command_parser("verify")
-        parser.add_argument("run", metavar="RUN", help="a run's folder, or the step's to start from")
-        parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="key=value, for another layout")
-    else:
-        parser = parser_with_overrides("verify")
+    replays = _names_a_run(arguments)
+    paths = {"run": "a run's folder, or the step's to start from"} if replays else {}
+    parser = command_parser("verify", **paths)
     parser.add_argument("--steps", type=int, help="how many updates to compare (default: 3, or all of a RUN)")
     flags = parser.parse_intermixed_args(arguments)
     if flags.steps is not None and flags.steps < 1:
@@ -43,42 +38,34 @@ def main(arguments: list[str]) -> int:
         return replay(flags.run, flags.overrides, flags.steps)
     if given_ranks() is not None:
         raise Refusal("`shardtrain verify` starts its own ranks. Run it without torchrun or srun.")
-    config, sizes = rehearsal(_laid_out(load_config(flags)), num_visible_gpus())
-    if config.checkpoint.resume is not None:
-        log.info("Starting from the initial weights, not from checkpoint.resume.")
-    launch.warm_up()
+    config = load_config(flags.overrides, flags.config_dir)
+    modules = module_folder(config.as_dict(), os.getcwd())
     with tempfile.TemporaryDirectory() as folder:
-        modules = module_folder(config.as_dict(), os.getcwd())
+        if config.parallel.auto:
+            # The layout that training would choose on this machine.
+            request = Request(config, check_job(config), prepare_corpus(config), Path(folder), modules)
+            chosen = with_layout(request)
+            config = config.with_values(layout_of(chosen.config, chosen.dims))
+        config, sizes = rehearsal(config, num_visible_gpus())
+        if config.checkpoint.resume is not None:
+            log.info("Starting from the initial weights, not from checkpoint.resume.")
+        launch.warm_up()
         request = Request(config, sizes, prepare_corpus(config), Path(folder), modules)
         log.info(f"Verifying {describe(config, sizes)}, in {config.trainer.precision} on {sizes.device}.")
         target = "shardtrain.verify.compare:verify_rank"
         steps: list[Findings] = run_side_job("verify", target, request, flags.steps or 3)
     _print_table(steps)
     _judge(steps, config.trainer.precision)
-    screen.print_line("Verified: this layout computes what one plain fp32 process computes.", sys.stdout)
+    screen.print_line("Verified: this layout computes what one plain fp32 process computes.")
     return 0
 
 
 def _names_a_run(arguments: list[str]) -> bool:
     """Whether the first word that is no flag, nor a flag's value, is a path and not an override."""
-    words = (w for before, w in pairwise(["", *arguments]) if w[:1] != "-" and not _is_bare_flag(before))
-    first = next(words, "=")
-    return os.path.isdir(first) or not ("=" in first or first.startswith("~"))
-
-
-def _is_bare_flag(word: str) -> bool:
-    return word.startswith("-") and "=" not in word
-
-
-def _laid_out(config: Config) -> Config:
-    """With the layout that training would choose on this machine."""
-    if not config.parallel.auto:
-        return config
-    modules = module_folder(config.as_dict(), os.getcwd())
-    with tempfile.TemporaryDirectory() as folder:
-        request = Request(config, check_job(config), prepare_corpus(config), Path(folder), modules)
-        chosen = with_layout(request, job_for(request))
-    return with_choices(config, layout_of(chosen.config, chosen.dims))
+    for before, word in pairwise(["", *arguments]):
+        if not word.startswith("-") and (not before.startswith("-") or "=" in before):
+            return os.path.isdir(word) or not ("=" in word or word.startswith("~"))
+    return False
 
 
 def _judge(steps: list[Findings], precision: str) -> None:
@@ -114,4 +101,4 @@ def _print_table(steps: list[Findings]) -> None:
                 f"{findings.gradients[worst]:.1e} {worst}",
             ]
         )
-    screen.print_line("\n".join(text.table(rows)), sys.stdout)
+    screen.print_line("\n".join(text.table(rows)))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardtrain.config.draft import flat_items
+from shardtrain.config.draft import leaves
 from shardtrain.config.layout_keys import ORDER_OF_SUMS
 from shardtrain.models.specs.base import TRAINING_KEYS
 
@@ -25,6 +25,5 @@ def changes_bits(key: str) -> bool:
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
     """Of two saved configs, the differences that change the bits."""
-    old, new = dict(flat_items(before)), dict(flat_items(after))
-    leaves = (key for key, value in (old | new).items() if not isinstance(value, dict | list))
-    return [key for key in leaves if old.get(key) != new.get(key) and changes_bits(key)]
+    old, new = leaves(before), leaves(after)
+    return [key for key in old | new if old.get(key) != new.get(key) and changes_bits(key)]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, cast
 
 import yaml
@@ -22,16 +23,20 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.utils import configure_log, run_job
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardtrain.config.adoption import adopt_adapter, adopt_pretrained
+from shardtrain.config.continued import inherit, stay_on_commit
 from shardtrain.config.draft import Draft, flat_keys
 from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
-from shardtrain.config.layout_keys import is_auto, pin
+from shardtrain.config.layout_keys import pin
 from shardtrain.config.other_models import adopt_other_models
+from shardtrain.config.overrides import by_key as by_key
+from shardtrain.config.overrides import key_of, unreadable_override
 from shardtrain.config.parse import GROUPS, parse, resolved
 from shardtrain.config.rates import from_scratch
 from shardtrain.config.schema import Config, Settings
@@ -44,24 +49,10 @@ from shardtrain.launch.external.agreement import agree
 log = logging.getLogger(__name__)
 
 _FOLDER_FLAGS = "--config-dir", "--config-path"
+_OUR_FOLDERS = str(shipped("conf")), str(shipped("recipes"))
 
 # On import, since a sweep's launcher may resolve a job's config in a fresh process.
 OmegaConf.register_new_resolver("from_scratch", from_scratch, replace=True)
-
-
-def key_of(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
-
-
-def by_key(overrides: Sequence[str]) -> dict[str, str]:
-    return {key_of(override): override.partition("=")[2] for override in overrides}
-
-
-def unreadable_override(override: str) -> Refusal:
-    return Refusal(
-        f"Cannot read the override {override}. Write it as key=value, and quote a value that has "
-        f"""spaces or special characters, as in "key='a b'"."""
-    )
 
 
 @dataclass(frozen=True)
@@ -97,21 +88,26 @@ class Composer:
         callbacks.on_run_end(composed, config_name=self.config_name, job_return=job)
         return job.return_value
 
-    def config(self, job: DictConfig, overrides: Sequence[str], folder: str) -> Config:
+    def config(
+        self, job: DictConfig, overrides: Sequence[str], folder: str, continued: dict[str, Any] | None = None
+    ) -> Config:
+        """`continued` is the config in the checkpoint that the job goes on from."""
         with chdir(folder):  # Hydra may have entered the run's folder, and `from_scratch` follows a path.
             values = resolved(job)
-        for override in overrides:
-            if key_of(override) in GROUPS and not override.startswith("~"):
-                self._drop_misfits(values, key_of(override), override.partition("=")[2], overrides)
-        if is_auto(values):
-            pin(values, [*map(key_of, overrides), *self._keys_in_own_files(overrides)])
         draft = Draft(values, by_key(overrides), folder)
+        for group in draft.given:
+            if group in GROUPS:
+                self._drop_misfits(draft, group)
+        pin(values, chain(draft.given, self._keys_in_own_files(overrides)))
         draft.choose_alternatives()
+        if continued:
+            stay_on_commit(draft, continued)
         if not adopt_earlier_run(draft):
             adopt_pretrained(draft)
         adopt_adapter(draft)
         adopt_other_models(draft)
-        return parse(values, folder)
+        config = parse(values, folder)
+        return inherit(config, draft, continued) if continued else config
 
     @contextmanager
     def refusing(self, overrides: Sequence[str]) -> Iterator[None]:
@@ -142,40 +138,34 @@ class Composer:
             return Refusal("A recipe is added with a plus sign: +recipe=NAME.")
         choices = [o.partition(",")[0] for o in overrides if key_of(o) in (*GROUPS, "recipe")]
         known: Any = OmegaConf.to_container(self.compose(choices))
-        refusal = unknown_key(key, [*flat_keys(known), "+recipe"])
-        if (section := key.rpartition(".")[0]) in GROUPS:
-            return Refusal(
-                f"{refusal} To pass a new argument to your own {section}._target_, write +{key}=..."
-            )
-        return refusal
+        return unknown_key(
+            key, [*flat_keys(known), "+recipe"], may_be_argument=key.rpartition(".")[0] in GROUPS
+        )
 
     def _keys_in_own_files(self, overrides: Sequence[str]) -> Iterator[str]:
         """Those that the user's own config files set, and not the files that come with shardtrain."""
-        ours = {str(shipped("conf")), str(shipped("recipes"))}
-        for used in self.loader.compute_defaults_list(
-            self.config_name, list(overrides), RunMode.RUN
-        ).defaults:
-            source = next(one for one in self.loader.get_sources() if one.is_config(used.config_path))
-            if isinstance(source, ConfigFolder) and source.path not in ours:
+        defaults = self.loader.compute_defaults_list(self.config_name, list(overrides), RunMode.RUN).defaults
+        for used in defaults:
+            source = self._source_of(used.config_path)
+            if isinstance(source, ConfigFolder) and source.path not in _OUR_FOLDERS:
                 keys = flat_keys(OmegaConf.to_container(source.load_config(used.config_path).config))
                 yield from (f"{used.package}.{key}".lstrip(".") for key in keys)
 
-    def _drop_misfits(
-        self, values: dict[str, Any], group: str, option: str, overrides: Sequence[str]
-    ) -> None:
+    def _source_of(self, path: str) -> ConfigSource | None:
+        return next((source for source in self.loader.get_sources() if source.is_config(path)), None)
+
+    def _drop_misfits(self, draft: Draft, group: str) -> None:
         """A recipe tunes one option of a group. What does not fit the option chosen on top is left out."""
-        path = f"{group}/{option}"
-        source = next((source for source in self.loader.get_sources() if source.is_config(path)), None)
-        if source is None:
+        option, section, typed = draft.given[group], draft.section(group), draft.typed(group)
+        if (source := self._source_of(path := f"{group}/{option}")) is None:
             return
         own: Any = OmegaConf.to_container(source.load_config(path).config)
-        section, explicit = values[group], {".".join(key_of(o).split(".")[:2]) for o in overrides}
-        if own.get("defaults") or (f"{group}._target_" not in explicit and own.get("_target_") == "???"):
+        if own.get("defaults") or ("_target_" not in typed and own.get("_target_") == "???"):
             return
         misfits = [
             key
             for key, value in section.items()
-            if f"{group}.{key}" not in explicit and (key not in own or not _same_form(own[key], value))
+            if key not in typed and (key not in own or not _same_form(own[key], value))
         ]
         for key in misfits:
             section[key] = own.get(key)
@@ -193,8 +183,9 @@ def _same_form(default: Any, value: Any) -> bool:
 
 
 @contextmanager
-def composing(user_folders: Sequence[str] = (), config_name: str | None = None) -> Iterator[Composer]:
-    """A file in one of `user_folders` wins over ours of the same name."""
+def composing(folders: Sequence[str | None] = (), config_name: str | None = None) -> Iterator[Composer]:
+    """A file in one of the user's `folders` wins over ours of the same name."""
+    user_folders = [os.path.expanduser(folder) for folder in folders if folder]
     for folder in user_folders:
         if not os.path.isdir(folder):
             raise Refusal(f"The config folder {folder} does not exist. Check --config-dir.")
@@ -204,7 +195,7 @@ def composing(user_folders: Sequence[str] = (), config_name: str | None = None) 
     OmegaConf.register_new_resolver("new_run_name", _new_run_name, replace=True, use_cache=True)
     for plugin in SearchPath, ConfigFolder:
         Plugins.instance().register(plugin)
-    SearchPath.folders = [*map(os.path.abspath, user_folders), str(shipped("conf")), str(shipped("recipes"))]
+    SearchPath.folders = [*map(os.path.abspath, user_folders), *_OUR_FOLDERS]
     # `shardtrain.train` may be called from inside the user's own Hydra app.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
@@ -215,6 +206,11 @@ def composing(user_folders: Sequence[str] = (), config_name: str | None = None) 
         yield Composer(GlobalHydra.instance().config_loader(), config_name or "train", flags)
     finally:
         GlobalHydra.instance().hydra, SearchPath.folders = outer, ()
+
+
+def load_config(overrides: Sequence[str], folder: str | None = None) -> Config:
+    with composing([folder]) as composer:
+        return composer.load(overrides)
 
 
 def _new_run_name() -> str:

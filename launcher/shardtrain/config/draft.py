@@ -76,5 +76,9 @@ def flat_items(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flat_items(value, f"{prefix}{key}.")
 
 
+def leaves(values: Any) -> dict[str, Any]:
+    return {key: value for key, value in flat_items(values) if not isinstance(value, dict | list)}
+
+
 def flat_keys(values: Any) -> list[str]:
     return [key for key, _ in flat_items(values) if not key.startswith("references.")]

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardtrain.checkpoint.folders import committed
-from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.checkpoint.folders import TOKENIZER, home_of, steps_of
 from shardtrain.checkpoint.migrate import read_config
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.draft import Draft, absolute
@@ -55,23 +54,15 @@ def adopt_earlier_run(draft: Draft) -> bool:
 
 def read_earlier_run(source: str, folder: str) -> tuple[Path, dict[str, Any]]:
     """The step's folder that `checkpoint.init_from` stands for, and the config that it holds."""
-    step = _step_of(Path(absolute(source, folder)))
+    try:
+        step = steps_of(Path(absolute(source, folder)))[0]
+    except Refusal as error:
+        raise Refusal(
+            f"checkpoint.init_from: {error} A Hugging Face model goes in model.pretrained."
+        ) from None
     if (saved := read_config(Checkpoint.open(step).values.get("config"))) is None:
         raise Refusal(f"checkpoint.init_from: {step} was not saved by a training run. Name one that was.")
     return step, saved
-
-
-def _step_of(source: Path) -> Path:
-    if (source / MANIFEST).exists():
-        return source
-    for folder in source / "checkpoints", source:
-        if folder.is_dir() and (steps := committed(folder)):
-            return steps[max(steps)]
-    fault = "has no complete checkpoint" if source.exists() else "does not exist"
-    raise Refusal(
-        f"checkpoint.init_from: {source} {fault}. Name a run's folder, or a step's like "
-        "RUN/checkpoints/step_00000100. A Hugging Face model goes in model.pretrained."
-    )
 
 
 def _window_after(saved: dict[str, Any]) -> int:
@@ -104,9 +95,8 @@ def _adopt_tokenizer(
     data: dict[str, Any], saved: dict[str, Any], step: Path, given: Mapping[str, str]
 ) -> None:
     # The run's copy comes first, because it outlasts any one step.
-    is_in_run = step.parent.name == "checkpoints" and (step.parents[1] / "tokenizer").exists()
-    home = step.parents[1] if is_in_run else step
-    is_kept = ((kept := home / "tokenizer") / "tokenizer.json").is_file()
+    home = home_of(step) if (home_of(step) / TOKENIZER).exists() else step
+    is_kept = ((kept := home / TOKENIZER) / "tokenizer.json").is_file()
     if is_kept:
         check_own_file("checkpoint.init_from", kept, home)
     if "data.tokenizer" not in given or data.get("tokenizer") == (saved.get("tokenizer") or "bpe"):

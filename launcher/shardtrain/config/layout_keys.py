@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from shardtrain.config.parallel_dims import ParallelDims, arrange
+from shardtrain.config.parse import foreign_targets
 from shardtrain.config.schema import AUTO, Config, Settings
 from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal, suggest
@@ -23,55 +24,36 @@ _KEYS = (
     "trainer.offload",
     "trainer.offload_params",
 )
-_USERS = "model", "objective"
 DEFAULTS = {key: attrgetter(key)(Settings()) for key in _KEYS}
 ORDER_OF_SUMS = MICRO_BATCH, "parallel.tp", "parallel.cp", "parallel.ep", "parallel.sequence"
 """Those that `trainer.bitwise` needs to stay the same."""
 
 
-def is_auto(values: Mapping[str, Any]) -> bool:
-    """Of a config before it is parsed."""
-    parallel = values.get("parallel")
-    return isinstance(parallel, dict) and bool(checked(bool, parallel.get("auto", False), "parallel.auto"))
-
-
 def pin(values: dict[str, Any], given: Iterable[str]) -> None:
-    """Notes the layout keys that the user has set. The others lose a recipe's or an earlier choice."""
-    if not isinstance(values.get("trainer"), dict):
+    """Under `parallel.auto`, notes the layout keys that the user has set, and resets the others."""
+    parallel, trainer = values.get("parallel"), values.get("trainer")
+    if not (isinstance(parallel, dict) and isinstance(trainer, dict)):
+        return  # Parsing will refuse it.
+    if not checked(bool, parallel.get("auto", False), "parallel.auto"):
         return
-    earlier = checked(list[str], values["parallel"].get("pinned", []), "parallel.pinned")
+    earlier = checked(list[str], parallel.get("pinned", []), "parallel.pinned")
     for key in set(earlier) - DEFAULTS.keys():
         raise Refusal(f"parallel.pinned lists {key}, which is not a layout key. {suggest(key, DEFAULTS)}")
-    kept, pinned = {*earlier, *given}, []
-    targets = (section.get("_target_") for section in map(values.get, _USERS) if isinstance(section, dict))
-    if any(target and not str(target).startswith("shardtrain.") for target in targets):
+    kept, parallel["pinned"] = {*earlier, *given}, []
+    if any(key in ("model._target_", "objective._target_") for key, _ in foreign_targets(values)):
         kept.add(MICRO_BATCH)  # The user's own loss or layers may depend on it.
     for key, default in DEFAULTS.items():
         section, name = key.split(".")
         if key in kept and values[section].get(name) != AUTO:
-            pinned.append(key)
-        elif not (key in ORDER_OF_SUMS and values["trainer"].get("bitwise")):
+            parallel["pinned"].append(key)
+        elif not (key in ORDER_OF_SUMS and trainer.get("bitwise")):
             values[section][name] = default
-    values["parallel"]["pinned"] = pinned
-
-
-def with_choices(config: Config, choices: Choices) -> Config:
-    sections: dict[str, dict[str, Any]] = {}
-    for key, value in choices.items():
-        section, name = key.split(".")
-        sections.setdefault(section, {})[name] = value
-    changed: dict[str, Any] = {name: replace(getattr(config, name), **new) for name, new in sections.items()}
-    return replace(config, **changed)
-
-
-def as_overrides(choices: Choices) -> list[str]:
-    return [f"{key}={str(value).lower()}" for key, value in choices.items()]
 
 
 def unchosen(config: Config, num_gpus: int) -> ParallelDims:
     """Those of one rank. They stand in until `parallel.auto` has chosen, and refuse what no layout mends."""
     alone = {key: value for key, value in DEFAULTS.items() if key != MICRO_BATCH} | {"parallel.dp": 1}
-    return arrange(with_choices(config, alone), num_gpus)
+    return arrange(config.with_values(alone), num_gpus)
 
 
 def arrange_chosen(config: Config, device: str, ranks: int) -> ParallelDims:
@@ -82,7 +64,7 @@ def arrange_chosen(config: Config, device: str, ranks: int) -> ParallelDims:
     except Refusal:
         if given_ranks() is None or "parallel.dp" in config.parallel.pinned:
             raise
-        return arrange(with_choices(config, {"parallel.dp": AUTO}), num_gpus, ranks)
+        return arrange(config.with_values({"parallel.dp": AUTO}), num_gpus, ranks)
 
 
 def passes_of(dims: ParallelDims) -> dict[str, Any]:
@@ -92,10 +74,6 @@ def passes_of(dims: ParallelDims) -> dict[str, Any]:
 def layout_of(config: Config, dims: ParallelDims) -> dict[str, Any]:
     """Every layout key's value."""
     return {key: attrgetter(key)(config) for key in DEFAULTS} | {"parallel.dp": dims.dp} | passes_of(dims)
-
-
-def with_passes(dims: ParallelDims, passes: Choices) -> ParallelDims:
-    return replace(dims, micro_batch_size=passes[MICRO_BATCH], recompute=passes[RECOMPUTE])
 
 
 def smaller_passes(config: Config, dims: ParallelDims, fixed: Collection[str]) -> list[ParallelDims]:

@@ -101,19 +101,16 @@ def describe(config: Config, dims: ParallelDims, *, by_tokens: bool = False) -> 
 
 
 def _check_policies(config: Config) -> None:
-    if config.trainer.offload_params and (config.parallel.zero < 3 or config.trainer.offload == "none"):
-        needs = {
-            "parallel.zero=3": config.parallel.zero < 3,
-            "trainer.offload=cpu": config.trainer.offload == "none",
-        }
-        missing = [setting for setting, is_missing in needs.items() if is_missing]
-        raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {' '.join(missing)}.")
-    if config.trainer.bitwise and config.trainer.compile:
+    trainer = config.trainer
+    lacks = {"parallel.zero=3": config.parallel.zero < 3, "trainer.offload=cpu": trainer.offload == "none"}
+    if trainer.offload_params and (missing := " ".join(filter(lacks.get, lacks))):
+        raise Refusal(f"trainer.offload_params=true offloads ZeRO-3's weights too. Add {missing}.")
+    if trainer.bitwise and trainer.compile:
         raise Refusal(
             "trainer.compile=true builds its kernels from the shapes that a rank happens to see first, so it "
             "cannot give the same bits on every layout. Leave out that, or trainer.bitwise=true."
         )
-    if config.trainer.tokens and not config.data.sample_length:
+    if trainer.tokens and not config.data.sample_length:
         raise Refusal("trainer.tokens cannot count the tokens of data=custom. Give trainer.epochs or .steps.")
     if isinstance(config.objective, ModelLoss) and not config.model.runs_user_code:
         raise Refusal(

@@ -2,16 +2,16 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from shardtrain.config.draft import absolute, absolute_if_there, flat_keys
+from shardtrain.config.draft import absolute, absolute_if_there, flat_items, flat_keys
 from shardtrain.config.references import cover_copies, find_references
 from shardtrain.config.schema import AUTO, Config, Settings, TrainerSettings, UserData
 from shardtrain.config.tasks import check_task, settle_objective
@@ -25,6 +25,7 @@ from shardtrain.models.specs import MODELS
 from shardtrain.models.specs.user import UserSpec
 from shardtrain.optim.settings import OPTIMIZERS, SCHEDULES
 from shardtrain.tasks import TASKS
+from shardtrain.tasks.scoring.judges import is_function
 
 BUILT_IN: dict[str, Mapping[str, Any]] = {
     "model": MODELS,
@@ -33,6 +34,7 @@ BUILT_IN: dict[str, Mapping[str, Any]] = {
     "lr_schedule": SCHEDULES,
 }
 GROUPS = (*BUILT_IN, "data")
+_FUNCTION_LISTS = "generation.metrics", "objective.rewards"
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
@@ -67,10 +69,7 @@ def parse(
     settings = checked(Settings, {key: values[key] for key in types_of(Settings) if key in values}, "")
     if settings.checkpoint.resume != AUTO:
         settings.checkpoint.resume = absolute(settings.checkpoint.resume, folder)
-    if settings.trainer.precision == AUTO:
-        settings.trainer.precision = _fast_precision(settings.trainer.device)
-    if settings.trainer.attention_dropout == AUTO:
-        settings.trainer.attention_dropout = _fast_attention_dropout(settings.trainer)
+    _choose_for_device(settings.trainer)
     settings.trainer.offload_dir = absolute(settings.trainer.offload_dir, folder)
     settings.callbacks = [
         UserTarget(*_user_target(f"callbacks.{n}", one if isinstance(one, Mapping) else {}, modules))
@@ -90,17 +89,19 @@ def parse(
     return config
 
 
-def _fast_precision(device: str) -> str:
-    """bf16 on GPUs that have it, which `plan` also assumes of absent ones. A run saves what was chosen."""
-    gpus = visible_gpus() if device != "cpu" else []
-    has_bf16 = all(gpu.capability >= 80 for gpu in gpus) if gpus else device == "cuda"
-    return "bf16" if has_bf16 else "fp32"
-
-
-def _fast_attention_dropout(trainer: TrainerSettings) -> Literal["exact", "fused"]:
-    """A CPU has no fused kernel to lose, and fp32 or `bitwise` asks for layouts that agree closely."""
-    is_on_gpu = trainer.device == "cuda" or (trainer.device != "cpu" and bool(visible_gpus()))
-    return "fused" if is_on_gpu and trainer.precision != "fp32" and not trainer.bitwise else "exact"
+def _choose_for_device(trainer: TrainerSettings) -> None:
+    """Replaces `auto` where the result depends on the choice, so that the run saves what was chosen."""
+    if AUTO not in (trainer.precision, trainer.attention_dropout):
+        return
+    gpus = visible_gpus() if trainer.device != "cpu" else []
+    is_on_gpu = bool(gpus) or trainer.device == "cuda"
+    if trainer.precision == AUTO:
+        # `plan` may describe GPUs that are absent, and those are taken to have bf16.
+        trainer.precision = "bf16" if is_on_gpu and all(gpu.capability >= 80 for gpu in gpus) else "fp32"
+    if trainer.attention_dropout == AUTO:
+        # A CPU has no fused kernel to lose, and fp32 or `bitwise` asks for layouts that agree closely.
+        is_fused = is_on_gpu and trainer.precision != "fp32" and not trainer.bitwise
+        trainer.attention_dropout = "fused" if is_fused else "exact"
 
 
 def schema_of(name: str, section: Mapping[str, Any]) -> Any:
@@ -110,6 +111,19 @@ def schema_of(name: str, section: Mapping[str, Any]) -> Any:
     if name == "data":
         return None if "_target_" in section else TextSettings
     return BUILT_IN[name].get(str(section.get("_target_")))
+
+
+def foreign_targets(values: Any) -> Iterator[tuple[str, str]]:
+    """Each `_target_`, at any depth, with its dotted key, unless it is one of ours for that very group.
+
+    The user's metrics and rewards are code too.
+    """
+    for key, value in flat_items(values):
+        group, _, last = key.rpartition(".")
+        if last == "_target_" and value is not None and str(value) not in BUILT_IN.get(group, ()):
+            yield key, str(value)
+        elif group in _FUNCTION_LISTS and isinstance(value, str) and is_function(value):
+            yield key, value
 
 
 def _target(group: str, values: Mapping[str, Any], folder: str) -> Any:

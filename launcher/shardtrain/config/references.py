@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import Container, OmegaConf
 from omegaconf.resolvers import oc
 
@@ -46,11 +45,8 @@ def find_references(config: Container, prefix: str = "") -> Iterator[tuple[str, 
 
 def cover_copies(values: dict[str, Any]) -> dict[str, str]:
     """The references of `values`, with the keys that were filled in from a model or an earlier run."""
-    references, model, tokenizer = (
-        values.get("references", {}),
-        values["model"],
-        values["data"].get("tokenizer"),
-    )
+    references, model = values.get("references", {}), values["model"]
+    tokenizer = values["data"].get("tokenizer")
     copies = {}
     if "checkpoint.init_from" in references and (text := concealed(tokenizer, "${oc.env:%s}")) != tokenizer:
         copies["data.tokenizer"] = text
@@ -81,11 +77,3 @@ def unresolved(values: Mapping[str, Any], saved: object, *, reads_data: bool) ->
         if isinstance(value, str) and references.get(key) == value
         if reads_data or not re.fullmatch(r"data\.(.*\.)?(path|val_path|dataset)(\.\d+)?", key)
     }
-
-
-def as_overrides(references: Mapping[str, str]) -> list[str]:
-    def quoted(text: str) -> str:
-        is_plain = re.fullmatch(r"([\w/.:-]|\$\{[\w.:]+\})+", text)
-        return text if is_plain else QuotedString(text, Quote.double).with_quotes()
-
-    return [f"{key}={quoted(text)}" for key, text in references.items()]

@@ -1,8 +1,10 @@
 """Every key with its type, default and limits. Nothing in the schema imports torch."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from annotated_types import Interval
 
@@ -307,6 +309,14 @@ class Config(Settings):
         chosen = getattr(self.data, "pad", True)
         return self.model.runs_user_code if chosen is None else chosen
 
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with other values for keys like `trainer.steps`. They are not checked."""
+        config = copy(self)
+        for key, value in values.items():
+            section, name = key.split(".")
+            setattr(config, section, replace(getattr(config, section), **{name: value}))
+        return config
+
     def as_dict(self) -> dict[str, Any]:
         """In the form that the user writes, so that parsing it gives this config again."""
         return {key: _section_dict(value) for key, value in asdict(self).items()}
@@ -320,8 +330,5 @@ def _section_dict(section: Any) -> Any:
     # An argument stays apart only where it has the name of a key of ours.
     own = {key: value for key, value in section.items() if key != "arguments"}
     alike = {key: value for key, value in section["arguments"].items() if key in section}
-    return (
-        own
-        | {k: v for k, v in section["arguments"].items() if k not in alike}
-        | ({"arguments": alike} if alike else {})
-    )
+    others = {key: value for key, value in section["arguments"].items() if key not in section}
+    return own | others | ({"arguments": alike} if alike else {})

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
-from shardtrain.config.layout_keys import MICRO_BATCH, Choices, as_overrides, with_choices
+from shardtrain.config.layout_keys import MICRO_BATCH, Choices
+from shardtrain.config.overrides import as_overrides
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.axis import Axis
@@ -71,7 +72,7 @@ class Chooser:
             # It is the one that the run would have by itself. Under `bitwise`, every layout has that.
             num_gpus = max(num_visible_gpus(), _fewest_ranks(config)) if hardware.device == "cuda" else 0
             sizes = arrange(config, num_gpus, given.world_size if (given := given_ranks()) else None)
-            config = with_choices(config, {MICRO_BATCH: sizes.micro_batch_size})
+            config = config.with_values({MICRO_BATCH: sizes.micro_batch_size})
         self.search = Search(planner, config, hardware, {*fixed, *kept})
 
     def layouts(self, counts: Sequence[int], limit: int = 1) -> tuple[list[Candidate], list[str]]:
@@ -122,7 +123,7 @@ class Chooser:
         }
         for key, value in (change for change, applies in changes.items() if applies):
             with suppress(Refusal):
-                changed = with_choices(config, {**made, key: value})
+                changed = config.with_values({**made, key: value})
                 planner = planner_for(changed, self._folder, self._corpus)
                 made[key] = value
                 if _fits_sharded(replace(self.search, planner=planner, config=changed), ranks):
@@ -133,7 +134,7 @@ class Chooser:
 def _fits_sharded(search: Search, ranks: int) -> bool:
     """It tries only ZeRO-3 with no pipeline, which is quick, and about the leanest."""
     free = {k: v for k, v in {"parallel.zero": 3, "parallel.pp": 1}.items() if k not in search.fixed}
-    narrow = replace(search, config=with_choices(search.config, free), fixed={*search.fixed, *free})
+    narrow = replace(search, config=search.config.with_values(free), fixed={*search.fixed, *free})
     with suppress(Refusal):
         return search.hardware.holds(narrow.leanest(narrow.candidates([ranks])).forecast)
     return False

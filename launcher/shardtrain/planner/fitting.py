@@ -12,10 +12,10 @@ from shardtrain.config.layout_keys import (
     MICRO_BATCH,
     ORDER_OF_SUMS,
     RECOMPUTE,
-    as_overrides,
     passes_of,
     smaller_passes,
 )
+from shardtrain.config.overrides import as_overrides
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.axis import Axis

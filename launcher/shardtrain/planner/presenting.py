@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardtrain.config.layout_keys import as_overrides
+from shardtrain.config.overrides import as_overrides
 from shardtrain.config.parallel_dims import describe
 from shardtrain.config.schema import Config
 from shardtrain.planner.cost import step_seconds

@@ -15,7 +15,6 @@ from shardtrain.config.layout_keys import (
     arrange_chosen,
     layout_of,
     smaller_passes,
-    with_choices,
 )
 from shardtrain.config.other_models import check_layout_of, other_models
 from shardtrain.config.parallel_dims import ParallelDims
@@ -46,7 +45,7 @@ class Candidate:
     def changes(self, config: Config) -> Choices:
         """What a command that gives `config` needs added, to have this layout."""
         shown = {*_ALWAYS_SHOWN, *["parallel.zero"] * (self.forecast.sizes.data_ranks > 1)}
-        before = with_choices(config, {RECOMPUTE: config.trainer.recompute is True})
+        before = config.with_values({RECOMPUTE: config.trainer.recompute is True})
         after = {**self.choices, "trainer.batch_size": self.forecast.config.trainer.batch_size}
         return {k: value for k, value in after.items() if k in shown or value != attrgetter(k)(before)}
 
@@ -64,7 +63,7 @@ class Search:
         found, faults, others = [], [], other_models(self.config).values()
         for ranks, choices in ((count, choices) for count in counts for choices in self._choices(count)):
             try:
-                config = with_choices(self.config, {"trainer.device": self.hardware.device, **choices})
+                config = self.config.with_values({"trainer.device": self.hardware.device, **choices})
                 sizes = arrange_chosen(config, self.hardware.device, ranks)
                 for spec in others:
                     check_layout_of(spec, config)

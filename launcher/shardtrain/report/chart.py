@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
+from statistics import median_high
 
 from shardtrain.report import text
 
@@ -52,7 +53,7 @@ def chart(
     steps, values = [step for step, _ in known], [value for _, value in known]
     first, last = min(steps), max(max(steps), min(steps) + 1)
     # On a linear scale, one run that diverges would flatten all the others.
-    middle = min(_median(one) for one in series)
+    middle = min(median_high([v for _, v in one.points if v is not None] or [math.inf]) for one in series)
     logarithmic = min(values) > 0 and max(values) > 30 * middle
     scale: Callable[[float], float] = math.log10 if logarithmic else float
     low, high = scale(min(values)), scale(max(values))
@@ -88,11 +89,6 @@ def chart(
         f'<svg viewBox="0 0 {width} {_HEIGHT}" role="img" '
         f'aria-label="{caption} by {axis}">{"".join(shapes())}</svg></figure>'
     )
-
-
-def _median(series: Series) -> float:
-    values = sorted(value for _, value in series.points if value is not None)
-    return values[len(values) // 2] if values else math.inf
 
 
 def _label(value: float) -> str:

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from rich.text import Text
 
@@ -45,8 +45,7 @@ class _LogFile(logging.Handler):
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        screen.print_line(Text.assemble((label, "bold yellow"), text.inert(record.getMessage())), sys.stderr)
+        _print(("warning: " if record.levelno >= logging.WARNING else "", "bold yellow"), record.getMessage())
 
 
 @contextmanager
@@ -73,16 +72,15 @@ def logging_to(log_file: Path | None, *, visible: bool, rank: int | None = None)
 
 
 def print_error(message: str) -> None:
-    screen.print_line(Text.assemble(("error: ", "bold red"), text.inert(message)), sys.stderr)
+    _print(("error: ", "bold red"), message)
+
+
+def _print(label: tuple[str, str], message: str) -> None:
+    screen.print_line(Text.assemble(label, text.inert(message)), to_stderr=True)
 
 
 def _log_warning(
-    message: Warning | str,
-    category: type[Warning],
-    filename: str,
-    lineno: int,
-    file: object = None,
-    line: str | None = None,
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
 ) -> None:
     logger.warning("%s (%s, %s:%d)", message, category.__name__, filename, lineno)
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from statistics import fmean
 
 from rich.text import Text
 
@@ -54,7 +55,7 @@ class Display:
     def shown(self) -> Iterator[None]:
         width = screen.console_on(sys.stdout).width if self._live else MAX_WIDTH
         for line in _header_lines(self._header, width):
-            screen.print_line(line, sys.stdout)
+            screen.print_line(line)
         if not self._live:
             yield
             return
@@ -63,7 +64,7 @@ class Display:
                 yield
         finally:
             for line in self.draw(screen.console_on(sys.stdout).width):
-                screen.print_line(line, sys.stdout)
+                screen.print_line(line)
 
     def step(self, record: StepRecord) -> None:
         self._loss_scale = record.loss_scale
@@ -125,9 +126,7 @@ class Display:
 
     def _seconds_left(self) -> float:
         recent = self._recent()
-        return (
-            (self._header.total_steps - recent[-1].step) * sum(r.step_seconds for r in recent) / len(recent)
-        )
+        return (self._header.total_steps - recent[-1].step) * fmean(r.step_seconds for r in recent)
 
     def _figures(self) -> list[tuple[str, str]]:
         recent = self._recent()
@@ -155,7 +154,7 @@ class Display:
 
     def _print(self, step: int, message: str) -> None:
         total = str(self._header.total_steps)
-        screen.print_line(f"step {step:>{len(total)}}/{total}  {message}", sys.stdout)
+        screen.print_line(f"step {step:>{len(total)}}/{total}  {message}")
 
 
 def _shown(metrics: Mapping[str, float]) -> list[tuple[str, str]]:

@@ -6,7 +6,6 @@ import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
 from shardtrain.core.errors import Refusal, suggest
@@ -27,7 +26,7 @@ def _tensorboard(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
             writer.add_scalar(name, value, step)
 
     # `purge_step` makes TensorBoard forget the steps that an earlier try took after its last checkpoint.
-    folder = str(Path(header.run_dir) / "tensorboard")
+    folder = str(header.run_dir / "tensorboard")
     with SummaryWriter(folder, purge_step=header.first_step, max_queue=1000, flush_secs=5) as writer:
         yield log
 
@@ -36,7 +35,7 @@ def _tensorboard(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
 def _wandb(header: RunHeader, config: Mapping[str, Any]) -> Iterator[Log]:
     import wandb
 
-    run_dir = Path(header.run_dir).absolute()
+    run_dir = header.run_dir.absolute()
     # Kept in the folder, so that a resumed run continues the same charts.
     id_file = run_dir / "wandb" / "run_id"
     if not id_file.exists():

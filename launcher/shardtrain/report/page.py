@@ -1,6 +1,5 @@
 """report.html: one file with no script, which needs no network."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -13,6 +12,7 @@ from shardtrain.report.run_files import iterate_metrics, read_summary, replace_f
 PAGE = "report.html"
 COLOURS = ("#2f7ed8", "#e8710a", "#1e9e6a", "#d6409f", "#8e6bd8", "#b8960c", "#12a5b8", "#d9453d", "#7d8590")
 
+_LARGEST = 1e39  # No fp32 number is so large.
 _CHARTS = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
@@ -41,45 +41,53 @@ a { color: inherit }
 """
 
 
+class Html(str):
+    """A cell that is not escaped again."""
+
+
 def html_text(value: object) -> str:
-    return escape(text.inert(str(value)))
-
-
-def read_curves(run_dir: Path) -> dict[str, list[Point]]:
-    """Each charted metric of the steps that counted, thinned for drawing."""
-    curves: dict[str, list[Point]] = {name: [] for name in ("loss", "val_loss", *_CHARTS)}
-    for record in iterate_metrics(run_dir):
-        if not record.get("skipped"):
-            for name in curves.keys() & record.keys():
-                value = record[name]
-                finite = isinstance(value, int | float) and math.isfinite(value)
-                curves[name].append((record["step"], value if finite else None))
-    return {name: thinned(points) for name, points in curves.items()}
+    return value if isinstance(value, Html) else escape(text.inert(str(value)))
 
 
 def html_table(rows: Iterable[Sequence[str]], head: Sequence[str] = ()) -> str:
-    """The cells of `rows` are HTML already."""
     lines = ["".join(f"<th>{html_text(name)}</th>" for name in head)] if head else []
-    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
+    lines += ["".join(f"<td>{html_text(cell)}</td>" for cell in row) for row in rows]
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
-def write_page(folder: Path, title: str, sections: Iterable[str], name: str = PAGE) -> Path:
+def figure(value: object) -> float | None:
+    """A value from a run's files, if it is a number that can be drawn."""
+    return value if isinstance(value, int | float) and abs(value) < _LARGEST else None
+
+
+def read_curves(run_dir: Path, names: Iterable[str], axis: str = "steps") -> dict[str, list[Point]]:
+    """Of the steps that counted. The other axis is "tokens"."""
+    curves: dict[str, list[Point]] = {name: [] for name in names}
+    tokens = 0
+    for line in iterate_metrics(run_dir):
+        if not line.get("skipped") and figure(line["step"]) is not None:
+            tokens += int(figure(line.get("tokens")) or 0)
+            for name in curves.keys() & line.keys():
+                curves[name].append((line["step"] if axis == "steps" else tokens, figure(line[name])))
+    return curves
+
+
+def write_page(path: Path, title: str, sections: Iterable[str]) -> Path:
     content = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{html_text(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{html_text(title)}</h1><p>{html_text(folder.absolute())}</p>\n"
+        f"<body><h1>{html_text(title)}</h1><p>{html_text(path.parent.absolute())}</p>\n"
         + "\n".join(sections)
         + "\n</body></html>\n"
     )
-    replace_file(folder / name, [content.encode()])
-    return folder / name
+    replace_file(path, [content.encode()])
+    return path
 
 
 def write_run_page(run_dir: Path) -> Path:
-    run_dir = Path(run_dir)
-    curves, summary = read_curves(run_dir), read_summary(run_dir) or {}
+    curves, summary = read_curves(run_dir, ["loss", "val_loss", *_CHARTS]), read_summary(run_dir) or {}
+    curves = {name: thinned(points) for name, points in curves.items()}
     losses = [Series("training", COLOURS[0], curves["loss"])]
     if curves["val_loss"]:
         losses.insert(0, Series("validation", COLOURS[1], curves["val_loss"]))
@@ -92,9 +100,9 @@ def write_run_page(run_dir: Path) -> Path:
     sections = [
         chart("Loss", losses, width=1000, legend=legend) or "<p>This run has taken no step.</p>",
         f'<div class="pair">{"".join(figures)}</div>',
-        html_table((html_text(key), html_text(_described(key, value))) for key, value in summary.items()),
+        html_table((key, _described(key, value)) for key, value in summary.items()),
     ]
-    return write_page(run_dir, f"Run {run_dir.absolute().name}", sections)
+    return write_page(run_dir / PAGE, f"Run {run_dir.absolute().name}", sections)
 
 
 def swatch(colour: str) -> str:

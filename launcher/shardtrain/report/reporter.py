@@ -4,13 +4,12 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.core.io.files import open_to_append
 from shardtrain.report.display import Display
-from shardtrain.report.loggers import LOGGERS, check_loggers
+from shardtrain.report.loggers import LOGGERS
 from shardtrain.report.records import RunHeader, StepRecord
 from shardtrain.report.run_files import (
     METRICS,
@@ -22,8 +21,6 @@ from shardtrain.report.run_files import (
     writing,
 )
 
-__all__ = ["FolderLost", "Reporter", "check_loggers"]
-
 
 class FolderLost(ShardtrainError):
     """The run's path may now be another run's, so nothing more is written there."""
@@ -33,11 +30,10 @@ class Reporter:
     """A context manager, for rank 0 alone."""
 
     def __init__(self, header: RunHeader, loggers: Sequence[str], config: Mapping[str, Any]) -> None:
-        check_loggers(loggers)
         self._header = header
         self._names = list(dict.fromkeys(loggers))
         self._config = config
-        self._path = Path(header.run_dir) / METRICS
+        self._path = header.run_dir / METRICS
         self._display = Display(header)
 
     def __enter__(self) -> Self:

@@ -61,7 +61,7 @@ def replace_file(path: Path, parts: Iterable[bytes]) -> None:
 
 def iterate_metrics(run_dir: Path, name: str = METRICS) -> Iterator[dict[str, Any]]:
     """Every whole line. A run that has not taken a step has none."""
-    path = Path(run_dir) / name
+    path = run_dir / name
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -88,20 +88,20 @@ def rewind_metrics(run_dir: Path, step: int) -> None:
             reached |= attempt and record["step"] == step and not record.get("skipped")
             yield f"{strict_json(record)}\n".encode()
 
-    replace_file(Path(run_dir) / METRICS, kept())
-    if (samples := Path(run_dir) / SAMPLES).exists():
+    replace_file(run_dir / METRICS, kept())
+    if (samples := run_dir / SAMPLES).exists():
         lines = iterate_metrics(run_dir, SAMPLES)
         replace_file(samples, (json_line(line) for line in lines if step and line["step"] <= step))
 
 
 def write_summary(run_dir: Path, summary: Mapping[str, Any]) -> None:
     content = strict_json(concealed(_plain(summary)) | {"format_version": FORMAT_VERSION}, indent=2)
-    replace_file(Path(run_dir) / SUMMARY, [f"{content}\n".encode()])
+    replace_file(run_dir / SUMMARY, [f"{content}\n".encode()])
 
 
 def read_summary(run_dir: Path) -> dict[str, Any] | None:
     """None if the run has not written one."""
-    path = Path(run_dir) / SUMMARY
+    path = run_dir / SUMMARY
     try:
         summary = read_json(path)
     except FileNotFoundError:

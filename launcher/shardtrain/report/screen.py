@@ -123,9 +123,9 @@ def showing(view: View, stream: TextIO) -> Iterator[None]:
                 _area.live = None
 
 
-def print_line(line: Text | str, stream: TextIO | None) -> None:
+def print_line(line: Text | str, *, to_stderr: bool = False) -> None:
     """Prints and flushes. It adds no line break, so that a command survives copy and paste."""
-    if stream is None:
+    if (stream := sys.stderr if to_stderr else sys.stdout) is None:
         return
     if isinstance(line, str):
         line = Text(inert(line))

@@ -6,21 +6,23 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from shardtrain.checkpoint import folders
-from shardtrain.checkpoint.folders import committed
+from shardtrain.checkpoint import folders, migrate
+from shardtrain.checkpoint.folders import committed, is_step_folder, steps_of
 from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.migrate import FORMAT_VERSION, stamped
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.references import with_references
 from shardtrain.config.schema import Config
+from shardtrain.config.tasks import settle_objective
 from shardtrain.core.errors import Refusal
-from shardtrain.core.io.files import read_json
+from shardtrain.core.io.files import read_bounded, read_json
 from shardtrain.report.page import PAGE
 from shardtrain.report.run_files import METRICS, SUMMARY, read_summary, replace_file, writing
 from shardtrain.run.links import check_run_links, check_sweep_links
@@ -32,42 +34,35 @@ TOKENIZER, ORIGINAL, SWEEP_RECORDS = folders.TOKENIZER, folders.ORIGINAL, ".jobs
 START, REFERENCE, LOCK = "start", "reference.bin", ".lock"
 STARTS_AGAIN = "This run ended before its first checkpoint, so it starts again from the beginning."
 _ELSEWHERE = "Choose another hydra.run.dir"
+_MAX_BYTES = 16 * 2**20
 
 
 @contextmanager
-def claimed(run_dir: Path, *, continuing: bool) -> Iterator[None]:
-    """Holds the folder until the job ends. The system lets go of it if this process is killed."""
+def claimed(run_dir: Path, *, continuing: bool) -> Iterator[Callable[[], Path | None]]:
+    """Holds the folder until the job ends. The system lets go of it if this process is killed.
+
+    It yields a function that gives the folder's path now, or None if it was deleted or cannot be traced.
+    """
     with ExitStack() as stack:
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
             check_run_links(run_dir)
             stack.enter_context(FileLock(run_dir / LOCK, timeout=0))
             _check_usable(run_dir, continuing)
+            stack.callback(os.close, descriptor := os.open(run_dir, os.O_RDONLY))
         except Timeout:
-            raise Refusal(
-                f"Another run is using {run_dir}. Stop it, or choose another hydra.run.dir."
-            ) from None
+            raise Refusal(f"Another run is using {run_dir}. Stop it, or {_ELSEWHERE.lower()}.") from None
         except OSError as error:
             raise Refusal(f"Cannot write in {run_dir}: {error.strerror}. {_ELSEWHERE}.") from error
-        yield
+        yield partial(_path_now, run_dir, descriptor)
 
 
-@contextmanager
-def followed(run_dir: Path) -> Iterator[Callable[[], Path | None]]:
-    """Yields a function that gives the folder's path now, or None if it was deleted or cannot be traced."""
-    descriptor = os.open(run_dir, os.O_RDONLY)
-
-    def locate() -> Path | None:
-        for path in run_dir, Path(os.path.realpath(f"/proc/self/fd/{descriptor}")):
-            with suppress(OSError):
-                if os.path.samestat(path.stat(), os.fstat(descriptor)):
-                    return path
-        return None
-
-    try:
-        yield locate
-    finally:
-        os.close(descriptor)
+def _path_now(run_dir: Path, descriptor: int) -> Path | None:
+    for path in run_dir, Path(os.path.realpath(f"/proc/self/fd/{descriptor}")):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return path
+    return None
 
 
 def _check_usable(run_dir: Path, continuing: bool) -> None:
@@ -149,12 +144,29 @@ def read_about(run_dir: Path) -> dict[str, Any]:
     return about
 
 
+def read_config(run_dir: Path, step: Checkpoint | None = None) -> dict[str, Any]:
+    """The run's saved config, or the one that a step carries, in today's form."""
+    file = step.path / MANIFEST if step else run_dir / CONFIG
+    try:
+        text = step.values.get("config") if step else read_bounded(file, _MAX_BYTES).decode("utf-8-sig")
+        cause = "it does not hold a run's config as plain YAML"
+    except (OSError, ValueError) as error:
+        text, cause = None, getattr(error, "strerror", str(error))
+    if (values := migrate.read_config(text)) is None or not isinstance(values.get("objective"), dict):
+        raise Refusal(
+            f"Cannot read {file}: {cause}. Restore it from a copy, or name a step's folder, "
+            "like RUN/checkpoints/step_00000100, which carries its own config."
+        )
+    settle_objective(values)
+    return values
+
+
 def kept_config(run_dir: Path, config: Config) -> dict[str, Any]:
     """A resumed run uses its own copy of the tokenizer, but its config still says where that came from."""
     values = config.as_dict()
     if values["data"].get("tokenizer") == str(run_dir / TOKENIZER):
-        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
-            values["data"]["tokenizer"] = yaml.safe_load((run_dir / CONFIG).read_bytes())["data"]["tokenizer"]
+        with suppress(Refusal, KeyError):
+            values["data"]["tokenizer"] = read_config(run_dir)["data"]["tokenizer"]
     return stamped(with_references(values, config.references))
 
 
@@ -170,7 +182,7 @@ def now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
-def record_config(run_dir: Path, config: Config, working_folder: str, **origin: Any) -> None:
+def record_config(run_dir: Path, config: Config, working_folder: str, origin: dict[str, Any]) -> None:
     """Keeps what `shardtrain resume` needs to start the run again."""
     about = {"format_version": FORMAT_VERSION, "working_folder": working_folder or os.getcwd(), **origin}
     replace_file(run_dir / ABOUT, [json.dumps(about, indent=2).encode(), b"\n"])
@@ -181,7 +193,7 @@ def record_config(run_dir: Path, config: Config, working_folder: str, **origin: 
 
 def record_request(request: Request) -> None:
     """With the tokenizer. One that no checkpoint depends on may be an earlier try's, or half written."""
-    record_config(request.run_dir, request.config, request.working_folder, **read_origin(request.run_dir))
+    record_config(request.run_dir, request.config, request.working_folder, read_origin(request.run_dir))
     folder = request.run_dir / TOKENIZER
     if not has_checkpoint(request.run_dir):
         shutil.rmtree(folder, ignore_errors=True)
@@ -194,30 +206,12 @@ def write_yaml(path: Path, content: Mapping[str, Any] | list[str]) -> None:
     replace_file(path, [yaml.safe_dump(content, sort_keys=False).encode()])
 
 
-def checkpoints_folder(source: Path) -> Path:
-    """Of a run's folder, which must have some. The folder of checkpoints itself is taken too."""
-    for folder in source / CHECKPOINTS, source:
-        if os.path.isdir(folder) and committed(folder):
-            return folder
-    fault = "has no complete checkpoint" if source.exists() else "does not exist"
-    raise Refusal(f"{source} {fault}. Name a run's folder, or a step's like RUN/checkpoints/step_00000100.")
-
-
-def is_step_folder(source: Path) -> bool:
-    return (source / MANIFEST).exists() or (source.name.startswith("step_") and source.is_dir())
-
-
-def check_source(source: Path) -> None:
-    if not is_step_folder(source):
-        checkpoints_folder(source)
-
-
 def open_checkpoint(source: Path) -> Checkpoint:
     """The step that `source` names, or the newest sound one of the run that it names."""
     if is_step_folder(source):
         checkpoint = Checkpoint.open(source)
         checkpoint.verify()
         return checkpoint
-    newest = newest_sound(checkpoints_folder(source))
+    newest = newest_sound(steps_of(source)[0].parent)
     assert newest is not None
     return newest

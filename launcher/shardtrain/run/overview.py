@@ -9,29 +9,25 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardtrain.checkpoint.migrate import read_config
-from shardtrain.config.draft import flat_items
+from shardtrain.config.draft import leaves
 from shardtrain.core.errors import Refusal
-from shardtrain.core.io.files import leads_out, read_bounded
+from shardtrain.core.io.files import leads_out
 from shardtrain.report.comparison import Overview
 from shardtrain.report.run_files import METRICS, SUMMARY, iterate_metrics, read_summary
-from shardtrain.run.folder import ABOUT, CONFIG, HYDRA, LOCK, read_about
+from shardtrain.run.folder import ABOUT, CONFIG, HYDRA, LOCK, read_about, read_config
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_MAX_CONFIG_BYTES = 16 * 2**20
 # These only repeat other settings.
-_UNSHOWN = "references", "inherited", "model.config", "model.pretrained_name"
+_UNSHOWN = "references.", "inherited.", "model.config.", "model.pretrained_name."
 
 
 def subject(config: Mapping[str, Any]) -> dict[str, str]:
     """Short names for the model and the data of a config, as it is saved."""
     model, data = config["model"], config["data"]
-    sources = data.get("sources")
-    names = (
-        [one.get("name") for one in sources if isinstance(one, dict)] if isinstance(sources, list) else None
-    )
+    sources = data["sources"] if isinstance(data.get("sources"), list) else []
+    names = [source.get("name") for source in sources if isinstance(source, dict)]
     read = data.get("_target_") or names or data.get("dataset") or data.get("path") or "built-in"
     base = model.get("pretrained_name") or model.get("pretrained")
     return {
@@ -76,7 +72,7 @@ def overview(run_dir: Path) -> Overview:
         return None
 
     about = read(ABOUT, read_about) or {}
-    config, summary = read(CONFIG, _config) or {}, read(SUMMARY, read_summary) or {}
+    config, summary = read(CONFIG, read_config) or {}, read(SUMMARY, read_summary) or {}
     latest, status = read(METRICS, latest_results) or {}, summary.get("status", "not started")
     if status == "running" and not read(LOCK, _is_held):
         status = "killed"
@@ -90,7 +86,7 @@ def overview(run_dir: Path) -> Overview:
         data=str(named.get("data", "-")),
         status="damaged" if faults else str(status),
         results=results,
-        settings=_settings(config),
+        settings={key: value for key, value in leaves(config).items() if not f"{key}.".startswith(_UNSHOWN)},
         has_curves=bool(latest),
         faults=faults,
     )
@@ -105,13 +101,6 @@ def latest_results(run_dir: Path) -> dict[str, Any]:
         elif line.get("skipped") is False:
             results |= {"steps": line["step"], "loss": line.get("loss")}
     return results
-
-
-def _config(run_dir: Path) -> dict[str, Any]:
-    config = read_config(read_bounded(run_dir / CONFIG, _MAX_CONFIG_BYTES).decode("utf-8-sig"))
-    if config is None:
-        raise ValueError("it does not hold a run's config as plain YAML")
-    return config
 
 
 def _is_held(run_dir: Path) -> bool:
@@ -129,12 +118,3 @@ def _started(run_dir: Path, about: Mapping[str, Any]) -> datetime:
         return datetime.fromisoformat(str(about.get("started"))).astimezone()
     marker = run_dir / ABOUT if os.path.lexists(run_dir / ABOUT) else run_dir
     return datetime.fromtimestamp(marker.lstat().st_mtime).astimezone()
-
-
-def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in flat_items(config)
-        if not isinstance(value, dict | list)
-        and not any(f"{key}.".startswith(f"{name}.") for name in _UNSHOWN)
-    }

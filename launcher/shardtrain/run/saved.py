@@ -2,23 +2,22 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardtrain.checkpoint import migrate
-from shardtrain.checkpoint.folders import committed
-from shardtrain.checkpoint.manifest import MANIFEST, Damaged
+from shardtrain.checkpoint.folders import committed, home_of, is_step_folder, steps_of
+from shardtrain.checkpoint.manifest import Damaged
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.adoption import locate_pretrained
 from shardtrain.config.amend import amend
-from shardtrain.config.compose import key_of
-from shardtrain.config.parse import parse
-from shardtrain.config.references import as_overrides, unresolved
+from shardtrain.config.draft import absolute
+from shardtrain.config.overrides import as_overrides, key_of
+from shardtrain.config.parse import foreign_targets, parse
+from shardtrain.config.references import unresolved
 from shardtrain.config.schema import AUTO, Config
-from shardtrain.config.tasks import settle_objective
 from shardtrain.core.config.main_objects import main_objects
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.io.environment import shell_command
@@ -26,9 +25,12 @@ from shardtrain.models.hf.files import hub
 from shardtrain.models.specs import MODELS
 from shardtrain.run import folder as run_folder
 from shardtrain.run.links import check_run_links
-from shardtrain.run.user_modules import foreign_targets, module_folder
+from shardtrain.run.user_modules import module_folder
 
 log = logging.getLogger(__name__)
+
+TRAINING_ONLY = ("callbacks",)
+"""Other commands need neither their code nor their packages."""
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,9 @@ def load_run(
     run_dir, step = locate(path)
     check_run_links(run_dir)
     about = run_folder.read_about(run_dir) if run_dir != step else {}
-    checkpoint = Checkpoint.open(step) if step else _newest_readable(run_dir / run_folder.CHECKPOINTS)
-    if step and checkpoint:
-        values = _decode(checkpoint.values.get("config"), step / MANIFEST)
-    else:
-        values = _decode(_read(run_dir / run_folder.CONFIG), run_dir / run_folder.CONFIG)
+    checkpoints = run_dir / run_folder.CHECKPOINTS
+    checkpoint = Checkpoint.open(step) if step else _first_readable(committed(checkpoints).values())
+    values = run_folder.read_config(run_dir, checkpoint if step else None)
     for section, _, key in (name.rpartition(".") for name in without):
         if isinstance(holder := values.get(section) if section else values, dict):
             holder.pop(key, None)
@@ -82,11 +82,10 @@ def load_run(
             "variables are read only if you name them yourself. Give each key a value, or if you trust the "
             f"run:\n{shell_command([*command, *overrides, *as_overrides(asked)])}"
         )
-    main_objects(
-        (pair for pair in foreign_targets(values) if check_data or not pair[0].startswith("data.")), run_dir
-    )
+    foreign = list(foreign_targets(values))
+    main_objects((pair for pair in foreign if check_data or not pair[0].startswith("data.")), run_dir)
     folder = module_folder(values, os.getcwd(), about.get("working_folder"))
-    if missing := [word for word in map("=".join, foreign_targets(values)) if word not in typed]:
+    if missing := [word for word in map("=".join, foreign) if word not in typed]:
         where = f", and looks for it in {folder}" if folder else ""
         raise Refusal(
             f"{path} names code that is not part of shardtrain{where}. It runs only if you name it yourself. "
@@ -104,9 +103,8 @@ def locate(path: Path) -> tuple[Path, Path | None]:
         return path, None
     if path.name == run_folder.CHECKPOINTS and run_folder.is_run(path.parent):
         return path.parent, None
-    if run_folder.is_step_folder(path):
-        in_run = path.parent.name == run_folder.CHECKPOINTS and run_folder.is_run(path.parents[1])
-        return path.parents[1] if in_run else path, path
+    if is_step_folder(path):
+        return home_of(path) if run_folder.is_run(home_of(path)) else path, path
     fix = "Name a run's folder, or a step's like RUN/checkpoints/step_00000100."
     if not path.exists():
         raise Refusal(f"{path} does not exist. {fix}")
@@ -118,51 +116,18 @@ def locate(path: Path) -> tuple[Path, Path | None]:
     raise Refusal(f"{path} is not a run's folder: it has no {run_folder.ABOUT}. {fix}")
 
 
-def _read(file: Path) -> str:
-    try:
-        return file.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise _unreadable(file, getattr(error, "strerror", error)) from error
-
-
-def _unreadable(file: Path, cause: object) -> Refusal:
-    return Refusal(
-        f"Cannot read {file}: {cause}. Restore it from a copy, or name a step's folder, "
-        "like RUN/checkpoints/step_00000100, which carries its own config."
-    )
-
-
-def _decode(text: Any, file: Path) -> dict[str, Any]:
-    values = migrate.read_config(text)
-    if values is None or not isinstance(values.get("objective"), dict):
-        raise _unreadable(file, "it does not hold a run's config as plain YAML")
-    settle_objective(values)
-    return values
-
-
-def inherited_settings(config: Config, run_dir: Path) -> dict[str, Any]:
-    """Those that stand for earlier defaults, in the checkpoint that a command goes on from."""
-    saved = continued_config(config.checkpoint.resume, run_dir)
-    return migrate.inherited(saved) if saved else {}
-
-
-def continued_config(resume: str | None, run_dir: Path) -> dict[str, Any]:
-    """That of the checkpoint that a command with this `checkpoint.resume` goes on from. It may be empty."""
-    source = run_dir if resume in (None, AUTO) or run_folder.has_checkpoint(run_dir) else Path(str(resume))
+def continued_config(resume: object, run_dir: Path, folder: str) -> dict[str, Any] | None:
+    """That of the checkpoint that a command with this `checkpoint.resume` goes on from, if there is one."""
+    is_own = resume in (None, AUTO) or run_folder.has_checkpoint(run_dir)
     # A checkpoint that is missing or damaged is reported by whoever loads the tensors.
     with suppress(ShardtrainError):
-        is_step = run_folder.is_step_folder(source)
-        found = (
-            Checkpoint.open(source) if is_step else _newest_readable(run_folder.checkpoints_folder(source))
-        )
-        if found:
-            return _decode(found.values.get("config"), found.path / MANIFEST)
-    return {}
+        if found := _first_readable(steps_of(run_dir if is_own else Path(absolute(str(resume), folder)))):
+            return run_folder.read_config(run_dir, found)
+    return None
 
 
-def _newest_readable(folder: Path) -> Checkpoint | None:
-    """Damage is reported by whoever loads the tensors."""
-    for step in committed(folder).values():
+def _first_readable(steps: Iterable[Path]) -> Checkpoint | None:
+    for step in steps:
         with suppress(Damaged):
             return Checkpoint.open(step)
     return None

@@ -1,35 +1,16 @@
-"""Which code a config names that is not ours, and which folder it may come from. It does not import torch."""
+"""Which folder the user's code that a config names may come from. It does not import torch."""
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardtrain.config.parse import BUILT_IN
-from shardtrain.run.folder import is_run, is_step_folder
-from shardtrain.tasks.scoring.judges import is_function
-
-_FUNCTION_LISTS = "generation.metrics", "objective.rewards"
-
-
-def foreign_targets(values: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Each `_target_`, at any depth, with its dotted key, unless it is one of ours for that very group.
-
-    The user's metrics and rewards are code too.
-    """
-    if isinstance(values, Mapping | list):
-        for name, value in values.items() if isinstance(values, Mapping) else enumerate(values):
-            key = f"{prefix}{name}"
-            group, _, last = key.rpartition(".")
-            if group in _FUNCTION_LISTS and isinstance(value, str) and is_function(value):
-                yield key, value
-            elif last != "_target_":
-                yield from foreign_targets(value, f"{key}.")
-            elif str(value) not in BUILT_IN.get(group, ()):
-                yield key, str(value)
+from shardtrain.checkpoint.folders import is_step_folder
+from shardtrain.config.parse import foreign_targets
+from shardtrain.run.folder import is_run
 
 
 def module_folder(values: Mapping[str, Any], here: str, saved: object = None) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from shardtrain.config.layout_keys import as_overrides, layout_of
+from shardtrain.config.layout_keys import layout_of
+from shardtrain.config.overrides import as_overrides
 from shardtrain.config.parallel_dims import describe
 from shardtrain.config.references import with_references
 from shardtrain.report.records import RunHeader

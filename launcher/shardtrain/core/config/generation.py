@@ -7,6 +7,8 @@ from annotated_types import Interval
 
 from shardtrain.core.config.settings import Count, NotNegative, Whole
 
+TopP = Annotated[float, Interval(gt=0, le=1)]
+
 
 @dataclass
 class Generation:
@@ -14,7 +16,7 @@ class Generation:
     """The most tokens of a completion. It also ends where the model's context does."""
     temperature: NotNegative | None = None
     """0 takes the likeliest token. Unset: 0 for predictions and validation, and 1 for samples that train."""
-    top_p: Annotated[float, Interval(gt=0, le=1)] = 1.0
+    top_p: TopP = 1.0
     """Draws from the fewest of the likeliest tokens that have this much of the probability."""
     top_k: Count | None = None
     """Draws from this many of the likeliest tokens. Unset: all."""

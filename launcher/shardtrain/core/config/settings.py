@@ -86,16 +86,20 @@ def describe(kind: Any) -> str:
     return f"{_NAMES[base] if len(words) == len(bounds) else 'a finite number'}, {' and '.join(words)}"
 
 
-def unknown_key(key: str, known: Iterable[str]) -> Refusal:
+def unknown_key(key: str, known: Iterable[str], *, may_be_argument: bool = False) -> Refusal:
     known = [name for name in known if name != key and not name.startswith(f"{key}.")]
     section, _, last = key.rpartition(".")
     elsewhere = [name for name in known if name.rpartition(".")[2] == last]
     siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == section]
     if elsewhere:
         hint = f"Did you mean {' or '.join(elsewhere)}?"
-    else:
+    elif siblings:
         hint = suggest(last, siblings).replace("mean ", f"mean {section}." if section else "mean ")
-    return Refusal(f"{key} is not a setting. {hint if siblings or elsewhere else suggest(key, known)}")
+    else:
+        hint = suggest(key, known)
+    if may_be_argument:
+        hint += f" To pass a new argument to your own {key.partition('.')[0]}._target_, write +{key}=..."
+    return Refusal(f"{key} is not a setting. {hint}")
 
 
 def _section(kind: Any, values: Any, key: str) -> Any:

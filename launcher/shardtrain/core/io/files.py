@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,6 +59,13 @@ def open_to_append(path: Path) -> BinaryIO:
     return open(
         path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o666)
     )
+
+
+def size_and_time(path: Path) -> tuple[int, int] | None:
+    """They change whenever the file is written. None if there is no such file."""
+    with suppress(OSError):
+        return path.stat().st_size, path.stat().st_mtime_ns
+    return None
 
 
 def leads_out(path: Path, folder: Path) -> bool:
