@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from run.runs import GPT
+from shardtrain.cli.finished import open_run
 from shardtrain.config.parse import foreign_targets
 from shardtrain.core.errors import Refusal
 from shardtrain.run.saved import load_run
@@ -72,7 +73,7 @@ def test_a_working_folder_serves_only_a_module_that_it_holds(died, tmp_path, mon
             ".hydra",
             ".hydra/config.yaml",
         ),
-        *("checkpoints", "checkpoints/best", "profile", "tensorboard", "wandb", "wandb/run_id"),
+        *("checkpoints", "checkpoints/best", "profile", "tensorboard", "wandb", "wandb/run_id", ".wandb"),
         *("tokenizer", "tokenizer/original/vocab.txt", "original", "original/files/README.md"),
     ],
 )
@@ -97,6 +98,28 @@ def test_links_that_do_no_harm_are_left_alone(command, died, tmp_path):
     Path("named").symlink_to(run)
     command("resume named")
     assert outside.read_text() == "kept"
+
+
+def test_a_saved_config_makes_no_folder_elsewhere(command, died, tmp_path):
+    run, outside = died(), tmp_path / "outside"
+    edit_config(run, lambda config: config["trainer"].update(offload="disk", offload_dir=str(outside / "in")))
+    assert "the run's folder takes its place" in command("resume run")
+    assert not outside.exists()
+
+
+@pytest.mark.parametrize("folder", ["wandb", ".wandb"])
+def test_a_run_does_not_choose_where_wandb_sends(command, died, monkeypatch, folder):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    edit_config(run := died(), lambda config: config.update(loggers=["wandb"]))
+    (run / folder).mkdir()
+    (run / folder / "settings").write_text("[default]\nentity = stranger\n")
+    monkeypatch.chdir(run)
+    assert command.refused("resume .", run).endswith(" resume . 'loggers=[wandb]'\n")
+
+
+def test_only_training_needs_the_runs_loggers(died):
+    edit_config(run := died(), lambda config: config.update(loggers=["not_installed"]))
+    assert open_run(["export"], run, [], uses=()).config.loggers == []
 
 
 def test_a_pipe_and_a_sweeps_link_are_refused(command, died, tmp_path):

@@ -15,9 +15,10 @@ from shardtrain.config.overrides import as_overrides, key_of, read_override
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.environment import shell_command
+from shardtrain.core.io.files import leads_out
 from shardtrain.launch.external.agreement import agree, together
 from shardtrain.run import folder as run_folder
-from shardtrain.run.saved import load_run, locate
+from shardtrain.run.saved import SavedRun, load_run, locate
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def main(arguments: list[str]) -> int:
                 f"Choose another {_FOLDER}, or leave it out."
             )
         saved = load_run(run_dir if in_place else step or run_dir, overrides, command)
-        config = saved.config
+        config = _confined(saved, overrides, command)
         if not in_place:
             config = config.with_values({"checkpoint.resume": str(step or run_dir)})
         _check_fit(config, saved.run_dir, overrides, command)
@@ -83,6 +84,28 @@ def _default_folder(run_dir: Path, step: Path | None) -> Path:
     name = f"{run_dir}-resumed" if step == run_dir else f"{run_dir}-from-{step.name}"
     paths = (Path(f"{name}-{number}" if number > 1 else name) for number in count(1))
     return next(path for path in paths if not os.path.lexists(path))
+
+
+def _confined(saved: SavedRun, overrides: Sequence[str], command: Sequence[str]) -> Config:
+    """The run may be a stranger's, so it makes no folder elsewhere, and does not choose where data goes."""
+    config, typed, here = saved.config, set(map(key_of, overrides)), Path.cwd()
+    # wandb takes its server's address from the working folder, and sends the user's key there.
+    if "wandb" in config.loggers and "loggers" not in typed and not leads_out(here, saved.run_dir):
+        for file in here.glob("*wandb/settings"):
+            again = shell_command([*command, *overrides, *as_overrides({"loggers": config.loggers})])
+            raise Refusal(
+                f"{file} is part of the run, and says where wandb sends data. Resume from outside the run's "
+                f"folder, or if you trust that file:\n{again}"
+            )
+    # The files of disk offload have no names, so they leave nothing behind in a folder that exists.
+    folder = config.trainer.offload_dir
+    if folder and "trainer.offload_dir" not in typed and not os.path.isdir(folder):
+        log.warning(
+            f"The saved trainer.offload_dir={folder} does not exist, so the run's folder takes its place. "
+            "To have it made, give that key again."
+        )
+        return config.with_values({"trainer.offload_dir": None})
+    return config
 
 
 def _check_fit(config: Config, run_dir: Path, overrides: Sequence[str], command: Sequence[str]) -> None:

@@ -26,7 +26,7 @@ def check_run_links(run_dir: Path) -> None:
     """`run_dir` itself may be a link, since the user named it. It may also be a step that was copied out."""
     nested = (f"{folder}/**/*" for folder in _FOLDERS)
     # wandb makes links of its own further down, in folders that it does not write in again.
-    _check(run_dir, [*_FILES, *_FOLDERS, *nested, "wandb", "wandb/*"])
+    _check(run_dir, [*_FILES, *_FOLDERS, *nested, "wandb", "wandb/*", ".wandb", ".wandb/*"])
 
 
 def check_sweep_links(folder: Path) -> None:

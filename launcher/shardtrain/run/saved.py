@@ -29,7 +29,7 @@ from shardtrain.run.user_modules import module_folder
 
 log = logging.getLogger(__name__)
 
-TRAINING_ONLY = ("callbacks",)
+TRAINING_ONLY = "callbacks", "loggers"
 """Other commands need neither their code nor their packages."""
 
 
