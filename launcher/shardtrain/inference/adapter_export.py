@@ -10,28 +10,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtrain import lora
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_export import export_tokenizer
 from shardtrain.inference.export_config import remove_paths
 from shardtrain.inference.exporting import rounded_to
-from shardtrain.inference.trained import TrainedWeights, saved_names
-from shardtrain.lora.frozen import is_linear
+from shardtrain.lora.frozen import is_conv1d
 from shardtrain.lora.names import ranks_in, tokens_in
 from shardtrain.lora.targets import peft_refuses
+from shardtrain.models.hf.files.head_kinds import HEADS
 from shardtrain.models.hf.files.hub import GENERATION_CONFIG
 from shardtrain.models.hf.files.original import Original, is_kept_in
+from shardtrain.models.hf.files.translation import is_conv1d_weight
+from shardtrain.models.hf.heads import head_modules
 from shardtrain.models.hf.weights.peft_tensors import write_adapter
 from shardtrain.models.specs.base import ModelSpec
-from shardtrain.run.adapters import base_rows, peft_names, saved_adapter, whole_architecture
+from shardtrain.precision.master_state import WEIGHTS
+from shardtrain.run.adapters import base_rows, peft_names, whole_architecture
 from shardtrain.run.builders import bare_model
-from shardtrain.run.earlier_weights import saved_weight
+from shardtrain.run.earlier_weights import saved_adapter, saved_shapes, saved_tensor
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
-from shardtrain.run.start import rests_on_a_run
+from shardtrain.run.start import base_weights, rests_on_a_run
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +44,9 @@ def export_adapter(
     """It reads the base model's weights only if some tokens have rows."""
     spec, adapter = run.config.model, saved_adapter(checkpoint)
     model = bare_model(spec, run.config.seed, run.working_folder)
-    whole = [name for name in saved_names(checkpoint) if name not in adapter]
-    prefixes = tuple(f"{module}." for module in spec.adapter_modules(model))
+    whole = [name for name in saved_shapes(checkpoint) if name not in adapter]
+    heads = head_modules(model) if spec.has_classes else []
+    prefixes = tuple(f"{module}." for module in heads)
     others = [name for name in whole if not name.startswith(prefixes)]
     if others := others + [name for name in ranks_in(adapter) if peft_refuses(model, name)]:
         raise Refusal(
@@ -51,12 +54,13 @@ def export_adapter(
             "Export it without --adapter."
         )
     if tokens_in(adapter):
-        frozen = base_rows(model, TrainedWeights(run, checkpoint).base, adapter)
+        base = base_weights(checkpoint.path, spec, model, run.config.seed, checks=True)
+        frozen = base_rows(model, base, adapter)
         adapter |= {name: adapter[name] + rows for name, rows in frozen.items()}
-    adapter |= {name: saved_weight(checkpoint, name) for name in whole}
+    adapter |= {name: saved_tensor(checkpoint, f"{WEIGHTS}/{name}") for name in whole}
     stored = getattr(torch, dtype or "float32")
     adapter = {name: rounded_to(name, tensor, stored) for name, tensor in adapter.items()}
-    settings = _settings(run, model)
+    settings = _settings(run, model) | {"modules_to_save": heads or None}
     if rests_on_a_run(checkpoint.path):
         settings |= {"base_model_name_or_path": None, "revision": None}
         log.warning(
@@ -83,18 +87,16 @@ def _base_name(spec: ModelSpec) -> str | None:
 
 
 def _settings(run: SavedRun, model: nn.Module) -> dict[str, Any]:
-    spec, settings, translation = run.config.model, run.config.lora, run.config.model.translation()
-    places = translation.parameters(spec.saved_settings()).values() if translation else ()
-    has_conv1d = any(is_linear(layer) and lora.is_transposed(layer) for layer in model.modules())
+    spec, settings = run.config.model, run.config.lora
+    has_conv1d = any(map(is_conv1d, model.modules()))
     config: dict[str, Any] = {
-        "task_type": spec.peft_task,
-        "modules_to_save": spec.adapter_modules(model) or None,
+        "task_type": HEADS[spec.head].peft_task if spec.head in HEADS else spec.head and "CAUSAL_LM",
         "base_model_name_or_path": _base_name(spec),
         "revision": spec.revision,
         "r": settings.rank,
         "lora_alpha": settings.effective_alpha,
         "lora_dropout": settings.dropout,
-        "fan_in_fan_out": has_conv1d or any(place.transposed for place in places),
+        "fan_in_fan_out": has_conv1d or any(map(is_conv1d_weight, spec.stored_names().values())),
     }
     if (whole := whole_architecture(spec)) is not None:
         # For the task CAUSAL_LM, peft would build the text model alone, whose layers have other names.

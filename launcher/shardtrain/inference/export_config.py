@@ -2,6 +2,7 @@
 
 import json
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from shardtrain.models.hf.files.positions import copy_positions, set_positions
 from shardtrain.models.hf.files.quantization import without_scheme
 from shardtrain.models.hf.model import quiet_transformers
 from shardtrain.models.hf.weights.stored_names import is_transformers_model
-from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.built_in import BuiltInSpec
+from shardtrain.models.specs.heads import HeadSpec
 
 # transformers 4 uses the second.
 _DTYPE_KEYS = "dtype", "torch_dtype"
@@ -25,19 +27,31 @@ def write_config(
 ) -> None:
     """`folder` has the original's files, if there are any. Its config is touched only where it is wrong."""
     spec, file = config.model, folder / CONFIG
-    if (with_new_head := spec.new_config(model)) is not None:
+    if spec.runs_user_code and is_transformers_model(model):
+        model.config.architectures = [type(model).__name__]
+        with quiet_transformers():
+            model.config.save_pretrained(folder)
+            if model.can_generate():
+                model.generation_config.save_pretrained(folder)
+    stored = read_json(file) if file.exists() else {}
+    values = deepcopy(stored) or spec.hf_config()
+    if isinstance(spec, HeadSpec):
         (folder / GENERATION_CONFIG).unlink(missing_ok=True)
-        write_json(file, with_new_head)
-    elif not file.exists():
-        _write_new(spec, model, tokenizer, folder)
-    elif config.checkpoint.init_from is not None:
-        _set_positions(file, spec)
+        values = spec.hf_config() | {"architectures": [type(model).__name__]}
+    elif isinstance(spec, BuiltInSpec) and not stored:
+        values |= _special_tokens(tokenizer, values["vocab_size"])
+    elif spec.pretrained and config.checkpoint.init_from is not None:
+        # A later stage may have another context and other rotary settings than the original.
+        if isinstance(spec, BuiltInSpec):
+            set_positions(values, spec.saved_settings())
+        else:
+            copy_positions(values, spec.hf_config())
     if spec.pretrained:
-        stored = read_json(file)
-        if (trained := grown_config(without_scheme(stored), spec.vocab_size)) != stored:
-            write_json(file, trained)
-    if dtype is not None and file.exists():
-        _set_dtype(file, dtype)
+        values = grown_config(without_scheme(values), spec.vocab_size)
+    if values and dtype:
+        values = _with_dtype(values, dtype)
+    if values != stored:
+        write_json(file, values)
 
 
 def remove_paths(folder: Path) -> None:
@@ -57,39 +71,15 @@ def remove_paths(folder: Path) -> None:
             write_json(file, cleaned)
 
 
-def _write_new(spec: ModelSpec, model: Any, tokenizer: Tokenizer | None, folder: Path) -> None:
-    settings = spec.saved_settings()
-    if translation := spec.translation():
-        # Left out, these would be the numbers of the original GPT-2 or Llama.
-        has_end = tokenizer is not None and tokenizer.end_of_text_id < settings["vocab_size"]
-        end = tokenizer.end_of_text_id if tokenizer and has_end else None
-        start = next(iter(tokenizer.start_ids if tokenizer else ()), end)
-        special = {"bos_token_id": start, "eos_token_id": end}
-        write_json(folder / CONFIG, translation.config(settings) | special)
-    elif spec.pretrained:
-        # The model's own config has the settings for training.
-        write_json(folder / CONFIG, json.loads(settings["config"]))
-    elif is_transformers_model(model):
-        model.config.architectures = [type(model).__name__]
-        with quiet_transformers():
-            model.config.save_pretrained(folder)
-            if model.can_generate():
-                model.generation_config.save_pretrained(folder)
+def _special_tokens(tokenizer: Tokenizer | None, vocab_size: int) -> dict[str, int | None]:
+    """Left out, they would be the numbers of the original GPT-2 or Llama."""
+    end = tokenizer.end_of_text_id if tokenizer and tokenizer.end_of_text_id < vocab_size else None
+    return {"bos_token_id": next(iter(tokenizer.start_ids if tokenizer else ()), end), "eos_token_id": end}
 
 
-def _set_positions(file: Path, spec: ModelSpec) -> None:
-    """A later stage may have another context and other rotary settings than the original."""
-    config, settings = read_json(file), spec.saved_settings()
-    if "config" in settings:
-        copy_positions(config, json.loads(settings["config"]))
-    else:
-        set_positions(config, settings)
-    write_json(file, config)
-
-
-def _set_dtype(file: Path, dtype: str) -> None:
+def _with_dtype(values: dict[str, Any], dtype: str) -> Any:
     """Wherever the config names one."""
-    config = json.loads(
-        file.read_bytes(), object_hook=lambda s: s | {k: dtype for k in _DTYPE_KEYS if s.get(k)}
+    values = json.loads(
+        json.dumps(values), object_hook=lambda s: s | {k: dtype for k in _DTYPE_KEYS if s.get(k)}
     )
-    write_json(file, config if any(map(config.get, _DTYPE_KEYS)) else config | {"dtype": dtype})
+    return values if any(map(values.get, _DTYPE_KEYS)) else values | {"dtype": dtype}

@@ -1,27 +1,29 @@
 """Writes a checkpoint as a Hugging Face model: the folder that the run started from, with new weights."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
+from shardtrain.core.layout import Layout
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_export import export_tokenizer
 from shardtrain.inference.export_config import remove_paths, write_config
-from shardtrain.inference.trained import TrainedWeights
 from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.original import FLOATS, Format, Original, damaged, write_tensors
 from shardtrain.models.hf.weights.fp32 import fp32_names
-from shardtrain.models.hf.weights.stored_names import Origin, Tensors, is_transformers_model, own_origins
+from shardtrain.models.hf.weights.stored_names import Origin, Tensors, is_transformers_model, origins
+from shardtrain.run.builders import bare_model
+from shardtrain.run.earlier_weights import BUFFERS, saved_tensor
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
+from shardtrain.run.start import base_weights
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +36,24 @@ def export(
     run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
 ) -> None:
     """With no `dtype`, each tensor has the one that it came with, unless that would lose what it learnt."""
-    spec, weights, original = run.config.model, TrainedWeights(run, checkpoint), find_original(run)
-    model = weights.model
+    spec = run.config.model
+    model = bare_model(spec, run.config.seed, run.working_folder)
+    source = base_weights(checkpoint.path, spec, model, run.config.seed, merges=True, checks=True)
+    parameters = dict(model.named_parameters())
+
+    def read(name: str) -> torch.Tensor:
+        if name not in parameters:
+            return saved_tensor(checkpoint, f"{BUFFERS}/{name}")
+        if not (tensor := parameters[name].data).is_floating_point():
+            return tensor
+        return source(Layout.whole(name, tensor.shape)).view(tensor.shape) if source else tensor.float()
+
+    original = find_original(run)
     original.copy_files(folder)
     # With another head, the original's list of tensors no longer describes the model.
-    if original.formats and spec.new_config(model) is None:
-        found = spec.origins(model, original.formats)
-    else:
-        found = own_origins(model, spec.translation(), spec.saved_settings())
+    if not original.formats or spec.head != "causal_lm":
         original, dtype = Original(), dtype or "float32"
-    dtype = _write_weights(run, weights, original, found, dtype, folder)
+    dtype = _write_weights(run, model, read, original, dtype, folder)
     write_config(run.config, model, tokenizer, dtype, folder)
     if not (folder / hub.CONFIG).exists():
         log.warning(
@@ -57,18 +67,23 @@ def export(
 
 def _write_weights(
     run: SavedRun,
-    weights: TrainedWeights,
+    model: nn.Module,
+    read: Callable[[str], torch.Tensor],
     original: Original,
-    found: Mapping[str, Origin],
     dtype: str | None,
     folder: Path,
 ) -> str | None:
-    """Writes the original's tensors and those in `found`. Returns the dtype for the config, if it is new."""
-    _check_complete(run, weights, original, found)
-    formats = dict(original.formats) | _formats(weights.model, found, found.keys() - original.formats.keys())
-    formats |= _grown_tables(weights.model, found, formats, run.config.model.vocab_size)
+    """`read` gives the trained tensors. Returns the dtype for the config, if it is new."""
+    stored_names = run.config.model.stored_names(original.formats)
+    found = origins(model, stored_names, original.formats)
+    if lost := sorted(original.formats.keys() - found.keys() - original.places.keys()):
+        raise damaged(run.run_dir / ORIGINAL, f"it lacks {lost[0]}")
+    written = {name for origin in found.values() for name in origin.names}
+    if unwritten := [name for name, _ in model.named_parameters() if name not in written]:
+        raise _mismatch(run, f"it has no tensor for {unwritten[0]}")
+    formats = _formats(model, found, original.formats, run.config.model.vocab_size)
     if dtype is not None:
-        exempt = fp32_names(weights.model, dtype)
+        exempt = fp32_names(model, dtype)
         for key, stored in formats.items():
             if stored.dtype in FLOATS:
                 stays_fp32 = key in found and exempt.issuperset(found[key].names)
@@ -76,7 +91,7 @@ def _write_weights(
 
     @lru_cache(maxsize=1)
     def converted(origin: Origin) -> Tensors:
-        return origin.convert({name: weights.read(name) for name in origin.names})
+        return origin.convert({name: read(name) for name in origin.names})
 
     def exact(key: str) -> torch.Tensor:
         tensor = converted(found[key]).get(key) if key in found else original.read(key)
@@ -95,7 +110,7 @@ def _write_weights(
         return not torch.allclose(rounded, tensor.float(), rtol=0, atol=_HARMLESS_ROUNDING, equal_nan=True)
 
     # The keys that share an Origin follow each other, so that each is converted once.
-    by_origin = sorted(formats, key=lambda key: found[key].names if key in found else (key,))
+    by_origin = sorted(formats, key=lambda key: (found[key].names if key in found else (key,), key))
     narrow = [key for key in by_origin if key in found and formats[key].dtype in ("F16", "BF16")]
     if dtype is None and (widened := list(filter(loses_its_update, narrow))):
         log.info(
@@ -105,46 +120,29 @@ def _write_weights(
         formats |= {key: formats[key]._replace(dtype="F32") for key in widened}
         dtype = "float32"
     # Only transformers knows how to join shards.
-    in_shards = bool(run.config.model.translation()) or is_transformers_model(weights.model)
+    in_shards = bool(stored_names) or is_transformers_model(model)
     formats = {key: formats[key] for key in by_origin}
     write_tensors(folder, "model", formats, lambda key: as_stored(key, exact(key)), in_shards=in_shards)
     return dtype
 
 
-def _formats(model: nn.Module, found: Mapping[str, Origin], keys: Collection[str]) -> dict[str, Format]:
-    """Of tensors that the original lacks. Converting them on the meta device gives their shapes."""
-    state, formats = dict((*model.named_parameters(), *model.named_buffers())), {}
-    for origin in {found[key] for key in keys}:
-        for key, tensor in origin.convert({name: state[name].to("meta") for name in origin.names}).items():
-            formats[key] = Format(
-                tuple(tensor.shape), "F32" if tensor.is_floating_point() else str(tensor.dtype)
-            )
-    return {key: formats[key] for key in sorted(keys)}
-
-
-def _grown_tables(
-    model: nn.Module, found: Mapping[str, Origin], formats: Mapping[str, Format], vocab_size: int | None
+def _formats(
+    model: nn.Module, found: Mapping[str, Origin], original: Mapping[str, Format], vocab_size: int | None
 ) -> dict[str, Format]:
-    """`data.new_tokens` may have given them more rows than the original's have."""
-    tables: dict[Any, tuple[int, ...]] = {
-        (name,): tuple(p.shape) for name, p in model.named_parameters() if p.shape[:1] == (vocab_size,)
-    }
-    return {
-        key: formats[key]._replace(shape=shape)
-        for key, origin in found.items()
-        if (shape := tables.get(origin.names)) and formats[key].shape[1:] == shape[1:]
-    }
-
-
-def _check_complete(
-    run: SavedRun, weights: TrainedWeights, original: Original, found: Mapping[str, Origin]
-) -> None:
-    if lost := sorted(original.formats.keys() - found.keys() - original.places.keys()):
-        raise damaged(run.run_dir / ORIGINAL, f"it lacks {lost[0]}")
-    written = {name for origin in found.values() for name in origin.names}
-    for name, _ in weights.model.named_parameters():
-        if name not in written:
-            raise _mismatch(run, f"it has no tensor for {name}")
+    """The original's, but for tensors that it lacks, and tables to which `data.new_tokens` added rows."""
+    state, formats = dict((*model.named_parameters(), *model.named_buffers())), dict(original)
+    for key, origin in found.items():
+        if key not in formats:
+            # Converting on the meta device gives the shapes.
+            made = origin.convert({name: state[name].to("meta") for name in origin.names})
+            for new in (made.keys() & found.keys()) - formats.keys():
+                dtype = "F32" if made[new].is_floating_point() else str(made[new].dtype)
+                formats[new] = Format(tuple(made[new].shape), dtype)
+        elif key in original and len(origin.names) == 1:
+            shape = tuple(state[origin.names[0]].shape)
+            if shape == (vocab_size, *formats[key].shape[1:]):
+                formats[key] = formats[key]._replace(shape=shape)
+    return formats
 
 
 def _mismatch(run: SavedRun, fault: str) -> Refusal:

@@ -6,13 +6,12 @@ So Plans, parameter groups and Hugging Face names apply to an adapted model as t
 
 from shardtrain.lora.adding import add_adapters, split_like_weights
 from shardtrain.lora.base import Base, base_hash
-from shardtrain.lora.frozen import is_transposed
 from shardtrain.lora.linear import fused_forward, is_adapted
 from shardtrain.lora.names import ROWS, is_adapter
 from shardtrain.lora.nf4 import packing
 from shardtrain.lora.quantizing import as_quantized, mark_quantized, pack_weights, quantizable
 from shardtrain.lora.tokens import add_rows, has_rows, own_rows
-from shardtrain.lora.values import first_weights, merged
+from shardtrain.lora.values import first_weights, merging
 
 __all__ = [
     "ROWS",
@@ -26,9 +25,8 @@ __all__ = [
     "has_rows",
     "is_adapted",
     "is_adapter",
-    "is_transposed",
     "mark_quantized",
-    "merged",
+    "merging",
     "own_rows",
     "pack_weights",
     "packing",

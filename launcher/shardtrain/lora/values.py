@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from shardtrain.core.layout import WeightSource
+from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.core.seeds import derive_seed
-from shardtrain.lora.frozen import is_transposed
+from shardtrain.lora import nf4
+from shardtrain.lora.frozen import is_conv1d, is_transposed
 from shardtrain.lora.names import ROWS, TOKEN_IDS, A, B, beside, is_adapter
 
 
@@ -45,3 +46,24 @@ def merged(
     a, b = (adapter[beside(name, kind)].to(weight.dtype) for kind in (A, B))
     left, right = (a.mT, b.mT) if is_transposed(layer) else (b, a)
     return (torch.addmm if weight.ndim == 2 else torch.baddbmm)(weight, left, right, alpha=scale)
+
+
+def merging(
+    model: nn.Module,
+    base: WeightSource,
+    adapter: Mapping[str, torch.Tensor],
+    scale: float,
+    quantized: Sequence[str],
+) -> WeightSource:
+    """Merges `adapter` into the weights of `base`, after rounding those that it met in 4 bits."""
+    layers = {name: model.get_submodule(name.rpartition(".")[0]) for name, _ in model.named_parameters()}
+    # Text never reached a tower that the model itself freezes, so that keeps its exact weights.
+    rounded = {name for name in quantized if model.get_parameter(name).requires_grad}
+
+    def read(part: Layout) -> torch.Tensor:
+        layer, weight = layers[part.name], base(Layout.whole(part.name, part.shape)).view(part.shape)
+        if part.name in rounded:
+            weight = nf4.rounded(weight, is_conv1d(layer))
+        return part.take(merged(layer, part.name, weight.float(), adapter, scale))
+
+    return read

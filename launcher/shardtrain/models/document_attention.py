@@ -21,7 +21,7 @@ _WIDEST_FLASH_HEAD = 256
 
 
 def attend_within(
-    documents: Documents,
+    documents: Documents | None,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -29,13 +29,16 @@ def attend_within(
     scale: float | None = None,
     window: int | None = None,
 ) -> torch.Tensor:
-    """From [B, H, T, D] to [B, T, H, D]. With `window`, a token sees that many tokens, itself included."""
-    if isinstance(documents, Rows) and (window is None or window >= q.size(2)):
-        return attend_by_row(q, k, v, dropout, scale)
+    """From [B, H, T, D] to [B, T, H, D]. With no `documents`, each row is one.
+
+    There may be fewer heads of keys than of queries. A token sees `window` tokens, itself included.
+    """
+    if documents is None or (isinstance(documents, Rows) and (window is None or window >= q.size(2))):
+        return _by_row(q, k, v, dropout, scale)
     return _by_document(documents, q, k, v, dropout=dropout, scale=scale, window=window)
 
 
-def attend_by_row(
+def _by_row(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, scale: float | None = None
 ) -> torch.Tensor:
     """Where each row is one document. A compiled graph can hold this, and on a GPU cuDNN can take it."""

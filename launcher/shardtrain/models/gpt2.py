@@ -1,5 +1,8 @@
 """GPT-2 (Radford et al., 2019). Shapes: B samples, T positions, C channels, H heads of D channels."""
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,8 +10,8 @@ from torch import nn
 from shardtrain.core.batches.documents import Documents
 from shardtrain.core.plan import Plan
 from shardtrain.dropout import dropped_features
-from shardtrain.models.attention import attend, positions
-from shardtrain.models.transformer import Head, Transformer
+from shardtrain.models.document_attention import attend_within
+from shardtrain.models.transformer import Block, Head, Transformer, positions
 
 
 class Embed(nn.Module):
@@ -30,10 +33,11 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width)
         self.head_width, self.dropout = width // num_heads, dropout
 
-    def forward(self, x: torch.Tensor, documents: Documents | None = None) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, token_positions: object, documents: Documents | None) -> torch.Tensor:
+        """The embedding has dealt with the positions."""
         heads = self.qkv(x).unflatten(2, (3, -1, self.head_width)).unbind(2)  # 3 × [B, T, H, D]
         q, k, v = (part.transpose(1, 2) for part in heads)  # [B, H, T, D]
-        y = attend(q, k, v, self.dropout * self.training, documents)  # [B, T, C]
+        y = attend_within(documents, q, k, v, self.dropout * self.training).flatten(2)  # [B, T, C]
         output: torch.Tensor = self.output(y)
         return output
 
@@ -49,21 +53,6 @@ class MLP(nn.Module):
         return output
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, num_heads: int, dropout: float) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(width)
-        self.attention = Attention(width, num_heads, dropout)
-        self.mlp_norm = nn.LayerNorm(width)
-        self.mlp = MLP(width)
-        self.dropout = dropout
-
-    def forward(self, x: torch.Tensor, documents: Documents | None = None) -> torch.Tensor:
-        attended = self.attention(self.attention_norm(x), documents)
-        x = x + dropped_features(attended, self.dropout, self.training)
-        return x + dropped_features(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
-
-
 class GPT2(Transformer):
     def __init__(
         self,
@@ -77,18 +66,15 @@ class GPT2(Transformer):
         super().__init__()
         self.num_heads = num_heads
         self.embed = Embed(vocab_size, context_length, width, dropout)
-        self.blocks = nn.ModuleList(Block(width, num_heads, dropout) for _ in range(num_layers))
-        self.head = Head(nn.LayerNorm(width), width, vocab_size)
+        norm = partial(nn.LayerNorm, width)
+        self.blocks = nn.ModuleList(
+            Block(norm, Attention(width, num_heads, dropout), MLP(width), dropout) for _ in range(num_layers)
+        )
+        self.head = Head(norm(), width, vocab_size)
         self.head.output.weight = self.embed.tokens.weight
 
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        token_positions: torch.Tensor | None = None,
-        documents: Documents | None = None,
-    ) -> torch.Tensor:
-        x = self.embed(input_ids, token_positions)
-        return self.logits_from(x, documents=documents)
+    def embedded(self, input_ids: torch.Tensor, token_positions: torch.Tensor | None) -> Any:
+        return self.embed(input_ids, token_positions)
 
     def plan(self) -> Plan:
         return Plan(

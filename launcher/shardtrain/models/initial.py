@@ -10,7 +10,6 @@ from shardtrain.core.seeds import derive_seed
 
 # Rows are drawn in bands with a seed each, so that a rank draws little more than it keeps.
 _BAND_ELEMENTS = 2**18
-_STD = 0.02
 
 
 def seeded_weights(distribution: Callable[[str], tuple[float, float]], seed: int) -> WeightSource:
@@ -19,26 +18,19 @@ def seeded_weights(distribution: Callable[[str], tuple[float, float]], seed: int
     def draw(layout: Layout) -> torch.Tensor:
         mean, std = distribution(layout.name)
         local = torch.full(layout.local_shape, mean)
+        if not std:
+            return local
         row_shape = layout.shape[1:]
         height = max(_BAND_ELEMENTS // max(math.prod(row_shape), 1), 1)
-        for (rows, *columns), place in layout.rectangles() if std else ():
+        for (rows, *columns), place in layout.rectangles():
             for top in range(rows.start - rows.start % height, rows.stop, height):
                 generator = torch.Generator().manual_seed(derive_seed(seed, layout.name, top))
                 band = torch.empty(height, *row_shape).normal_(mean, std, generator=generator)
-                first, last = max(top, rows.start), min(top + height, rows.stop)
-                local[place][first - rows.start : last - rows.start] = band[
-                    first - top : last - top, *columns
-                ]
+                kept, at = (
+                    band[max(rows.start - top, 0) : rows.stop - top, *columns],
+                    max(top - rows.start, 0),
+                )
+                local[place][at : at + len(kept)] = kept
         return local
 
     return draw
-
-
-def transformer_distribution(name: str, num_layers: int) -> tuple[float, float]:
-    """GPT-2's scheme: layers that write to the residual stream start smaller in a deeper model."""
-    if name.endswith(".bias"):
-        return 0.0, 0.0
-    if name.endswith("norm.weight"):
-        return 1.0, 0.0
-    writes_residual = name.endswith(("attention.output.weight", "mlp.down.weight", "experts.down"))
-    return 0.0, _STD / math.sqrt(2 * num_layers) if writes_residual else _STD

@@ -9,6 +9,7 @@ Shapes: B rows; L columns; H heads of keys and values, of D channels.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -40,8 +41,9 @@ class KeyValueCache:
         count = sum(are_kept)
         last = (row for row in range(count, len(are_kept)) if are_kept[row])
         order = [row if are_kept[row] else next(last) for row in range(count)]
-        for new, old in enumerate(order):
-            for held in (held for layer in self._layers for held in layer) if new != old else ():
+        moves = [(new, old) for new, old in enumerate(order) if new != old]
+        for held in chain(*self._layers):
+            for new, old in moves:
                 held[new, :, : self.end] = held[old, :, : self.end]
         self.starts = [self.starts[row] for row in order]
         return order

@@ -1,16 +1,17 @@
 """Llama (Touvron et al., 2023). Shapes: B samples, T positions, C channels, H heads of D channels."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.core.batches.documents import Documents
 from shardtrain.core.plan import Plan, Style
-from shardtrain.dropout import dropped_features
-from shardtrain.models.attention import attend, positions
+from shardtrain.models.document_attention import attend_within
+from shardtrain.models.hf.files.translation import default_mlp_width
 from shardtrain.models.moe import MoE
-from shardtrain.models.sizes import default_mlp_width
-from shardtrain.models.transformer import Head, Transformer
+from shardtrain.models.transformer import Block, Head, Transformer, positions
 
 
 def rotate(
@@ -35,10 +36,7 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width, bias=False)
 
     def forward(
-        self,
-        x: torch.Tensor,
-        token_positions: torch.Tensor | None = None,
-        documents: Documents | None = None,
+        self, x: torch.Tensor, token_positions: torch.Tensor | None, documents: Documents | None
     ) -> torch.Tensor:
         q, k, v = (
             layer(x).unflatten(2, (-1, self.head_width)).transpose(1, 2)  # [B, H, T, D]
@@ -49,7 +47,7 @@ class Attention(nn.Module):
         places = positions(x, q.size(2), token_positions)
         angles = (places[..., None] * (1 / self.rope_theta**exponents)).repeat(1, 1, 2)  # [B, T, D]
         q, k = rotate(q, k, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
-        y = attend(q, k, v, self.dropout * self.training, documents)  # [B, T, C]
+        y = attend_within(documents, q, k, v, self.dropout * self.training).flatten(2)  # [B, T, C]
         output: torch.Tensor = self.output(y)
         return output
 
@@ -64,28 +62,6 @@ class MLP(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         output: torch.Tensor = self.down(F.silu(self.gate(x)) * self.up(x))
         return output
-
-
-class Block(nn.Module):
-    def __init__(
-        self, attention: Attention, mlp: nn.Module, width: int, norm_eps: float, dropout: float
-    ) -> None:
-        super().__init__()
-        self.attention_norm = nn.RMSNorm(width, norm_eps)
-        self.attention = attention
-        self.mlp_norm = nn.RMSNorm(width, norm_eps)
-        self.mlp = mlp
-        self.dropout = dropout
-
-    def forward(
-        self,
-        x: torch.Tensor,
-        token_positions: torch.Tensor | None = None,
-        documents: Documents | None = None,
-    ) -> torch.Tensor:
-        attended = self.attention(self.attention_norm(x), token_positions, documents)
-        x = x + dropped_features(attended, self.dropout, self.training)
-        return x + dropped_features(self.mlp(self.mlp_norm(x)), self.dropout, self.training)
 
 
 class Llama(Transformer):
@@ -109,7 +85,7 @@ class Llama(Transformer):
         super().__init__()
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.context_length, self.num_experts = context_length, num_experts
-        mlp_width = mlp_width or default_mlp_width(width)
+        mlp_width, norm = mlp_width or default_mlp_width(width), partial(nn.RMSNorm, width, norm_eps)
         self.embed = nn.Embedding(vocab_size, width, padding_idx=pad_token_id)
         self.blocks = nn.ModuleList()
         for _ in range(num_layers):
@@ -119,19 +95,10 @@ class Llama(Transformer):
                 if num_experts
                 else MLP(width, mlp_width)
             )
-            self.blocks.append(Block(attention, mlp, width, norm_eps, dropout))
-        self.head = Head(nn.RMSNorm(width, norm_eps), width, vocab_size)
+            self.blocks.append(Block(norm, attention, mlp, dropout))
+        self.head = Head(norm(), width, vocab_size)
         if tie_embeddings:
             self.head.output.weight = self.embed.weight
-
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        token_positions: torch.Tensor | None = None,
-        documents: Documents | None = None,
-    ) -> torch.Tensor:
-        x = self.embed(input_ids)
-        return self.logits_from(x, token_positions=token_positions, documents=documents)
 
     def plan(self) -> Plan:
         mlp = {"mlp.gate": Plan.column(), "mlp.up": Plan.column(), "mlp.down": Plan.row()}

@@ -1,5 +1,6 @@
 """What a run with LoRA trains: adapters, the rows of some tokens, and any weights that are new."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -10,17 +11,15 @@ import torch
 from torch import nn
 
 from shardtrain import lora
-from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import Config, LoRA
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.lora.names import ROWS, TOKEN_IDS, beside, ranks_in, tokens_in
+from shardtrain.lora.names import ROWS, beside, ranks_in, tokens_in
 from shardtrain.lora.stacks import stacks_of
 from shardtrain.lora.targets import Candidates
 from shardtrain.lora.tokens import read_rows, unlearnt
-from shardtrain.models.hf.files.vision import names_in_whole
-from shardtrain.models.hf.model import vision_language_model
+from shardtrain.models.hf.model import names_in_whole, vision_language_model
 from shardtrain.models.hf.probe.idle_layers import idle_layers
 from shardtrain.models.hf.weights.fresh_weights import is_new
 from shardtrain.models.hf.weights.peft_tensors import Tensors, read_adapter
@@ -28,8 +27,7 @@ from shardtrain.models.specs.base import ModelSpec
 from shardtrain.models.specs.transformers import TransformersSpec
 from shardtrain.optim.groups import embeddings_and_head
 from shardtrain.optim.settings import GroupRule
-from shardtrain.precision.master_state import WEIGHTS
-from shardtrain.run.earlier_weights import BUFFERS
+from shardtrain.run.earlier_weights import saved_adapter, saved_shapes
 from shardtrain.run.folder import CHECKPOINTS, open_checkpoint
 from shardtrain.run.request import Request
 
@@ -44,23 +42,23 @@ def adapt(
     """Changes `model`, and returns the source of all its weights. A resumed run keeps the adapters it had."""
     settings, spec, given = request.config.lora, request.model, Tensors()
     whole = _trained_whole(spec, model)
-    if not is_resumed and start and (given := saved_adapter(Checkpoint.open(start))):
-        ranks = ranks_in(given)
-        tokens = _tokens_to_train(request, model, base, ranks, tokens_in(given))
-    elif not is_resumed:
-        ranks, given = _chosen(settings, spec, model, whole)
-        tokens = _tokens_to_train(request, model, base, ranks, tokens_in(given))
-        given |= {name: given[name] - rows for name, rows in base_rows(model, base, given).items()}
-    else:
+    if is_resumed:
         own = newest_sound(request.run_dir / CHECKPOINTS)
         resumed = own or open_checkpoint(Path(str(request.config.checkpoint.resume)))
         saved = saved_adapter(resumed, with_values=False)
         ranks, tokens = ranks_in(saved), tokens_in(saved)
-        whole = [name for name in whole if f"{WEIGHTS}/{name}" in resumed.entries]
+        whole = [name for name in whole if name in saved_shapes(resumed)]
         if foreign := ranks.keys() - dict(model.named_parameters()).keys():
             raise Refusal(
                 f"{resumed.path} is of another model: it adapts {min(foreign)}, which this one lacks."
             )
+    else:
+        if start and (given := saved_adapter(Checkpoint.open(start))):
+            ranks = ranks_in(given)
+        else:
+            ranks, given = _chosen(settings, spec, model, whole)
+            given |= {name: given[name] - rows for name, rows in base_rows(model, base, given).items()}
+        tokens = _tokens_to_train(request, model, base, ranks, tokens_in(given))
     _add(settings, model, ranks, whole)
     lora.add_rows(model, tokens)
     log.info(_described(spec, model))
@@ -79,7 +77,7 @@ def quantized_weights(spec: ModelSpec, model: nn.Module, quantize: str | None) -
     if not quantize or spec.runs_user_code:  # Its `quantize` would be an argument of its own.
         return []
     # A head for classes trains whole.
-    head = embeddings_and_head(model) if spec.peft_task in (None, "CAUSAL_LM") else set()
+    head = set() if spec.has_classes else embeddings_and_head(model)
     whole = _trained_whole(spec, model)
     return [n for n in lora.quantizable(model) if n not in whole and model.get_parameter(n) not in head]
 
@@ -97,8 +95,7 @@ def rules_for_rows(config: Config, model: nn.Module) -> list[GroupRule]:
 
 def whole_architecture(spec: ModelSpec) -> nn.Module | None:
     """The vision-language model that servers load the checkpoint as, if it is one."""
-    is_causal = isinstance(spec, TransformersSpec) and spec.head == "causal_lm"
-    return vision_language_model(spec.saved_settings()["config"]) if is_causal else None
+    return vision_language_model(json.dumps(spec.hf_config())) if spec.head == "causal_lm" else None
 
 
 def peft_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
@@ -109,13 +106,9 @@ def peft_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
 
 def _layer_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
     """The name that each layer with a weight has where transformers or peft loads the model."""
-    if (translation := spec.translation()) is None:
-        return {name: name for name, _ in model.named_modules()}
-    return {
-        ours.removesuffix(".weight"): place.name.removesuffix(".weight")
-        for ours, place in translation.parameters(spec.saved_settings()).items()
-        if ours.endswith(".weight")
-    }
+    weights = ((ours, key) for ours, key in spec.stored_names().items() if ours.endswith(".weight"))
+    layers = {ours.removesuffix(".weight"): key.removesuffix(".weight") for ours, key in weights}
+    return layers or {name: name for name, _ in model.named_modules()}
 
 
 def _described(spec: ModelSpec, model: nn.Module) -> str:
@@ -141,19 +134,6 @@ def _described(spec: ModelSpec, model: nn.Module) -> str:
     frozen = stacks and not any(name in ranks or name in trained for name in stacks)
     hint = " The routed experts stay as they are: to adapt them, name their projections in lora.targets."
     return f"LoRA trains {'; '.join(parts)}.{hint if frozen else ''}"
-
-
-def saved_adapter(checkpoint: Checkpoint, *, with_values: bool = True) -> Tensors:
-    """By the names in the model. Without values, all but the tokens' ids are on the meta device."""
-    tensors = {
-        key: torch.empty(entry.shape, dtype=torch.int64)
-        if key.endswith(TOKEN_IDS)
-        else torch.empty(entry.shape, device="cpu" if with_values else "meta")
-        for key, entry in checkpoint.entries.items()
-        if key.startswith((f"{WEIGHTS}/", f"{BUFFERS}/")) and lora.is_adapter(key)
-    }
-    load(checkpoint, {key: tensor for key, tensor in tensors.items() if not tensor.is_meta})
-    return {key.partition("/")[2]: tensor for key, tensor in tensors.items()}
 
 
 def base_rows(model: nn.Module, base: WeightSource | None, adapter: Mapping[str, torch.Tensor]) -> Tensors:

@@ -50,7 +50,7 @@ def build_model(request: Request) -> tuple[nn.Module, WeightSource | None]:
     source: WeightSource | None = _zeros
     if not skips_reading:
         merges = not config.lora.rank
-        model, source = base_weights(start, spec, model, config.seed, merges=merges, checks=not restoring)
+        source = base_weights(start, spec, model, config.seed, merges=merges, checks=not restoring)
     if config.lora.rank:
         source = adapt(request, model, source, start, is_resumed=restoring)
     mark_fp32_tensors(model, precision := PRECISIONS[config.trainer.precision])

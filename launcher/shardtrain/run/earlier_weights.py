@@ -1,24 +1,20 @@
-"""`checkpoint.init_from`: an earlier run's weights as a new run's first ones."""
+"""Reads the weights of a checkpoint in one process, whatever layout saved it."""
 
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
-from torch import nn
 
 from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.migrate import UNSCALED_FP8
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
-from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.models.specs.base import ModelSpec
-from shardtrain.models.specs.built_in import BuiltInSpec
+from shardtrain.core.layout import Layout
+from shardtrain.lora.names import TOKEN_IDS, is_adapter
 from shardtrain.precision.master_state import WEIGHTS
 
 BUFFERS = "buffers"
 BASE = "lora.base"
 """The hash of the frozen weights, among the settings that a checkpoint fixes."""
-_POSITIONS = "embed.positions.weight"
-"""The built-in GPT-2's table, which is the only weight that may change its size."""
 _FP8_CAUSE = (
     " If the base has fp8 weights, that is the cause: the release that saved this run left out their scales, "
     "so the adapter was trained on another model than the one that you meant. Train it again. To open it as "
@@ -26,38 +22,40 @@ _FP8_CAUSE = (
 )
 
 
-def earlier_weights(step: Path, spec: ModelSpec, model: nn.Module) -> WeightSource | None:
-    """Fills the buffers. A model that was built on the host is filled whole, and needs no source."""
-    checkpoint = Checkpoint.open(step)
-    parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
-    _check_shapes(checkpoint, parameters, _POSITIONS if isinstance(spec, BuiltInSpec) else None)
-    load_buffers(checkpoint, model)
-
-    def source(layout: Layout) -> torch.Tensor:
-        key = f"{WEIGHTS}/{layout.name}"
-        if (shape := checkpoint.entries[key].shape) == layout.shape:
-            load(checkpoint, {key: (part := layout.attach(torch.empty(layout.local_shape)))})
-            return part.detach()
-        # New positions start as copies of the learnt ones, as in Longformer.
-        load(checkpoint, {key: (table := torch.empty(shape))})
-        return layout.take(table[torch.arange(layout.shape[0]) % len(table)])
-
-    if any(parameter.is_meta for parameter in parameters.values()):
-        return source
-    for name, parameter in parameters.items():
-        parameter.data.copy_(source(Layout.whole(name, parameter.shape)).view(parameter.shape))
-    return None
+def saved_shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    """By the name of each parameter that it holds."""
+    keys = (key for key in checkpoint.entries if key.startswith(f"{WEIGHTS}/"))
+    return {key.partition("/")[2]: checkpoint.entries[key].shape for key in keys}
 
 
-def load_buffers(checkpoint: Checkpoint, model: nn.Module) -> None:
-    buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers()}
-    load(checkpoint, {key: buffer for key, buffer in buffers.items() if key in checkpoint.entries})
-
-
-def saved_weight(checkpoint: Checkpoint, name: str) -> torch.Tensor:
-    tensor = torch.empty(checkpoint.entries[f"{WEIGHTS}/{name}"].shape)
-    load(checkpoint, {f"{WEIGHTS}/{name}": tensor})
+def saved_tensor(checkpoint: Checkpoint, key: str) -> torch.Tensor:
+    """Floats come in fp32."""
+    # `load` refuses a key that the checkpoint lacks.
+    shape, stored = checkpoint.entries.get(key, ((), "float32"))
+    dtype = torch.float32 if "float" in stored else getattr(torch, stored)
+    load(checkpoint, {key: (tensor := torch.empty(shape, dtype=dtype))})
     return tensor
+
+
+def saved_part(checkpoint: Checkpoint, part: Layout) -> torch.Tensor:
+    key = f"{WEIGHTS}/{part.name}"
+    if checkpoint.entries[key].shape != part.shape:
+        # The built-in GPT-2's new positions start as copies of the learnt ones, as in Longformer.
+        table = saved_tensor(checkpoint, key)
+        return part.take(table[torch.arange(part.shape[0]) % len(table)])
+    load(checkpoint, {key: (local := part.attach(torch.empty(part.local_shape)))})
+    return local.detach()
+
+
+def saved_adapter(checkpoint: Checkpoint, *, with_values: bool = True) -> dict[str, torch.Tensor]:
+    """By the names in the model. Without values, all but the tokens' ids are on the meta device."""
+    return {
+        key.partition("/")[2]: saved_tensor(checkpoint, key)
+        if with_values or key.endswith(TOKEN_IDS)
+        else torch.empty(entry.shape, device="meta")
+        for key, entry in checkpoint.entries.items()
+        if key.startswith((f"{WEIGHTS}/", f"{BUFFERS}/")) and is_adapter(key)
+    }
 
 
 def check_base(checkpoint: Checkpoint, found: str) -> None:
@@ -71,17 +69,12 @@ def check_base(checkpoint: Checkpoint, found: str) -> None:
         )
 
 
-def _check_shapes(checkpoint: Checkpoint, parameters: dict[str, nn.Parameter], resizable: str | None) -> None:
-    ours = {name: list(parameter.shape) for name, parameter in parameters.items()}
-    saved = {
-        key.removeprefix(f"{WEIGHTS}/"): list(entry.shape)
-        for key, entry in checkpoint.entries.items()
-        if key.startswith(f"{WEIGHTS}/")
-    }
-    for name in ours | saved:
+def check_shapes(checkpoint: Checkpoint, ours: Mapping[str, tuple[int, ...]], resizable: str | None) -> None:
+    saved = saved_shapes(checkpoint)
+    for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name) and name != resizable:
+            here, there = (list(shapes[name]) if name in shapes else "absent" for shapes in (ours, saved))
             raise Refusal(
-                f"checkpoint.init_from: {checkpoint.path} is of another model: {name} is "
-                f"{saved.get(name, 'absent')} there and {ours.get(name, 'absent')} here. Keep the settings "
-                "that decide its shape, or export that run and name the export as model.pretrained."
+                f"{checkpoint.path} is of another model: {name} is {there} there and {here} here. Use the "
+                "model settings that it was saved with, or name its export as model.pretrained."
             )

@@ -1,6 +1,5 @@
 """What a run keeps of `model.pretrained`, so that its export can be that folder with new weights."""
 
-import json
 import logging
 import shutil
 from collections.abc import Mapping
@@ -16,9 +15,11 @@ from shardtrain.config.earlier_run import read_earlier_run
 from shardtrain.config.schema import AUTO
 from shardtrain.core.errors import Refusal
 from shardtrain.models.hf.files import hub
-from shardtrain.models.hf.files.architectures import HEAD_KEY
+from shardtrain.models.hf.files.architectures import model_settings
 from shardtrain.models.hf.files.original import FLOATS, Original, is_kept_in
+from shardtrain.models.hf.weights.stored_names import origins
 from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.precision.options import PRECISIONS
 from shardtrain.report.run_files import writing
 from shardtrain.run import builders
@@ -63,7 +64,8 @@ def _untrained_keys(request: Request, original: Original) -> list[str]:
     model = builders.bare_model(request.model, config.seed, request.working_folder)
     builders.build_groups(config, model)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    found, working = request.model.origins(model, original.formats), PRECISIONS[config.trainer.precision]
+    found = origins(model, request.model.stored_names(original.formats), original.formats)
+    working = PRECISIONS[config.trainer.precision]
     exact = {getattr(torch, working)} | ({torch.float16, torch.bfloat16} if working == "float32" else set())
     return [
         key
@@ -94,13 +96,7 @@ def find_original(run: SavedRun) -> Original:
 
 def _still_describes(spec: ModelSpec, config: Mapping[str, Any]) -> bool:
     """Whether this config.json has the settings that the run trained with."""
-    saved = spec.saved_settings()
-    if translation := spec.translation():
-        with suppress(TypeError, ZeroDivisionError):
-            is_same_kind = config.get("model_type") == translation.model_type
-            is_plain = is_same_kind and not any(translation.unimplemented(config))
-            return is_plain and translation.settings(config).items() <= saved.items()
-        return False
-    trained = json.loads(saved["config"])
+    if isinstance(spec, BuiltInSpec):
+        return model_settings(spec.source, config).items() <= spec.saved_settings().items()
     # The export of a model with another head writes a config of its own.
-    return bool(config == trained or HEAD_KEY in trained)
+    return spec.head != "causal_lm" or config == spec.hf_config()

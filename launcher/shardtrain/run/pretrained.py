@@ -50,7 +50,7 @@ def as_run(name: Path, overrides: Sequence[str], data: str | None) -> SavedRun:
     model = config.model.grown_to(rows)
     if has_only_settings(model.source):
         raise Refusal(f"{source} has no weights. Copy or download it again.")
-    if isinstance(model, HeadSpec) and model.peft_task:
+    if isinstance(model, HeadSpec) and model.has_classes:
         if model.pretrained_classes is None:
             raise Refusal(f"{source} has no trained head for objective={model.head}. Fine-tune it first.")
         model = replace(model, classes=model.pretrained_classes)

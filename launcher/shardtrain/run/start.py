@@ -14,6 +14,7 @@ from torch import nn
 
 from shardtrain import lora
 from shardtrain.checkpoint.folders import home_of
+from shardtrain.checkpoint.loading import load
 from shardtrain.checkpoint.manifest import MANIFEST
 from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.config.adoption import restores
@@ -24,10 +25,11 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.io.files import drafted, remove
 from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.report.run_files import writing
-from shardtrain.run.adapters import quantized_weights, saved_adapter
-from shardtrain.run.earlier_weights import check_base, earlier_weights, load_buffers, saved_weight
+from shardtrain.run.adapters import quantized_weights
+from shardtrain.run.earlier_weights import BUFFERS, check_base, check_shapes, saved_adapter, saved_part
 from shardtrain.run.folder import START
 from shardtrain.run.request import Request
 
@@ -41,65 +43,54 @@ def start_of(request: Request) -> Path | None:
     return _found(settings.init_from, request.run_dir, *resumed)
 
 
-def start_before(step: Path, init_from: str | None) -> Path | None:
-    """The same for the run that saved `step`."""
-    return _found(init_from, home_of(step))
-
-
 def base_weights(
-    start: Path | None,
+    step: Path | None,
     spec: ModelSpec,
     model: nn.Module,
     seed: int,
     *,
     merges: bool = False,
     checks: bool = False,
-) -> tuple[nn.Module, WeightSource | None]:
-    """A run's first weights. Any adapters of `start` are merged in, or left for the run to go on with."""
-    if start is None:
+) -> WeightSource | None:
+    """The weights of `step`, or with none the model's first. Any adapters are merged in, or else left out.
+
+    It fills the buffers. A model that was built on the host is filled whole, and needs no source.
+    """
+    if step is None:
         return spec.first_weights(model, seed)
-    saved = _settings(start)
-    if not (settings := LoRA(**saved.get("lora", {}))).rank:
-        return model, earlier_weights(start, spec, model)
-    checkpoint = Checkpoint.open(start)
-    model, base = base_weights(start_before(start, saved["checkpoint"].get("init_from")), spec, model, seed)
-    if checks:
-        check_base(checkpoint, lora.base_hash(model, base, Axis()))
-    load_buffers(checkpoint, model)
-    adapter = saved_adapter(checkpoint) if merges else {}
-    # The adapters were trained on the weights as that run had them.
-    quantized = quantized_weights(spec, model, saved["model"].get("quantize")) if merges else []
-    quantized = [name for name in quantized if model.get_parameter(name).requires_grad]  # Not a vision tower.
-    layers = {name: model.get_submodule(name.rpartition(".")[0]) for name, _ in model.named_parameters()}
+    saved, checkpoint, base = _settings(step), Checkpoint.open(step), None
+    floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+    if (settings := LoRA(**saved.get("lora", {}))).rank:
+        base = base_weights(_base_of(step), spec, model, seed)
+        if checks:
+            check_base(checkpoint, lora.base_hash(model, base, Axis()))
+    else:
+        positions = "embed.positions.weight" if isinstance(spec, BuiltInSpec) else None
+        check_shapes(checkpoint, {name: tuple(p.shape) for name, p in floats.items()}, positions)
+    buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers()}
+    load(checkpoint, {key: buffer for key, buffer in buffers.items() if key in checkpoint.entries})
 
-    def whole(name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        if f"{WEIGHTS}/{name}" in checkpoint.entries:
-            weight = saved_weight(checkpoint, name)
-        else:
-            weight = base(Layout.whole(name, shape)).view(shape) if base else model.get_parameter(name).data
-        if name in quantized:
-            weight = lora.as_quantized(model, name, weight)
-        return lora.merged(layers[name], name, weight.float(), adapter, settings.scale)
+    def stored(part: Layout) -> torch.Tensor:
+        if f"{WEIGHTS}/{part.name}" in checkpoint.entries:
+            return saved_part(checkpoint, part)
+        return base(part) if base else part.take(floats[part.name].data)
 
-    def read(part: Layout) -> torch.Tensor:
-        if base and not (merges or f"{WEIGHTS}/{part.name}" in checkpoint.entries):
-            return base(part)
-        return part.take(whole(part.name, part.shape))
-
-    if base is not None:
-        return model, read
-    for name, parameter in model.named_parameters():
-        parameter.data.copy_(whole(name, parameter.shape))
-    return model, None
+    source: WeightSource = stored
+    if merges and settings.rank:
+        # The adapters were trained on the weights as that run had them.
+        quantized = quantized_weights(spec, model, saved["model"].get("quantize"))
+        source = lora.merging(model, stored, saved_adapter(checkpoint), settings.scale, quantized)
+    if any(parameter.is_meta for parameter in floats.values()):
+        return source
+    for name, parameter in floats.items():
+        parameter.data.copy_(source(Layout.whole(name, parameter.shape)).view(parameter.shape))
+    return None
 
 
 def rests_on_a_run(step: Path) -> bool:
     """Whether the adapters in `step` belong to weights that a run has trained, not to a published model."""
-    saved = _settings(step)
-    if not saved.get("lora", {}).get("rank"):
-        return True
-    before = start_before(step, saved["checkpoint"].get("init_from"))
-    return before is not None and rests_on_a_run(before)
+    before = _base_of(step)
+    return rests_on_a_run(before) if before else not _settings(step).get("lora", {}).get("rank")
 
 
 def keep_start(request: Request) -> None:
@@ -121,11 +112,15 @@ def _copy(step: Path, target: Path) -> None:
             os.link(step / name, target / name)
         if not (target / name).exists():
             shutil.copyfile(step / name, target / name)
-    saved = _settings(step)
-    if saved.get("lora", {}).get("rank") and (
-        before := start_before(step, saved["checkpoint"].get("init_from"))
-    ):
+    if before := _base_of(step):
         _copy(before, target / START)
+
+
+def _base_of(step: Path) -> Path | None:
+    """The step that its run started from, if `step` holds only adapters."""
+    saved = _settings(step)
+    has_adapters = saved.get("lora", {}).get("rank")
+    return _found(saved["checkpoint"].get("init_from"), home_of(step)) if has_adapters else None
 
 
 def _found(init_from: str | None, *homes: Path) -> Path | None:

@@ -24,7 +24,7 @@ class RewardModel:
         self._name, self._info, self._device = spec.source, spec.info(), device
         self._tokenizer = load_tokenizer(spec.source)
         self._chat = chat and bool(self._tokenizer.extras.get("chat_template"))
-        model, weights = spec.first_weights(spec.build(), 0)
+        weights = spec.first_weights(model := spec.build(), 0)
         assert weights is not None
         for name, parameter in model.named_parameters():
             rebind(parameter, weights(Layout.whole(name, parameter.shape)).view(parameter.shape).to(dtype))

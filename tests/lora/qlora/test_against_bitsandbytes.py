@@ -75,8 +75,8 @@ def test_their_checkpoints_hold_their_values(theirs, name, scheme):
     assert {key for key in tensors if tensors[key].quantized} == theirs[name, scheme]["weights"].keys()
     for key, values in theirs[name, scheme]["weights"].items():
         expected, part = torch.tensor(values).T if name == "gpt2" else torch.tensor(values), slice(3, 5)
-        torch.testing.assert_close(read_weight(key, tensors[key]), expected, rtol=1e-6, atol=0)
-        torch.testing.assert_close(read_weight(key, tensors[key], (part, part)), expected[part, part])
+        torch.testing.assert_close(read_weight(tensors[key]), expected, rtol=1e-6, atol=0)
+        torch.testing.assert_close(read_weight(tensors[key], (part, part)), expected[part, part])
 
 
 def test_their_checkpoints_give_their_steps(quantized, theirs, tmp_path):

@@ -7,7 +7,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from models.families.tiny_models import CAUSAL_TYPES, save_tiny
 from shardtrain.models.hf.model import build
-from shardtrain.models.hf.weights.stored_names import own_origins, transformers_origins
+from shardtrain.models.hf.weights.stored_names import origins
 
 
 @pytest.mark.layouts
@@ -21,7 +21,7 @@ def test_every_stored_tensor_comes_back(tmp_path, kind):
         load_file(tmp_path / "model.safetensors"),
         build((tmp_path / "config.json").read_text(), 0.0),
     )
-    found = transformers_origins(model, stored)
+    found = origins(model, {}, stored)
     assert {name for origin in found.values() for name in origin.names} >= dict(
         model.named_parameters()
     ).keys()
@@ -34,7 +34,7 @@ def test_every_stored_tensor_comes_back(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["mixtral", "qwen2", "gpt_neox", "bert"])
 def test_a_model_with_no_stored_names_gets_those_of_save_pretrained(tmp_path, kind):
     state = save_tiny(tmp_path, kind).state_dict()
-    found, made = own_origins(build((tmp_path / "config.json").read_text(), 0.0), None, {}), {}
+    found, made = origins(build((tmp_path / "config.json").read_text(), 0.0), {}, ()), {}
     for origin in set(found.values()):
         made |= origin.convert({name: state[name] for name in origin.names})
     torch.testing.assert_close(made, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)

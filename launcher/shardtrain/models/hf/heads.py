@@ -1,7 +1,7 @@
 """The heads that transformers puts on a model for a task other than predicting the next token."""
 
 import re
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -13,20 +13,19 @@ def build_with_head(settings: Any, head: str, **options: Any) -> nn.Module:
     """A checkpoint may lack the head's parameters, which then start from the seed."""
     import transformers
 
-    auto_class = getattr(transformers, f"AutoModelFor{HEADS[head].architecture}")
-    mapping = getattr(transformers, f"MODEL_FOR_{HEADS[head].mapping}_MAPPING")
+    kind = HEADS[head].architecture
+    mapping = getattr(transformers, f"MODEL_FOR_{re.sub('(?<=[a-z])(?=[A-Z])', '_', kind).upper()}_MAPPING")
     if type(settings) not in mapping or (head == "masked_lm" and getattr(settings, "is_decoder", False)):
         raise Refusal(
             f"model.pretrained is a {settings.model_type} model, which transformers cannot train for "
             f"objective={head}. Name an encoder such as BERT, RoBERTa, DeBERTa or ModernBERT."
         )
-    model = auto_class.from_config(settings, **options)
+    model = getattr(transformers, f"AutoModelFor{kind}").from_config(settings, **options)
     if head == "reward":
         _score_every_position(model)
     new = {f"^{re.escape(name)}$" for name in head_parameters(model)}
     model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *new}
-    result: nn.Module = model
-    return result
+    return cast(nn.Module, model)
 
 
 def _score_every_position(model: Any) -> None:

@@ -12,7 +12,6 @@ from torch import nn
 from shardtrain.core.errors import Refusal
 from shardtrain.core.parameters import parameters_on_meta
 from shardtrain.models.hf.files.architectures import HEAD_KEY, not_causal
-from shardtrain.models.hf.files.vision import auto_class, freeze_all_but_text
 from shardtrain.models.hf.heads import build_with_head
 
 _DROPOUT = re.compile(r".*(dropout|dropout_prob|dropout_rate|pdrop)")
@@ -22,15 +21,8 @@ _UNSAFE = re.compile(r"_.*|.*_implementation|auto_map|transformers_weights")
 
 def build(config: str, dropout: float) -> nn.Module:
     """Its parameters are on the meta device, and its buffers have their values."""
-    values = json.loads(config, object_hook=_without_unsafe_keys)
-    with _loading() as transformers, parameters_on_meta():
-        if values["model_type"] not in transformers.CONFIG_MAPPING:
-            raise Refusal(
-                f"model.pretrained: transformers {transformers.__version__} has no {values['model_type']} "
-                "model, and a checkpoint's own code is never run. Upgrade transformers, or use model=custom."
-            )
-        settings = transformers.AutoConfig.for_model(**values)
-        text = settings.get_text_config()
+    with _building(config) as (transformers, settings):
+        text, options = settings.get_text_config(), {"dtype": torch.float32, "trust_remote_code": False}
         text.use_cache = False
         if getattr(text, "output_router_logits", False):
             # Its own balance loss would be that of the micro-batch, and of one pipeline stage.
@@ -41,31 +33,52 @@ def build(config: str, dropout: float) -> nn.Module:
         for key, value in text.to_dict().items():
             if _DROPOUT.fullmatch(key) and type(value) in (int, float):
                 setattr(text, key, dropout)
-        if head := values.get(HEAD_KEY):
-            return build_with_head(settings, head, dtype=torch.float32, trust_remote_code=False)
-        model: nn.Module = auto_class(settings).from_config(
-            settings, dtype=torch.float32, trust_remote_code=False
-        )
-    freeze_all_but_text(model)
+        if head := json.loads(config).get(HEAD_KEY):
+            return build_with_head(settings, head, **options)
+        if type(settings) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            model: nn.Module = transformers.AutoModelForCausalLM.from_config(settings, **options)
+        elif type(settings) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            model = transformers.AutoModelForImageTextToText.from_config(settings, **options)
+        else:
+            raise not_causal(f"{settings.model_type} model")
+    _freeze_all_but_text(model)
     # transformers builds encoders this way too, and they would learn to copy the next token.
     if {module.is_causal for module in model.modules() if hasattr(module, "is_causal")} == {False}:
-        raise not_causal(f"{values['model_type']} model that sees later tokens")
+        raise not_causal(f"{settings.model_type} model that sees later tokens")
     return model
 
 
-def vision_language_model(config: str) -> nn.Module | None:
-    """The checkpoint's own architecture, if it is one. `build` may give only its text model."""
-    values = json.loads(config, object_hook=_without_unsafe_keys)
-    if "vision_config" not in values:
+def _freeze_all_but_text(model: Any) -> None:
+    """Text never reaches a vision or audio tower, so it needs no gradients, masters or optimizer state."""
+    if model.config.get_text_config() is model.config or model.get_output_embeddings() is None:
+        return
+    parts = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+    text = {parameter for part in parts for parameter in part.parameters()}
+    for parameter in set(model.parameters()) - text:
+        parameter.requires_grad_(False)
+
+
+def vision_language_model(config: str) -> Any:
+    """The checkpoint's own architecture if it is one, or None. `build` may give only its text model."""
+    if "vision_config" not in json.loads(config):
         return None
-    with _loading() as transformers, parameters_on_meta():
-        settings = transformers.AutoConfig.for_model(**values)
+    with _building(config) as (transformers, settings):
         if type(settings) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return None
-        whole: nn.Module = transformers.AutoModelForImageTextToText.from_config(
-            settings, trust_remote_code=False
-        )
-    return whole
+        return transformers.AutoModelForImageTextToText.from_config(settings, trust_remote_code=False)
+
+
+def names_in_whole(model: Any, whole: Any) -> dict[str, str]:
+    """Each module's name in the vision-language model `whole`, of which `model` may be the text alone.
+
+    The modules that `model` lacks are listed too, under their names there.
+    """
+    ours, theirs = ({module: name for name, module in each.named_modules()} for each in (model, whole))
+    names: dict[str, str] = {}
+    for part in "get_decoder", "get_output_embeddings":
+        here, there = getattr(model, part)(), getattr(whole, part)()
+        names |= {ours[m]: f"{theirs[there]}.{name}".strip(".") for name, m in here.named_modules()}
+    return {name: name for name in set(theirs.values()) - set(names.values())} | names
 
 
 def setting(config: Any, key: str) -> Any:
@@ -94,10 +107,17 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 @contextmanager
-def _loading() -> Iterator[Any]:
-    with quiet_transformers() as transformers:
+def _building(config: str) -> Iterator[tuple[Any, Any]]:
+    """Yields transformers and the config in its terms. Parameters that are made meanwhile get no values."""
+    values = json.loads(config, object_hook=_without_unsafe_keys)
+    with quiet_transformers() as transformers, parameters_on_meta():
+        if values["model_type"] not in transformers.CONFIG_MAPPING:
+            raise Refusal(
+                f"model.pretrained: transformers {transformers.__version__} has no {values['model_type']} "
+                "model, and a checkpoint's own code is never run. Upgrade transformers, or use model=custom."
+            )
         try:
-            yield transformers
+            yield transformers, transformers.AutoConfig.for_model(**values)
         except Refusal:
             raise
         except Exception as error:  # Each architecture has checks of its own.

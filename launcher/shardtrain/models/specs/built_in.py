@@ -1,25 +1,27 @@
 """The built-in models: their keys, the limits that they put on a layout, and their pretrained weights."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from annotated_types import Interval
 
-from shardtrain.core.config.settings import BelowOne, Count, NotNegative, Positive
+from shardtrain.core.config.settings import Count, Positive
 from shardtrain.core.errors import Refusal, nearest
-from shardtrain.core.experts import ROUTER_LOSS, Balance, no_router_biases, uneven_experts
-from shardtrain.models.hf.files.architectures import (
-    TRANSLATIONS,
-    first_tensors,
-    locate_parameters,
-    refuse_unused,
-    unused_tensors,
+from shardtrain.core.experts import ROUTER_LOSS, Balance, no_router_biases
+from shardtrain.models.hf.files.architectures import refuse_unused
+from shardtrain.models.hf.files.quantization import Weight, check_is_float
+from shardtrain.models.hf.files.translation import (
+    GPT2,
+    HEAD,
+    LLAMA,
+    MIXTRAL,
+    Translation,
+    default_mlp_width,
+    is_conv1d_weight,
 )
-from shardtrain.models.hf.files.llama_names import MIXTRAL
-from shardtrain.models.hf.files.translation import Translation
-from shardtrain.models.sizes import default_mlp_width
-from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.base import KnownSpec, Sizes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,11 +35,9 @@ _Size = Annotated[int, Interval(ge=1, le=2**32)]
 
 
 @dataclass
-class BuiltInSpec(ModelSpec):
+class BuiltInSpec(KnownSpec):
     """GPT-2, and what Llama shares with it."""
 
-    _target_: str
-    """The class."""
     num_layers: _Parts
     """Transformer blocks."""
     num_heads: _Parts
@@ -48,33 +48,18 @@ class BuiltInSpec(ModelSpec):
     """The most positions that the model takes."""
     vocab_size: _Size | None = None
     """It also limits how many tokens `bpe` learns. Unset: the tokenizer's size."""
-    dropout: BelowOne = 0.0
-    """The dropout probability."""
-    pretrained: str | None = None
-    """A Hugging Face name or folder with the first weights. It sets the architecture and the sizes."""
-    revision: str | None = None
-    """A branch, tag or commit of `pretrained` on the Hub. A run saves the commit, and stays on it."""
-    pretrained_name: str | None = None
-    """How an exported adapter names its base. It is filled in with `pretrained` as you typed it."""
-    allow_unused: bool = False
-    """Leaves out the tensors of `pretrained` that its config has no place for, instead of refusing it."""
-    router_loss: NotNegative | None = None
-    """The weight of the balance loss. Unset: the checkpoint's, or 0.01 from random weights with no bias."""
-    router_bias_rate: NotNegative | None = None
-    """How far a step moves the biases of a mixture's routers. Unset: 0.01 from random weights, and else 0."""
-    quantize: Literal["nf4"] | None = None
-    """With LoRA, stores the frozen Linear layers and experts in 4 bits, as QLoRA does. The head stays."""
+
+    def sizes(self) -> Sizes:
+        layers, heads = self.num_layers, self.num_heads
+        about = {"about_layers": f"model.num_layers={layers}", "about_heads": f"model.num_heads={heads}"}
+        return Sizes(layers, heads, heads, self.width // heads, 0, 0, **about)
 
     def check(self) -> None:
         if self.revision and not self.pretrained:
             raise Refusal("model.revision is a revision of model.pretrained. Name that too, or leave it out.")
         if self.router_bias_rate:
             raise no_router_biases()
-        if self.router_loss and not self.experts_visited():
-            raise Refusal(
-                "model.router_loss weighs the balance loss of a mixture of experts, and this model has none. "
-                "Leave it out, or try model=llama model.num_experts=8."
-            )
+        super().check()
         if self.width % self.num_heads:
             heads = nearest(self.num_heads, lambda n: self.width % n == 0)
             raise Refusal(
@@ -88,20 +73,7 @@ class BuiltInSpec(ModelSpec):
                 f"data.seq_len={seq_len} is longer than model.context_length={self.context_length}. "
                 f"Set data.seq_len={self.context_length}, or raise model.context_length."
             )
-        if not self._splits_into(tp):
-            raise Refusal(
-                f"parallel.tp={tp} does not divide {self._describe_heads()}. "
-                f"Try parallel.tp={nearest(min(tp, self.num_heads), self._splits_into)}."
-            )
-        if pp * virtual_stages > self.num_layers:
-            stages = f"parallel.pp={pp}"
-            fixes = [f"parallel.pp={self.num_layers}"] if pp > self.num_layers else []
-            if virtual_stages > 1:
-                stages += f" × {virtual_stages} virtual stages"
-                fixes.append(f"parallel.virtual_stages={max(self.num_layers // pp, 1)}")
-            raise Refusal(
-                f"{stages} is more stages than model.num_layers={self.num_layers}. Try {' '.join(fixes)}."
-            )
+        super().check_layout(tp, pp, virtual_stages, seq_len)
 
     def with_vocabulary(self, size_of_data: Callable[[], int | None]) -> Self:
         if size := self.vocab_size or size_of_data():
@@ -112,36 +84,31 @@ class BuiltInSpec(ModelSpec):
         return replace(self, vocab_size=max(self.vocab_size or 0, vocab_size))
 
     def fetch(self) -> None:
-        if self.pretrained and (tensors := first_tensors(self.source)):
-            refuse_unused(unused_tensors(asdict(self), tensors), self.allow_unused)
+        if tensors := self._tensors():
+            used, leftovers = (
+                {HEAD, *(w.key for w in self._located(tensors).values())},
+                self._translation().leftovers,
+            )
+            unused = [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
+            refuse_unused(unused, self.allow_unused)
 
-    def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
+    def first_weights(self, model: "nn.Module", seed: int) -> "WeightSource | None":
         from shardtrain.models.hf.weights.importing import imported_weights
 
-        if not self.pretrained or not (tensors := first_tensors(self.source)):
+        if not (tensors := self._tensors()):
             return super().first_weights(model, seed)
         head = model.get_parameter("head.output.weight")
-        return model, imported_weights(model, tensors, locate_parameters(asdict(self), tensors), head=head)
+        return imported_weights(model, tensors, self._located(tensors), head=head)
 
-    def can_isolate(self) -> bool:
-        return True
+    def stored_names(self, keys: Collection[str] = ()) -> dict[str, str]:
+        return self._translation().stored_names(asdict(self), keys)
 
-    def check_context(self, seq_len: int) -> None:
-        pass
-
-    def attention_scores(self, seq_len: int) -> int:
-        return self.num_layers * self.num_heads * seq_len
-
-    def cached_per_token(self) -> int:
-        shared = getattr(self, "num_kv_heads", None) or self.num_heads
-        return 2 * self.num_layers * shared * self.width // self.num_heads
+    def hf_config(self) -> dict[str, Any]:
+        return self._translation().config(asdict(self))
 
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
         """As in PaLM's appendix B: the products with the weights, and those of attention."""
         return 6 * num_multiplied + 12 * self.num_layers * self.width * seq_len
-
-    def translation(self) -> Translation:
-        return TRANSLATIONS[self._target_]
 
     def estimated_parameters(self) -> int:
         return (12 * self.num_layers * self.width + (self.vocab_size or _ASSUMED_VOCABULARY)) * self.width
@@ -157,11 +124,19 @@ class BuiltInSpec(ModelSpec):
     def _narrowed(self, width: int) -> Self:
         return replace(self, width=width, pretrained=None, revision=None)
 
-    def _splits_into(self, tp: int) -> bool:
-        return self.num_heads % tp == 0
+    def _translation(self) -> Translation:
+        return GPT2
 
-    def _describe_heads(self) -> str:
-        return f"model.num_heads={self.num_heads}"
+    def _located(self, tensors: dict[str, Weight]) -> dict[str, Weight]:
+        """Each parameter's weight among `tensors`."""
+        places = {}
+        for name, key in self.stored_names(tensors).items():
+            if key not in tensors:
+                fix = f"Name a whole {self._translation().architecture}"
+                raise Refusal(f"model.pretrained={self.pretrained} lacks {key}. {fix}.")
+            check_is_float(str(self.pretrained), tensors[key])
+            places[name] = tensors[key].transposed() if is_conv1d_weight(key) else tensors[key]
+        return places
 
 
 @dataclass
@@ -206,14 +181,14 @@ class LlamaSpec(BuiltInSpec):
                 f"{self.width // self.num_heads}. Try model.width={self.width + self.num_heads}."
             )
 
-    def check_experts(self, ep: int) -> None:
-        if not self.num_experts:
-            super().check_experts(ep)
-        if self.num_experts % ep:
-            raise uneven_experts(self.num_experts, ep)
-
-    def experts_visited(self) -> int:
-        return self.experts_per_token if self.num_experts else 0
+    def sizes(self) -> Sizes:
+        plain, kv_heads = super().sizes(), self.num_kv_heads or self.num_heads
+        return plain._replace(
+            kv_heads=kv_heads,
+            experts=self.num_experts,
+            experts_per_token=self.experts_per_token if self.num_experts else 0,
+            about_heads=f"{plain.about_heads} with model.num_kv_heads={kv_heads}",
+        )
 
     def balance(self, model: "nn.Module") -> Balance | None:
         if not self.num_experts:
@@ -222,9 +197,6 @@ class LlamaSpec(BuiltInSpec):
         routers = {f"blocks.{number}.mlp.router": 0 for number in range(self.num_layers)}
         return Balance(weight, routers, self.num_experts, self.experts_per_token) if weight else None
 
-    def translation(self) -> Translation:
-        return MIXTRAL if self.num_experts else super().translation()
-
     def estimated_parameters(self) -> int:
         experts = 3 * self.width * (self.mlp_width or default_mlp_width(self.width)) * self.num_experts
         return super().estimated_parameters() + self.num_layers * experts
@@ -232,9 +204,5 @@ class LlamaSpec(BuiltInSpec):
     def _narrowed(self, width: int) -> Self:
         return replace(super()._narrowed(width), mlp_width=None)
 
-    def _splits_into(self, tp: int) -> bool:
-        kv_heads = self.num_kv_heads or self.num_heads
-        return super()._splits_into(tp) and (kv_heads % tp == 0 or tp % kv_heads == 0)
-
-    def _describe_heads(self) -> str:
-        return f"{super()._describe_heads()} with model.num_kv_heads={self.num_kv_heads or self.num_heads}"
+    def _translation(self) -> Translation:
+        return MIXTRAL if self.num_experts else LLAMA

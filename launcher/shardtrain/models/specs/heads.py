@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, ModelInfo
-from shardtrain.models.hf.files.architectures import HEAD_KEY, as_setting, check_model, first_tensors
+from shardtrain.models.hf.files.architectures import HEAD_KEY, as_setting, check_model, transformers_settings
 from shardtrain.models.hf.files.head_kinds import HEADS
-from shardtrain.models.hf.probe.shrinking import text_part
+from shardtrain.models.hf.files.hub import text_part
+from shardtrain.models.hf.files.quantization import Weight
 from shardtrain.models.specs.transformers import TransformersSpec
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from shardtrain.core.layout import WeightSource
 
 log = logging.getLogger(__name__)
 
@@ -42,27 +41,17 @@ class HeadSpec(TransformersSpec):
                 f"model.pretrained={name} is an encoder-decoder, and objective={head} takes an encoder "
                 "or a causal model. Train it as your own model, with model=custom and data=custom."
             )
-        text = text_part(config)
-        context = text.get("max_position_embeddings") or text.get("n_positions")
-        if context and re.fullmatch(_OFFSET_POSITIONS, config["model_type"]):
-            context -= (text.get("pad_token_id") or 1) + 1
         kept = _with_padding(config) if HEADS[head].peft_task else config
         kept = {key: value for key, value in kept.items() if key not in _LABEL_KEYS}
-        return {
-            "_target_": f"{cls.__module__}.{cls.__name__}",
-            "vocab_size": text.get("vocab_size"),
-            "context_length": context,
-            "config": as_setting(kept | {HEAD_KEY: head}),
-            "pretrained_classes": _own_classes(config, head),
-        }
+        settings = transformers_settings(kept | {HEAD_KEY: head})
+        if settings["context_length"] and re.fullmatch(_OFFSET_POSITIONS, config["model_type"]):
+            settings["context_length"] -= (text_part(config).get("pad_token_id") or 1) + 1
+        target = f"{cls.__module__}.{cls.__name__}"
+        return settings | {"_target_": target, "pretrained_classes": _own_classes(config, head)}
 
     @property
     def head(self) -> str:
         return str(json.loads(self.config)[HEAD_KEY])
-
-    @property
-    def peft_task(self) -> str | None:
-        return HEADS[self.head].peft_task
 
     def check(self) -> None:
         super().check()
@@ -73,7 +62,7 @@ class HeadSpec(TransformersSpec):
         known, text = self.classes or self.pretrained_classes, self._text()
         return replace(
             super().info(),
-            padding=text["pad_token_id"] if self.peft_task else None,
+            padding=text["pad_token_id"] if self.has_classes else None,
             # BERT's default is 2, and GPT-2 would add a token's embedding for each type.
             takes_token_types=text.get("type_vocab_size", 2 * (text.get("model_type") == "bert")) > 1,
             classes=tuple(json.loads(known)) if known else None,
@@ -88,14 +77,27 @@ class HeadSpec(TransformersSpec):
 
         return build(json.dumps(json.loads(self.config) | self._labels()), self.dropout)
 
-    def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
-        from shardtrain.models.hf.heads import head_parameters
-        from shardtrain.models.hf.weights.conversion import converted_weights, match_keys
-        from shardtrain.models.hf.weights.fresh_weights import fresh_weights
+    def can_isolate(self) -> bool:
+        return self.head == "reward" and super().can_isolate()
 
-        fresh = fresh_weights(self.build, seed)
-        if not self.pretrained or not (tensors := first_tensors(self.source)):
-            return model, fresh
+    def flops_per_token(self, num_multiplied: int, seq_len: int) -> None:  # type: ignore[override]
+        """A step counts its targets, which here say little of its work."""
+
+    def hf_config(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in json.loads(self.config).items() if key != HEAD_KEY
+        } | self._labels()
+
+    def trained_whole(self, model: "nn.Module") -> list[str]:
+        from shardtrain.models.hf.heads import head_parameters
+
+        has_head = not self.has_classes and _is_a(json.loads(self.config), "MaskedLM|PreTraining")
+        return [] if has_head else head_parameters(model)
+
+    def _to_read(self, model: "nn.Module", tensors: dict[str, Weight]) -> dict[str, Weight]:
+        from shardtrain.models.hf.heads import head_parameters
+        from shardtrain.models.hf.weights.conversion import match_keys
+
         state, replaced = model.state_dict(keep_vars=True), self._replaced(model)
         names = {key: name for key, (name, _) in match_keys(model, state, tensors)[0].items()}
         # The head of another task is left behind on purpose, so it needs no warning.
@@ -109,28 +111,7 @@ class HeadSpec(TransformersSpec):
         if new := [name for name in head_parameters(model) if state[name] not in read]:
             layers = dict.fromkeys(name.rpartition(".")[0] for name in new)
             log.info(f"These layers are new, and start from the seed: {', '.join(layers)}.")
-        return model, converted_weights(model, self.pretrained, kept, fresh, self.allow_unused)
-
-    def can_isolate(self) -> bool:
-        return self.head == "reward" and super().can_isolate()
-
-    def flops_per_token(self, num_multiplied: int, seq_len: int) -> None:  # type: ignore[override]
-        """A step counts its targets, which here say little of its work."""
-
-    def new_config(self, model: "nn.Module") -> dict[str, Any]:
-        values = {key: value for key, value in json.loads(self.config).items() if key != HEAD_KEY}
-        return values | {"architectures": [type(model).__name__]} | self._labels()
-
-    def trained_whole(self, model: "nn.Module") -> list[str]:
-        from shardtrain.models.hf.heads import head_parameters
-
-        has_head = not self.peft_task and _is_a(json.loads(self.config), "MaskedLM|PreTraining")
-        return [] if has_head else head_parameters(model)
-
-    def adapter_modules(self, model: "nn.Module") -> list[str]:
-        from shardtrain.models.hf.heads import head_modules
-
-        return head_modules(model) if self.peft_task else []
+        return kept
 
     def _replaced(self, model: "nn.Module") -> set[str]:
         """The parameters that start afresh even if the checkpoint has them."""
@@ -160,10 +141,9 @@ class HeadSpec(TransformersSpec):
 
 
 def _own_classes(config: Mapping[str, Any], head: str) -> str | None:
-    is_multi_label = config.get("problem_type") == "multi_label_classification"
-    if not (HEADS[head].peft_task and _is_a(config, HEADS[head].architecture)) or is_multi_label != (
-        head == "multi_label"
-    ):
+    is_multi_label = config.get("problem_type") == HEADS["multi_label"].problem_type
+    is_alike = _is_a(config, HEADS[head].architecture) and is_multi_label == (head == "multi_label")
+    if not (HEADS[head].peft_task and is_alike):
         return None
     names = config.get("id2label") or dict(enumerate(_unnamed(config.get("num_labels", 2))))
     return as_setting([str(names[key]) for key in sorted(names, key=int)])

@@ -5,16 +5,17 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from shardtrain.core.config.settings import BelowOne, NotNegative
-from shardtrain.core.errors import Refusal, nearest
-from shardtrain.core.experts import Balance, no_router_biases, uneven_experts
+from shardtrain.core.errors import Refusal
+from shardtrain.core.experts import Balance
 from shardtrain.core.plan import Plan
-from shardtrain.models.hf.files.architectures import as_setting, first_tensors, grown_config
+from shardtrain.models.hf.files.architectures import as_setting, grown_config
+from shardtrain.models.hf.files.hub import text_part
 from shardtrain.models.hf.files.positions import switches_rotary_tables
+from shardtrain.models.hf.files.quantization import Weight
 from shardtrain.models.hf.probe import shrinking
-from shardtrain.models.specs.base import ModelSpec
+from shardtrain.models.specs.base import KnownSpec, Sizes
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -23,64 +24,50 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_HEADS = "num_attention_heads|n_heads?|num_heads|(decoder_)?attention_heads"
-
 
 @dataclass
-class TransformersSpec(ModelSpec):
-    _target_: str
-    pretrained: str | None
-    """None only for the smaller model with random weights that `verify` may put in its place."""
+class TransformersSpec(KnownSpec):
+    """`pretrained` is None only for the smaller model that `verify` may put in its place."""
+
     vocab_size: int | None
     context_length: int | None
-    dropout: BelowOne
     config: str
     """The text of its config.json."""
-    router_loss: NotNegative | None = None
-    router_bias_rate: NotNegative | None = None
     random_init: bool = False
     """Its folder had no weights when training began."""
-    revision: str | None = None
-    pretrained_name: str | None = None
-    allow_unused: bool = False
-    quantize: Literal["nf4"] | None = None
 
     slow_imports = "transformers.modeling_utils", "transformers.generation.utils"
 
-    def check(self) -> None:
-        if self.router_bias_rate and not self.experts_visited():
-            raise no_router_biases()
-        if self.router_loss and not self.experts_visited():
-            raise Refusal(
-                "model.router_loss weighs the balance loss of a mixture of experts, and "
-                f"model.pretrained={self.pretrained} has none. Leave it out."
-            )
+    def hf_config(self) -> dict[str, Any]:
+        return dict(json.loads(self.config))
+
+    def sizes(self) -> Sizes:
+        text, of_model = self._text(), f"of model.pretrained={self.pretrained}"
+        settings = [*text.items(), *(text.get("ffn_config") or {}).items()]
+
+        def size(keys: str) -> int:
+            return next((n for key, n in settings if type(n) is int and re.fullmatch(keys, key)), 0)
+
+        heads = size("num_attention_heads|n_heads?|num_heads|(decoder_)?attention_heads")
+        layers, kv_heads = shrinking.num_layers(text) or 0, size("num_key_value_heads") or heads
+        return Sizes(
+            layers,
+            heads,
+            kv_heads,
+            head_width=size("head_dim") or size("hidden_size|n_embd|d_model") // (heads or 1),
+            experts=size(shrinking.EXPERTS),
+            experts_per_token=size(shrinking.EXPERTS_PER_TOKEN),
+            about_layers=f"the {layers} layers {of_model}",
+            about_heads=f"the {heads} heads and {kv_heads} key-value heads {of_model}",
+        )
 
     def check_layout(self, tp: int, pp: int, virtual_stages: int, seq_len: int | None) -> None:
-        heads, layers = self._size(_HEADS), shrinking.num_layers(json.loads(self.config))
-        shared = self._size("num_key_value_heads") or heads
-
-        def splits_into(ranks: int) -> bool:
-            return not heads or (heads % ranks == 0 and (shared % ranks == 0 or ranks % shared == 0))
-
-        if not splits_into(tp):
-            raise Refusal(
-                f"parallel.tp={tp} does not divide the {heads} heads and {shared} key-value heads of "
-                f"model.pretrained={self.pretrained}. Try parallel.tp={nearest(min(tp, heads), splits_into)}."
-            )
-        if pp > 1 and layers and pp * virtual_stages > layers:
-            raise Refusal(
-                f"parallel.pp={pp} with parallel.virtual_stages={virtual_stages} is more stages than the "
-                f"{layers} layers of model.pretrained={self.pretrained}. Use fewer."
-            )
+        super().check_layout(tp, pp, virtual_stages, seq_len)
         if pp > 1:
             self._refuse_layerdrop("parallel.pp")
 
     def check_experts(self, ep: int) -> None:
-        if not self.experts_visited():
-            super().check_experts(ep)
-        if (num_experts := self._size(shrinking.EXPERTS)) % ep:
-            raise uneven_experts(num_experts, ep)
+        super().check_experts(ep)
         self._refuse_layerdrop("parallel.ep")
 
     def check_context(self, seq_len: int) -> None:
@@ -99,22 +86,13 @@ class TransformersSpec(ModelSpec):
                 "Use parallel.dp in its place."
             )
 
-    def experts_visited(self) -> int:
-        return self._size(shrinking.EXPERTS_PER_TOKEN)
-
     def balance(self, model: "nn.Module") -> Balance | None:
         from shardtrain.models.hf.probe.routers import balance_of
 
-        if not self.experts_visited():
+        if not (visited := self.experts_visited()):
             return None
         return balance_of(
-            model,
-            self.config,
-            self.experts_visited(),
-            weight=self.router_loss,
-            bias_rate=self.router_bias_rate,
-            is_asked=bool(self._text().get("output_router_logits")),
-            is_new=self.random_init,
+            model, self.config, visited, self.router_loss, self.router_bias_rate, self.random_init
         )
 
     def grown_to(self, vocab_size: int) -> Self:
@@ -123,23 +101,21 @@ class TransformersSpec(ModelSpec):
         config = grown_config(json.loads(self.config), vocab_size)
         return replace(self, vocab_size=vocab_size, config=as_setting(config))
 
-    def fetch(self) -> None:
-        if self.pretrained:
-            first_tensors(self.source)
-
     def build(self) -> "nn.Module":
         from shardtrain.models.hf.model import build
 
         return build(self.config, self.dropout)
 
-    def first_weights(self, model: "nn.Module", seed: int) -> tuple["nn.Module", "WeightSource | None"]:
+    def first_weights(self, model: "nn.Module", seed: int) -> "WeightSource":
         from shardtrain.models.hf.weights.conversion import converted_weights
         from shardtrain.models.hf.weights.fresh_weights import fresh_weights
 
         fresh = fresh_weights(self.build, seed)
-        if self.pretrained and (tensors := first_tensors(self.source)):
-            return model, converted_weights(model, self.pretrained, tensors, fresh, self.allow_unused)
-        return model, fresh
+        if not (tensors := self._tensors()):
+            return fresh
+        return converted_weights(
+            model, str(self.pretrained), self._to_read(model, tensors), fresh, self.allow_unused
+        )
 
     def plan(self, model: "nn.Module", tp: int = 1, pp: int = 1) -> Plan:
         from shardtrain.models.hf.probe.derived_plan import derive_plan, unsplit_plan
@@ -183,14 +159,6 @@ class TransformersSpec(ModelSpec):
 
         isolate(model)
 
-    def attention_scores(self, seq_len: int) -> int:
-        return self._size(_HEADS) * seq_len * (shrinking.num_layers(json.loads(self.config)) or 0)
-
-    def cached_per_token(self) -> int:
-        heads, layers = self._size(_HEADS), shrinking.num_layers(json.loads(self.config)) or 0
-        channels = self._size("head_dim") or self._size("hidden_size|n_embd|d_model") // (heads or 1)
-        return 2 * layers * (self._size("num_key_value_heads") or heads) * channels
-
     def flops_per_token(self, num_multiplied: int, seq_len: int) -> float:
         from shardtrain.models.hf.flops import flops_per_token
 
@@ -214,12 +182,8 @@ class TransformersSpec(ModelSpec):
                 f"follow. Set its layerdrop to 0 in config.json, or use {key}=1."
             )
 
-    def _text(self) -> Any:
-        return shrinking.text_part(json.loads(self.config))
+    def _to_read(self, model: "nn.Module", tensors: dict[str, Weight]) -> dict[str, Weight]:
+        return tensors
 
-    def _size(self, keys: str) -> int:
-        """0 if config.json does not say."""
-        text = self._text()
-        settings = [*text.items(), *(text.get("ffn_config") or {}).items()]
-        found = (value for key, value in settings if re.fullmatch(keys, key))
-        return next((value for value in found if type(value) is int), 0)
+    def _text(self) -> Any:
+        return text_part(json.loads(self.config))

@@ -8,24 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf.files.gpt2_names import GPT2
-from shardtrain.models.hf.files.hub import read_config, stored_tensors
-from shardtrain.models.hf.files.llama_names import LLAMA
-from shardtrain.models.hf.files.quantization import (
-    Weight,
-    check_is_float,
-    check_scheme,
-    with_scales,
-    without_scheme,
-)
-from shardtrain.models.hf.files.translation import HEAD, Stored
+from shardtrain.models.hf.files.hub import read_config, stored_tensors, text_part
+from shardtrain.models.hf.files.quantization import Weight, check_scheme, with_scales, without_scheme
+from shardtrain.models.hf.files.translation import GPT2, LLAMA
 
 log = logging.getLogger(__name__)
 
 TRANSFORMERS_TARGET = "shardtrain.models.hf.model.build"
 HEAD_KEY = "shardtrain_head"
 """In `model.config`, it names the objective of a model that is not built as a causal one."""
-TRANSLATIONS = {translation.target: translation for translation in (GPT2, LLAMA)}
 _NOT_CAUSAL = r".*For(MaskedLM|PreTraining|\w*Classification|QuestionAnswering|MultipleChoice|CTC)"
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|npz|cache|git)\b")
 _STD = 0.02
@@ -40,24 +31,28 @@ _SPARE_PARTS = re.compile(
 
 def model_settings(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """The `model` section for a config.json: one of ours if that computes the same, else transformers'."""
-    _check_trainable(name, config)
+    check_model(name, config)
+    kind = str(next(iter(config.get("architectures") or []), config["model_type"]))
+    if config.get("is_encoder_decoder") or re.fullmatch(_NOT_CAUSAL, kind):
+        raise not_causal(kind)
     config = without_scheme(config)
     reason = f"{config['model_type']} is not a built-in model"
-    for translation in TRANSLATIONS.values():
-        if translation.model_type == config["model_type"]:
-            try:
-                options = ", ".join(translation.unimplemented(config))
-            except (TypeError, ZeroDivisionError) as error:
-                raise Refusal(
-                    f"model.pretrained={name}: a size in config.json is wrong ({error})."
-                ) from error
-            if has_only_settings(name) and config.get("initializer_range", _STD) != _STD:
-                options = options or f"initializer_range={config['initializer_range']}"
-            if not options:
-                return {"_target_": translation.target, **translation.settings(config)}
-            reason = f"the built-in {translation.model_type} does not implement {options}"
+    if translation := {"gpt2": GPT2, "llama": LLAMA}.get(config["model_type"]):
+        try:
+            options = ", ".join(translation.unimplemented(config))
+        except (TypeError, ZeroDivisionError) as error:
+            raise Refusal(f"model.pretrained={name}: a size in config.json is wrong ({error}).") from error
+        if has_only_settings(name) and config.get("initializer_range", _STD) != _STD:
+            options = options or f"initializer_range={config['initializer_range']}"
+        if not options:
+            return {"_target_": translation.target, **translation.settings(config)}
+        reason = f"the built-in {translation.model_type} does not implement {options}"
     log.info(f"{name} runs through transformers, because {reason}.")
-    text = config.get("text_config") or config
+    return transformers_settings(config)
+
+
+def transformers_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    text = text_part(config)
     return {
         "_target_": TRANSFORMERS_TARGET,
         "vocab_size": text.get("vocab_size"),
@@ -86,37 +81,13 @@ def first_tensors(name: str) -> dict[str, Weight]:
     if has_only_settings(name):
         return {}
     config = read_config(name)
-    vocab_size = (config.get("text_config") or config).get("vocab_size")
-    weights = with_scales(name, config, stored_tensors(name))
-    return {
-        key: weight._replace(by_token=weight.shape[:1] == (vocab_size,)) for key, weight in weights.items()
-    }
+    weights, rows = with_scales(name, config, stored_tensors(name)), (text_part(config).get("vocab_size"),)
+    return {key: weight._replace(by_token=weight.shape[:1] == rows) for key, weight in weights.items()}
 
 
 def has_only_settings(name: str) -> bool:
     """Any trace of weights, such as an index or a part of a download, means that they went missing."""
     return os.path.isdir(name) and not any(_WEIGHTS.search(file) for file in os.listdir(name))
-
-
-def locate_parameters(settings: Mapping[str, Any], tensors: Mapping[str, Weight]) -> dict[str, Stored]:
-    """Where each parameter of a built-in model is among `tensors`."""
-    translation, places = TRANSLATIONS[settings["_target_"]], {}
-    for ours, place in translation.parameters(settings).items():
-        key = place.name if place.name in tensors else place.name.removeprefix(translation.prefix)
-        if key not in tensors:
-            raise Refusal(
-                f"model.pretrained={settings['pretrained']} lacks {place.name}. "
-                f"Name a whole {translation.architecture}."
-            )
-        check_is_float(settings["pretrained"], key, tensors[key])
-        places[ours] = place._replace(name=key)
-    return places
-
-
-def unused_tensors(settings: Mapping[str, Any], tensors: Mapping[str, Weight]) -> list[str]:
-    used = {HEAD, *(place.name for place in locate_parameters(settings, tensors).values())}
-    leftovers = TRANSLATIONS[settings["_target_"]].leftovers
-    return [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
 
 
 def refuse_unused(keys: list[str], are_allowed: bool) -> None:
@@ -141,10 +112,3 @@ def check_model(name: str, config: Mapping[str, Any]) -> None:
     if not isinstance(config.get("model_type"), str):
         raise Refusal(f"model.pretrained={name}: config.json has no model_type. Name a transformers model.")
     check_scheme(name, config)
-
-
-def _check_trainable(name: str, config: Mapping[str, Any]) -> None:
-    check_model(name, config)
-    kind = str(next(iter(config.get("architectures") or []), config.get("model_type")))
-    if config.get("is_encoder_decoder") or re.fullmatch(_NOT_CAUSAL, kind):
-        raise not_causal(kind)

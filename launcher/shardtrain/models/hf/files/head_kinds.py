@@ -7,23 +7,17 @@ from typing import Any, NamedTuple
 class HeadKind(NamedTuple):
     architecture: str
     """As in BertForMaskedLM."""
-    mapping: str
-    """As in MODEL_FOR_MASKED_LM_MAPPING."""
     peft_task: str | None
     """None for a head that has no classes, which peft cannot hold."""
     problem_type: str | None = None
 
 
 HEADS = {
-    "masked_lm": HeadKind("MaskedLM", "MASKED_LM", None),
-    "classification": HeadKind(
-        "SequenceClassification", "SEQUENCE_CLASSIFICATION", "SEQ_CLS", "single_label_classification"
-    ),
-    "multi_label": HeadKind(
-        "SequenceClassification", "SEQUENCE_CLASSIFICATION", "SEQ_CLS", "multi_label_classification"
-    ),
-    "reward": HeadKind("SequenceClassification", "SEQUENCE_CLASSIFICATION", "SEQ_CLS", "regression"),
-    "token_classification": HeadKind("TokenClassification", "TOKEN_CLASSIFICATION", "TOKEN_CLS"),
+    "masked_lm": HeadKind("MaskedLM", None),
+    "classification": HeadKind("SequenceClassification", "SEQ_CLS", "single_label_classification"),
+    "multi_label": HeadKind("SequenceClassification", "SEQ_CLS", "multi_label_classification"),
+    "reward": HeadKind("SequenceClassification", "SEQ_CLS", "regression"),
+    "token_classification": HeadKind("TokenClassification", "TOKEN_CLS"),
 }
 
 

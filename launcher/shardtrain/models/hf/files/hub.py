@@ -2,14 +2,16 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.files import MAX_JSON_BYTES, read_json
 from shardtrain.data.hub import check_own_file, fetch, is_hub_name
+from shardtrain.models.hf.files.quantization import Weight
 
 KEY = "model.pretrained"
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -18,14 +20,14 @@ MAX_CONFIG_BYTES = 8 * 2**20
 """Every checkpoint holds the config. The names of 20,000 classes take a fifth of this."""
 
 
-class StoredTensor(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
 def read_config(name: str) -> dict[str, Any]:
     return read_model_json(name, folder_of(name) / CONFIG, MAX_CONFIG_BYTES)
+
+
+def text_part(config: Mapping[str, Any]) -> Any:
+    """The settings of the language model, which a vision-language checkpoint nests."""
+    text = config.get("text_config")
+    return text if text and isinstance(text, Mapping) else config
 
 
 def folder_of(name: str) -> Path:
@@ -47,7 +49,7 @@ def folder_of(name: str) -> Path:
     )
 
 
-def stored_tensors(name: str) -> dict[str, StoredTensor]:
+def stored_tensors(name: str) -> dict[str, Weight]:
     """Fetches the weights if need be, and reads their headers."""
     tensors = {}
     for file in _weight_files(name):
@@ -55,7 +57,7 @@ def stored_tensors(name: str) -> dict[str, StoredTensor]:
             with safe_open(file, "numpy") as opened:
                 for key in opened.keys():  # noqa: SIM118 (it is not iterable)
                     part = opened.get_slice(key)
-                    tensors[key] = StoredTensor(file, tuple(part.get_shape()), part.get_dtype())
+                    tensors[key] = Weight(key, file, tuple(part.get_shape()), part.get_dtype())
         except (SafetensorError, OSError) as error:
             raise Refusal(
                 f"model.pretrained: {file} cannot be read ({error}). Copy or download it again; "

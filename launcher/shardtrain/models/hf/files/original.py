@@ -76,7 +76,7 @@ class Original:
             places: dict[str, Weight] = {}
             for file in folder.glob(f"{_UNTRAINED}*.safetensors"):
                 with safe_open(file, "pt") as opened:
-                    places |= {key: Weight(file, *formats[key]) for key in opened.keys()}  # noqa: SIM118
+                    places |= {key: Weight(key, file, *formats[key]) for key in opened.keys()}  # noqa: SIM118
         except (OSError, SafetensorError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise damaged(folder, error) from error
         return cls(_companions_among(files, folder), formats, places)
@@ -94,7 +94,7 @@ class Original:
             shutil.copyfile(file, folder / file.name)
 
     def read(self, key: str) -> torch.Tensor:
-        return read_weight(key, self.places[key])
+        return read_weight(self.places[key])
 
 
 def companion_files(name: str) -> list[Path]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files.hub import text_part
 
 POSITION_KEYS = "context_length", "rope_theta", "rope_scaling"
 """Under `model`."""
@@ -12,7 +13,7 @@ _IN_CONFIG = "max_position_embeddings", "n_positions", "rope_theta", "rope_scali
 
 def set_positions(config: dict[str, Any], changes: Mapping[str, Any]) -> None:
     """`changes` has some of `POSITION_KEYS`. It keeps the config in the form of transformers 4 or of 5."""
-    text = _text(config)
+    text = text_part(config)
     if length := changes.get("context_length"):
         text["n_positions" if "n_positions" in text else "max_position_embeddings"] = length
     if not (rotary := {key: changes[key] for key in POSITION_KEYS[1:] if key in changes}):
@@ -32,7 +33,7 @@ def set_positions(config: dict[str, Any], changes: Mapping[str, Any]) -> None:
 
 
 def has_rotary_settings(config: dict[str, Any]) -> bool:
-    return any(key.startswith("rope_") for key in _text(config))
+    return any(key.startswith("rope_") for key in text_part(config))
 
 
 def switches_rotary_tables(text: Mapping[str, Any], seq_len: int) -> bool:
@@ -48,8 +49,4 @@ def switches_rotary_tables(text: Mapping[str, Any], seq_len: int) -> bool:
 
 
 def copy_positions(config: dict[str, Any], source: dict[str, Any]) -> None:
-    _text(config).update({key: value for key, value in _text(source).items() if key in _IN_CONFIG})
-
-
-def _text(config: dict[str, Any]) -> dict[str, Any]:
-    return config.get("text_config") or config
+    text_part(config).update({key: value for key, value in text_part(source).items() if key in _IN_CONFIG})

@@ -4,67 +4,84 @@ The tensors themselves show the scheme, so it does not matter which file declare
 only to refuse other schemes early, and for the size of the blocks that share a scale.
 """
 
+import json
 import math
 import re
 from collections.abc import Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import safe_open
+
 from shardtrain.core.errors import Refusal
-from shardtrain.models.hf.files.bitsandbytes_format import Packed, packed_weights
-from shardtrain.models.hf.files.hub import StoredTensor
 
 _SCHEME_KEYS = ("quantization_config", "compression_config")
 _METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "modelopt", "compressed-tensors", "bitsandbytes")
-_FP8 = ("F8_E4M3", "F8_E5M2")
 # For kernels that quantize activations and the key-value cache too. The weights do not depend on them.
 _ACTIVATION_SCALES = re.compile(r".*(\.([qkv]|kv|prob|output)|[._](input|activation))_scale(_ub)?")
 _USUAL_BLOCK, _MX_BLOCK = 128, 32
-
-
-class Quantized(NamedTuple):
-    codes: str
-    """The name of the stored tensor."""
-    scales: str
-    scales_file: Path
-    block: tuple[int, ...]
-    """How many elements share a scale, along each dim."""
-    is_fp4: bool = False
-    """If so, a byte holds two codes, and the last two dims are stored in the other order."""
+_FOUR_BIT_STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(?:nf4|fp4)")
+_CONV1D = re.compile(r"(gpt2|gpt-sw3|openai-gpt|imagegpt) .*\.(c_attn|c_proj|c_fc|q_attn)\.weight")
+_BYTES = {"U8": 1, "I8": 1, "F16": 2, "BF16": 2, "F32": 4}
 
 
 class Weight(NamedTuple):
     """A stored tensor as the model sees it: a quantized one has the shape of its values."""
 
+    key: str
     file: Path
     shape: tuple[int, ...]
     dtype: str
-    quantized: Quantized | Packed | None = None
+    quantized: "Quantized | None" = None
+    is_transposed: bool = False
+    """Whether the last two dims are stored in the other order."""
     by_token: bool = False
     """Whether it has as many rows as the checkpoint has tokens."""
 
+    def transposed(self) -> "Weight":
+        return self._replace(shape=swapped(self.shape), is_transposed=not self.is_transposed, by_token=False)
 
-def with_scales(
-    name: str, config: Mapping[str, Any], stored: Mapping[str, StoredTensor]
-) -> dict[str, Weight]:
+
+class Quantized(NamedTuple):
+    parts: Mapping[str, Weight]
+    """The stored tensors, by role. Each scheme has `codes` and `scales`."""
+    block: tuple[int, ...] | int
+    """How many elements share a scale: along each dim, or for bitsandbytes along the flattened weight."""
+    nested: tuple[int, float] | None = None
+    """Under double quantization: how many scales share a scale, and what is added to them all."""
+
+
+def swapped(dims: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *dims[:-2], *reversed(dims[-2:])
+
+
+def is_from_bitsandbytes(weight: Weight) -> bool:
+    return weight.quantized is not None and isinstance(weight.quantized.block, int)
+
+
+def with_scales(name: str, config: Mapping[str, Any], stored: Mapping[str, Weight]) -> dict[str, Weight]:
     """A quantized tensor and its scales become one weight, which counts as bf16, as in transformers."""
-    weights, declared = {}, _declared_blocks(config)
+    found, declared, opened = [], _declared_blocks(config), cache(partial(safe_open, framework="numpy"))
     for key, tensor in stored.items():
-        if tensor.dtype in _FP8:
-            weights[key] = _fp8(name, key, stored, declared)
+        if tensor.dtype in ("F8_E4M3", "F8_E5M2"):
+            found.append(_fp8(name, tensor, stored, declared))
         elif tensor.dtype == "U8" and key.endswith("_blocks"):
-            weights[key.removesuffix("_blocks")] = _mxfp4(name, key, stored)
-    found = (weight.quantized for weight in weights.values())
-    used = {key for each in found if isinstance(each, Quantized) for key in (each.codes, each.scales)}
-    try:
-        for key, packed in packed_weights(config.get("model_type"), stored):
-            shape = packed.shape[::-1] if packed.transposed else packed.shape
-            weights[key] = Weight(stored[key].file, shape, "BF16", packed)
-            used.update(part for part, _ in packed.parts.values())
-    except ValueError as error:
-        raise _unreadable(name, f"holds {error} with no scales or state that fit it") from error
-    return weights | {
-        key: Weight(tensor.file, tensor.shape, tensor.dtype)
+            found.append(_mxfp4(name, tensor, stored))
+        elif (four_bits := _FOUR_BIT_STATE.fullmatch(key)) or key.endswith(".weight_format"):
+            owner = four_bits[1] if four_bits else key.removesuffix("_format")
+            try:
+                parts = {"codes": stored[owner], "state": tensor}
+                state = opened(tensor.file).get_tensor(key)
+                weight = (_four_bits if four_bits else _eight_bits)(parts, state, stored)
+            except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+                raise _unreadable(name, f"holds {owner} with no scales or state that fit it") from error
+            # bitsandbytes stores a Conv1D's weight as a Linear's.
+            is_conv1d = _CONV1D.fullmatch(f"{config.get('model_type')} {owner}")
+            found.append(weight.transposed() if is_conv1d else weight)
+    used = {part.key for weight in found if weight.quantized for part in weight.quantized.parts.values()}
+    return {weight.key: weight for weight in found} | {
+        key: tensor
         for key, tensor in stored.items()
         if key not in used and not (used and _ACTIVATION_SCALES.fullmatch(key))
     }
@@ -91,17 +108,21 @@ def without_scheme(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_is_float(name: str, key: str, weight: Weight) -> None:
+def check_is_float(name: str, weight: Weight) -> None:
     if weight.dtype not in ("F64", "F32", "F16", "BF16"):
-        raise _unreadable(name, f"holds {key} as {weight.dtype}")
+        raise _unreadable(name, f"holds {weight.key} as {weight.dtype}")
 
 
-def _fp8(name: str, key: str, stored: Mapping[str, StoredTensor], declared: list[list[int]]) -> Weight:
-    layer, shape = key.removesuffix(".weight"), stored[key].shape
-    names = f"{key}_scale_inv", f"{key}_scale", f"{key}_weight_scale", f"{layer}.scale"
-    if (scales := next(filter(stored.__contains__, names), None)) is None:
-        raise _unreadable(name, f"holds {key} as {stored[key].dtype}, with no scales")
-    grid = stored[scales].shape
+def _dequantized(shape: tuple[int, ...], quantized: Quantized) -> Weight:
+    return quantized.parts["codes"]._replace(shape=shape, dtype="BF16", quantized=quantized)
+
+
+def _fp8(name: str, codes: Weight, stored: Mapping[str, Weight], declared: list[list[int]]) -> Weight:
+    key, shape = codes.key, codes.shape
+    names = f"{key}_scale_inv", f"{key}_scale", f"{key}_weight_scale", f"{key.removesuffix('.weight')}.scale"
+    if (scales := next(filter(None, map(stored.get, names)), None)) is None:
+        raise _unreadable(name, f"holds {key} as {codes.dtype}, with no scales")
+    grid = scales.shape
     if len(grid) == 2 * len(shape):
         grid = grid[::2]  # Model Optimizer keeps a dim of 1 after each count of blocks.
     grid += (1,) * (len(shape) - len(grid))
@@ -111,20 +132,49 @@ def _fp8(name: str, key: str, stored: Mapping[str, StoredTensor], declared: list
         for sides in *declared, [_USUAL_BLOCK] * 2, even:
             block = (*even[: -len(sides)], *sides)[-len(shape) :]
             if all(block) and grid == tuple(math.ceil(n / b) for n, b in zip(shape, block, strict=True)):
-                return Weight(
-                    stored[key].file, shape, "BF16", Quantized(key, scales, stored[scales].file, block)
-                )
-    raise _unreadable(name, f"holds {key} as {list(shape)}, which {scales} as {list(grid)} does not fit")
+                return _dequantized(shape, Quantized({"codes": codes, "scales": scales}, block))
+    raise _unreadable(name, f"holds {key} as {list(shape)}, which {scales.key} as {list(grid)} does not fit")
 
 
-def _mxfp4(name: str, key: str, stored: Mapping[str, StoredTensor]) -> Weight:
+def _mxfp4(name: str, codes: Weight, stored: Mapping[str, Weight]) -> Weight:
     """The codes are [expert, output, block of inputs, 16 bytes]. The weight is [expert, input, output]."""
-    scales, shape = key.removesuffix("_blocks") + "_scales", stored[key].shape
-    if scales not in stored or len(shape) != 4 or shape != (*stored[scales].shape, _MX_BLOCK // 2):
-        raise _unreadable(name, f"holds {key} with no scales that fit it")
-    experts, outputs, blocks, _ = shape
-    quantized = Quantized(key, scales, stored[scales].file, (1, 1, _MX_BLOCK), is_fp4=True)
-    return Weight(stored[key].file, (experts, blocks * _MX_BLOCK, outputs), "BF16", quantized)
+    key = codes.key.removesuffix("_blocks")
+    scales = stored.get(f"{key}_scales")
+    if not scales or len(codes.shape) != 4 or codes.shape != (*scales.shape, _MX_BLOCK // 2):
+        raise _unreadable(name, f"holds {codes.key} with no scales that fit it")
+    experts, outputs, blocks = scales.shape
+    quantized = Quantized({"codes": codes, "scales": scales}, (1, 1, _MX_BLOCK))
+    return _dequantized((experts, outputs, blocks * _MX_BLOCK), quantized)._replace(key=key).transposed()
+
+
+def _four_bits(parts: dict[str, Weight], text: Any, stored: Mapping[str, Weight]) -> Weight:
+    """The whole weight is one run of codes, and its shape is in `text`, a tensor that holds JSON.
+
+    Each block has a scale, which double quantization stores as a byte with scales of its own.
+    """
+    codes, state = parts["codes"], json.loads(bytes(text))
+    shape, block, nested = tuple(map(int, state["shape"])), int(state["blocksize"]), None
+    sizes = {"absmax": (blocks := math.ceil(math.prod(shape) / block)), "quant_map": 16}
+    if "nested_offset" in state:
+        nested = int(state["nested_blocksize"]), float(state["nested_offset"])
+        sizes |= {"nested_absmax": math.ceil(blocks / nested[0]), "nested_quant_map": 256}
+    parts |= {role: stored[f"{codes.key}.{role}"] for role in sizes}
+    fits = all(parts[role].shape == (size,) for role, size in sizes.items())
+    parts["scales"] = parts.pop("absmax")
+    # For FSDP's sake, the codes may be stored as floats.
+    num_codes = 2 * math.prod(codes.shape) * _BYTES[codes.dtype]
+    if not fits or num_codes < math.prod(shape) or (parts["scales"].dtype == "U8") != bool(nested):
+        raise ValueError
+    return _dequantized(shape, Quantized(parts, block, nested))
+
+
+def _eight_bits(parts: dict[str, Weight], order: Any, stored: Mapping[str, Weight]) -> Weight:
+    """Each row has a scale. `order` is 0 unless the rows are shuffled into tiles for one kind of GPU."""
+    codes = parts["codes"]
+    (height, width), scales = codes.shape, stored[codes.key.removesuffix("weight") + "SCB"]
+    if order.any() or codes.dtype != "I8" or scales.shape != (height,):
+        raise ValueError
+    return _dequantized(codes.shape, Quantized(parts | {"scales": scales}, width))
 
 
 def _schemes(config: Mapping[str, Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from shardtrain.core.parameters import repeated_blocks
 from shardtrain.core.plan import OwnForward, Plan, Style
 from shardtrain.lora import is_adapter
 from shardtrain.models.hf.probe.layer_styles import layer_styles
-from shardtrain.models.hf.probe.tiny_copy import Call, TinyCopy, layer_kind, tiny_copy
+from shardtrain.models.hf.probe.tiny_copy import TinyCopy, layer_kind, tiny_copy
 
 
 def unsplit_plan(model: nn.Module) -> Plan:
@@ -31,15 +32,16 @@ def derive_plan(model: nn.Module, config: str, tp: int) -> Plan:
     layers = [f"{stack}.{name}" for name, _ in model.get_submodule(stack).named_children()]
     twins = _twins(layers, tiny)
     styles = dict(_vocabulary_styles(model)) if tp == 1 or _keeps_all_logits(tiny) else {}
-    for layer in layers if tp > 1 else ():
-        modules = dict(model.get_submodule(layer).named_modules())
-        for name, style in _tiny_styles(config, tp, twins[layer]).items():
-            if name in modules and _suits(style, modules[name], tp):
-                styles[f"{layer}.{name}"] = style
+    if tp > 1:
+        for layer in layers:
+            modules = dict(model.get_submodule(layer).named_modules())
+            for name, style in _tiny_styles(config, tp, twins[layer]).items():
+                if name in modules and _suits(style, modules[name], tp):
+                    styles[f"{layer}.{name}"] = style
 
-    first = min(call.began for name, call in tiny.calls.items() if name.startswith(f"{stack}."))
+    earlier = list(takewhile(lambda name: not name.startswith(f"{stack}."), tiny.calls))
     outside = list(_modules_outside(model, stack))
-    before = [name for name in outside if any(call.began < first for call in _calls_in(tiny, name))]
+    before = [name for name in outside if any(f"{call}.".startswith(f"{name}.") for call in earlier)]
     after = [name for name in outside if name not in before]
     handed_on = {layer: _handed_on(tiny, stack, twins[layer]) for layer in layers}
     return Plan(layers, styles, OwnForward(before, after, {k: v for k, v in handed_on.items() if v}))
@@ -64,10 +66,8 @@ def _is_only_a_table(module: nn.Module) -> bool:
 
 def _keeps_all_logits(tiny: TinyCopy) -> bool:
     """A model that drops some of its head's outputs would drop the wrong ones from a rank's part of them."""
-    model: Any = tiny.model
-    return bool(
-        tiny.calls[""].output.logits.size(-1) == getattr(model.get_output_embeddings(), "out_features", 0)
-    )
+    num_outputs = getattr(tiny.model.get_output_embeddings(), "out_features", 0)
+    return bool(tiny.calls[""].output.logits.size(-1) == num_outputs)
 
 
 def _stack_of_layers(tiny: TinyCopy) -> str:
@@ -120,10 +120,6 @@ def _modules_outside(model: nn.Module, stack: str) -> Iterator[str]:
                 yield ".".join([*parts[:depth], name])
 
 
-def _calls_in(tiny: TinyCopy, module: str) -> Iterator[Call]:
-    return (call for name, call in tiny.calls.items() if f"{name}.".startswith(f"{module}."))
-
-
 def _handed_on(tiny: TinyCopy, stack: str, layer: str) -> tuple[bool, ...]:
     """Which of a layer's outputs reach a later layer. It is empty if the layer returns a bare tensor."""
     output = tiny.calls[layer].output
@@ -136,12 +132,7 @@ def _handed_on(tiny: TinyCopy, stack: str, layer: str) -> tuple[bool, ...]:
         for leaf in tree_leaves((call.args, call.kwargs))
         if torch.is_tensor(leaf)
     ]
-    return tuple(
-        index == 0
-        or (
-            torch.is_tensor(item)
-            and item.is_floating_point()
-            and any(vars(item)["original"] is t for t in taken)
-        )
-        for index, item in enumerate(output)
+    originals = (
+        vars(x)["original"] if torch.is_tensor(x) and x.is_floating_point() else None for x in output[1:]
     )
+    return True, *(any(original is tensor for tensor in taken) for original in originals)

@@ -21,10 +21,12 @@ from shardtrain.core.batches.documents import Attention, Documents, Rows
 from shardtrain.core.compiling import uncompiled
 from shardtrain.core.errors import Refusal
 from shardtrain.models.document_attention import attend_within, one_by_one, visible
-from shardtrain.models.hf.probe.tiny_copy import tiny_copy
+from shardtrain.models.hf.probe.tiny_copy import is_close, tiny_copy
 from shardtrain.models.key_value_cache import NextTokens
 
 log = logging.getLogger(__name__)
+
+_TOLERANCE = 2e-5
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def keeps_apart(tiny: nn.Module, tokens: torch.Tensor) -> bool:
     except Exception:  # A model that does not follow the interface may fail in any way.
         log.debug("The model does not run with isolated documents.", exc_info=True)
         return False
-    return bool((joined.logits - alone).norm() <= 2e-5 * alone.norm())
+    return is_close(joined.logits, alone, _TOLERANCE)
 
 
 @cache
@@ -97,7 +99,7 @@ def can_split_positions(config: str) -> bool:
     except Exception:  # A model that counts on having the whole row may fail in any way.
         log.debug("The model does not run on a part of a row.", exc_info=True)
         return False
-    return bool((found - expected).norm() <= 2e-5 * expected.norm())
+    return is_close(found, expected, _TOLERANCE)
 
 
 def _with_transformers_names(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -117,7 +119,8 @@ def _mask(
     raise NotImplementedError("Only causal masks and sliding windows can be kept within documents.")
 
 
-def _fused(
+def _attend(
+    may_fuse: bool,
     module: nn.Module,
     q: Any,
     k: Any,
@@ -127,24 +130,10 @@ def _fused(
     documents: Documents,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """In place of transformers' `sdpa`."""
-    if options.get("position_bias") is not None or options.get("softcap") is not None:
-        return _own(module, q, k, v, attention_mask, documents=documents, **options)
-    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
-    return attend_within(documents, q, k, v, dropout, scale, attention_mask.window).contiguous(), None
-
-
-def _own(
-    module: nn.Module,
-    q: Any,
-    k: Any,
-    v: Any,
-    attention_mask: _Causal,
-    *,
-    documents: Documents,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    """The model's own plain attention, for what no fused kernel does, such as soft caps and sinks."""
+    """The model's own plain attention serves for what no fused kernel does, such as soft caps and sinks."""
+    if may_fuse and options.get("position_bias") is None and options.get("softcap") is None:
+        dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+        return attend_within(documents, q, k, v, dropout, scale, attention_mask.window).contiguous(), None
     eager = partial(sys.modules[type(module).__module__].eager_attention_forward, module, **options)
     if isinstance(documents, Rows):
         mask = _additive_mask(q, q.size(2), k.size(2), attention_mask.window)
@@ -177,6 +166,6 @@ def _additive_mask(q: torch.Tensor, num_queries: int, num_keys: int, window: int
     return q.new_zeros(hidden.shape).masked_fill(hidden, torch.finfo(q.dtype).min)[None, None]
 
 
-for _name, _attention in ("documents_fused", _fused), ("documents_own", _own):
-    AttentionInterface.register(_name, _attention)
+for _name in "documents_fused", "documents_own":
+    AttentionInterface.register(_name, partial(_attend, _name == "documents_fused"))
     AttentionMaskInterface.register(_name, _mask)

@@ -21,12 +21,13 @@ from torch.utils._pytree import tree_map_only
 from shardtrain.core.batches.batch import hidden_output
 from shardtrain.core.plan import Style
 from shardtrain.models.hf.model import setting
-from shardtrain.models.hf.probe.tiny_copy import Call, TinyCopy
+from shardtrain.models.hf.probe.tiny_copy import Call, TinyCopy, is_close
 
 log = logging.getLogger(__name__)
 
 Styles = dict[str, Style]
 """By name within a module. The module's own has the empty name."""
+_Kind = Literal["linear", "transposed"]
 
 _KEY_OR_VALUE = re.compile(r"(k|v|key|value)(_proj)?|w[kv]|k_.*norm|key_.*norm")
 _LATENT = re.compile(r".*_a_proj.*")
@@ -46,7 +47,7 @@ def layer_styles(tiny: TinyCopy, layer: str, tp: int) -> Styles:
         if found := unit.first_split_that_holds(is_layer=not name):
             styles |= {f"{name}.{inner}".strip("."): style for inner, style in found.items()}
             covered += [name] if name else found
-        elif (acts_as := _linear_kind(module, unit.call)) and min(_weight(module).shape) >= tp:
+        elif (acts_as := _linear_kind(module, unit.call)) and min(module.get_parameter("weight").shape) >= tp:
             styles[name] = Style("gathered", acts_as=acts_as)
         elif name and "." not in name and not _is_norm(module):
             styles[name] = Style("whole")
@@ -59,17 +60,14 @@ class _Unit:
     def __init__(self, tiny: TinyCopy, name: str, tp: int) -> None:
         self._module, self._name, self._tp = tiny.model.get_submodule(name), name, tp
         self.call = tiny.calls.get(name)
-        self._calls = {
-            child: tiny.calls[f"{name}.{child}"]
-            for child, _ in self._module.named_children()
-            if f"{name}.{child}" in tiny.calls
-        }
-        kinds = {
-            child: _linear_kind(getattr(self._module, child), call) for child, call in self._calls.items()
-        }
-        in_order = sorted(kinds, key=lambda child: self._calls[child].began)
-        self._linears = {child: kinds[child] for child in in_order if kinds[child]}
-        self._config: Any = getattr(self._module, "config", None) or _text_config(tiny.model)
+        children = {f"{name}.{child}": child for child, _ in self._module.named_children()}
+        self._calls = {children[path]: call for path, call in tiny.calls.items() if path in children}
+        """In the order in which they began."""
+        kinds = (
+            (child, _linear_kind(getattr(self._module, child), call)) for child, call in self._calls.items()
+        )
+        self._linears = {child: kind for child, kind in kinds if kind}
+        self._config: Any = getattr(self._module, "config", None) or tiny.model.config.get_text_config()
 
     def first_split_that_holds(self, *, is_layer: bool) -> Styles | None:
         if self.call is None or self.call.times > 1:
@@ -168,7 +166,7 @@ class _Unit:
         row = next((name for name, style in styles.items() if style.kind == "row"), None)
         if row is None:
             parts = [self._run(self._part(styles, rank)) for rank in range(self._tp)]
-            return _close(sum(map(hidden_output, parts)), hidden_output(self.call.output))
+            return is_close(sum(map(hidden_output, parts)), hidden_output(self.call.output))
         for rank in {0, self._tp - 1}:
             part = self._part(styles, rank)
             part.get_submodule(row).register_forward_pre_hook(_stop)
@@ -176,7 +174,7 @@ class _Unit:
                 self._run(part)
                 return False
             except _Reached as reached:
-                if not _close(reached.args[0], self._cut(self._calls[row].args[0], -1, styles[row], rank)):
+                if not is_close(reached.args[0], self._cut(self._calls[row].args[0], -1, styles[row], rank)):
                     return False
         return True
 
@@ -215,7 +213,7 @@ def _stop(module: nn.Module, args: tuple[Any, ...]) -> None:
 
 def _replay(takes: torch.Tensor, gives: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """Stands in for a split layer, whose result is known as long as its input is the recorded one."""
-    if not _close(x, takes):
+    if not is_close(x, takes):
         raise ValueError("the layer's input depends on the split")
     return gives
 
@@ -244,7 +242,7 @@ def _use_own_heads(heads: int, shared: int, widths: tuple[str, ...], attention: 
         sizes["num_key_value_groups"] = heads // tp // max(shared // tp, 1)
 
 
-def _linear_kind(module: nn.Module, call: Call | None) -> Literal["linear", "transposed"] | None:
+def _linear_kind(module: nn.Module, call: Call | None) -> _Kind | None:
     """Whether the module is a Linear in all but its class, going by what it computed."""
     parameters = dict(module.named_parameters())
     if call is None or not parameters.keys() <= {"weight", "bias"} or len(call.args) != 1 or call.kwargs:
@@ -253,30 +251,15 @@ def _linear_kind(module: nn.Module, call: Call | None) -> Literal["linear", "tra
     if weight is None or weight.ndim != 2 or not torch.is_tensor(x) or not x.is_floating_point():
         return None
 
-    def multiplies_by(matrix: torch.Tensor) -> bool:
-        return matrix.size(1) == x.size(-1) and _close(
+    matrices: dict[_Kind, torch.Tensor] = {"linear": weight, "transposed": weight.T}
+    for kind, matrix in matrices.items():
+        if matrix.size(1) == x.size(-1) and is_close(
             F.linear(x, matrix, parameters.get("bias")), call.output
-        )
-
-    if multiplies_by(weight):
-        return "linear"
-    return "transposed" if multiplies_by(weight.T) else None
-
-
-def _close(found: Any, expected: Any) -> bool:
-    if not torch.is_tensor(expected) or found.shape != expected.shape:
-        return False
-    return bool((found - expected).norm() <= 1e-4 * expected.norm())
+        ):
+            return kind
+    return None
 
 
 def _is_norm(module: nn.Module) -> bool:
     """Or anything else that treats each position alone and has no matrices, such as dropout."""
     return next(module.children(), None) is None and all(p.ndim < 2 for p in module.parameters())
-
-
-def _weight(module: nn.Module) -> torch.Tensor:
-    return module.get_parameter("weight")
-
-
-def _text_config(model: Any) -> Any:
-    return model.config.get_text_config()

@@ -1,5 +1,6 @@
 """Finds the routers of a transformers mixture, and how its experts are to be balanced."""
 
+import json
 import logging
 from copy import deepcopy
 from dataclasses import replace
@@ -19,6 +20,7 @@ from shardtrain.core.experts import (
     plain_balance_loss,
     router_biases,
 )
+from shardtrain.models.hf.files.hub import text_part
 from shardtrain.models.hf.model import quiet_transformers
 from shardtrain.models.hf.probe.tiny_copy import tiny_copy
 
@@ -29,43 +31,36 @@ def balance_of(
     model: Any,
     config: str,
     experts_per_token: int,
-    *,
     weight: float | None,
     bias_rate: float | None,
-    is_asked: bool,
     is_new: bool,
 ) -> Balance | None:
-    """What the user left open follows the checkpoint, which `is_asked` if it sets `output_router_logits`.
+    """What the user left open follows the checkpoint, which asks for the loss by `output_router_logits`.
 
     A model that `is_new` is always balanced: by its routers' biases if it has them, and else by the loss.
     """
-    biases = router_biases(model)
+    biases, balance = router_biases(model), None
     if bias_rate and not biases:
         raise no_router_biases()
     if any(lora.is_adapter(name) for name, _ in model.named_parameters()):
         is_new = False
         if bias_rate:
             raise Refusal("model.router_bias_rate would change the base model of LoRA. Leave it out.")
+    is_asked = bool(text_part(json.loads(config)).get("output_router_logits"))
     own_weight = getattr(model, "router_aux_loss_coef", None) or getattr(model, "aux_loss_coef", 0)
     default = own_weight * is_asked or (ROUTER_LOSS if is_new and not biases else 0)
-    balance = _balance_loss(model, config, experts_per_token, weight, default)
+    if chosen := default if weight is None else weight:
+        fault = (
+            f"{type(model).__name__} has no balance loss of the usual kind, over the softmax of its routers"
+        )
+        if (routers := _routers(model)) and _is_the_usual_loss(config, experts_per_token):
+            balance = Balance(chosen, routers, _num_experts(model, routers), experts_per_token)
+        elif weight is None:
+            log.warning(f"The experts need a balance loss, which is not trained: {fault}.")
+        else:
+            raise Refusal(f"model.router_loss cannot be trained: {fault}. Set it to 0.")
     rate = ROUTER_BIAS_RATE * is_new if bias_rate is None else bias_rate
     return replace(balance or Balance(), bias_rate=rate, biases=biases) if rate and biases else balance
-
-
-def _balance_loss(
-    model: nn.Module, config: str, experts_per_token: int, weight: float | None, default: float
-) -> Balance | None:
-    if not (chosen := default if weight is None else weight):
-        return None
-    routers = _routers(model)
-    if routers and _is_the_usual_loss(config, experts_per_token):
-        return Balance(chosen, routers, _num_experts(model, routers), experts_per_token)
-    fault = f"{type(model).__name__} has no balance loss of the usual kind, over the softmax of its routers"
-    if weight is not None:
-        raise Refusal(f"model.router_loss cannot be trained: {fault}. Set it to 0.")
-    log.warning(f"The experts need a balance loss, which is not trained: {fault}.")
-    return None
 
 
 def _routers(model: nn.Module) -> dict[str, int]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shardtrain.models.hf.files.hub import text_part
+
 Values = dict[str, Any]
 
 LAYERS = re.compile(r"num_hidden_layers|n_layers?|num_layers|decoder_layers|depth|num_blocks")
@@ -21,12 +23,6 @@ _TOKEN = re.compile(r".*_token_(ids?|index)|(pad|bos|eos|unk|mask)_index")
 _POSITIONS = re.compile(r"max_position_embeddings|n_positions|max_seq_len|max_target_positions")
 _PER_FREQUENCY = ("short_factor", "long_factor")
 _SMALLEST_WIDTH = 2
-
-
-def text_part(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The settings of the language model, which a vision-language checkpoint nests."""
-    text = values.get("text_config")
-    return text if isinstance(text, Mapping) else values
 
 
 def num_layers(values: Mapping[str, Any]) -> int | None:

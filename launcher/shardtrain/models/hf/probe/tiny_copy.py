@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -28,21 +28,20 @@ _MOST_PARAMETERS = 2 * 10**8
 
 @dataclass
 class Call:
-    """The first call of a module. `began` and `ended` order it among the others."""
+    """The first call of a module. `began` orders it among the others."""
 
     began: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    ended: int = 0
     output: Any = None
     times: int = 1
 
 
 @dataclass(frozen=True)
 class TinyCopy:
-    real: nn.Module
+    real: Any
     """What it is a copy of, on the meta device and with no adapters."""
-    model: nn.Module
+    model: Any
     settings: shrinking.Values
     tokens: torch.Tensor
     calls: dict[str, Call]
@@ -52,8 +51,8 @@ class TinyCopy:
 @lru_cache(maxsize=1)
 def tiny_copy(config: str, tp: int) -> TinyCopy:
     """It has at least one layer of each kind, and enough positions and features for `tp` ranks."""
-    real = build(config, 0.0)
-    values = shrinking.with_vocabulary(complete_settings(config, real), max(_VOCABULARY, tp))
+    real, values = _with_defaults(config)
+    values = shrinking.with_vocabulary(values, max(_VOCABULARY, tp))
     tokens = torch.randint(3, _VOCABULARY // 2, (2, 6 * tp), generator=torch.Generator().manual_seed(0))
     values = shrinking.with_positions(values, tokens.numel())
     try:
@@ -67,15 +66,10 @@ def tiny_copy(config: str, tp: int) -> TinyCopy:
 
 def smaller_settings(config: str, min_layers: int) -> Iterator[tuple[shrinking.Values, str]]:
     """The config.json of a small model that takes the same tokens, if there is one, and what was changed."""
-    real, tokens = build(config, 0.0), torch.arange(3, 15)[None]
-    values = complete_settings(config, real)
     with suppress(ValueError):
-        tiny = _smallest_that_runs(real, values, min_layers, 512, tokens)
-        size = sum(parameter.numel() for parameter in tiny.model.parameters())
-        yield (
-            tiny.settings,
-            f"random weights, {shrinking.num_layers(tiny.settings)} layers, {size:,} parameters",
-        )
+        tiny = _smallest_that_runs(*_with_defaults(config), min_layers, 512, torch.arange(3, 15)[None])
+        layers, size = shrinking.num_layers(tiny.settings), sum(p.numel() for p in tiny.model.parameters())
+        yield tiny.settings, f"random weights, {layers} layers, {size:,} parameters"
 
 
 def _smallest_that_runs(
@@ -86,7 +80,7 @@ def _smallest_that_runs(
     depth = max(min_layers, shrinking.layers_for_every_setting(values), *(kinds.index(k) + 1 for k in kinds))
     cause, tokens = None, tokens % (setting(real.config.get_text_config(), "vocab_size") or _VOCABULARY)
     for cut in shrinking.shallower(values, depth), values:
-        for factor in usable_factors(real):
+        for factor in _usable_factors(real):
             settings = shrinking.narrower(cut, factor, mlp_width)
             try:
                 with torch.random.fork_rng(devices=[]):
@@ -101,15 +95,14 @@ def _smallest_that_runs(
     raise ValueError(cause or "it stays too large")
 
 
-def complete_settings(config: str, model: Any) -> shrinking.Values:
-    """A config.json with the defaults that it leaves out, which may be sizes too."""
-    return {
-        **json.loads(model.config.to_json_string(use_diff=False)),
-        "model_type": json.loads(config)["model_type"],
-    }
+def _with_defaults(config: str) -> tuple[nn.Module, shrinking.Values]:
+    """The model, and its config.json with the defaults that it leaves out, which may be sizes too."""
+    model: Any = build(config, 0.0)
+    values = json.loads(model.config.to_json_string(use_diff=False))
+    return model, values | {"model_type": json.loads(config)["model_type"]}
 
 
-def usable_factors(model: Any) -> list[int]:
+def _usable_factors(model: Any) -> list[int]:
     """By how much the model's widths may be divided, the most first."""
     text = model.config.get_text_config()
     width, heads = setting(text, "hidden_size"), setting(text, "num_attention_heads")
@@ -135,9 +128,14 @@ def randomized(model: nn.Module) -> nn.Module:
     return model.train()
 
 
+def is_close(found: Any, expected: Any, tolerance: float = 1e-4) -> bool:
+    if not torch.is_tensor(expected) or found.shape != expected.shape:
+        return False
+    return bool((found - expected).norm() <= tolerance * expected.norm())
+
+
 def _record(model: nn.Module, tokens: torch.Tensor) -> dict[str, Call]:
     calls: dict[str, Call] = {}
-    clock = iter(range(2**62))
 
     def snapshot(tree: Any) -> Any:
         """Later code may edit a tensor in place. The copy remembers which tensor it was taken from."""
@@ -149,23 +147,20 @@ def _record(model: nn.Module, tokens: torch.Tensor) -> dict[str, Call]:
 
         return tree_map_only(torch.Tensor, copied, tree)
 
-    def watch(name: str, module: nn.Module) -> None:
-        def begin(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if name in calls:
-                calls[name].times += 1
-            else:
-                calls[name] = Call(next(clock), snapshot(args), snapshot(kwargs))
+    def begin(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name in calls:
+            calls[name].times += 1
+        else:
+            calls[name] = Call(len(calls), snapshot(args), snapshot(kwargs))
 
-        def end(module: nn.Module, args: Any, output: Any) -> None:
-            if not calls[name].ended:
-                calls[name].ended, calls[name].output = next(clock), snapshot(output)
-
-        module.register_forward_pre_hook(begin, with_kwargs=True)
-        module.register_forward_hook(end)
+    def end(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if calls[name].output is None:
+            calls[name].output = snapshot(output)
 
     watched = deepcopy(model)
     for name, module in watched.named_modules():
-        watch(name, module)
+        module.register_forward_pre_hook(partial(begin, name), with_kwargs=True)
+        module.register_forward_hook(partial(end, name))
     with torch.no_grad(), quiet_transformers():
         if not watched(tokens).logits.isfinite().all():
             raise ValueError("its logits are not finite")

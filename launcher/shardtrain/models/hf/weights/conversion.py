@@ -20,7 +20,6 @@ from shardtrain.core.layout import Layout, WeightSource
 from shardtrain.models.hf.files.architectures import refuse_unused
 from shardtrain.models.hf.files.quantization import Weight, check_is_float
 from shardtrain.models.hf.files.reading import read_weight
-from shardtrain.models.hf.files.translation import Stored
 from shardtrain.models.hf.weights.fresh_weights import mark_as_new
 from shardtrain.models.hf.weights.importing import imported_weights
 
@@ -71,7 +70,7 @@ def converted_weights(
         raise Refusal(f"model.pretrained={name} lacks {required[0]}. Name a whole model.")
     for key in missing:
         mark_as_new(wanted[key])
-    places = {key: Stored(renamed[found]) for key, found in stored_as.items() if found in renamed}
+    places = {key: tensors[renamed[found]] for key, found in stored_as.items() if found in renamed}
     head = getattr(model.get_output_embeddings(), "weight", None)
     read_rectangles = imported_weights(model, tensors, places, head=head)
 
@@ -122,33 +121,31 @@ def _sorted_out(
             unused[key] = target
             continue
         if isinstance(wanted[target], nn.Parameter) and wanted[target].is_floating_point():
-            check_is_float(name, key, tensors[key])
+            check_is_float(name, tensors[key])
         if pattern is None:
             renamed[target] = key
         else:
             group = groups.setdefault(target, _Group(target, by_pattern[pattern]))
             group.sources.setdefault(pattern, []).append(key)
     refuse_unused(_unexplained(model, tensors, unused), allow_unused)
+    return renamed, {
+        target: group for group in groups.values() for target in _made(model, group, wanted, tensors)
+    }
 
-    # A conversion of tensors with no values shows which of the model's it makes.
-    made = {}
-    for group in groups.values():
-        try:
-            results = group.convert(
-                model, lambda key: torch.empty(tensors[key].shape, device="meta"), slice(None)
-            )
-        except (RuntimeError, ValueError, KeyError) as error:
-            raise _mismatch(
-                group.target, f"do not fit together ({str(error).partition(chr(10))[0]})"
-            ) from error
-        for target in results.keys() & wanted.keys():
-            if results[target].shape != wanted[target].shape:
-                shapes = (
-                    f"{list(results[target].shape)}, but its config.json needs {list(wanted[target].shape)}"
-                )
-                raise _mismatch(target, f"make the shape {shapes}")
-            made[target] = group
-    return renamed, made
+
+def _made(model: Any, group: _Group, wanted: Mapping[str, Any], tensors: Mapping[str, Weight]) -> list[str]:
+    """A conversion of tensors with no values shows which of the model's it makes."""
+    try:
+        results = group.convert(
+            model, lambda key: torch.empty(tensors[key].shape, device="meta"), slice(None)
+        )
+    except (RuntimeError, ValueError, KeyError) as error:
+        cause = str(error).partition("\n")[0]
+        raise _mismatch(group.target, f"do not fit together ({cause})") from error
+    for target in (made := [target for target in results if target in wanted]):
+        if (found := list(results[target].shape)) != (needed := list(wanted[target].shape)):
+            raise _mismatch(target, f"make the shape {found}, but its config.json needs {needed}")
+    return made
 
 
 def _unexplained(model: Any, stored: Iterable[str], unused: Mapping[str, str]) -> list[str]:
@@ -174,7 +171,7 @@ def _read_converted(
     model: Any, group: _Group, target: str, layout: Layout, tensors: Mapping[str, Weight]
 ) -> torch.Tensor:
     def read(key: str) -> torch.Tensor:
-        return read_weight(key, tensors[key])
+        return read_weight(tensors[key])
 
     if not group.goes_by_expert:
         return layout.take(group.convert(model, read, slice(None))[target]).float()

@@ -5,6 +5,7 @@ import re
 from torch import nn
 
 from shardtrain.core.parameters import keep_in_fp32
+from shardtrain.models.hf.model import is_foreign
 
 
 def fp32_names(model: nn.Module, dtype: str) -> set[str]:
@@ -28,11 +29,10 @@ def mark_fp32_tensors(model: nn.Module, dtype: str) -> None:
         if name in names:
             keep_in_fp32(parameter)
     for prefix, module in model.named_modules():
-        is_theirs = any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
         buffers = [
             name.rpartition(".")[2]
             for name, _ in module.named_buffers(prefix, recurse=False)
-            if name in names or (is_theirs and name.endswith("inv_freq"))
+            if name in names or (name.endswith("inv_freq") and is_foreign(module))
         ]
         if buffers:
             vars(module).setdefault("fp32_buffers", buffers)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardtrain.models.hf.files.translation import HEAD, Translation
+from shardtrain.models.hf.files.translation import EXPERT_PARTS, HEAD, is_conv1d_weight
 from shardtrain.models.hf.model import is_foreign
 
 Tensors = dict[str, torch.Tensor]
@@ -29,29 +29,41 @@ def _constant(key: str, tensor: torch.Tensor) -> Origin:
     return Origin((), lambda _: {key: tensor})
 
 
-def _cut(name: str, indices: Mapping[str, Any]) -> Origin:
-    return Origin((name,), lambda tensors: {key: tensors[name][index] for key, index in indices.items()})
+def _by_expert(prefix: str, name: str, num_experts: int) -> dict[str, Origin]:
+    parts = EXPERT_PARTS[name.rpartition(".")[2]]
+    keys = [f"{prefix}.{expert}.{part}.weight" for expert in range(num_experts) for part in parts]
+
+    def cut(tensors: Tensors) -> Tensors:
+        return dict(zip(keys, tensors[name].flatten(0, 1).chunk(len(keys)), strict=True))
+
+    return dict.fromkeys(keys, Origin((name,), cut))
 
 
-def built_in_origins(
-    model: Any, translation: Translation, settings: Mapping[str, Any], keys: Collection[str]
-) -> dict[str, Origin]:
-    places = translation.parameters(settings)
-    found: dict[str, Origin] = {}
-    for name, place in places.items():
-        key = place.name if place.name in keys else place.name.removeprefix(translation.prefix)
-        if place.parts:
-            indices = place.tensors(model.get_parameter(name).shape)
-            found |= dict.fromkeys(indices, _cut(name, indices))
-        elif key in keys:
-            found[key] = _copied(key, name, place.transposed)
-    if HEAD in keys and HEAD not in found:
-        # A tied head that is stored all the same. The token embedding is the first parameter.
-        found[HEAD] = _copied(HEAD, next(iter(places)))
-    return found
+def origins(model: Any, stored_names: Mapping[str, str], keys: Collection[str]) -> dict[str, Origin]:
+    """What each of a checkpoint's `keys` is made from, but for unused ones. With no keys, it chooses them.
+
+    Only a built-in model has `stored_names`. Any other gets those of save_pretrained, or its state dict's.
+    """
+    state = model.state_dict(keep_vars=True)
+    names = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    if stored_names:
+        found = {HEAD: _copied(HEAD, names[model.head.output.weight])} if HEAD in keys else {}
+        for name, key in stored_names.items():
+            if state[name].ndim == 3:
+                found |= _by_expert(key, name, len(state[name]))
+            elif key in keys or not keys:
+                found[key] = _copied(key, name, is_conv1d_weight(key))
+        return found
+    if not is_transformers_model(model):
+        return {k: _copied(k, names[t]) if t in names else _constant(k, t) for k, t in state.items()}
+    from transformers.core_model_loading import revert_weight_conversion
+
+    tied = [key for key in getattr(model, "all_tied_weights_keys", ()) if names.get(state.get(key)) != key]
+    shapes = {key: tensor.detach().to("meta") for key, tensor in state.items() if key not in tied}
+    return _transformers_origins(model, keys or revert_weight_conversion(model, shapes))
 
 
-def transformers_origins(model: Any, keys: Collection[str]) -> dict[str, Origin]:
+def _transformers_origins(model: Any, keys: Collection[str]) -> dict[str, Origin]:
     """Matches the keys by the rules of from_pretrained, and reverses them as save_pretrained does."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -83,24 +95,6 @@ def transformers_origins(model: Any, keys: Collection[str]) -> dict[str, Origin]
     added = {name for name, _ in model.named_parameters() if name in rest and may_be_missing(model, name)}
     found |= {name: _copied(name, name) for name in sorted(added) if _layer_of(name) not in layers}
     return found | {key: layers[layer] for key, layer in converted.items()}
-
-
-def own_origins(
-    model: Any, translation: Translation | None, settings: Mapping[str, Any]
-) -> dict[str, Origin]:
-    """For a model that came with no stored names: those that transformers would save, or its state dict's."""
-    if translation:
-        keys = [place.name for place in translation.parameters(settings).values()]
-        return built_in_origins(model, translation, settings, keys)
-    names = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    state = model.state_dict(keep_vars=True)
-    if not is_transformers_model(model):
-        return {k: _copied(k, names[t]) if t in names else _constant(k, t) for k, t in state.items()}
-    from transformers.core_model_loading import revert_weight_conversion
-
-    tied = [key for key in getattr(model, "all_tied_weights_keys", ()) if names.get(state.get(key)) != key]
-    shapes = {key: tensor.detach().to("meta") for key, tensor in state.items() if key not in tied}
-    return transformers_origins(model, revert_weight_conversion(model, shapes))
 
 
 def is_transformers_model(model: Any) -> bool:
