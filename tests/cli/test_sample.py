@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from models.hf.tiny import run_in
+from models.hf.tiny import fine_tuning, run_in, save_tiny, write_text
+from shardtrain.cli import export
 from shardtrain.cli import sample as command
 from shardtrain.core.errors import Refusal
 
@@ -22,6 +23,15 @@ def run(tmp_path_factory):
         *("model.num_layers=1", "model.width=32", "model.context_length=64", "optimizer.lr=0.01"),
         *("trainer.steps=100", "trainer.batch_size=3"),
     )
+
+
+@pytest.fixture(scope="module")
+def tuned_plainly(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plainly")
+    save_tiny(folder / "base", "llama")
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    (folder / "base/chat_template.jinja").write_text(turns + "{{ 'assistant:' * add_generation_prompt }}")
+    return run_in(folder / "run", *fine_tuning(folder / "base", write_text(folder)), "lora.rank=2")
 
 
 @pytest.fixture
@@ -75,3 +85,18 @@ def test_a_template_takes_other_fields_from_the_command(sample):
     for flag in ("--field=hint=x", "--system=x"):
         with pytest.raises(Refusal, match=flag.partition("=")[0]):
             sample(flag)
+
+
+def test_an_export_prompts_as_its_run_does(run, tmp_path, capsys):
+    assert export.main([str(run), str(tmp_path)]) == 0
+    for overrides, expected in ([], "Q:a\nA: yes\n"), (["data.template='{prompt}={completion}'"], "a="):
+        assert command.main([str(tmp_path), *overrides, "--prompt=a", "--temperature=0"]) == 0
+        assert capsys.readouterr().out.startswith(expected)
+
+
+@pytest.mark.parametrize("flags", [[], ["--adapter"]])
+def test_an_export_leaves_out_a_chat_template_that_its_run_left_out(tuned_plainly, tmp_path, capsys, flags):
+    assert export.main([str(tuned_plainly), str(tmp_path), *flags]) == 0
+    for overrides, expected in ([], "one"), (["data.chat=true"], "user:one"):
+        assert command.main([str(tmp_path), *overrides, "--prompt=one", "--max-tokens=1"]) == 0
+        assert capsys.readouterr().out.startswith(expected)

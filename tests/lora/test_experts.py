@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from lora.adapters import IDS, Case, assert_exports_agree, check_layouts, trained_shapes
-from models.hf.tiny import fine_tuning, load, run_in
+from models.hf.tiny import fine_tuning, load, run_in, write_text
+from shardtrain.cli import export
 from shardtrain.core.errors import Refusal
 
 PROJECTIONS = ["gate_proj", "up_proj", "down_proj"]
@@ -66,3 +67,13 @@ def test_peft_loads_a_mixtures_adapter_that_had_dropout(shared, tmp_path, target
     said = next(line for line in next(run.glob("*.log")).read_text().splitlines() if "LoRA trains a" in line)
     assert "2 × self_attn.o_proj" in said
     assert ("experts stay as they are" in said) == (targets == "null")
+
+
+def test_a_built_in_mixtures_adapter_fits_the_export_of_its_base(tmp_path):
+    common = f"data.path={write_text(tmp_path)}", "data.tokenizer=bytes", "data.seq_len=8", "trainer.steps=2"
+    sizes = "model=llama", "model.width=16", "model.num_layers=1", "model.num_experts=3"
+    first = run_in(tmp_path / "first", *common, *sizes)
+    assert export.main([str(first), str(tmp_path / "base")]) == 0
+    adapters = "lora.rank=2", f"lora.targets=[{','.join(PROJECTIONS)},router]", "optimizer.lr=0.1"
+    run = run_in(tmp_path / "run", *common, *adapters, f"checkpoint.init_from={first}")
+    assert_exports_agree(run, tmp_path / "base")

@@ -14,7 +14,7 @@ from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_export import export_tokenizer
-from shardtrain.inference.export_config import remove_paths
+from shardtrain.inference.export_config import prompt_metadata, remove_paths
 from shardtrain.inference.exporting import rounded_to
 from shardtrain.lora.frozen import is_conv1d
 from shardtrain.lora.names import ranks_in, tokens_in
@@ -72,7 +72,9 @@ def export_adapter(
             "This adapter was trained on NF4 weights. For the same results, load its base with "
             'model.quantize=nf4, or with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").'
         )
-    write_adapter(folder, model, peft_names(spec, model), adapter, settings)
+    write_adapter(
+        folder, model, peft_names(spec, model), adapter, settings, prompt_metadata(run.config, tokenizer)
+    )
     if tokenizer is not None:
         export_tokenizer(tokenizer, folder, spec.info().padding)
         if spec.head == "causal_lm":

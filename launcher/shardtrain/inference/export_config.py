@@ -1,6 +1,7 @@
-"""The config.json of an export, which describes the model that was trained."""
+"""The settings in an export, which describe the model as it was trained."""
 
 import json
+import logging
 import os
 from copy import deepcopy
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 
 from shardtrain.config.schema import Config
 from shardtrain.core.io.files import read_json, write_json
+from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.models.hf.files.architectures import grown_config
-from shardtrain.models.hf.files.hub import CONFIG, GENERATION_CONFIG
+from shardtrain.models.hf.files.hub import CONFIG, GENERATION_CONFIG, TEMPLATE
 from shardtrain.models.hf.files.positions import copy_positions, set_positions
 from shardtrain.models.hf.files.quantization import without_scheme
 from shardtrain.models.hf.model import quiet_transformers
 from shardtrain.models.hf.weights.stored_names import is_transformers_model
 from shardtrain.models.specs.built_in import BuiltInSpec
 from shardtrain.models.specs.heads import HeadSpec
+
+log = logging.getLogger(__name__)
 
 # transformers 4 uses the second.
 _DTYPE_KEYS = "dtype", "torch_dtype"
@@ -52,6 +56,24 @@ def write_config(
         values = _with_dtype(values, dtype)
     if values != stored:
         write_json(file, values)
+
+
+def prompt_metadata(config: Config, tokenizer: Tokenizer | None) -> dict[str, str]:
+    """For the header of the weights, if the tokenizer alone would prompt them otherwise than the run did.
+
+    There it goes wherever they go, and a later run that starts from the export does not pass it on.
+    """
+    if not isinstance(data := config.data, TextSettings) or config.model.head != "causal_lm":
+        return {}
+    has_chat = tokenizer is not None and tokenizer.extras.get("chat_template")
+    chats = data.chat or data.messages_field or (tokenizer is not None and tokenizer.end_of_turn)
+    if data.template == PLAIN_TEMPLATE and (chats or not has_chat):
+        return {}
+    log.info(
+        f"This model was trained on plain text, with data.template={data.template!r}, which eval, predict and "
+        f"sample will apply. Elsewhere, apply it yourself{', in place of the chat template' * bool(has_chat)}."
+    )
+    return {TEMPLATE: data.template}
 
 
 def remove_paths(folder: Path) -> None:

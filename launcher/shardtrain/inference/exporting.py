@@ -13,7 +13,7 @@ from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.data.text.tokenizer_export import export_tokenizer
-from shardtrain.inference.export_config import remove_paths, write_config
+from shardtrain.inference.export_config import prompt_metadata, remove_paths, write_config
 from shardtrain.models.hf.files import hub
 from shardtrain.models.hf.files.original import FLOATS, Format, Original, damaged, write_tensors
 from shardtrain.models.hf.weights.fp32 import fp32_names
@@ -53,7 +53,7 @@ def export(
     # With another head, the original's list of tensors no longer describes the model.
     if not original.formats or spec.head != "causal_lm":
         original, dtype = Original(), dtype or "float32"
-    dtype = _write_weights(run, model, read, original, dtype, folder)
+    dtype = _write_weights(run, model, read, original, dtype, folder, prompt_metadata(run.config, tokenizer))
     write_config(run.config, model, tokenizer, dtype, folder)
     if not (folder / hub.CONFIG).exists():
         log.warning(
@@ -72,6 +72,7 @@ def _write_weights(
     original: Original,
     dtype: str | None,
     folder: Path,
+    metadata: Mapping[str, str],
 ) -> str | None:
     """`read` gives the trained tensors. Returns the dtype for the config, if it is new."""
     stored_names = run.config.model.stored_names(original.formats)
@@ -101,7 +102,8 @@ def _write_weights(
             return before
         return tensor
 
-    def as_stored(key: str, tensor: torch.Tensor) -> torch.Tensor:
+    def as_stored(key: str) -> torch.Tensor:
+        tensor = exact(key)
         return rounded_to(key, tensor, FLOATS.get(formats[key].dtype, tensor.dtype))
 
     def loses_its_update(key: str) -> bool:
@@ -122,7 +124,7 @@ def _write_weights(
     # Only transformers knows how to join shards.
     in_shards = bool(stored_names) or is_transformers_model(model)
     formats = {key: formats[key] for key in by_origin}
-    write_tensors(folder, "model", formats, lambda key: as_stored(key, exact(key)), in_shards=in_shards)
+    write_tensors(folder, "model", formats, as_stored, in_shards=in_shards, metadata=metadata)
     return dtype
 
 

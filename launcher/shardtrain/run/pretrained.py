@@ -11,9 +11,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from shardtrain.config.adoption import locate_pretrained
 from shardtrain.config.compose import by_key, composing
+from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.paths import cache_root
 from shardtrain.data.hub import at_revision, is_hub_name
+from shardtrain.data.settings import TextSettings, check
 from shardtrain.data.text.tokenizer import DEFINITION
 from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.architectures import has_only_settings
@@ -55,7 +57,21 @@ def as_run(name: Path, overrides: Sequence[str], data: str | None) -> SavedRun:
             raise Refusal(f"{source} has no trained head for objective={model.head}. Fine-tune it first.")
         model = replace(model, classes=model.pretrained_classes)
     model.fetch()
-    return SavedRun(replace(config, model=model), cache_root() / "no-run", os.getcwd(), None)
+    config = _prompted_as_trained(replace(config, model=model), typed)
+    return SavedRun(config, cache_root() / "no-run", os.getcwd(), None)
+
+
+def _prompted_as_trained(config: Config, typed: Mapping[str, str]) -> Config:
+    """An export may say that its prompts go into a `data.template`. What the user typed comes first."""
+    data, adapter = config.data, config.lora.init_from
+    if not isinstance(data, TextSettings) or typed.keys() & {"data.template", "data.chat_template"}:
+        return config
+    file = Path(adapter, peft_format.WEIGHTS) if adapter else hub.weight_files(config.model.source)[0]
+    if (template := hub.kept_template(file)) is None or ("data.chat" in typed and data.chat):
+        return config
+    log.info(f"Prompts go into data.template={template!r}, as in training. For a chat, add data.chat=true.")
+    check(data := replace(data, chat=False, template=template))
+    return replace(config, data=data)
 
 
 def _with_adapter(folder: Path, typed: Mapping[str, str]) -> tuple[dict[str, str], int]:

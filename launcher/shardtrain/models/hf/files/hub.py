@@ -16,6 +16,8 @@ from shardtrain.models.hf.files.quantization import Weight
 KEY = "model.pretrained"
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
+TEMPLATE = "shardtrain_template"
+"""In the header of an export's weights: the `data.template` that prompts went into, in place of a chat's."""
 MAX_CONFIG_BYTES = 8 * 2**20
 """Every checkpoint holds the config. The names of 20,000 classes take a fifth of this."""
 
@@ -52,7 +54,7 @@ def folder_of(name: str) -> Path:
 def stored_tensors(name: str) -> dict[str, Weight]:
     """Fetches the weights if need be, and reads their headers."""
     tensors = {}
-    for file in _weight_files(name):
+    for file in weight_files(name):
         try:
             with safe_open(file, "numpy") as opened:
                 for key in opened.keys():  # noqa: SIM118 (it is not iterable)
@@ -66,7 +68,12 @@ def stored_tensors(name: str) -> dict[str, Weight]:
     return tensors
 
 
-def _weight_files(name: str) -> list[Path]:
+def kept_template(file: Path) -> str | None:
+    with safe_open(file, "numpy") as opened:
+        return (opened.metadata() or {}).get(TEMPLATE)
+
+
+def weight_files(name: str) -> list[Path]:
     folder = folder_of(name)
     if is_hub_name(name) and not any((folder / file).is_file() for file in (WEIGHTS, INDEX)):
         fetch(KEY, name, [WEIGHTS, INDEX])

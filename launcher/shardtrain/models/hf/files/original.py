@@ -138,6 +138,7 @@ def write_tensors(
     read: Callable[[str], torch.Tensor],
     *,
     in_shards: bool = True,
+    metadata: Mapping[str, str] = {},
 ) -> None:
     """Holds one file's tensors at a time, so that a model larger than memory can be written."""
     split = split_state_dict_into_shards_factory(
@@ -153,7 +154,7 @@ def write_tensors(
                 # A copy, because safetensors refuses tensors that share memory or are not contiguous.
                 tensors[key] = read(key).clone(memory_format=torch.contiguous_format)
                 advance(1)
-            save_file(tensors, folder / file, {"format": "pt"})
+            save_file(tensors, folder / file, {"format": "pt", **metadata})
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / f"{stem}.safetensors.index.json", index)

@@ -102,7 +102,12 @@ def _for_another_model(folder: str, fault: str) -> Refusal:
 
 
 def write_adapter(
-    folder: Path, model: nn.Module, names: Mapping[str, str], adapter: Tensors, settings: Mapping[str, Any]
+    folder: Path,
+    model: nn.Module,
+    names: Mapping[str, str],
+    adapter: Tensors,
+    settings: Mapping[str, Any],
+    metadata: Mapping[str, str],
 ) -> None:
     """`settings` are the keys of adapter_config.json that the tensors do not show.
 
@@ -129,7 +134,8 @@ def write_adapter(
     stored |= {
         ".".join(theirs(name)): tensor for name, tensor in rest.items() if not name.endswith(TOKEN_IDS)
     }
-    save_file({PREFIX + key: t.contiguous() for key, t in stored.items()}, folder / WEIGHTS, {"format": "pt"})
+    stored = {PREFIX + key: tensor.contiguous() for key, tensor in stored.items()}
+    save_file(stored, folder / WEIGHTS, {"format": "pt", **metadata})
 
     config = {"peft_type": "LORA", **settings, "target_modules": _target_modules(model, names, linears)}
     if parameters:
