@@ -70,8 +70,8 @@ def prompt_metadata(config: Config, tokenizer: Tokenizer | None) -> dict[str, st
     if data.template == PLAIN_TEMPLATE and (chats or not has_chat):
         return {}
     log.info(
-        f"This model was trained on plain text, with data.template={data.template!r}, which eval, predict and "
-        f"sample will apply. Elsewhere, apply it yourself{', in place of the chat template' * bool(has_chat)}."
+        f"This model was trained on plain text, with data.template={data.template!r}. eval, predict and "
+        f"sample apply that. Elsewhere, apply it yourself{', and not the chat template' if has_chat else ''}."
     )
     return {TEMPLATE: data.template}
 

@@ -23,6 +23,12 @@ def weight_of(name: str) -> str:
     return stem[:-1] if stem.endswith("_") else f"{stem}weight"
 
 
+def renamed(name: str, names: Mapping[str, str]) -> str:
+    """`names` has new ones for layers, and for parameters whose own part changes too."""
+    layer, _, key = name.rpartition(".")
+    return names.get(name) or f"{names.get(layer, layer)}.{key}"
+
+
 def ranks_in(adapter: Mapping[str, torch.Tensor]) -> dict[str, int]:
     """By the name of each weight that has an A and a B."""
     return {weight_of(name): tensor.size(-2) for name, tensor in adapter.items() if name.endswith(A)}

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardtrain.core.errors import Refusal, suggest
 from shardtrain.lora.frozen import is_linear, is_plain
+from shardtrain.lora.names import renamed
 from shardtrain.lora.stacks import routers_of, stacks_of
 
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -81,8 +82,7 @@ class Candidates:
 
     def _names(self, weight: str) -> list[str]:
         """A `weight` goes by its layer's name. The name in transformers is last."""
-        layer, _, key = weight.rpartition(".")
-        return [f"{name}.{key}".removesuffix(".weight") for name in (layer, self._aliases.get(layer, layer))]
+        return [name.removesuffix(".weight") for name in (weight, renamed(weight, self._aliases))]
 
     def _is_named(self, weight: str, targets: Sequence[str]) -> bool:
         if weight in self._routers:

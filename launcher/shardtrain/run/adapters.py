@@ -15,10 +15,11 @@ from shardtrain.checkpoint.stored import Checkpoint, newest_sound
 from shardtrain.config.schema import Config, LoRA
 from shardtrain.core.errors import Refusal
 from shardtrain.core.layout import Layout, WeightSource
-from shardtrain.lora.names import ROWS, beside, ranks_in, tokens_in
+from shardtrain.lora.names import ROWS, beside, ranks_in, renamed, tokens_in
 from shardtrain.lora.stacks import stacks_of
 from shardtrain.lora.targets import Candidates
 from shardtrain.lora.tokens import read_rows, unlearnt
+from shardtrain.models.hf.files.translation import EXPERT_PARTS
 from shardtrain.models.hf.model import names_in_whole, vision_language_model
 from shardtrain.models.hf.probe.idle_layers import idle_layers
 from shardtrain.models.hf.weights.fresh_weights import is_new
@@ -106,9 +107,14 @@ def peft_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
 
 def _layer_names(spec: ModelSpec, model: nn.Module) -> dict[str, str]:
     """The name that each layer with a weight has where transformers or peft loads the model."""
-    weights = ((ours, key) for ours, key in spec.stored_names().items() if ours.endswith(".weight"))
-    layers = {ours.removesuffix(".weight"): key.removesuffix(".weight") for ours, key in weights}
-    return layers or {name: name for name, _ in model.named_modules()}
+    names = {}
+    for ours, stored in spec.stored_names().items():
+        # transformers renames a mixture's parts as it loads them.
+        (layer, _, key), theirs = ours.rpartition("."), stored.replace("block_sparse_moe", "mlp")
+        names[layer] = theirs.removesuffix(f".{key}")
+        if key in EXPERT_PARTS:
+            names[ours] = f"{theirs}.{key}_proj"
+    return names or {name: name for name, _ in model.named_modules()}
 
 
 def _described(spec: ModelSpec, model: nn.Module) -> str:
@@ -116,11 +122,8 @@ def _described(spec: ModelSpec, model: nn.Module) -> str:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
     def counted(weights: Collection[str], *, keep: int) -> str:
-        places = (weight.rpartition(".") for weight in weights)
-        layers = (f"{names.get(layer, layer)}.{key}".removesuffix(".weight") for layer, _, key in places)
-        kinds = Counter(
-            ".".join([part for part in name.split(".") if not part.isdigit()][-keep:]) for name in layers
-        )
+        layers = (renamed(weight, names).removesuffix(".weight").split(".") for weight in weights)
+        kinds = Counter(".".join([part for part in parts if not part.isdigit()][-keep:]) for parts in layers)
         return ", ".join(f"{count} × {kind}" if count > 1 else kind for kind, count in kinds.items())
 
     ranks = ranks_in(trained)

@@ -16,7 +16,7 @@ from torch import nn
 
 from shardtrain.core.errors import Refusal
 from shardtrain.lora.frozen import is_linear, is_transposed
-from shardtrain.lora.names import ROWS, TOKEN_IDS, A, B, beside, ranks_in, tokens_in
+from shardtrain.lora.names import ROWS, TOKEN_IDS, A, B, beside, ranks_in, renamed, tokens_in
 from shardtrain.lora.stacks import stacks_of
 from shardtrain.lora.targets import PROJECTIONS
 from shardtrain.models.hf.files.peft_format import (
@@ -38,34 +38,25 @@ def read_adapter(
     """`model` has no adapters yet, and `weights` are those of its own that could take one."""
     config, stored, adapter = read_config(folder), load_file(Path(folder, WEIGHTS)), Tensors()
     layers = {name: name for name in names} | {theirs: ours for ours, theirs in names.items()}
+    targets = tuple(f".{target}" for target in ("weight", *(config.get("target_parameters") or ())))
     for key, tensor in stored.items():
         found = KEY.fullmatch(key)
         assert found is not None
-        layer = layers.get(found["layer"])
+        theirs, layer = found["layer"], layers.get(found["layer"])
         if found["kind"] == TOKEN_ROWS:
-            adapter |= _read_rows(
-                folder, model, f"{layer}.weight", tensor, _token_ids(config, found["layer"])
-            )
+            adapter |= _read_rows(folder, model, f"{layer}.weight", tensor, _token_ids(config, theirs))
         elif found["kind"].startswith(A):
             b = stored.get(key.replace(A, B), torch.empty(0, 0))
-            own = [
-                w for w in weights if w.rpartition(".")[0] == layer and _is_target(w, found["layer"], config)
-            ]
+            keys = {w: renamed(w, names).rpartition(".")[2] for w in weights if w.rpartition(".")[0] == layer}
+            own = [weight for weight in keys if f".{theirs}.{keys[weight]}".endswith(targets)]
             if own := own[: max(len(own) - found["nesting"].count(NESTED), 0)]:
                 adapter |= _read_pair(folder, model, own[-1], tensor, b)
             elif layer is None or b.any():
                 # Training on text leaves the B of a vision tower at zero, and such an adapter does nothing.
-                raise _for_another_model(folder, f"it adapts {found['layer']}, which does not train here")
+                raise _for_another_model(folder, f"it adapts {theirs}, which does not train here")
     if not ranks_in(adapter):
         raise _for_another_model(folder, "it adapts no layer that trains here")
     return adapter
-
-
-def _is_target(weight: str, layer: str, config: Mapping[str, Any]) -> bool:
-    key = weight.rpartition(".")[2]
-    return key == "weight" or any(
-        _ends_with(f"{layer}.{key}", t) for t in config.get("target_parameters") or ()
-    )
 
 
 def _token_ids(config: Mapping[str, Any], layer: str) -> list[int]:
@@ -113,27 +104,25 @@ def write_adapter(
 
     `adapter` may hold the weights of `modules_to_save` too, which keep their names.
     """
-
-    def theirs(name: str) -> tuple[str, str]:
-        layer, _, key = name.rpartition(".")
-        return names.get(layer, layer), key
-
     rest, ranks, tokens = dict(adapter), ranks_in(adapter), tokens_in(adapter)
     stored, linears, parameters = Tensors(), set[str](), list[str]()
     for name in reversed([name for name, _ in model.named_parameters() if name in ranks]):
-        (layer, key), a, b = theirs(name), rest.pop(beside(name, A)), rest.pop(beside(name, B))
+        layer, a, b = (
+            renamed(name, names).rpartition(".")[0],
+            rest.pop(beside(name, A)),
+            rest.pop(beside(name, B)),
+        )
         nesting = NESTED * sum(other.rpartition(".")[0] == layer for other in parameters)
         stored[f"{layer}{nesting}.{A}.weight"] = a.flatten(0, -2)
         stored[f"{layer}{nesting}.{B}.weight"] = b.permute(1, 2, 0).flatten(1) if b.ndim == 3 else b
         if is_linear(model.get_submodule(name.rpartition(".")[0])):
             linears.add(layer)
         else:
-            parameters.append(f"{layer}.{key}")
-    for name in tokens:
-        stored[f"{theirs(name)[0]}.{TOKEN_ROWS}"] = rest.pop(beside(name, ROWS))
-    stored |= {
-        ".".join(theirs(name)): tensor for name, tensor in rest.items() if not name.endswith(TOKEN_IDS)
-    }
+            parameters.append(renamed(name, names))
+    # peft knows a weight by its layer.
+    short = {name: renamed(name, names).removesuffix(".weight") for name in (*ranks, *tokens)}
+    stored |= {f"{short[name]}.{TOKEN_ROWS}": rest.pop(beside(name, ROWS)) for name in tokens}
+    stored |= {renamed(name, names): tensor for name, tensor in rest.items() if not name.endswith(TOKEN_IDS)}
     stored = {PREFIX + key: tensor.contiguous() for key, tensor in stored.items()}
     save_file(stored, folder / WEIGHTS, {"format": "pt", **metadata})
 
@@ -141,15 +130,11 @@ def write_adapter(
     if parameters:
         # peft refuses dropout beside them. It has no bearing on what the adapter computes at inference.
         config |= {"target_parameters": sorted(parameters), "lora_dropout": 0.0}
-    if others := {
-        re.escape(".".join(theirs(n)).removesuffix(".weight")): r
-        for n, r in ranks.items()
-        if r != settings["r"]
-    }:
+    if others := {re.escape(short[name]): rank for name, rank in ranks.items() if rank != settings["r"]}:
         scale = settings["lora_alpha"] / settings["r"]
         config |= {"rank_pattern": others, "alpha_pattern": {key: scale * r for key, r in others.items()}}
     if tokens:
-        config["trainable_token_indices"] = {theirs(name)[0]: ids for name, ids in tokens.items()}
+        config["trainable_token_indices"] = {short[name]: ids for name, ids in tokens.items()}
     (folder / CONFIG).write_text(json.dumps(config | {"bias": "none"}, indent=2) + "\n")
 
 
@@ -159,7 +144,3 @@ def _target_modules(model: nn.Module, names: Mapping[str, str], layers: set[str]
     selected = {name for name in names.values() if name.rpartition(".")[2] in endings}
     names_experts = stacks_of(model) and not endings.isdisjoint(PROJECTIONS)
     return sorted(endings if selected == layers and not names_experts else layers)
-
-
-def _ends_with(name: str, parts: str) -> bool:
-    return f".{name}".endswith(f".{parts}")
