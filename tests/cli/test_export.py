@@ -14,7 +14,8 @@ from models.hf.tiny import fine_tuning, load, plain_sgd, run_in, save_tiny, writ
 from shardtrain.cli import export, resume
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.inference import exporting
-from support.runs import write_tokens
+from shardtrain.run.builders import build_model
+from support.runs import request_for, write_tokens
 
 IDS = torch.arange(40, 80)[None]
 
@@ -104,3 +105,15 @@ def test_the_next_export_clears_up_after_a_killed_one_but_not_a_live_one(scratch
         assert export.main([str(scratch_run), str(tmp_path / "out")]) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["live", "out"]
     assert (tmp_path / "live/weights").exists()
+
+
+def test_a_model_that_builds_itself_in_16_bits_keeps_its_masters(tmp_path):
+    targets = [
+        f"{k}._target_=models.hf.own_encoder.{v}" for k, v in (("model", "in_bf16"), ("data", "Labelled"))
+    ]
+    run = run_in(tmp_path / "run", *(own := ["model=custom", "data=custom", *targets]), "trainer.steps=1")
+    assert export.main([str(run), str(tmp_path / "out"), *targets]) == 0
+    masters = load_file(tmp_path / "out/model.safetensors")["classifier.weight"]
+    assert not masters.equal(masters.bfloat16().float())
+    model, _ = build_model(request_for([*own, f"checkpoint.init_from={run}"]))
+    assert model.classifier.weight.float().equal(masters)

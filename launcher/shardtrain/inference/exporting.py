@@ -23,7 +23,7 @@ from shardtrain.run.earlier_weights import BUFFERS, saved_tensor
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
-from shardtrain.run.start import base_weights
+from shardtrain.run.start import step_weights
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def export(
     """With no `dtype`, each tensor has the one that it came with, unless that would lose what it learnt."""
     spec = run.config.model
     model = bare_model(spec, run.config.seed, run.working_folder)
-    source = base_weights(checkpoint.path, spec, model, run.config.seed, merges=True, checks=True)
+    source = step_weights(checkpoint.path, spec, model, run.config.seed, merges=True, checks=True)
     parameters = dict(model.named_parameters())
 
     def read(name: str) -> torch.Tensor:
@@ -46,7 +46,7 @@ def export(
             return saved_tensor(checkpoint, f"{BUFFERS}/{name}")
         if not (tensor := parameters[name].data).is_floating_point():
             return tensor
-        return source(Layout.whole(name, tensor.shape)).view(tensor.shape) if source else tensor.float()
+        return source(Layout.whole(name, tensor.shape)).view(tensor.shape)
 
     original = find_original(run)
     original.copy_files(folder)

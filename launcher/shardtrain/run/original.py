@@ -56,7 +56,9 @@ def keep_original(request: Request) -> None:
     original = Original.of_pretrained(config.model.source)
     with writing(folder):
         # A run with LoRA depends on the whole original anyway.
-        original.keep(folder, () if config.lora.rank else _untrained_keys(request, original))
+        original.keep(
+            folder, () if config.lora.rank or not original.formats else _untrained_keys(request, original)
+        )
 
 
 def _untrained_keys(request: Request, original: Original) -> list[str]:

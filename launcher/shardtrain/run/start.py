@@ -52,12 +52,25 @@ def base_weights(
     merges: bool = False,
     checks: bool = False,
 ) -> WeightSource | None:
-    """The weights of `step`, or with none the model's first. Any adapters are merged in, or else left out.
-
-    It fills the buffers. A model that was built on the host is filled whole, and needs no source.
-    """
+    """Those of `step`, or with none the model's first. One that was built on the host is filled whole."""
     if step is None:
         return spec.first_weights(model, seed)
+    source = step_weights(step, spec, model, seed, merges=merges, checks=checks)
+    floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+    if any(parameter.is_meta for parameter in floats.values()):
+        return source
+    for name, parameter in floats.items():
+        if merges:
+            # They will be masters again, so a model that builds itself in 16 bits must not round them.
+            parameter.data = parameter.data.float()
+        parameter.data.copy_(source(Layout.whole(name, parameter.shape)).view(parameter.shape))
+    return None
+
+
+def step_weights(
+    step: Path, spec: ModelSpec, model: nn.Module, seed: int, *, merges: bool, checks: bool
+) -> WeightSource:
+    """It fills the buffers. Any adapters are merged in or else left out, and `checks` is for their base."""
     saved, checkpoint, base = _settings(step), Checkpoint.open(step), None
     floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
     if (settings := LoRA(**saved.get("lora", {}))).rank:
@@ -75,16 +88,10 @@ def base_weights(
             return saved_part(checkpoint, part)
         return base(part) if base else part.take(floats[part.name].data)
 
-    source: WeightSource = stored
-    if merges and settings.rank:
-        # The adapters were trained on the weights as that run had them.
-        quantized = quantized_weights(spec, model, saved["model"].get("quantize"))
-        source = lora.merging(model, stored, saved_adapter(checkpoint), settings.scale, quantized)
-    if any(parameter.is_meta for parameter in floats.values()):
-        return source
-    for name, parameter in floats.items():
-        parameter.data.copy_(source(Layout.whole(name, parameter.shape)).view(parameter.shape))
-    return None
+    if not (merges and settings.rank):
+        return stored
+    quantized = quantized_weights(spec, model, saved["model"].get("quantize"))
+    return lora.merging(model, stored, saved_adapter(checkpoint), settings.scale, quantized)
 
 
 def rests_on_a_run(step: Path) -> bool:

@@ -15,3 +15,7 @@ class Labelled(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return {"input_ids": torch.arange(4) + index, "labels": index % 2}
+
+
+def in_bf16():
+    return encoder().bfloat16()
