@@ -14,8 +14,9 @@ from shardtrain.config.compose import by_key, composing
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.paths import cache_root
+from shardtrain.data.checks import check
 from shardtrain.data.hub import at_revision, is_hub_name
-from shardtrain.data.settings import TextSettings, check
+from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.tokenizer import DEFINITION
 from shardtrain.models.hf.files import hub, peft_format
 from shardtrain.models.hf.files.architectures import has_only_settings

@@ -185,7 +185,7 @@ class _Unit:
 
     def _part(self, styles: Styles, rank: int) -> nn.Module:
         """The module as one rank would hold it, up to its row layer."""
-        module = deepcopy(self._module, {id(self._config): self._config})
+        module: nn.Module = deepcopy(self._module, {id(self._config): self._config})
         for name, style in styles.items():
             layer: Any = module.get_submodule(name)
             if style.kind in ("column", "across"):
