@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import time
 from contextlib import nullcontext
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_a_split_too_small_for_a_sample(fraction, purpose, prepared):
 
 
 def test_token_files_of_every_kind_make_one_stream(prepared, tokens_of, monkeypatch):
-    monkeypatch.setattr(arrays, "_MAX_OPEN_FILES", 2)
+    monkeypatch.setattr(arrays, "_opened", lru_cache(2)(arrays._OpenFile))
     np.array([1, 65535], "<u2").tofile("0.bin")
     Path("1.bin").write_bytes(llm_c([2, 3, 4]))
     Path("2.bin").touch()
@@ -147,13 +148,13 @@ def test_each_reading_setting_has_its_own_entry(documents_in):
 
 def test_a_damaged_entry_is_made_again(prepared, documents_in, caplog):
     Path("a.txt").write_text("some text")
-    stored = train_of(prepared("a.txt")).table.files["input_ids.values"][0].path
+    stored = train_of(prepared("a.txt")).table.tokens.files[0].path
     os.truncate(stored, 6)
     assert documents_in("a.txt") == ["some text"]
     assert "is damaged" in caplog.text
 
 
-@pytest.mark.parametrize("short", ["input_ids.values", "input_ids.ends", "members0", "starts0"])
+@pytest.mark.parametrize("short", ["input_ids.values", "input_ids.ends", "train.values", "train.ends"])
 def test_a_write_that_fails_at_its_last_bytes_is_not_cached(short, prepared, monkeypatch):
     """/dev/full takes what is buffered, and fails only when the file is closed."""
     Path("a.jsonl").write_text('{"prompt": "a", "completion": "b"}')

@@ -22,7 +22,7 @@ def val_of(corpus):
 
 
 def stream_of(split):
-    return split.table.values("input_ids", split.span.start, split.span.stop).tolist()
+    return split.table.tokens.values(split.span.start, split.span.stop).tolist()
 
 
 def samples_of(split):

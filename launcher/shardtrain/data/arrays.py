@@ -4,12 +4,12 @@ import bisect
 import hashlib
 import os
 import weakref
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,8 @@ from shardtrain.core.errors import ShardtrainError
 from shardtrain.data.cache import sampled_digest
 from shardtrain.data.files import named
 
-_MAX_OPEN_FILES = 128
+ENDS = "<i8"
+"""The type of the file that says where each of a column's lists ends."""
 
 
 @dataclass(frozen=True)
@@ -78,35 +79,60 @@ class _OpenFile:
         return np.frombuffer(data, self._dtype)
 
 
-class Joined:
-    """Several files as one array."""
+# A run's corpora together may have more files than a process may hold open.
+_opened = lru_cache(128)(_OpenFile)
 
-    _open: ClassVar[OrderedDict[tuple[object, int], _OpenFile]] = OrderedDict()
-    """Shared, because a run's corpora together may have more files than a process may hold open."""
 
-    def __init__(self, files: Sequence[ArrayFile]) -> None:
-        self._files = files
-        self._starts = [0, *accumulate(file.length for file in files)]
-        self._key = object()
+@dataclass(frozen=True)
+class Column:
+    """A number or a list of numbers for each row. The values lie end to end, in one file or in several."""
 
-    def read(self, start: int, stop: int) -> NDArray[Any]:
+    files: tuple[ArrayFile, ...]
+    ends: ArrayFile | None = None
+    """Where each row's list ends among the values. None if a row is one number."""
+
+    @classmethod
+    def open(cls, folder: Path, name: str, dtype: str, *, has_lists: bool) -> "Column":
+        ends = ArrayFile.whole(folder / f"{name}.ends", ENDS) if has_lists else None
+        return cls((ArrayFile.whole(folder / f"{name}.values", dtype),), ends)
+
+    def __len__(self) -> int:
+        return self.ends.length if self.ends else self.num_values
+
+    def __getitem__(self, row: int) -> NDArray[Any]:
+        values = self.values(*self.bounds(row))
+        return values if self.ends else values.reshape(())
+
+    @property
+    def num_values(self) -> int:
+        return self._file_starts[-1]
+
+    def bounds(self, row: int) -> tuple[int, int]:
+        """Where a row starts and stops among the values."""
+        if self.ends is None:
+            return row, row + 1
+        ends = _opened(self.ends).read(max(row - 1, 0), row + 1).tolist()
+        return ends[0] if row else 0, ends[-1]
+
+    def edges(self) -> NDArray[np.int64]:
+        """Where every row starts, and then where the last one stops."""
+        return np.append(0, _opened(self.ends).read(0, len(self))) if self.ends else np.arange(len(self) + 1)
+
+    def values(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Integers of any width come as int64."""
-        dtype = np.dtype(self._files[0].dtype)
+        dtype, stop = np.dtype(self.files[0].dtype), self.num_values if stop is None else stop
         result, at = np.empty(stop - start, np.int64 if dtype.kind in "iu" else dtype), start
         while at < stop:
-            index = bisect.bisect_right(self._starts, at) - 1
-            part = self._opened(index).read(at - self._starts[index], stop - self._starts[index])
+            index = bisect.bisect_right(self._file_starts, at) - 1
+            first = self._file_starts[index]
+            part = _opened(self.files[index]).read(at - first, stop - first)
             result[at - start : at - start + len(part)] = part
             at += len(part)
         return result
 
-    def _opened(self, index: int) -> _OpenFile:
-        if (key := (self._key, index)) not in self._open:
-            while len(self._open) >= _MAX_OPEN_FILES:
-                self._open.popitem(last=False)
-            self._open[key] = _OpenFile(self._files[index])
-        self._open.move_to_end(key)
-        return self._open[key]
+    @cached_property
+    def _file_starts(self) -> list[int]:
+        return [0, *accumulate(file.length for file in self.files)]
 
 
 class TokenStats:

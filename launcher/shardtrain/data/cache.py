@@ -6,8 +6,8 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 3
 """It is part of each entry's name, so releases with other formats share a cache and do not meet."""
-Metadata = TypeVar("Metadata", bound=Mapping[str, Any])
+Metadata = TypeVar("Metadata")
 """What is known of an entry without reading its files. It is stored as JSON."""
 
 _MANIFEST = "manifest.json"
@@ -40,40 +40,38 @@ def cached(kind: str, inputs: object, build: Callable[[Path], Metadata]) -> tupl
     """The folder that `build` fills, and what it returns. Of processes that race, one builds."""
     folder = cache_root() / "data" / f"{kind}-v{FORMAT}-{digest_of(inputs)[:32]}"
     try:
-        if (metadata := _read(folder)) is None:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(f"{folder}.lock")
-            try:
-                lock.acquire(timeout=1)
-            except Timeout:
-                with activity("Waiting for another process that is preparing this data"):
-                    lock.acquire()
-            try:
-                if (metadata := _read(folder)) is None:
-                    metadata = _build(folder, build)
-            finally:
-                lock.release()
+        if (manifest := _sound_manifest(folder)) is None:
+            with _locked(folder):
+                manifest = _sound_manifest(folder) or _build(folder, build)
     except OSError as error:
         raise Refusal(
             f"The data could not be prepared in {folder.parent}: {error}. "
             "Make room there, or set SHARDTRAIN_CACHE to a folder that you can write to."
         ) from error
-    return folder, metadata
+    return folder, manifest["metadata"]
 
 
-def _read(folder: Path) -> Any:
-    """The metadata of a sound entry. Its files are hashed only if they look changed since they last were."""
+def _locked(folder: Path) -> AbstractContextManager[object]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{folder}.lock")
+    with suppress(Timeout):
+        return lock.acquire(timeout=1)
+    with activity("Waiting for another process that is preparing this data"):
+        return lock.acquire()
+
+
+def _sound_manifest(folder: Path) -> Any:
+    """None if the entry is absent or damaged. Its files are hashed again only if they look changed."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        manifest, record = json.loads((folder / _MANIFEST).read_bytes()), folder.with_suffix(".checked")
+        manifest, checked = json.loads((folder / _MANIFEST).read_bytes()), folder.with_suffix(".checked")
         fingerprint = _fingerprint(folder)
-        if record.exists() and record.read_bytes() == fingerprint:
-            return manifest["metadata"]
+        if checked.exists() and checked.read_bytes() == fingerprint:
+            return manifest
         with activity("Checking the cached data"):
-            is_sound = manifest["hash"] == _hash_of(folder, manifest["metadata"])
-        if is_sound:
-            with suppress(OSError):  # A cache may be read-only.
-                record.write_bytes(fingerprint)
-            return manifest["metadata"]
+            if manifest["hash"] == _hash_of(folder, manifest["metadata"]):
+                with suppress(OSError):  # A cache may be read-only.
+                    checked.write_bytes(fingerprint)
+                return manifest
     return None
 
 
@@ -114,9 +112,10 @@ def _build(folder: Path, build: Callable[[Path], object]) -> Any:
         draft.mkdir()
         # Through JSON, so that the first run gets what later ones will.
         metadata = json.loads(json.dumps(build(draft)))
-        (draft / _MANIFEST).write_text(json.dumps({"hash": _hash_of(draft, metadata), "metadata": metadata}))
+        manifest = {"hash": _hash_of(draft, metadata), "metadata": metadata}
+        (draft / _MANIFEST).write_text(json.dumps(manifest))
     folder.with_suffix(".checked").write_bytes(_fingerprint(folder))
-    return metadata
+    return manifest
 
 
 class FileSet:
@@ -129,7 +128,7 @@ class FileSet:
 
     @cached_property
     def digest(self) -> str:
-        return str(self.remembered("digest", self._hash)["digest"])
+        return self.remembered("sha256", self._hash)
 
     def remembered(
         self, kind: str, read: Callable[[], Metadata], settings: Sequence[object] = ()
@@ -153,7 +152,7 @@ class FileSet:
                     f"{named(file)} changed while it was being read. Run again once it is complete."
                 )
 
-    def _hash(self) -> dict[str, str]:
+    def _hash(self) -> str:
         digests = []
         with activity("Checking the data", self.num_bytes) as advance:
             for path in self.files:
@@ -163,7 +162,7 @@ class FileSet:
                         digest.update(block)
                         advance(len(block))
                 digests.append(digest.hexdigest())
-        return {"digest": digest_of(digests)}
+        return digest_of(digests)
 
 
 def _stamp(file: Path) -> tuple[int, int, int, int]:

@@ -135,9 +135,9 @@ def _check_dataset(settings: TextSettings) -> None:
         return
     if settings.val_split not in HOLD_OUTS and settings.val_path is not None:
         raise Refusal("data.val_split and data.val_path both give the validation data. Leave one out.")
-    for first, second in ("dataset", "path"), ("dataset", "format"):
-        if getattr(settings, first) is not None and getattr(settings, second) is not None:
-            raise Refusal(f"data.{first} and data.{second} are both set. Set one of them to null.")
+    for key in "path", "format":
+        if getattr(settings, key) is not None:
+            raise Refusal(f"data.dataset and data.{key} are both set. Set one of them to null.")
     if os.path.isdir(name):
         if settings.revision is not None:
             raise Refusal(f"data.revision is for the Hub, and {named(name)} is a folder. Remove it.")

@@ -72,9 +72,7 @@ def entries_of(key: str, value: Any) -> list[str]:
     is_list = hasattr(value, "__iter__") and not isinstance(value, str) and not hasattr(value, "keys")
     entries = list(value) if is_list else [value]
     # A folder named 2024 arrives as a number.
-    if not entries or not all(
-        isinstance(entry, str | os.PathLike | int) and entry != "" for entry in entries
-    ):
+    if not entries or "" in entries or not all(isinstance(each, str | os.PathLike | int) for each in entries):
         raise Refusal(f"{key}={value!r} names no file. Give a file, a folder, a glob or a list of them.")
     return [str(entry) for entry in entries]
 
@@ -132,10 +130,10 @@ def standard_library() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     # The list of module names leaves out site-packages, the test suite and files about this build.
     tops = [top for top in root.iterdir() if top.name.removesuffix(".py") in sys.stdlib_module_names]
-    names = [
+    found = (
         file.relative_to(root) for top in tops for file in (top.rglob("*.py") if top.is_dir() else [top])
-    ]
-    names = [name for name in names if not {"test", "tests", "idle_test"} & set(name.parts)]
+    )
+    names = [name for name in found if not {"test", "tests", "idle_test"} & set(name.parts)]
     if not names:
         raise Refusal(f"The default corpus is Python's own source, and {root} has none. Set data.path.")
     names.sort(key=lambda name: hashlib.sha256(name.as_posix().encode()).digest())

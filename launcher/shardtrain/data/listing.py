@@ -122,7 +122,7 @@ def _by_split(key: str, entry: str, files: list[Path], validates: bool) -> Listi
 
 
 def names_of(files: list[Path]) -> str:
-    return ", ".join(map(named, files[:2])) + (f" and {len(files) - 2:,} more" if files[2:] else "")
+    return ", ".join(map(named, files[:2])) + (f" and {len(files) - 2:,} more" if len(files) > 2 else "")
 
 
 def describe(left_out: dict[Path, str]) -> str:

@@ -200,10 +200,12 @@ class TextSettings(HoldOut):
 
 @contextmanager
 def within_source(name: str) -> Iterator[None]:
-    """Says which source a refusal is about, since it names that source's keys as those of `data`."""
+    """Says which source of a mixture a refusal is about, since it names that source's keys as `data.*`."""
     try:
         yield
     except Refusal as refusal:
+        if not name:
+            raise
         raise Refusal(f"In the source {name} of data.sources: {refusal}") from refusal
 
 

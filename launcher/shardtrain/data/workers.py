@@ -13,16 +13,18 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from shardtrain.core.errors import ShardtrainError
 
+T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -73,6 +75,16 @@ class Workers:
         if fault is not None:
             raise fault
         return result
+
+
+def results_of(futures: Iterable[Future[T]], *, ahead: int) -> Iterator[T]:
+    """In order. It takes only so many futures ahead, which bounds the memory of lazily submitted work."""
+    pending: deque[Future[T]] = deque()
+    for future in futures:
+        pending.append(future)
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
 
 
 def _serve(rank: Connection, function: Callable[..., Any], parent: int) -> None:

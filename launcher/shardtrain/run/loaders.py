@@ -13,7 +13,7 @@ from shardtrain.config.schema import UserData
 from shardtrain.core.axis import Axis
 from shardtrain.core.batches.batch import entries_taken
 from shardtrain.core.errors import Refusal
-from shardtrain.data.sample.batching import Batching
+from shardtrain.data.sample.batching import Batching, RowForm
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.samples import Samples
 from shardtrain.models.specs.transformers import TransformersSpec
@@ -46,11 +46,10 @@ def datasets_for(
             "that is. Name the tokenizer that made them as data.tokenizer."
         )
     masks_itself = "document_ids" in entries_taken(model)
-    if _can_isolate(request) or (masks_itself and not request.readers[1:]):
+    if _can_isolate(request) or (masks_itself and len(request.readers) == 1):
         return training, validation
-    name = (
-        "The objective's other model" if masks_itself or request.model.can_isolate() else type(model).__name__
-    )
+    is_able = masks_itself or request.model.can_isolate()
+    name = "The objective's other model" if is_able else type(model).__name__
     cause = f"{name} cannot keep the documents of a sample apart"
     if (unpacked := training.unpacked()) is None:
         raise Refusal(
@@ -77,16 +76,18 @@ def build_loaders(
     """For training and for validation. It also makes `model` ready for the micro-batches that they give."""
     config = request.config
     training, validation = datasets_for(request, model, objective, resumed)
-    batching = _batching(request, training, objective) if isinstance(training, Samples) else Batching()
-    in_rounds = config.parallel.schedule != "1f1b"
-    batching = replace(
-        batching, num_stages=request.dims.pp, in_rounds=in_rounds, bitwise=config.trainer.bitwise
+    batching = Batching(
+        multiple=request.dims.tp if config.parallel.sequence else 1,
+        num_stages=request.dims.pp,
+        in_rounds=config.parallel.schedule != "1f1b",
+        bitwise=config.trainer.bitwise,
     )
     if isinstance(training, Samples):
-        obstacle = _obstacle_to_sharing(request, batching, objective)
-        batching = replace(batching, shares_prompts=not obstacle)
+        form, marks_documents = _form(request, training, objective)
+        obstacle = _obstacle_to_sharing(request, form, objective)
         if obstacle and training.builder.sequences > 1:
             log.info(f"A prompt is computed again for each of its answers, because {obstacle}.")
+        batching = replace(batching, form=form, marks_documents=marks_documents, shares_prompts=not obstacle)
     if batching.marks_documents:
         request.model.isolate(model)
     if not isinstance(training, Samples) or batching.form != "padded" or training.isolated:
@@ -108,24 +109,22 @@ def build_loaders(
     return loader(training), None if validation is None else loader(validation)
 
 
-def _batching(request: Request, samples: Samples, objective: Objective) -> Batching:
-    sizes = request.dims
-    multiple = sizes.tp if request.config.parallel.sequence else 1
-    if sizes.cp > 1:
+def _form(request: Request, samples: Samples, objective: Objective) -> tuple[RowForm, bool]:
+    """How the rows are laid out, and whether micro-batches say where their documents begin."""
+    if request.dims.cp > 1:
         _check_context(request, objective)
     # The generator's cache reaches attention in the same way as documents do.
-    needs_documents = sizes.cp > 1 or request.config.generates
+    needs_documents = request.dims.cp > 1 or request.config.generates
     if samples.has_records and not request.config.pads_records:
         if objective.scores_each_token and _can_isolate(request):
-            return Batching("joined", True, multiple, sizes.pp)
+            return "joined", True
         if objective.scores_each_token:
             log.info("This model takes one record a row, so each is padded to its micro-batch's longest.")
         # An Objective on text is promised rows of one length.
         if objective.scores_each_token or isinstance(objective, Task) or samples.corpus.classes:
-            return Batching("trimmed", needs_documents and _can_isolate(request), multiple, sizes.pp)
+            return "trimmed", needs_documents and _can_isolate(request)
     needs_documents = needs_documents or samples.isolated or _would_build_masks(request, samples)
-    marks_documents = needs_documents and _can_isolate(request)
-    return Batching("padded", marks_documents, multiple)
+    return "padded", needs_documents and _can_isolate(request)
 
 
 def _would_build_masks(request: Request, samples: Samples) -> bool:
@@ -141,7 +140,7 @@ def _can_isolate(request: Request) -> bool:
     return all(spec.can_isolate() for spec in request.readers)
 
 
-def _obstacle_to_sharing(request: Request, batching: Batching, objective: Objective) -> str | None:
+def _obstacle_to_sharing(request: Request, form: RowForm, objective: Objective) -> str | None:
     config = request.config
     if request.dims.cp > 1:
         return "parallel.cp splits the positions"
@@ -149,7 +148,7 @@ def _obstacle_to_sharing(request: Request, batching: Batching, objective: Object
         return "dropout draws a mask for each"
     if objective.uses_score or not objective.scores_each_token:
         return "the objective may need whole rows"
-    if batching.form != "joined":
+    if form != "joined":
         return "each sequence has a row of its own"
     try:
         # As under context parallelism, a sequence's end must need only the keys and values before it.

@@ -1,8 +1,7 @@
 """From `data=custom` to the samples for training and for validation."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -45,14 +44,10 @@ def user_datasets(config: Config, data: UserData) -> tuple[UserSamples, UserSamp
     return UserSamples(dataset, Spread(size, count, False)), UserSamples(dataset, Spread(size, count, True))
 
 
-@contextmanager
-def workers_for(config: Config, training: Loader, validation: Loader | None) -> Iterator[None]:
-    data = config.data
-    if isinstance(data, UserData) and data.workers:
-        with loading_ahead(training.dataset, validation.dataset if validation else None, data.workers):
-            yield
-    else:
-        yield
+def workers_for(config: Config, training: Loader, validation: Loader | None) -> AbstractContextManager[None]:
+    if isinstance(data := config.data, UserData) and data.workers:
+        return loading_ahead(training.dataset, validation.dataset if validation else None, data.workers)
+    return nullcontext()
 
 
 def _build(key: str, target: UserTarget, seed: int) -> Any:

@@ -15,23 +15,10 @@ from shardtrain.tasks.reward import Reward
 from shardtrain.tasks.simpo import SimPO
 from shardtrain.tasks.token_classification import TokenClassification
 
-_BUILT_IN = (
-    CausalLM,
-    MaskedLM,
-    Classification,
-    MultiLabel,
-    TokenClassification,
-    ModelLoss,
-    DPO,
-    SimPO,
-    ORPO,
-    KTO,
-    Reward,
-    Distill,
-    GRPO,
-)
+_FIRST_OF_EACH_HEAD = CausalLM, MaskedLM, Classification, MultiLabel, TokenClassification, Reward
+_BUILT_IN = *_FIRST_OF_EACH_HEAD, ModelLoss, DPO, SimPO, ORPO, KTO, Distill, GRPO
 
 TASKS: dict[str, type[BuiltInTask]] = {task.target(): task for task in _BUILT_IN}
 """By `objective._target_`."""
-BY_HEAD = {task.head: task for task in reversed(_BUILT_IN) if task.head}
+BY_HEAD = {str(task.head): task for task in _FIRST_OF_EACH_HEAD}
 """The task that reads the data for a user's Objective, by the head that the objective names."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,14 +18,9 @@ from shardtrain.tasks.objective import Objective
 if TYPE_CHECKING:
     from shardtrain.core.batches.batch import Batch
 
-CHAT_KEYS = (
-    *("prompt_field", "completion_field", "messages_field", "template", "chat_template"),
-    *("allow_empty", "allow_omissions"),
-)
-_TASKS_KEYS = (
-    *(*CHAT_KEYS, "text_field", "pack", "isolate", "chosen_field", "rejected_field"),
-    *("label_field", "regression", "skip_unlabelled"),
-)
+PROMPT_KEYS = "prompt_field", "template", "chat_template", "allow_empty", "allow_omissions"
+TEXT_KEYS = *PROMPT_KEYS, "completion_field", "messages_field", "text_field", "pack", "isolate"
+_TASKS_KEYS = *TEXT_KEYS, "chosen_field", "rejected_field", "label_field", "regression", "skip_unlabelled"
 
 
 class Task(ExampleBuilder, Objective):
@@ -47,7 +41,7 @@ class Task(ExampleBuilder, Objective):
     def check_data(self, data: TextSettings) -> None:
         """Refuses settings that it would ignore, before any file is read."""
         for name, part in {"": data, **data.parts()}.items():
-            with within_source(name) if name else nullcontext():
+            with within_source(name):
                 self._check_keys(part)
 
     def _check_keys(self, data: TextSettings) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,32 +12,35 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, Form
-from shardtrain.data.read.conversations import Conversation, conversation_of, messages_in, text_of
-from shardtrain.data.read.fields import Record
-from shardtrain.data.read.prompts import ALPACA_TEMPLATE, Prompted, holds_messages, read_question
+from shardtrain.data.read.conversations import DIALOGUES, Conversation, conversation_of, messages_in, text_of
+from shardtrain.data.read.fields import Record, first_given
+from shardtrain.data.read.prompts import (
+    ALPACA_TEMPLATE,
+    Answer,
+    Prompted,
+    holds_messages,
+    read_question,
+    refuse_template,
+)
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, within_source
-from shardtrain.data.text.answers import decode_completion, encode_completion, encode_prompt
-from shardtrain.data.text.conversation_encoder import ConversationEncoder
+from shardtrain.data.text.answers import decode_completion, encode_answer, encode_prompt
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.base import CHAT_KEYS, BuiltInTask
-from shardtrain.tasks.objective import Metrics, returned_metrics
+from shardtrain.tasks.base import TEXT_KEYS, BuiltInTask
+from shardtrain.tasks.objective import Loss, returned_metrics
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch
     from shardtrain.core.batches.output import Output
 
 log = logging.getLogger(__name__)
 
-_MESSAGES = "messages", "conversations"
 _ALPACA = "instruction", "output"
 _PAIRS = ("prompt", "completion"), _ALPACA
 
 
 @dataclass
 class CausalLM(BuiltInTask):
-    data_keys = *CHAT_KEYS, "text_field", "pack", "isolate"
+    data_keys = TEXT_KEYS
     # A dataset of the user's own may bring the model float inputs.
     scores_each_token = casts_floats = True
 
@@ -47,7 +49,7 @@ class CausalLM(BuiltInTask):
         for name, part in data.parts().items():
             if (part.prompt_field is None) != (part.completion_field is None):
                 given, missing = ("prompt", "completion") if part.prompt_field else ("completion", "prompt")
-                with within_source(name) if name else nullcontext():
+                with within_source(name):
                     raise Refusal(
                         f"data.{given}_field is set, but data.{missing}_field is not. "
                         "Set both, or use data.text_field to train on all of one field."
@@ -67,13 +69,12 @@ class CausalLM(BuiltInTask):
         names = self._names(first)
         # For a chat model, a `text` beside other fields is usually the same in another model's format.
         wants_answers = data.chat or (len(names) == 2 and data.template != PLAIN_TEMPLATE)
-        is_text = not is_named and (
-            data.text_field != "text" or (first.get("text") is not None and not wants_answers)
-        )
+        has_text = first.get("text") is not None and not wants_answers
+        is_text = not is_named and (data.text_field != "text" or has_text)
         if names and is_text:
+            keys = "data.prompt_field and data.completion_field" if len(names) > 1 else "data.messages_field"
             log.info(
-                f"The field {data.text_field!r} is trained on whole. To learn only the answers, set "
-                + ("data.prompt_field and data.completion_field." if names[1:] else "data.messages_field.")
+                f"The field {data.text_field!r} is trained on whole. To learn only the answers, set {keys}."
             )
         if not names or is_text:
             return "stream"
@@ -81,10 +82,7 @@ class CausalLM(BuiltInTask):
             if not is_named and names == _ALPACA and data.template == PLAIN_TEMPLATE:
                 self.data = replace(data, template=ALPACA_TEMPLATE)
             return "records"
-        if data.template != PLAIN_TEMPLATE:
-            raise Refusal(
-                "data.template does not apply to conversations. Unset it, or use data.chat_template."
-            )
+        refuse_template(data)
         return "conversations"
 
     def texts(self, record: Record) -> Iterable[str]:
@@ -94,12 +92,7 @@ class CausalLM(BuiltInTask):
     def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
         if (read := self._read(record)) is None:
             return []
-        if isinstance(read, Conversation):
-            encoder = ConversationEncoder.of(tokenizer)
-            sequences = encoder.encode(read, record.note, allow_omissions=self.data.allow_omissions)
-        else:
-            sequences = [encode_completion(tokenizer, *read, record.where)]
-        return [{"input_ids": ids, "loss_mask": counts} for ids, counts in sequences]
+        return encode_answer(tokenizer, read, record, self.data)
 
     def prepare(self, batch: Batch, seeds: Sequence[int]) -> Batch:
         if not {"input_ids", "targets"} <= batch.keys():
@@ -109,7 +102,7 @@ class CausalLM(BuiltInTask):
             )
         return batch
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         return output.cross_entropy(), returned_metrics(output)
 
     def input_fields(self) -> list[str]:
@@ -131,8 +124,7 @@ class CausalLM(BuiltInTask):
             return data.prompt_field, data.completion_field
         if data.messages_field:
             return (data.messages_field,)
-        # A table has every column in every row, so a field that is null says nothing.
-        if name := next((name for name in _MESSAGES if record.get(name) is not None), None):
+        if name := first_given(record, *DIALOGUES):
             return (name,)
         return next((pair for pair in _PAIRS if all(name in record for name in pair)), ())
 
@@ -143,8 +135,8 @@ class CausalLM(BuiltInTask):
         prompt = record.get(names[0]) if self.data.template == PLAIN_TEMPLATE else None
         return isinstance(prompt, str) and prompt.endswith("]") and bool(messages_in(record.where, prompt))
 
-    def _read(self, record: Record) -> Conversation | tuple[str, str] | None:
-        """A conversation, or the text that is context and the text that counts. None if it is empty."""
+    def _read(self, record: Record) -> Answer | None:
+        """None if the record is empty."""
         if not (names := self._names(record)):
             raise Refusal(
                 f"{record.where}: the first record holds a conversation or a prompt with its completion, "
@@ -156,6 +148,6 @@ class CausalLM(BuiltInTask):
         prompted = Prompted(record, names[0], self.data)
         if (answer := prompted.answer(names[1], "data.completion_field")) is None:
             return None
-        return (
-            prompted.conversation(answer) if self._is_conversation(record, names) else prompted.texts(answer)
-        )
+        if self._is_conversation(record, names):
+            return prompted.conversation(answer)
+        return prompted.texts(answer)

@@ -16,7 +16,7 @@ from shardtrain.data.examples import Classes, Example
 from shardtrain.data.read.fields import Record
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.labelled import NUMBER, LabelledTask, Labels, listed, softmax, where
-from shardtrain.tasks.objective import Metrics, Predictions
+from shardtrain.tasks.objective import Loss, Predictions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,12 +54,10 @@ class Classification(LabelledTask):
         field, total = self.label_field, sum(found.records for found in labels.values())
         if not labels:
             raise Refusal("data.path holds no labelled text. Name a file that does.")
-        if len(labels) > 1 and (
-            _is_regression(labels) if self.data.regression is None else self.data.regression
-        ):
-            return (
-                self.model.classes if len(self.model.classes or ()) == 1 and self.model.classes else (field,)
-            )
+        chosen = self.data.regression
+        if len(labels) > 1 and (_is_regression(labels) if chosen is None else chosen):
+            known = self.model.classes or ()
+            return known if len(known) == 1 else (field,)
         if self._is_unlabelled(labels):
             labels = {name: found for name, found in labels.items() if name != _UNLABELLED}
         if len(labels) < 2:
@@ -74,9 +72,9 @@ class Classification(LabelledTask):
                 "be classes. Name the field with the labels, or set data.regression=true to predict a "
                 "number."
             )
-        for name in labels if self.data.regression is None else ():
+        for name in labels:
             parts = [part.strip() for part in re.split("[,;|]", name)]
-            if parts[1:] and all(part in labels for part in parts):
+            if chosen is None and len(parts) > 1 and all(part in labels for part in parts):
                 raise Refusal(
                     f"{where(labels, name)} joins other labels. Use objective=multi_label if a text can have "
                     f"several, or {_AS_CLASSES}."
@@ -97,7 +95,7 @@ class Classification(LabelledTask):
 
     def describe(self, example: Example) -> str:
         target = example["targets"].item()
-        return f"label: {self.classes[target] if self.classes and self.classes[1:] else target}"
+        return f"label: {self.classes[target] if self.classes and len(self.classes) > 1 else target}"
 
     def stand_in(self) -> Example:
         return {"input_ids": np.zeros(1, np.int64), "targets": np.array(0)}
@@ -105,16 +103,14 @@ class Classification(LabelledTask):
     def count(self, batch: Batch) -> None:
         """Each record counts once."""
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         import torch.nn.functional as F
-
-        from shardtrain.tasks.scoring.scores import correlations, f1_scores
 
         logits, targets = output.logits.float(), batch["targets"]  # [B, classes], [B]
         if logits.size(1) == 1:
             loss = (logits[:, 0] - targets.float()).square().sum()
-            return loss, {"correlations": Predictions(logits[:, 0], targets, correlations)}
-        predicted, finish = logits.argmax(1), partial(f1_scores, num_classes=logits.size(1))
+            return loss, {"correlations": Predictions(logits[:, 0], targets, _correlations)}
+        predicted, finish = logits.argmax(1), partial(_f1_scores, num_classes=logits.size(1))
         return F.cross_entropy(logits, targets, reduction="sum"), {
             "accuracy": (predicted == targets).sum(),
             "f1_scores": Predictions(predicted, targets, finish),
@@ -167,3 +163,31 @@ def _is_regression(labels: Labels) -> bool:
     numbers = {name: found.records for name, found in labels.items() if NUMBER.fullmatch(name)}
     has_fraction = any(not float(name).is_integer() for name in numbers)
     return has_fraction and 2 * sum(numbers.values()) > sum(found.records for found in labels.values())
+
+
+def _f1_scores(predicted: Tensor, targets: Tensor, num_classes: int) -> dict[str, float]:
+    """The mean F1 of the classes that occur or are predicted. With two classes, also that of the second."""
+    hits = targets[predicted == targets].bincount(minlength=num_classes)
+    totals = predicted.bincount(minlength=num_classes) + targets.bincount(minlength=num_classes)
+    each = 2 * hits.double() / totals.clamp(min=1)
+    return {"f1": float(each[totals > 0].mean())} | ({"binary_f1": float(each[1])} if len(each) == 2 else {})
+
+
+def _correlations(predicted: Tensor, targets: Tensor) -> dict[str, float]:
+    """They are NaN where either side is constant."""
+    return {
+        "pearson": _pearson(predicted.double(), targets),
+        "spearman": _pearson(_ranks(predicted), _ranks(targets)),
+    }
+
+
+def _pearson(x: Tensor, y: Tensor) -> float:
+    x, y = x - x.mean(), y - y.mean()
+    return float(x @ y / (x @ x * (y @ y)).sqrt())
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = values.unique(return_inverse=True, return_counts=True)
+    ranks: Tensor = (counts.cumsum(0) - (counts.double() - 1) / 2)[places]
+    return ranks.masked_fill(values.isnan(), np.nan)

@@ -9,12 +9,10 @@ from shardtrain.core.config.settings import NotNegative, Positive, Share
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 from shardtrain.tasks.rollouts import STATISTICS, micro_batches_of
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
     from shardtrain.core.batches.output import Output
     from shardtrain.core.batches.soft_targets import KeptLogits
@@ -50,12 +48,11 @@ class Distill(CausalLM):
     def before_step(self, step: GlobalBatch, models: Models) -> list[MicroBatch]:
         from shardtrain.core.batches.soft_targets import KEEPS_LOGITS
 
+        micro_batches = step.micro_batches
         if self.on_policy:
-            step = step._replace(
-                micro_batches=micro_batches_of(models.rollouts(step, 1), step.position, models)
-            )
+            micro_batches = micro_batches_of(models.rollouts(step, 1), step.position, models)
         teacher, batch = models.frozen(self.teacher), []
-        for micro in step.micro_batches:
+        for micro in micro_batches:
             kept = teacher.read(micro.adding(**{KEEPS_LOGITS: True}), lambda output, _: output.kept_logits())
             batch.append(micro.adding(**self._entries(kept)) if kept else micro)
         return batch
@@ -69,7 +66,7 @@ class Distill(CausalLM):
         kept = KeptLogits(torch.zeros(size * seq_len, 1), width, head=lambda states: states.repeat(1, width))
         return super().example(size, seq_len) | self._entries(kept)
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         loss, divergence, cross_entropy = output.distillation()
         return loss, {"divergence": divergence, "cross_entropy": cross_entropy, **batch.get(STATISTICS, {})}
 

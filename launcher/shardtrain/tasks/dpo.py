@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Literal
 
 from shardtrain.core.config.settings import BelowOne, NotNegative
 from shardtrain.core.errors import Refusal
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 from shardtrain.tasks.preference import AnchoredTask, PairTask, answer_sums, pairs, reward_metrics
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
     from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models
@@ -47,7 +45,7 @@ class DPO(AnchoredTask, PairTask):
         batch = super().example(size, seq_len)
         return batch | {"chosen_length": batch["answer_lengths"][0]}
 
-    def summed_loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def summed_loss(self, output: Output, batch: Batch) -> Loss:
         from torch.nn.functional import logsigmoid
 
         log_probs = answer_sums(output.log_probs(), batch)
@@ -59,9 +57,8 @@ class DPO(AnchoredTask, PairTask):
         elif self.loss == "hinge":
             losses = (1 - margins).relu()
         else:
-            losses = (flipped * logsigmoid(-margins) - (1 - flipped) * logsigmoid(margins)) / (
-                1 - 2 * flipped
-            )
+            losses = flipped * logsigmoid(-margins) - (1 - flipped) * logsigmoid(margins)
+            losses = losses / (1 - 2 * flipped)
         if self.sft_weight:
             # The mean over the pairs then makes it a mean over the tokens.
             losses = losses - self.sft_weight * pairs(log_probs)[0] / batch["chosen_length"]

@@ -14,19 +14,10 @@ from shardtrain.core.config.settings import Count, NotNegative, Positive
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example
 from shardtrain.tasks.base import BuiltInTask
-from shardtrain.tasks.objective import Metrics
-from shardtrain.tasks.rollouts import (
-    STATISTICS,
-    dealt,
-    example_of,
-    micro_batches_of,
-    statistics_of,
-    summed,
-)
+from shardtrain.tasks.objective import Loss
+from shardtrain.tasks.rollouts import STATISTICS, dealt, example_of, micro_batches_of, statistics_of, summed
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
     from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models, Rollout
@@ -83,7 +74,7 @@ class GRPO(BuiltInTask):
         batch = super().example(size, seq_len)
         return batch | dict.fromkeys(("advantages", "reference"), batch["targets"].float())
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         metrics, counts = dict(batch.get(STATISTICS, {})), batch["targets"] != IGNORED
         if "mean_reward" in batch:
             return -batch["mean_reward"] * output.num_targets, metrics
@@ -111,7 +102,7 @@ class GRPO(BuiltInTask):
             "advantages": [each for group in advantages for each in group],
             STATISTICS: statistics_of(rollouts)
             | {
-                "reward_std": summed([stdev(rewards)] if rewards[1:] else []),
+                "reward_std": summed([stdev(rewards)] if len(rewards) > 1 else []),
                 "no_signal": summed([not any(group) for group in advantages]),
             },
         }

@@ -13,18 +13,16 @@ from shardtrain.core.config.settings import NotNegative
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, joined
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.pairs import Answer, prompt_name, read_answer
+from shardtrain.data.read.pairs import prompt_name, read_answer
+from shardtrain.data.read.prompts import Answer
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 from shardtrain.tasks.preference import AnchoredTask, answer_sums
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch, GlobalBatch, MicroBatch
     from shardtrain.core.batches.output import Output
     from shardtrain.tasks.models import Models
-
 
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
@@ -69,10 +67,8 @@ class KTO(AnchoredTask):
         previous = dict(zip(numbers, [numbers[-1], *numbers], strict=False))
 
         def crossed(prompt: Example, answer: Example) -> Example:
-            tokens = {
-                name: column[: self.max_length + 1] for name, column in joined([prompt, answer]).items()
-            }
-            return tokens | {"label": np.array(False)}
+            whole = joined([prompt, answer])
+            return {name: whole[name][: self.max_length + 1] for name in whole} | {"label": np.array(False)}
 
         examples = ([crossed(prompt, answers[previous[n]]) for n, (prompt, _) in own.items()] for own in rows)
         others = [models.micro_batch(own) if own else idle for own, idle in zip(examples, batch, strict=True)]
@@ -97,7 +93,7 @@ class KTO(AnchoredTask):
         batch = super().example(size, seq_len)
         return batch | dict.fromkeys(("kl", "share_good"), batch["reference"][0])
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         ratios, good = answer_sums(output.log_probs(), batch) - batch["reference"], batch["label"]
         gains, share = self.beta * (ratios - batch["kl"]), batch["share_good"]
         costs = self.desirable_weight * (-gains).sigmoid(), self.undesirable_weight * gains.sigmoid()

@@ -64,9 +64,8 @@ class LabelledTask(BuiltInTask):
     def cut(self, example: Example, record: Record, tokenizer: Tokenizer) -> Example | None:
         """The longer text of a pair is cut first, on the side that the tokenizer says."""
         texts = self.texts(record)
-        if self.max_length < (
-            least := len(tokenizer.encode_framed("", "" if texts[1:] else None)) + len(texts)
-        ):
+        least = len(tokenizer.encode_framed("", "" if len(texts) > 1 else None)) + len(texts)
+        if self.max_length < least:
             raise Refusal(
                 f"data.seq_len={self.max_length} leaves no room for text beside the tokenizer's special "
                 f"tokens. Make it {least} or more."
@@ -167,7 +166,7 @@ def where(labels: Labels, name: str) -> str:
 
 
 def listed(classes: Sequence[str]) -> str:
-    more = f" and {len(classes) - 10:,} more" if classes[10:] else ""
+    more = f" and {len(classes) - 10:,} more" if len(classes) > 10 else ""
     return ", ".join(repr(name[:40]) for name in classes[:10]) + more
 
 

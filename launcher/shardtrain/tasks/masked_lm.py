@@ -17,11 +17,9 @@ from shardtrain.data.read.fields import Record
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS, TextSettings
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.tasks.base import BuiltInTask
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch
     from shardtrain.core.batches.output import Output
 
@@ -73,7 +71,7 @@ class MaskedLM(BuiltInTask):
             entries["attention_mask"] = (is_real | (np.arange(tokens.shape[1]) == 0)).astype(np.int64)
         return batch | {name: torch.from_numpy(array) for name, array in entries.items()}
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         return output.cross_entropy(), {}
 
     @cached_property

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from shardtrain.core.errors import ShardtrainError
 from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.tasks.objective import Metrics, returned_metrics
+from shardtrain.tasks.objective import Loss, returned_metrics
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
-
-    from torch import Tensor
 
     from shardtrain.core.batches.batch import Batch
     from shardtrain.core.batches.output import Output
@@ -32,7 +30,7 @@ class ModelLoss(CausalLM):
     def inputs(self, batch: Batch) -> tuple[tuple[Any, ...], Batch]:
         return (), batch
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         import torch
 
         from shardtrain.core.batches.batch import describe

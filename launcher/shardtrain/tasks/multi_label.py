@@ -14,7 +14,7 @@ from shardtrain.data.examples import Classes, Example, Form
 from shardtrain.data.read.fields import Record
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.labelled import LabelledTask, Labels, as_list, canonical, listed
-from shardtrain.tasks.objective import Metrics, Predictions
+from shardtrain.tasks.objective import Loss, Predictions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,9 +61,8 @@ class MultiLabel(LabelledTask):
         if not self.has_text(record):
             return []
         if self.columns:
-            return self._flagged(
-                record, self.columns, [record.field(n, "objective.columns") for n in self.columns]
-            )
+            flags = [record.field(name, "objective.columns") for name in self.columns]
+            return self._flagged(record, self.columns, flags)
         values = self._values(record)
         if self._num_flags:
             return self._flagged(record, self._flag_names, values)
@@ -83,10 +82,8 @@ class MultiLabel(LabelledTask):
                 f"{labels['0'].first}: {self.label_field!r} may be a flag for each of two classes, or name "
                 "both. Write flags as 0.0 and 1.0, or give the classes names."
             )
-        if self._num_flags == len(self.model.classes or ()) > 0 or set(classes) == set(
-            self.model.classes or ()
-        ):
-            classes = self.model.classes or classes
+        if (known := self.model.classes) and (self._num_flags == len(known) or set(classes) == set(known)):
+            classes = known
         log.info(f"{len(classes):,} labels: {listed(classes)}.")
         return classes
 
@@ -107,15 +104,13 @@ class MultiLabel(LabelledTask):
         """A transformers model that is given `labels` computes a loss of its own."""
         return super().inputs({name: value for name, value in batch.items() if name != "labels"})
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         """A record costs the mean binary cross-entropy of its classes, as in transformers."""
         import torch.nn.functional as F
 
         logits, wanted = output.logits.float(), batch["labels"]  # [B, classes]
-        losses, predicted = (
-            F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none"),
-            logits > 0,
-        )
+        losses = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none")
+        predicted = logits > 0
         return losses.mean(1).sum(), {
             "accuracy": (predicted == wanted).all(1).sum(),
             "micro_f1": (2 * (predicted & wanted).sum(), predicted.sum() + wanted.sum()),

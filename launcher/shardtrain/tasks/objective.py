@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Metrics = Mapping[str, Any]
 """Each is a sum over the counted targets, a pair of a sum and a count of its own, or Predictions."""
+Loss = tuple["Tensor", Metrics]
+"""A micro-batch's summed loss, with its metrics."""
 
 
 class Predictions(NamedTuple):
@@ -81,17 +83,17 @@ class Objective:
         named = {key: value for key, value in batch.items() if key not in ("input_ids", "targets")}
         return (batch["input_ids"],) if "input_ids" in batch else (), named
 
-    def summed_loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def summed_loss(self, output: Output, batch: Batch) -> Loss:
         """What a step calls. A task overrides this if it needs the name `loss` for a setting."""
         return self.loss(output, batch)
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         """The loss and the metrics, summed over the micro-batch's `output.num_targets`."""
         local = output.local()
         self._cross_entropy = local.cross_entropy
         return self.score(local.raw, local.batch, local.num_targets)
 
-    def score(self, output: Any, batch: Batch, count: int) -> tuple[Tensor, Metrics]:
+    def score(self, output: Any, batch: Batch, count: int) -> Loss:
         """As `loss`, from what the model returned."""
         raise NotImplementedError(f"{type(self).__name__} needs a loss(output, batch) method.")
 

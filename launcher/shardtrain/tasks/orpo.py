@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardtrain.core.config.settings import Positive
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch
     from shardtrain.core.batches.output import Output
 
@@ -23,7 +21,7 @@ class ORPO(PairTask):
 
     rate_factors = 0.1, 0.25
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         from torch.nn.functional import logsigmoid
 
         means = answer_sums(output.log_probs(), batch) / batch["answer_lengths"]

@@ -15,11 +15,11 @@ from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Example, Form, joined
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.pairs import Answer, different_prompts, equal_answers, read_pair
-from shardtrain.data.text.answers import encode_completion
-from shardtrain.data.text.conversation_encoder import ConversationEncoder
+from shardtrain.data.read.pairs import different_prompts, equal_answers, read_pair
+from shardtrain.data.read.prompts import Answer
+from shardtrain.data.text.answers import encode_answer
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.base import BuiltInTask
+from shardtrain.tasks.base import PROMPT_KEYS, BuiltInTask
 from shardtrain.tasks.objective import Metrics
 
 if TYPE_CHECKING:
@@ -28,14 +28,12 @@ if TYPE_CHECKING:
     from shardtrain.core.batches.batch import Batch, MicroBatch
     from shardtrain.tasks.models import Model, Models
 
-_DATA_KEYS = "prompt_field", "template", "chat_template", "allow_empty", "allow_omissions"
-
 
 @dataclass
 class AnswerTask(BuiltInTask):
     """Each record counts once. Its batches have `answer_lengths` and `sequence_keys`, by sequence."""
 
-    data_keys: ClassVar[tuple[str, ...]] = _DATA_KEYS
+    data_keys: ClassVar[tuple[str, ...]] = PROMPT_KEYS
     scores_each_token, counts_tokens = True, False
     rate_factors = 0.02, 0.1
 
@@ -49,17 +47,13 @@ class AnswerTask(BuiltInTask):
         return "conversations" if is_chat else "records"
 
     def sequence_of(self, answer: Answer, record: Record, tokenizer: Tokenizer) -> Example:
-        if not isinstance(answer, Conversation):
-            sequences = [encode_completion(tokenizer, *answer, record.where)]
-        else:
-            encoder = ConversationEncoder.of(tokenizer)
-            sequences = encoder.encode(answer, record.note, allow_omissions=self.data.allow_omissions)
-        if sequences[1:]:
+        sequence, *others = encode_answer(tokenizer, answer, record, self.data)
+        if others:
             raise Refusal(
                 f"{record.where}: an answer has several turns, and the chat template rewrites the earlier "
                 "ones. Make those part of the prompt, or set data.chat_template to one that keeps them."
             )
-        return {"input_ids": sequences[0][0], "loss_mask": sequences[0][1]}
+        return sequence
 
     def collate(self, examples: Sequence[Example]) -> dict[str, NDArray[Any]]:
         sequences = [sequence for example in examples for sequence in self.split(example)]

@@ -13,17 +13,15 @@ from numpy.typing import NDArray
 from shardtrain.core.batches.columns import IGNORED
 from shardtrain.core.errors import Refusal
 from shardtrain.data.examples import Classes, Example, LabelCount
-from shardtrain.data.read.conversations import conversation_of
-from shardtrain.data.read.fields import Record
-from shardtrain.data.read.pairs import Answer, prompt_name, read_answer, read_pair
-from shardtrain.data.read.prompts import answer_name, dialogue_name
+from shardtrain.data.read.conversations import DIALOGUES, conversation_of
+from shardtrain.data.read.fields import Record, first_given
+from shardtrain.data.read.pairs import prompt_name, read_answer, read_pair
+from shardtrain.data.read.prompts import Answer, answer_name
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 from shardtrain.tasks.preference import PairTask, answer_sums, pairs, reward_metrics
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from shardtrain.core.batches.batch import Batch
     from shardtrain.core.batches.output import Output
 
@@ -39,16 +37,15 @@ class Reward(PairTask):
     rate_factors = 0.2, 0.5
 
     def choose_classes(self, labels: Mapping[str, LabelCount]) -> Classes:
-        return self.model.classes if self.model.classes and not self.model.classes[1:] else ("LABEL_0",)
+        known = self.model.classes or ()
+        return known if len(known) == 1 else ("LABEL_0",)
 
     def sequence_of(self, answer: Answer, record: Record, tokenizer: Tokenizer) -> Example:
         sequence, padding = super().sequence_of(answer, record, tokenizer), self.model.padding or 0
         ids = sequence["input_ids"]
         start, end = sequence["loss_mask"].argmax(), np.flatnonzero(ids != padding).max(initial=0) + 1
-        return {
-            "input_ids": np.append(ids[:end], padding),
-            "loss_mask": np.arange(end + 1) >= min(start, end),
-        }
+        counts = np.arange(end + 1) >= min(start, end)
+        return {"input_ids": np.append(ids[:end], padding), "loss_mask": counts}
 
     def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
         return [example | {"margin": _margin(record)} for example in super().encode(record, tokenizer)]
@@ -67,7 +64,7 @@ class Reward(PairTask):
     def stand_in(self) -> Example:
         return super().stand_in() | {"margin": np.array(0.0)}
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         from torch.nn.functional import logsigmoid
 
         is_last = batch["token_positions"] == batch["last_positions"][batch["sequence_ids"]]
@@ -82,22 +79,19 @@ class Reward(PairTask):
             answers = read_pair(record, data)
         elif prompt and (name := answer_name(record, data)):
             answers = list(filter(None, [read_answer(record, prompt, name, "data.completion_field", data)]))
-        elif name := dialogue_name(record):
+        elif name := first_given(record, *DIALOGUES):
             answers = [conversation_of(record, record[name], allow_empty=True)]
         else:
             raise Refusal(
                 f"{record.where}: the record has no answer to score. Give it 'prompt' and 'completion', "
                 f"'messages', or {data.chosen_field!r} and {data.rejected_field!r}."
             )
-        return [
-            {"input_ids": self.sequence_of(each, record, tokenizer)["input_ids"][:-1]} for each in answers
-        ]
+        sequences = (self.sequence_of(each, record, tokenizer) for each in answers)
+        return [{"input_ids": sequence["input_ids"][:-1]} for sequence in sequences]
 
     def prediction(self, record: Record, tokenizer: Tokenizer, outputs: list[NDArray[Any]]) -> dict[str, Any]:
         scores = [logits[-1].item() for logits in outputs]
-        return {
-            "prediction": dict(zip(("chosen", "rejected"), scores, strict=True)) if scores[1:] else scores[0]
-        }
+        return {"prediction": {"chosen": scores[0], "rejected": scores[1]} if len(scores) > 1 else scores[0]}
 
 
 def _margin(record: Record) -> NDArray[np.float64]:

@@ -10,7 +10,7 @@ import numpy as np
 from shardtrain.data.examples import Example, Form
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.prompts import read_question
+from shardtrain.data.read.prompts import read_question, refuse_template
 from shardtrain.data.text.answers import encode_prompt
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.base import Task
@@ -37,12 +37,16 @@ class Prompts(Task):
     def form(self, first: Record | None) -> Form:
         question = None if first is None else read_question(first, self.data)
         is_chat = isinstance(question.context, Conversation) if question else self.data.chat
+        if is_chat:
+            refuse_template(self.data)
         return "conversations" if is_chat else "records"
 
     def encode(self, record: Record, tokenizer: Tokenizer) -> list[Example]:
         """One token stands in for the completion, so that a prompt with no room for any is overlong."""
         if (question := read_question(record, self.data)) is None:
             return []
+        if self.data.completion_field and question.answer is None:
+            record.note(f"record(s) have no answer in data.completion_field={self.data.completion_field}")
         prompt = encode_prompt(tokenizer, question.context, record.where)
         return [example_of(prompt, prompt[-1:])]
 
@@ -70,9 +74,10 @@ def micro_batches_of(rollouts: Sequence[Rollout], first: int, models: Models) ->
 
 def statistics_of(rollouts: Sequence[Rollout]) -> dict[str, tuple[float, int]]:
     names = list(rollouts[0].scores)
-    return {
-        **({"reward": summed([each.reward for each in rollouts])} if names else {}),
-        **{f"reward_{n}": summed([each.scores[n] for each in rollouts]) for n in names if names[1:]},
+    rewards = {"reward": summed([each.reward for each in rollouts])} if names else {}
+    if len(names) > 1:
+        rewards |= {f"reward_{name}": summed([each.scores[name] for each in rollouts]) for name in names}
+    return rewards | {
         "length": summed([len(each.completion_ids) for each in rollouts]),
         "cut_off": summed([each.is_cut_off for each in rollouts]),
     }

@@ -16,7 +16,7 @@ from shardtrain.data.examples import Classes, Example, Form
 from shardtrain.data.read.fields import Record, as_text
 from shardtrain.data.text.tokenizer import Tokenizer
 from shardtrain.tasks.labelled import NUMBER, LabelledTask, Labels, as_list, listed, softmax
-from shardtrain.tasks.objective import Metrics
+from shardtrain.tasks.objective import Loss
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -104,7 +104,7 @@ class TokenClassification(LabelledTask):
     def stand_in(self) -> Example:
         return {"input_ids": np.zeros(1, np.int64), "targets": np.zeros(1, np.int64)}
 
-    def loss(self, output: Output, batch: Batch) -> tuple[Tensor, Metrics]:
+    def loss(self, output: Output, batch: Batch) -> Loss:
         import torch
 
         # Each row's words move to its front. Selecting them would make a GPU wait for their number.
@@ -150,9 +150,8 @@ class TokenClassification(LabelledTask):
         return {"prediction": entities, "prediction_tags": list(map(by_word.get, range(len(words))))}
 
     def _tags(self, record: Record) -> list[str]:
-        return [
-            self.name_of(record, tag) for tag in as_list(record, self.label_field, "data.label_field", r"\s")
-        ]
+        tags = as_list(record, self.label_field, "data.label_field", r"\s")
+        return [self.name_of(record, tag) for tag in tags]
 
     def _tag_table(self, count: int) -> Tensor:
         """For each tag: its kind of entity or 0, whether it begins one, and whether it ends one.

@@ -118,7 +118,9 @@ def _has_one_length(request: Request) -> bool:
     if corpus is None or corpus.settings.isolate or config.generates:
         return False
     splits = (part.train for part in corpus.parts)
-    return all(isinstance(split, Windows) or (config.pads_records and not split.starts) for split in splits)
+    return all(
+        isinstance(split, Windows) or (config.pads_records and not split.is_packed) for split in splits
+    )
 
 
 class Frozen(NamedTuple):

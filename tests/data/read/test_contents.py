@@ -20,8 +20,7 @@ import torch
 from safetensors.numpy import save
 
 from shardtrain.core.errors import Refusal, ShardtrainError
-from shardtrain.data import cache
-from shardtrain.data.arrays import Joined
+from shardtrain.data import arrays, cache
 from support.corpora import train_of
 
 IDS = np.random.default_rng(0).integers(300, 50_000, 500)
@@ -217,7 +216,7 @@ def test_an_entry_that_is_damaged_in_place_is_made_again(name, prepared, caplog)
 
 def test_an_entry_is_read_in_full_only_after_it_changed(prepared, monkeypatch):
     Path("a.txt").write_text("some text " * 50_000)
-    stored, scans = train_of(prepared("a.txt")).table.files["input_ids.values"][0].path, []
+    stored, scans = train_of(prepared("a.txt")).table.tokens.files[0].path, []
     digest = hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda file, by: scans.append(file.name) or digest(file, by))
     prepared("a.txt")
@@ -239,14 +238,14 @@ def test_an_entry_is_read_in_full_only_after_it_changed(prepared, monkeypatch):
 def test_a_token_file_that_changes_during_a_run_stops_it(change, prepared):
     IDS.astype("<u2").tofile("a.bin")
     os.utime("a.bin", (1, 1))
-    files = train_of(prepared("a.bin")).table.files["input_ids.values"]
-    reader = Joined(files)
+    tokens = train_of(prepared("a.bin")).table.tokens
     os.chmod("a.bin", 0o600)
-    assert reader.read(3, 9).tolist() == IDS[3:9].tolist()
+    assert tokens.values(3, 9).tolist() == IDS[3:9].tolist()
     time.sleep(0.02)  # One tick of the file system's clock.
     IDS[: 2 if change == "cut short" else None][::-1].astype("<u2").tofile("a.bin")
     if change.endswith("old time"):
         os.utime("a.bin", (1, 1))
-    for each in (reader, Joined(files)):
+    for _ in "kept open", "opened again":
         with pytest.raises(ShardtrainError, match=r"a\.bin was changed during the run"):
-            each.read(3, 9)
+            tokens.values(3, 9)
+        arrays._opened.cache_clear()

@@ -8,8 +8,7 @@ import pytest
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.read import hub_dataset
-from shardtrain.data.read.records import class_names, records_of
-from shardtrain.data.read.split_files import split_files
+from shardtrain.data.read.source import Source, records_of, split_files
 from shardtrain.data.settings import TextSettings
 from support.corpora import train_of, val_of
 
@@ -111,7 +110,7 @@ def test_offline_the_users_cache_gives_the_rows_their_json_and_their_classes(mon
     info.parents[2].rename(info.parents[3] / json.loads(info.read_text())["config_name"])
     assert rows_of(dataset="someone/pets") == [rows, []]
     ((file,), _) = split_files(TextSettings(dataset="someone/pets"))
-    assert class_names(file, TextSettings()) == {"label": ["no", "yes"]}
+    assert Source("data.path", [file], TextSettings()).class_names() == {"label": ["no", "yes"]}
     assert rows_of(dataset="someone/pets", revision=info.parent.name[:8]) == [rows, []]
     with pytest.raises(Refusal, match=r"not known to be data\.revision=v2"):
         rows_of(dataset="someone/pets", revision="v2")

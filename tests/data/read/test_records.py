@@ -9,7 +9,7 @@ import pytest
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.read import arrow_records, decoding, json_records
-from shardtrain.data.read.records import class_names, records_of
+from shardtrain.data.read.source import Source, records_of
 from shardtrain.data.settings import TextSettings
 
 
@@ -73,7 +73,7 @@ def test_arrow_cells_are_converted_only_when_they_are_read(name):
     assert record["tools"] == [{"schema": {"city": {"default": None}}}, {"schema": [1]}]
     with pytest.raises(Refusal, match="row 1: 'when' cannot be read"):
         record["when"]
-    names = class_names(Path(name), TextSettings())
+    names = Source("data.path", [Path(name)], TextSettings()).class_names()
     assert names == {column: ["b", "a"] for column in ("label", "tags", "old", "meta.kind")}
 
 
@@ -143,3 +143,9 @@ def test_conll_gives_a_record_for_each_sentence(name, content):
 def test_a_conll_line_with_other_columns_is_refused(content, line):
     with pytest.raises(Refusal, match=f"a.conll, line {line}: .* columns"):
         read("a.conll", content)
+
+
+def test_text_past_the_last_name_of_a_padded_header_is_noted():
+    notes = []
+    records = read("a.csv", "text,\nwhole,\nparted, by a comma\n", ["text"], notes)
+    assert [record["text"] for record in records] == ["whole", "parted"] and notes == [3]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.read.split_files import split_files
+from shardtrain.data.read.source import split_files
 from shardtrain.data.settings import TextSettings
 
 

@@ -14,6 +14,7 @@ from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.data.sample.loader import Loader
 from shardtrain.data.sample.order import Permutation
 from shardtrain.data.sample.samples import Samples
+from shardtrain.data.sample.user_samples import UserSamples
 from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.tokenizer_files import load_tokenizer
 from shardtrain.tasks.causal_lm import CausalLM
@@ -25,7 +26,9 @@ LAYOUTS = [(1, 12), (1, 1), (2, 3), (3, 2), (4, 1)]
 
 def loaders(dataset, dp=1, micro_batch_size=1, **options):
     options = {"seed": 0, "shuffle": True, "batch_size": 12} | options
-    objective = CausalLM() if isinstance(dataset, Samples) else ModelLoss()
+    objective = CausalLM()
+    if not isinstance(dataset, Samples):
+        dataset, objective = UserSamples(dataset), ModelLoss()
     return [
         Loader(dataset, objective, micro_batch_size=micro_batch_size, data=Axis(dp, r), **options)
         for r in range(dp)

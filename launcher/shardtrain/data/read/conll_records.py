@@ -27,10 +27,11 @@ def conll_records(path: Path, lines: Iterable[str]) -> Iterator[Record]:
             width, token, tag = _columns(list(rows.values()))
         for number, row in rows.items():
             if len(row) != width or width < 2 or (token and not _TOKEN_NUMBER.fullmatch(row[0])):
+                wanted = "a number, a token and its tags" if token else "a token and its tags"
                 raise Refusal(
                     f"{FileLocation(path, number)}: {block[number][:60]!r} does not have the "
-                    f"{max(width, 2)} columns of {'a number, ' * token}a token and its tags. Give every "
-                    "line the same columns, with tabs between them if a token holds a space."
+                    f"{max(width, 2)} columns of {wanted}. Give every line the same columns, with tabs "
+                    "between them if a token holds a space."
                 )
         if words := [row for row in rows.values() if not token or row[0].isdecimal()]:
             values = [[row[column] for row in words] for column in (token, tag)]

@@ -70,9 +70,7 @@ def check_content(path: Path, format: Format, encoding: str | None, *, is_chosen
 
 
 def _check_binary(path: Path, head: bytes, format: Format) -> None:
-    kind = filetype.match(
-        head, [kind for kind in filetype.types if kind.extension in _NOT_TEXT + _COMPRESSED]
-    )
+    kind = filetype.match(head, [k for k in filetype.types if k.extension in _NOT_TEXT + _COMPRESSED])
     if kind and format == "tokens" and kind.extension in _COMPRESSED:
         raise Refusal(f"{named(path)} is compressed, but token files are read in place. Unpack it first.")
     if kind and kind.extension in _NOT_TEXT:
@@ -94,11 +92,8 @@ def _check_text(path: Path, head: bytes, format: Format, encoding: str | None) -
     if format != "JSON" and _JSON_START.match(text):
         raise _other_format(path, "JSON", format)
     # Rotated logs and repeated downloads are named like train.csv.1.
-    if (
-        format == "text"
-        and path.suffix[1:].isdecimal()
-        and (meant := format_of(path.with_suffix(""))) != "text"
-    ):
+    meant = format_of(path.with_suffix("")) if path.suffix[1:].isdecimal() else "text"
+    if format == "text" and meant != "text":
         raise _other_format(path, meant, format)
     if format == "tokens" and len(text) > 8 and not _NOT_IN_TEXT.search(text[:-1]):
         raise Refusal(
@@ -108,11 +103,8 @@ def _check_text(path: Path, head: bytes, format: Format, encoding: str | None) -
 
 
 def _other_format(path: Path, found: Format, format: Format) -> Refusal:
-    anyway = (
-        ", or data.format=text to train on it as it is"
-        if format == "text" and found in ("JSON", "CSV", "TSV")
-        else ""
-    )
+    is_text = format == "text" and found in ("JSON", "CSV", "TSV")
+    anyway = ", or data.format=text to train on it as it is" if is_text else ""
     return Refusal(
         f"{named(path)} holds {found}, but would be read as {format}. "
         f"Rename it, or set data.format={found.lower()}{anyway}."

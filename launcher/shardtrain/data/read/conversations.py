@@ -26,13 +26,13 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
 _MESSAGES_AS_TEXT = re.compile(
     rf"""(?is)\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']"""
 )
+_CONTENT_NAMES = "content", "value", "text", "refusal"
 _REASONING_NAMES = (REASONING, "reasoning", "thinking", "thought")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-SYSTEM, TOOLS, _MASKS = (
-    ("system", "system_prompt"),
-    ("tools", "functions"),
-    ("message_loss_mask", "loss_mask"),
-)
+DIALOGUES = "messages", "conversations"
+SYSTEM = "system", "system_prompt"
+TOOLS = "tools", "functions"
+_MASKS = "message_loss_mask", "loss_mask"
 _BESIDE = {*_MEDIA, *SYSTEM, *TOOLS, *_MASKS, "chat_template_kwargs"}
 """The fields of a record that belong to its conversation."""
 # For each flag that other trainers put on a message, the value which means that it is learnt.
@@ -82,9 +82,8 @@ def conversation_of(
         place = f"{where}, message {index + 1}"
         flag = _pop_flags(place, message)
         if message["role"] == "assistant" and index >= len(context) and flag is not False:
-            if not (
-                allow_empty or text_of(message).strip() or "tool_calls" in message or REASONING in message
-            ):
+            is_empty = not text_of(message).strip() and not message.keys() & {"tool_calls", REASONING}
+            if is_empty and for_training and not allow_empty:
                 raise Refusal(
                     f"{place} is an empty answer, which would teach the model to stop at once. "
                     'Remove it, give it "weight": 0, or set data.allow_empty=true if that is meant.'
@@ -100,9 +99,8 @@ def conversation_of(
             f"{where}: the {part} has no assistant turn to learn from. Add one, or remove the record."
         )
     system = _system_message(where, fields, read[0])
-    return Conversation(
-        where, [*system, *read], [len(system) + index for index in counted], _variables(where, fields)
-    )
+    counted = [len(system) + index for index in counted]
+    return Conversation(where, [*system, *read], counted, _variables(where, fields))
 
 
 def messages_in(where: FileLocation, value: Any) -> list[Message]:
@@ -156,9 +154,7 @@ def _message(where: FileLocation, number: int, turn: Any) -> Message:
             f"{place} has the unknown role {given[:40]!r}. Rename it. "
             + suggest(given, ("system", "user", "assistant", "tool"))
         )
-    content = next(
-        (message.pop(key) for key in ("content", "value", "text", "refusal") if key in message), None
-    )
+    content = next((message.pop(key) for key in _CONTENT_NAMES if key in message), None)
     calls = _as_list(decoded(where, message.pop("tool_calls", None)))
     bare_calls = message.pop("function_call", None)
     if folded(given) == "function_call":
@@ -240,7 +236,7 @@ def _system_message(where: FileLocation, fields: dict[str, Any], first: Message)
     """The one that the record keeps beside its turns, unless they begin with it."""
     texts = [as_text(where, name, fields[name]) for name in SYSTEM if name in fields]
     has_own = first["role"] in ("system", "developer")
-    if len({text.strip() for text in [*texts, *[text_of(first)] * has_own]}) > 1:
+    if len({text.strip() for text in ([*texts, text_of(first)] if has_own else texts)}) > 1:
         raise Refusal(
             f"{where}: the record's system field differs from its system message. Remove one of them."
         )

@@ -67,6 +67,8 @@ def csv_records(
                     f"Add any that is missing, and put double quotes around text that holds {separator!r} "
                     "or a line break."
                 )
+            if any(map(str.strip, row[len(names) :])):
+                note("row(s) have text past the last column with a name, which was left out", where)
             yield Record(where, names, row[: len(names)])
     except csv.Error as error:
         raise Refusal(
@@ -92,7 +94,11 @@ def _head(lines: Iterator[str], separators: str) -> tuple[int, list[str]]:
 def _check_joined_rows(where: FileLocation, text: str, num_columns: int) -> None:
     """Many programs write TSV with no quoting. A cell that begins with a quote then swallows whole rows."""
     lines = text.removesuffix("\n").split("\n")
-    if lines[1:] and num_columns > 1 and all(line.count("\t") == num_columns - 1 for line in lines if line):
+    if (
+        len(lines) > 1
+        and num_columns > 1
+        and all(line.count("\t") == num_columns - 1 for line in lines if line)
+    ):
         raise Refusal(
             f"{where}: double quotes join {len(lines)} lines into one row, but each looks like a row of its "
             "own. Set data.quoting=false if the quotes are ordinary text, or true if they enclose cells."

@@ -148,6 +148,11 @@ def as_text(where: FileLocation, name: str, value: Any) -> str:
     return text
 
 
+def first_given(record: Record, *names: str) -> str | None:
+    """The first of these fields with a value. A table has every column in every row, so null says nothing."""
+    return next((name for name in names if record.get(name) is not None), None)
+
+
 def too_long(where: FileLocation, fix: str = "Check for an unclosed quote") -> Refusal:
     return Refusal(
         f"{where}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "

@@ -6,13 +6,10 @@ from os.path import commonprefix
 from typing import Any
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.read.conversations import Conversation, conversation_of, messages_in, text_of
-from shardtrain.data.read.fields import Record
-from shardtrain.data.read.prompts import Prompted
+from shardtrain.data.read.conversations import conversation_of, messages_in, text_of
+from shardtrain.data.read.fields import Record, first_given
+from shardtrain.data.read.prompts import Answer, Prompted, refuse_template
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings
-
-Answer = Conversation | tuple[str, str]
-"""With its prompt: a conversation, or the text that is context and the text that counts."""
 
 _PROMPTS = "prompt", "instruction", "question", "input"
 _DIALOGUES = "conversations", "messages"
@@ -20,7 +17,7 @@ _DIALOGUES = "conversations", "messages"
 
 def prompt_name(record: Record, settings: TextSettings, *, dialogues: bool = True) -> str | None:
     names = (*_PROMPTS, *_DIALOGUES) if dialogues else _PROMPTS
-    return settings.prompt_field or next((name for name in names if record.get(name) is not None), None)
+    return settings.prompt_field or first_given(record, *names)
 
 
 def read_answer(record: Record, prompt: str, name: str, key: str, settings: TextSettings) -> Answer | None:
@@ -30,7 +27,7 @@ def read_answer(record: Record, prompt: str, name: str, key: str, settings: Text
         return None
     if not (settings.chat or any(messages_in(record.where, part) for part in (prompted.prompt, answer))):
         return prompted.texts(answer)
-    _refuse_template(settings)
+    refuse_template(settings)
     return prompted.conversation(answer)
 
 
@@ -61,7 +58,7 @@ def different_prompts(record: Record, fix: str = "Give both the same one, or rem
 
 def _whole_conversations(record: Record, values: list[Any], settings: TextSettings) -> list[Answer]:
     """Each holds the prompt too, which is the messages that they begin with alike."""
-    _refuse_template(settings)
+    refuse_template(settings)
     if not all(messages_in(record.where, value) for value in values):
         raise different_prompts(record)
     both = [conversation_of(record, value, allow_empty=settings.allow_empty) for value in values]
@@ -122,8 +119,3 @@ def _empty(record: Record) -> Refusal:
         f"{record.where}: one of the answers is empty after the prompt that they share. "
         "Fill it in, or remove the record."
     )
-
-
-def _refuse_template(settings: TextSettings) -> None:
-    if settings.template != PLAIN_TEMPLATE:
-        raise Refusal("data.template does not apply to conversations. Unset it, or use data.chat_template.")

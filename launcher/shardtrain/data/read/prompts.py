@@ -1,10 +1,12 @@
 """A record's prompt with all that belongs to it, and an answer to it, or the question that it asks."""
 
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data.read.conversations import (
+    DIALOGUES,
     SYSTEM,
     TOOLS,
     Conversation,
@@ -14,14 +16,22 @@ from shardtrain.data.read.conversations import (
     messages_in,
     text_of,
 )
-from shardtrain.data.read.fields import Record, as_text, folded
+from shardtrain.data.read.fields import Record, as_text, first_given, folded
 from shardtrain.data.settings import PLAIN_TEMPLATE, TextSettings, apply_template
 
-_DIALOGUES = "messages", "conversations"
 _PROMPTS = "prompt", "instruction", "question", "problem", "input"
 _ANSWERS = "completion", "output", "answer", "solution"
+Answer = Conversation | tuple[str, str]
+"""With its prompt: a conversation, or the text that is context and the text that counts."""
+
 # Alpaca's instructions end with nothing that shows where the answer begins.
 ALPACA_TEMPLATE = "{prompt}\\n\\n{completion}"
+
+
+def refuse_template(settings: TextSettings) -> None:
+    """For data that has turned out to hold conversations."""
+    if settings.template != PLAIN_TEMPLATE:
+        raise Refusal("data.template does not apply to conversations. Unset it, or use data.chat_template.")
 
 
 def holds_messages(value: Any) -> bool:
@@ -61,9 +71,8 @@ class Prompted:
         return self.prompt
 
     def conversation(self, answer: Any) -> Conversation:
-        return conversation_of(
-            self._record, answer, self.with_history(), allow_empty=self._settings.allow_empty
-        )
+        allow_empty = self._settings.allow_empty
+        return conversation_of(self._record, answer, self.with_history(), allow_empty=allow_empty)
 
     def texts(self, answer: str) -> tuple[str, str]:
         """The text that is context, and the text that counts."""
@@ -128,50 +137,52 @@ class Question(NamedTuple):
 def read_question(record: Record, settings: TextSettings) -> Question | None:
     """None if the prompt is empty."""
     name = settings.prompt_field or settings.messages_field
-    name = name or _first(record, *_DIALOGUES, *_PROMPTS, settings.text_fields[0])
+    name = name or first_given(record, *DIALOGUES, *_PROMPTS, settings.text_fields[0])
     if name is None:
         raise Refusal(
             f"{record.where}: the record has no prompt, only {', '.join(map(repr, record)) or 'nothing'}. "
             "Name the field with it in data.prompt_field, or one with messages in data.messages_field."
         )
-    if name != settings.prompt_field and name in (settings.messages_field, *_DIALOGUES):
-        return _last_turn_left_off(record, record.field(name, "data.messages_field"))
+    if name != settings.prompt_field and name in (settings.messages_field, *DIALOGUES):
+        return _last_turn_left_off(record, record.field(name, "data.messages_field"), settings)
     if name == "instruction" and not settings.prompt_field and settings.template == PLAIN_TEMPLATE:
         settings = replace(settings, template=ALPACA_TEMPLATE)
     if record.field(name, "data.prompt_field") in (None, "", []):
         return None
-    prompted, field = Prompted(record, name, settings), answer_name(record, settings)
-    given = record[field] if field else None
-    replies, is_dialogue = messages_in(record.where, given), bool(messages_in(record.where, prompted.prompt))
-    answer = as_text(record.where, str(field), given) if isinstance(given, str | int | float) else None
+    prompted, (answer, replies) = Prompted(record, name, settings), _answer_beside(record, settings)
+    is_dialogue = bool(messages_in(record.where, prompted.prompt))
     if not (settings.chat or is_dialogue or replies):
         return Question(prompted.texts("")[0], prompted.prompt, answer)
-    whole = conversation_of(
-        record, replies or "", prompted.with_history(), allow_empty=True, for_training=False
-    )
+    whole = conversation_of(record, replies or "", prompted.with_history(), for_training=False)
     context = replace(whole, messages=whole.messages[: -(len(replies) or 1)], counted=())
     answer = text_of(whole.messages[-1]) if replies else answer
     return Question(context, context.messages if is_dialogue else prompted.prompt, answer)
 
 
 def answer_name(record: Record, settings: TextSettings) -> str | None:
-    return _first(record, settings.completion_field, *_ANSWERS)
+    return first_given(record, *([settings.completion_field] if settings.completion_field else _ANSWERS))
 
 
-def dialogue_name(record: Record) -> str | None:
-    return _first(record, *_DIALOGUES)
+def _answer_beside(record: Record, settings: TextSettings) -> tuple[str | None, list[Message]]:
+    """From a field of its own: its text, and any messages that it holds."""
+    if (name := answer_name(record, settings)) is None:
+        return None, []
+    given = record[name]
+    text = as_text(record.where, name, given) if isinstance(given, str | int | float | Decimal) else None
+    return text, messages_in(record.where, given)
 
 
-def _last_turn_left_off(record: Record, turns: Any) -> Question | None:
+def _last_turn_left_off(record: Record, turns: Any, settings: TextSettings) -> Question | None:
+    """That turn is the answer if it is the assistant's, unless `data.completion_field` names another."""
     if not turns:
         return None
-    whole = conversation_of(record, turns, allow_empty=True, for_training=False)
-    *messages, last = whole.messages
-    answer = text_of(last) if last["role"] == "assistant" else None
-    messages += [last] * (answer is None)
+    whole = conversation_of(record, turns, for_training=False)
+    messages, answer = whole.messages, None
+    if messages[-1]["role"] == "assistant":
+        messages, answer = messages[:-1], text_of(messages[-1])
+    if answer is None or settings.completion_field:
+        beside, replies = _answer_beside(record, settings)
+        if replies:
+            beside = text_of(conversation_of(record, replies, for_training=False).messages[-1])
+        answer = answer if beside is None else beside
     return Question(replace(whole, messages=messages, counted=()), messages, answer) if messages else None
-
-
-def _first(record: Record, *names: str | None) -> str | None:
-    """A table has every column in every row, so a field that is null says nothing."""
-    return next((name for name in names if name and record.get(name) is not None), None)

@@ -1,8 +1,9 @@
 """The files of `data.path`, or those of `data.val_path`, as records or as pieces of text."""
 
+import logging
 import tokenize
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -10,20 +11,25 @@ from typing import TypeVar
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.progress import Advance, activity
 from shardtrain.data.cache import FileSet
-from shardtrain.data.files import FileLocation, Format, format_of, named, standard_library
+from shardtrain.data.files import FileLocation, format_of, named, standard_library
+from shardtrain.data.listing import describe, names_of
+from shardtrain.data.read.conll_records import conll_records
 from shardtrain.data.read.contents import check_content
-from shardtrain.data.read.decoding import read_text
+from shardtrain.data.read.csv_records import csv_records
+from shardtrain.data.read.decoding import read_lines, read_text
 from shardtrain.data.read.documents import Piece, cut, record_pieces
 from shardtrain.data.read.fields import Record
-from shardtrain.data.read.records import class_names, records_of
-from shardtrain.data.read.split_files import split_files
+from shardtrain.data.read.hub_dataset import dataset_files
+from shardtrain.data.read.json_records import json_records
 from shardtrain.data.settings import TextSettings
+
+log = logging.getLogger(__name__)
 
 StoredNotes = dict[str, tuple[int, list[int]]]
 """For each thing that the user should hear of, how often it happened, and where first."""
 
 Item = TypeVar("Item")
-_WITHOUT_RECORDS = "text", "tokens"
+_WITHOUT_RECORDS, _ARROW = ("text", "tokens"), ("Parquet", "Arrow")
 
 
 class Source:
@@ -33,26 +39,24 @@ class Source:
         self.key, self.settings, self._is_default = key, settings, not files
         self.files = files or standard_library()
         self.content = FileSet(self.files)
-        self.formats: list[Format] = [format_of(f, settings.format) if files else "text" for f in self.files]
+        self.formats = {file: format_of(file, settings.format if files else "text") for file in self.files}
         self.notes: StoredNotes = {}
         """Those of the last reading."""
         self._numbers = {file: number for number, file in enumerate(self.files)}
         if files:
             self.content.remembered("contents", self._check_contents, [settings.format, settings.encoding])
         if len(files) > 1:
-            counts = Counter(self.formats).items()
+            counts = Counter(self.formats[file] for file in files).items()
             self.name = f"{len(files):,} files ({', '.join(f'{name}: {count:,}' for name, count in counts)})"
         else:
             self.name = named(files[0]) if files else "Python's standard library"
 
     @property
     def holds_tokens(self) -> bool:
-        return self.formats[0] == "tokens"
+        return self.formats[self.files[0]] == "tokens"
 
     def first_record(self, expected: Sequence[str]) -> Record | None:
-        files = (
-            f for f, format in zip(self.files, self.formats, strict=True) if format not in _WITHOUT_RECORDS
-        )
+        files = (file for file, format in self.formats.items() if format not in _WITHOUT_RECORDS)
         found = (records_of(file, expected, self.settings, lambda _: None, lambda *_: None) for file in files)
         return next((record for records in found for record in records), None)
 
@@ -62,7 +66,7 @@ class Source:
                 "data.path is not set, and the default corpus has no records. "
                 "Name yours, as in data.path=train.jsonl."
             )
-        for file, format in zip(self.files, self.formats, strict=True):
+        for file, format in self.formats.items():
             if format in _WITHOUT_RECORDS:
                 raise Refusal(
                     f"{self.key}: {named(file)} has no fields, and this run reads records. Name only files "
@@ -76,15 +80,17 @@ class Source:
 
     def pieces(self, advance: Advance) -> Iterator[Piece]:
         """A text file is one document, and so is the text field of a record."""
-        for file, format in zip(self.files, self.formats, strict=True):
-            read = self._text_pieces if format == "text" else self._record_pieces
+        for file in self.files:
+            read = self._text_pieces if self.formats[file] == "text" else self._record_pieces
             yield from self._or_note(file, read(file, advance))
 
     def class_names(self) -> dict[str, list[str]]:
         """What the files call the classes that they store as numbers, by column."""
         found: dict[str, list[str]] = {}
-        for file in self.files:
-            for column, names in class_names(file, self.settings).items():
+        for file in (file for file, format in self.formats.items() if format in _ARROW):
+            from shardtrain.data.read.arrow_records import arrow_class_names
+
+            for column, names in arrow_class_names(file, self.formats[file]).items():
                 if found.setdefault(column, names) != names:
                     raise Refusal(
                         f"{self.key}: {named(file)} numbers the classes of {column!r} in another way than "
@@ -94,17 +100,12 @@ class Source:
 
     def cache_key(self) -> list[object]:
         """All that decides the records, or the text of other files."""
-        return [
-            self.content.digest,
-            self.formats,
-            self.settings.encoding,
-            self.settings.quoting,
-            self._is_default,
-        ]
+        formats = [self.formats[file] for file in self.files]
+        return [self.content.digest, formats, self.settings.encoding, self.settings.quoting, self._is_default]
 
     def text_field(self) -> str | None:
         """The one that `pieces` reads, if any file has records."""
-        return None if set(self.formats) == {"text"} else self.settings.text_fields[0]
+        return None if set(self.formats.values()) == {"text"} else self.settings.text_fields[0]
 
     @contextmanager
     def reading(self, description: str) -> Iterator[Advance]:
@@ -117,19 +118,21 @@ class Source:
         count, first = self.notes.get(kind) or (0, self.stored(where))
         self.notes[kind] = count + 1, first
 
+    def warn(self, notes: StoredNotes) -> None:
+        for kind, (count, first) in notes.items():
+            log.warning(f"{self.key}: {count:,} {kind} (first: {self.location(first)}).")
+
     def stored(self, where: FileLocation) -> list[int]:
         """A location as the cache keeps it, where it also serves copies of the files under other names."""
         return [self._numbers[where.file], where.number, where.record]
 
     def location(self, stored: list[int]) -> FileLocation:
-        index, number, record = stored
-        unit = "row" if self.formats[index] in ("Parquet", "Arrow") else "line"
-        return FileLocation(self.files[index], number, record, unit)
+        file, number, record = self.files[stored[0]], *stored[1:]
+        return FileLocation(file, number, record, "row" if self.formats[file] in _ARROW else "line")
 
-    def _check_contents(self) -> dict[str, object]:
-        for file, format in zip(self.files, self.formats, strict=True):
+    def _check_contents(self) -> None:
+        for file, format in self.formats.items():
             check_content(file, format, self.settings.encoding, is_chosen=self.settings.format is not None)
-        return {}
 
     def _or_note(self, file: Path, items: Iterator[Item]) -> Iterator[Item]:
         if (first := next(items, None)) is not None:
@@ -164,3 +167,49 @@ def open_sources(settings: TextSettings, section: str = "data") -> list[Source]:
     train, val = split_files(settings)
     sources = [Source(f"{section}.path", train, settings)]
     return [*sources, Source(f"{section}.val_path", val, settings)] if val else sources
+
+
+def split_files(settings: TextSettings) -> tuple[list[Path], list[Path]]:
+    """With no training files, the default corpus is meant. With no validation files, some is held out."""
+    chosen = settings.files()
+    if surprising := {file: kind for file, kind in chosen.left_out.items() if kind != "metadata"}:
+        log.warning(f"Left out {describe(surprising)}. To read such a file, name it by itself.")
+    elif chosen.left_out:
+        log.info(f"Not read as data: {describe(chosen.left_out)}.")
+    if settings.dataset is not None:
+        train, val = dataset_files(settings, takes_own_split=settings.takes_own_split)
+        return train, chosen.val or val
+    if {file.resolve() for file in chosen.train} & {file.resolve() for file in chosen.val}:
+        log.warning("data.val_path holds all of data.path, so the validation loss is that of training data.")
+    elif chosen.is_divided:
+        uses = {"training on": chosen.train, "validating on": chosen.val, "leaving out": chosen.unused}
+        parts = [f"{use} {names_of(files)}" for use, files in uses.items() if files]
+        log.info(f"Splits: {'; '.join(parts)}.")
+    return chosen.train, chosen.val
+
+
+def records_of(
+    path: Path,
+    expected: Sequence[str],
+    settings: TextSettings,
+    advance: Advance,
+    note: Callable[[str, FileLocation], None],
+) -> Iterator[Record]:
+    """The `expected` fields help to find a table's header, and the first names a bare JSON string.
+
+    `note` hears of the lines that belong to no record.
+    """
+    format = format_of(path, settings.format)
+    if format in _ARROW:
+        # pyarrow is optional, and slow to import.
+        from shardtrain.data.read.arrow_records import arrow_records
+
+        return arrow_records(path, format, advance)
+    if format == "JSON":
+        chunks = read_text(path, settings.encoding, advance)
+        return json_records(path, chunks, expected[0] if expected else "text")
+    lines = read_lines(path, settings.encoding, advance)
+    if format == "CoNLL":
+        return conll_records(path, lines)
+    separators = "\t,;|" if format == "TSV" else ",;\t|"
+    return csv_records(path, lines, expected, separators, settings.quoting, note)

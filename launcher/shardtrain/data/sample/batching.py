@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+RowForm = Literal["padded", "trimmed", "joined"]
+"""A row of `seq_len` for each sample; rows as long as the longest of them; or all in one row."""
 Groups = list[list[int]]
 """For each micro-batch of every data rank, the places of its samples in the global batch."""
 
@@ -18,8 +20,7 @@ FEWEST_PIECES = 4
 class Batching:
     """No form puts more than `micro_batch_size` × `seq_len` positions in a micro-batch."""
 
-    form: Literal["padded", "trimmed", "joined"] = "padded"
-    """A row of `seq_len` for each sample; rows as long as the longest of them; or all in one row."""
+    form: RowForm = "padded"
     marks_documents: bool = False
     """Whether micro-batches have the entry `documents`."""
     multiple: int = 1
@@ -36,7 +37,7 @@ class Batching:
     def num_passes(self, num_pieces: int, num_ranks: int) -> int:
         """How many each rank makes for so many micro-batches in all. Those that get none are idle."""
         passes = max(-(-num_pieces // num_ranks), self.num_stages)
-        return passes + -passes % self.num_stages * self.in_rounds
+        return passes + -passes % self.num_stages if self.in_rounds else passes
 
     def pieces(self, lengths: Sequence[int], size: int, most: int, capacity: int, num_shared: int) -> Groups:
         """Micro-batches that depend on nothing but the samples and the `size` that they have on average."""
@@ -123,9 +124,8 @@ def _to_ranks(groups: Groups, loads: list[int], num_ranks: int) -> list[Groups]:
     dealt: list[Groups] = [[] for _ in range(num_ranks)]
     totals = [0] * num_ranks
     for first in range(0, len(order), num_ranks):
-        for rank, number in zip(
-            sorted(range(num_ranks), key=totals.__getitem__), order[first:], strict=False
-        ):
+        lightest_first = sorted(range(num_ranks), key=totals.__getitem__)
+        for rank, number in zip(lightest_first, order[first:], strict=False):
             dealt[rank].append(sorted(groups[number]))
             totals[rank] += loads[number]
     return dealt

@@ -11,14 +11,14 @@ from typing import Any, Protocol
 import torch
 
 from shardtrain.core.axis import Axis
-from shardtrain.core.batches.batch import Batch, MicroBatch
+from shardtrain.core.batches.batch import Batch, MicroBatch, TokenCoordinates
 from shardtrain.core.batches.documents import Documents, Rows
 from shardtrain.core.seeds import derive_seed
 from shardtrain.data.examples import Example, positions
 from shardtrain.data.sample.batching import Batching, Groups
 from shardtrain.data.sample.order import EpochOrder, MixedOrder
-from shardtrain.data.sample.places import row_places, token_places
-from shardtrain.data.sample.rows import Shape, collated, rows_of
+from shardtrain.data.sample.places import user_places
+from shardtrain.data.sample.rows import Shape, rows_of
 from shardtrain.data.sample.samples import Samples
 from shardtrain.data.sample.user_samples import Draw, UserSamples, UserStream
 
@@ -34,7 +34,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Samples | UserSamples,
         objective: Objective,
         *,
         seed: int,
@@ -46,8 +46,6 @@ class Loader:
     ) -> None:
         if batch_size % micro_batch_size:
             raise ValueError(f"batch_size={batch_size} is not a multiple of {micro_batch_size}")
-        if not isinstance(dataset, Samples | UserSamples):
-            dataset = UserSamples(dataset)
         self.num_samples = len(dataset)
         """In an epoch. It is 0 for a stream of unknown length."""
         self.dataset: Any = dataset
@@ -67,9 +65,8 @@ class Loader:
 
     def batch(self, position: int) -> list[MicroBatch]:
         """This rank's micro-batches of the stream's samples [position, position + batch_size)."""
-        self._foresee(
-            (range(at, at + self.batch_size) for at in count(position, self.batch_size)), self.index, "train"
-        )
+        ahead = (range(at, at + self.batch_size) for at in count(position, self.batch_size))
+        self._foresee(ahead, self.index, "train")
         return self._micro_batches(range(position, position + self.batch_size), self.index, "train")
 
     def epochs(self, position: int) -> float:
@@ -81,9 +78,7 @@ class Loader:
         total = self.num_samples if max_samples is None else min(max_samples, self.num_samples)
 
         def batches_from(first: int) -> Iterator[range]:
-            return (
-                range(at, min(at + self.batch_size, total)) for at in range(first, total, self.batch_size)
-            )
+            return (range(total)[at : at + self.batch_size] for at in range(first, total, self.batch_size))
 
         def index_of(number: int) -> int:
             return number * self.num_samples // total
@@ -108,34 +103,19 @@ class Loader:
 
     def epochs_by_source(self, position: int) -> dict[str, float]:
         """How often the stream has gone through each of a mixture's sources by this place."""
-        shares = self.dataset.shares
-        return {
-            name: float(position * shares[name] / len(part)) for name, part in self.dataset.splits.items()
-        }
+        shares, splits = self.dataset.shares, self.dataset.splits
+        return {name: float(position * shares[name] / len(splits[name])) for name in splits}
 
     def micro_batch_of(self, examples: Sequence[Example], numbers: Sequence[int] | None = None) -> MicroBatch:
         """From any number of examples that are not in the dataset.
 
         `numbers` are their sequences' places in the run. If it is empty, they only lend their columns.
         """
-        builder, batching, seq_len = self.dataset.builder, self.batching, self.dataset.seq_len
-        rows, is_joined = rows_of(builder, examples), batching.form == "joined"
+        rows = rows_of(self.dataset.builder, examples)
         numbers = range(len(rows)) if numbers is None else numbers
-        if not numbers:
-            rows = [{name: values[:0] for name, values in row.items()} for row in rows]
-        lengths = [len(row["input_ids"]) for row in rows[: len(numbers)]]
-        length = max([seq_len, *lengths]) if batching.form == "padded" else None
-        shape = Shape(is_joined, len(examples), length, batching.multiple)
-        batch = collated(builder, examples, rows, shape, seq_len)
-        if batching.marks_documents:
-            batch["documents"] = self._documents(batch["token_positions"])
-        places = token_places(
-            batch["input_ids"].shape,
-            numbers,
-            lengths if is_joined else None,
-            batch["document_ids"],
-            [True] * len(numbers),
-        )
+        shape = self._shape(len(examples), max(len(row["input_ids"]) for row in rows) if numbers else 0)
+        batch, places = self.dataset.arranged(examples, rows, numbers, [True] * len(numbers), shape)
+        batch = self._with_documents(batch)
         num_targets = (self._objective.count(batch) or len(examples)) if numbers else 0
         return MicroBatch(batch, num_targets, min(numbers, default=0), places, len(numbers))
 
@@ -176,10 +156,10 @@ class Loader:
 
     def measure(self, means_of: Callable[["Loader"], dict[str, float]]) -> dict[str, float]:
         """`means_of` this data. A mixture has each source's as NAME/SOURCE, and their mean by share."""
-        if "" in self.parts():
+        if "" in (parts := self.parts()):
             return means_of(self)
         by_name: dict[str, dict[str, float]] = {}
-        for source, alone in self.parts().items():
+        for source, alone in parts.items():
             for name, mean in means_of(alone).items():
                 by_name.setdefault(name, {})[source] = mean
         overall, shares = {}, self.dataset.shares
@@ -198,10 +178,16 @@ class Loader:
             )
             self.dataset.foresee(draws, len(self._turns(range(self.batch_size))))
 
-    def _documents(self, token_positions: torch.Tensor) -> Documents:
-        return (Rows if self.batching.form == "padded" and not self.isolated else Documents).of(
-            token_positions
-        )
+    def _shape(self, size: int, longest: int = 0) -> Shape:
+        """A padded row has the length of a sample, unless a task has made a longer one."""
+        length = max(self.dataset.seq_len, longest) if self.batching.form == "padded" else None
+        return Shape(self.batching.form == "joined", size, length, self.batching.multiple)
+
+    def _with_documents(self, batch: Batch) -> Batch:
+        if not self.batching.marks_documents:
+            return batch
+        kind = Rows if self.batching.form == "padded" and not self.isolated else Documents
+        return batch | {"documents": kind.of(batch["token_positions"])}
 
     def _turns(self, numbers: range) -> list[tuple[int, range]]:
         """Ranks take micro-batches in turn. One that gets none borrows the first, for its idle passes."""
@@ -231,10 +217,8 @@ class Loader:
         if self.batching.form == "padded":
             turns = self._turns(numbers)
             batch = [self._micro_batch(list(map(index_of, own)), own, at, stream) for at, own in turns]
-            own, passes = (
-                batch if ranks.rank < num_pieces else [],
-                self.batching.num_passes(num_pieces, ranks.size),
-            )
+            own = batch if ranks.rank < num_pieces else []
+            passes = self.batching.num_passes(num_pieces, ranks.size)
             return own + [self._idle(batch[0], stream) for _ in range(len(own), passes)]
         indices = list(map(index_of, numbers))
         shares, multiple = self.batching.shares_prompts, self.batching.multiple
@@ -258,25 +242,18 @@ class Loader:
         self, indices: list[int], numbers: Sequence[int], start: int, stream: str, length: int | None = None
     ) -> MicroBatch:
         """`indices` are the samples' places in the dataset, and `numbers` those in the stream."""
-        form, places = self.batching.form, None
+        places: TokenCoordinates | None
         if isinstance(self.dataset, Samples):
-            length = self.dataset.seq_len if form == "padded" else length
-            shape = Shape(form == "joined", self._micro_batch_size, length, self.batching.multiple)
+            shape = self._shape(self._micro_batch_size)
+            shape = shape._replace(length=length or shape.length)
             batch, places = self.dataset.micro_batch(indices, numbers, shape)
-            size = len(batch["input_ids"])
-            if self.batching.marks_documents:
-                batch["documents"] = self._documents(batch["token_positions"])
+            batch, size = self._with_documents(batch), len(batch["input_ids"])
         else:
             batch, size = self.dataset.take(Draw(tuple(indices), self._seed, stream, start)), 1
-            ids = batch.get("input_ids")
-            if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
-                places = row_places((len(numbers) or 1, 1), numbers, None)
-            elif len(numbers) <= len(ids):
-                places = row_places(ids.shape, numbers, batch.get("attention_mask"))
+            places = user_places(batch, numbers)
         owners = [*numbers, *range(start + len(numbers), start + size)]
-        batch = self._objective.prepare(
-            batch, [derive_seed(self._seed, stream, "objective", n) for n in owners]
-        )
+        seeds = [derive_seed(self._seed, stream, "objective", number) for number in owners]
+        batch = self._objective.prepare(batch, seeds)
         counted = self._objective.count(batch) if indices else 0
         num_records = int(places.records.max()) + 1 if places else 0
         num_targets, shares = len(indices) if counted is None else int(counted), self.batching.shares_prompts

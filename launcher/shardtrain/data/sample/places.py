@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from shardtrain.core.batches.batch import TokenCoordinates
+from shardtrain.core.batches.batch import Batch, TokenCoordinates
 
 
 def token_places(
@@ -36,10 +36,15 @@ def token_places(
     return TokenCoordinates(*(torch.from_numpy(array).view(*shape) for array in arrays))
 
 
-def row_places(shape: Sequence[int], numbers: Sequence[int], attention_mask: object) -> TokenCoordinates:
-    """For a user's samples, which have a row each, and may be padded on either side."""
-    places = token_places(shape, numbers)
-    if not isinstance(attention_mask, torch.Tensor) or attention_mask.shape != shape:
+def user_places(batch: Batch, numbers: Sequence[int]) -> TokenCoordinates | None:
+    """For a user's samples, which may be padded on either side. None if they do not have a row each."""
+    ids, attention_mask = batch.get("input_ids"), batch.get("attention_mask")
+    if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not ids.numel():
+        return token_places((len(numbers) or 1, 1), numbers)
+    if len(ids) < len(numbers):
+        return None
+    places = token_places(ids.shape, numbers)
+    if not isinstance(attention_mask, torch.Tensor) or attention_mask.shape != ids.shape:
         return places
     is_token = attention_mask != 0
     is_real = is_token & (places.records >= 0)

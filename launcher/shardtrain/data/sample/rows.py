@@ -74,15 +74,9 @@ def collated(
     length = shape.length or (sum(lengths) if shape.is_joined else max(lengths)) or 1
     length += -length % shape.multiple
 
-    fill = {
-        "input_ids": builder.model.padding or 0,
-        "document_ids": -1,
-        "sequence_ids": -1,
-        **builder.token_columns,
-    }
-    batch = {
-        name: np.full((len(lines), length), fill.get(name, 0), like.dtype) for name, like in rows[0].items()
-    }
+    fill = {"input_ids": builder.model.padding or 0, "document_ids": -1, "sequence_ids": -1}
+    fill |= builder.token_columns
+    batch = {n: np.full((len(lines), length), fill.get(n, 0), like.dtype) for n, like in rows[0].items()}
     for number, line in enumerate(lines):
         at = 0
         for row in line:

@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 from shardtrain.core.batches.batch import Batch, TokenCoordinates
@@ -45,8 +44,7 @@ class Samples:
     def unpacked(self) -> "Samples | None":
         """Each packed record as a sample of its own. None if the documents of a stream are isolated."""
         splits = {
-            name: replace(split, starts=None) if isinstance(split, Records) else split
-            for name, split in self.splits.items()
+            n: each.unpacked() if isinstance(each, Records) else each for n, each in self.splits.items()
         }
         samples = Samples(self.corpus, splits, self.builder)
         return None if samples.isolated else samples
@@ -80,13 +78,24 @@ class Samples:
             owners += [number] * len(own)
             are_records += [isinstance(split, Records)] * len(own)
         if not indices:
-            examples, owners, are_records = examples * shape.size, [], []
-            rows = [{name: values[:0] for name, values in row.items()} for row in rows] * shape.size
+            return self.arranged(examples * shape.size, rows * shape.size, [], [], shape)
+        return self.arranged(examples, rows, owners, are_records, shape)
+
+    def arranged(
+        self,
+        examples: Sequence[Example],
+        rows: list[Row],
+        owners: Sequence[int],
+        are_records: list[bool],
+        shape: Shape,
+    ) -> tuple[Batch, TokenCoordinates]:
+        """`owners` has the place in the stream of each row's sample. With none, the batch is all padding."""
+        if not owners:
+            rows = [{name: values[:0] for name, values in row.items()} for row in rows]
         batch = collated(self.builder, examples, rows, shape, self.seq_len)
         lengths = [len(row["input_ids"]) for row in rows[: len(owners)]] if shape.is_joined else None
-        return batch, token_places(
-            batch["input_ids"].shape, owners, lengths, batch["document_ids"], are_records
-        )
+        documents = batch["document_ids"]
+        return batch, token_places(documents.shape, owners, lengths, documents, are_records)
 
     def _rows(self, split: Split, sample: list[Example]) -> list[Row]:
         isolated = self._is_isolated(split)
@@ -94,16 +103,14 @@ class Samples:
             # A model that keeps packed records apart by `document_ids` must leave this window whole.
             end = self.corpus.end_of_text if isolated or not self.isolated else None
             return [row_of(sample, isolated=isolated, end_of_text=end)]
-        if split.starts:
+        if split.is_packed:
             return [row_of([self.builder.split(example)[0] for example in sample], isolated=isolated)]
         return rows_of(self.builder, sample)
 
     def _is_isolated(self, split: Split) -> bool:
         """A record that has a sample to itself is one document, whatever tokens it holds."""
         isolate = self.corpus.settings.isolate
-        return (
-            split.starts is not None and isolate is not False if isinstance(split, Records) else bool(isolate)
-        )
+        return split.is_packed and isolate is not False if isinstance(split, Records) else bool(isolate)
 
     def _locate(self, index: int) -> tuple[Split, int]:
         number = bisect.bisect_right(self.firsts, index) - 1

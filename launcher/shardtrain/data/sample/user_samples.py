@@ -29,12 +29,9 @@ class Draw(NamedTuple):
 
 
 def is_iterable(dataset: Any) -> bool:
-    if isinstance(dataset, IterableDataset):
-        return True
     # An iterator could be gone through only once.
-    return isinstance(dataset, Iterable) and not (
-        isinstance(dataset, Iterator) or hasattr(dataset, "__getitem__")
-    )
+    restarts = isinstance(dataset, Iterable) and not isinstance(dataset, Iterator)
+    return isinstance(dataset, IterableDataset) or (restarts and not hasattr(dataset, "__getitem__"))
 
 
 class UserSamples:
@@ -43,10 +40,8 @@ class UserSamples:
     def __init__(self, dataset: Any, span: range | Spread | None = None, like: Any = None) -> None:
         """`like` is the object that gives the name and the `collate_fn`, if the dataset does not."""
         like = dataset if like is None else like
-        self.name, self.collate_fn = (
-            f"data._target_: {type(like).__name__}",
-            getattr(like, "collate_fn", None),
-        )
+        self.name = f"data._target_: {type(like).__name__}"
+        self.collate_fn = getattr(like, "collate_fn", None)
         self._dataset, self._span = dataset, self._whole(dataset) if span is None else span
         self._workers: Workers | None = None
         self._ahead: dict[Draw, Future[Batch]] = {}

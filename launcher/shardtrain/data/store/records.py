@@ -5,9 +5,7 @@ import json
 import marshal
 import os
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import asdict
 from itertools import chain, islice
@@ -27,7 +25,7 @@ from shardtrain.data.read.source import Source, StoredNotes
 from shardtrain.data.store.table import CacheMetadata, Table, TableWriter
 from shardtrain.data.text.answers import encode_prompt
 from shardtrain.data.text.tokenizer import Tokenizer
-from shardtrain.data.workers import Workers
+from shardtrain.data.workers import Workers, results_of
 
 INPUT_HASH, RECORD_HASH = "_input_hash", "_record_hash"
 """Columns that are equal for the examples of records with the same input, and for those of copies."""
@@ -41,6 +39,7 @@ _CHUNK_RECORDS, _MAX_WORKERS, _PROBED_RECORDS = 64, 16, 16
 # Below this, starting workers takes longer than they save.
 _PARALLEL_BYTES = 1 << 22
 _TYPES = {"b": "|b1", "i": "<i8", "u": "<i8", "f": "<f8"}
+_TYPES_BY_NAME = {"input_ids": "<i4", "loss_mask": "|b1"}
 
 
 class StoredQuestion(TypedDict):
@@ -61,7 +60,7 @@ class _Encoded(NamedTuple):
 
 
 def count_labels(source: Source, builder: ExampleBuilder) -> dict[str, LabelCount]:
-    def count() -> StoredNotes:
+    def count(_: Path) -> StoredNotes:
         found: StoredNotes = {}
         with source.reading("Reading the labels") as advance:
             for record in source.records(builder.fields(), advance):
@@ -70,7 +69,7 @@ def count_labels(source: Source, builder: ExampleBuilder) -> dict[str, LabelCoun
                     found[label] = number + 1, first
         return found
 
-    found = cached("labels", _key(source, builder, lambda r: list(builder.labels(r))), lambda _: count())[1]
+    found = cached("labels", _key(source, builder, lambda r: list(builder.labels(r))), count)[1]
     return {label: LabelCount(number, source.location(first)) for label, (number, first) in found.items()}
 
 
@@ -93,20 +92,17 @@ def encoded_records(
                         raise Refusal(f"{each.where}: {refusal}") from None
                     longest = max(longest, *positions(example))
                 needed = max(needed, each.needed)
-                unread |= dict.fromkeys(each.unread if each.examples and len(unread) < 100 else ())
+                if each.examples and len(unread) < 100:
+                    unread |= dict.fromkeys(each.unread)
         notes = {kind.replace("{advice}", _advice(builder, needed)): n for kind, n in source.notes.items()}
         return writer.metadata(longest, notes, list(unread))
 
     def probe(record: Record) -> object:
         return [{n: c.tolist() for n, c in example.items()} for example in encode([record])[0].examples]
 
-    key = [
-        *_key(source, builder, probe),
-        builder.classes,
-        builder.max_length,
-        builder.model.takes_token_types,
-    ]
-    key += [tokenizer.digest, tokenizer.stop_tokens, tokenizer.extras, *[QUESTION] * with_questions]
+    model = [builder.classes, builder.max_length, builder.model.takes_token_types, builder.model.padding]
+    tokens = [tokenizer.digest, tokenizer.stop_tokens, tokenizer.extras]
+    key = [_key(source, builder, probe), model, tokens, with_questions]
     return Table.open(*cached("examples", key, build))
 
 
@@ -120,12 +116,9 @@ def _encode(record: Record, builder: ExampleBuilder, tokenizer: Tokenizer, with_
     if not needed and not record.notes:
         record.note("record(s) gave no example, and were left out")
     if examples:
-        first = examples[0]
-        ids = first["input_ids"]
-        hashes = {
-            INPUT_HASH: _hash([ids[~first["loss_mask"]] if "loss_mask" in first else ids]),
-            RECORD_HASH: _hash(list(first.values())),
-        }
+        first, ids = examples[0], examples[0]["input_ids"]
+        inputs = ids[~first["loss_mask"]] if "loss_mask" in first else ids
+        hashes = {INPUT_HASH: _hash([inputs]), RECORD_HASH: _hash(list(first.values()))}
         examples = [example | hashes for example in examples]
     if examples and with_question:
         examples = [example | {QUESTION: np.zeros(0, np.uint8)} for example in examples]
@@ -144,12 +137,10 @@ def _question(record: Record, builder: ExampleBuilder, tokenizer: Tokenizer) -> 
 def _fitted(
     example: Example, record: Record, builder: ExampleBuilder, tokenizer: Tokenizer
 ) -> Example | None:
-    if (length := max(positions(example))) <= builder.max_length:
+    data, most = builder.data, builder.max_length
+    if (length := max(positions(example))) <= most:
         return example
-    data = builder.data
-    limit = (
-        f"data.seq_len={data.seq_len}" if data.seq_len else f"the model's {builder.max_length:,} positions"
-    )
+    limit = f"data.seq_len={most}" if data.seq_len else f"the model's {most:,} positions"
     choice = data.overlong or ("cut" if data.seq_len else builder.overlong)
     if choice == "refuse":
         raise Refusal(
@@ -180,18 +171,12 @@ def _checked(given: Any, record: Record, builder: ExampleBuilder) -> Example:
     example = {}
     for name, value in given.items():
         column = np.asarray(value)
-        if (
-            not str(name).isidentifier()
-            or name[0] == "_"
-            or column.ndim > 1
-            or column.dtype.kind not in _TYPES
-        ):
+        has_plain_name = str(name).isidentifier() and name[0] != "_"
+        if not has_plain_name or column.ndim > 1 or column.dtype.kind not in _TYPES:
             raise Refusal(
                 f"{fault} the column {name!r}. Give it a plain name, and a number or a list of them."
             )
-        example[name] = column.astype(
-            {"input_ids": "<i4", "loss_mask": "|b1"}.get(name, _TYPES[column.dtype.kind])
-        )
+        example[name] = column.astype(_TYPES_BY_NAME.get(name) or _TYPES[column.dtype.kind])
     ids, lengths = example["input_ids"], example.get("lengths", np.array([example["input_ids"].size]))
     sizes = {len(example[name]) for name in example if builder.is_token_column(name, example)}
     if sizes != {lengths.sum()} or len(lengths) != builder.sequences or lengths.min() < 1 or ids.min() < 0:
@@ -222,14 +207,9 @@ def _in_chunks(
     if count == 1 or source.content.num_bytes < _PARALLEL_BYTES:
         yield from chain.from_iterable(encode([record]) for record in records)
         return
-    pending: deque[Future[list[_Encoded]]] = deque()
+    chunks = iter(lambda: list(islice(records, _CHUNK_RECORDS)), [])
     with closing(Workers(count, encode)) as workers:
-        while chunk := list(islice(records, _CHUNK_RECORDS)):
-            pending.append(workers.submit(chunk))
-            if len(pending) > 2 * count:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
+        yield from chain.from_iterable(results_of(map(workers.submit, chunks), ahead=2 * count))
 
 
 def _key(source: Source, builder: ExampleBuilder, probe: Callable[[Record], object]) -> list[object]:

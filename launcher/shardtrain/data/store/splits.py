@@ -4,16 +4,15 @@ import hashlib
 import json
 import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.data import holdout
-from shardtrain.data.arrays import ArrayFile, Joined
+from shardtrain.data.arrays import ENDS, Column
 from shardtrain.data.cache import cached, digest_of
 from shardtrain.data.examples import Example
 from shardtrain.data.read.source import Source
@@ -40,7 +39,7 @@ class Windows:
 
     def __getitem__(self, index: int) -> list[Example]:
         start = self.span[(index if self.chosen is None else self.chosen[index]) * self.seq_len]
-        ids = self.table.values("input_ids", start, start + self.seq_len + 1)
+        ids = self.table.tokens.values(start, start + self.seq_len + 1)
         return [{"input_ids": ids, "loss_mask": np.arange(len(ids)) > 0}]
 
     @property
@@ -56,78 +55,70 @@ class Records:
     """Samples of whole examples."""
 
     table: Table
-    members: ArrayFile
-    """The examples' places in the table, sample after sample."""
-    starts: ArrayFile | None
-    """Where each sample starts among the members, and where the last ends. None if each has one."""
+    samples: Column
+    """The index in the table of each sample's example, or a list of them if examples are packed."""
     num_tokens: int
 
     def __len__(self) -> int:
-        return self.members.length if self.starts is None else self.starts.length - 1
+        return len(self.samples)
 
     def __getitem__(self, index: int) -> list[Example]:
         return [self.table[member] for member in self._members(index)]
 
+    @property
+    def is_packed(self) -> bool:
+        return self.samples.ends is not None
+
+    def unpacked(self) -> "Records":
+        return replace(self, samples=Column(self.samples.files))
+
     def length(self, index: int) -> int:
         """The number of a sample's tokens, less one if its last is only a target."""
-        bounds = (self.table.bounds("input_ids", member) for member in self._members(index))
-        return sum(stop - start for start, stop in bounds) - ("loss_mask" in self.table.metadata["columns"])
+        bounds = map(self.table.tokens.bounds, self._members(index))
+        return sum(stop - start for start, stop in bounds) - ("loss_mask" in self.table.columns)
 
     def questions(self, index: int) -> list[StoredQuestion]:
-        cells = (
-            self.table.cell(QUESTION, member).astype(np.uint8).tobytes() for member in self._members(index)
-        )
-        return [json.loads(cell) for cell in cells if cell]
+        cells = (self.table.columns[QUESTION][member] for member in self._members(index))
+        return [json.loads(cell.astype(np.uint8).tobytes()) for cell in cells if len(cell)]
 
     def target_counts(self) -> Integers:
         """Of each sample. Where no token is marked as counted, all that are read count."""
-        counts = self.table.token_counts()
-        if "loss_mask" in self.table.metadata["columns"]:
-            counts = np.add.reduceat(self.table.values("loss_mask"), counts.cumsum() - counts, dtype=np.int64)
-        members, starts = self._arrays
-        counts = counts[members.read(0, self.members.length)]
-        return counts if self.starts is None else np.add.reduceat(counts, starts.read(0, len(self)))
+        edges, mask = self.table.tokens.edges(), self.table.columns.get("loss_mask")
+        counts = (
+            np.diff(edges) if mask is None else np.add.reduceat(mask.values(), edges[:-1], dtype=np.int64)
+        )
+        return np.add.reduceat(counts[self.samples.values()], self.samples.edges()[:-1])
 
     def _members(self, index: int) -> list[int]:
-        members, starts = self._arrays
-        start, stop = starts.read(index, index + 2).tolist() if self.starts else (index, index + 1)
-        return list(members.read(start, stop).tolist())
-
-    @cached_property
-    def _arrays(self) -> tuple[Joined, Joined]:
-        return Joined([self.members]), Joined([self.starts] if self.starts else [])
+        return list(self.samples[index].ravel().tolist())
 
 
 Split = Windows | Records
 
 
-class Division(NamedTuple):
-    train: Split
-    val: Split | None
-    hash: str
-    """Of the tokens, the mask and the division. Checkpoints hold it, so its definition must not change."""
+def divide(found: list[tuple[Source, Table]], settings: TextSettings) -> tuple[Split, Split | None, str]:
+    """A second source is the validation data. Without one, a part of the first is held out.
 
-
-def divide(found: list[tuple[Source, Table]], settings: TextSettings) -> Division:
-    """A second source is the validation data. Without one, a part of the first is held out."""
-    (first, whole), fraction = found[0], 0 if found[1:] else settings.held_out_fraction
+    Also gives a hash of the tokens, the mask and the division. Checkpoints hold it, so it must not change.
+    """
+    (first, whole), fraction = found[0], 0 if len(found) > 1 else settings.held_out_fraction
     splits: list[Split] = []
     parts, choices = [], []
     for source, table in found:
-        if not table.size("input_ids"):
+        if not table.columns or not table.tokens.num_values:
             raise Refusal(f"{source.key}: {source.name} holds no text to train on. Name a file that does.")
-        if settings.val_split == "stratified" and table.metadata["columns"].get("targets", ("", 1))[1]:
+        if settings.val_split == "stratified" and _labels(table) is None:
             raise Refusal("data.val_split=stratified needs records that each have one label. Leave it out.")
-        divided = _records if INPUT_HASH in table.metadata["columns"] else _windows
+        divided = _records if INPUT_HASH in table.columns else _windows
         made, boundaries, choice = divided(source, table, settings, fraction)
         splits += made
         parts.append([table.metadata["hash"], boundaries])
         choices += [choice] if choice else []
-    train, val = splits[0], splits[1] if splits[1:] else None
+    train, val = splits[0], splits[1] if len(splits) > 1 else None
     if val is not None and not (len(train) and len(val)):
         purpose, split, change = ("validation", val, "raise") if len(train) else ("training", train, "lower")
         raise Refusal(
-            f"data.val_fraction={fraction} leaves {split.num_tokens:,} of the {whole.size('input_ids'):,} "
+            f"data.val_fraction={fraction} leaves {split.num_tokens:,} of the {whole.tokens.num_values:,} "
             f"tokens in {first.name} for {purpose}, too few for one sample. Add data, lower data.seq_len, "
             f"{change} data.val_fraction, or turn validation off with data.val_fraction=0."
         )
@@ -137,13 +128,13 @@ def divide(found: list[tuple[Source, Table]], settings: TextSettings) -> Divisio
             "it, or on nothing, so there is no validation. Add data, or set data.val_path."
         )
     size = len(train.span) if isinstance(train, Windows) else len(train)
-    return Division(train, val, digest_of([parts, size, *choices])[:16])
+    return train, val, digest_of([parts, size, *choices])[:16]
 
 
 def _windows(
     source: Source, table: Table, settings: TextSettings, fraction: float
 ) -> tuple[list[Split], str | None, object]:
-    whole = Windows(table, range(table.size("input_ids")), settings.sample_length)
+    whole = Windows(table, range(table.tokens.num_values), settings.sample_length)
     if not len(whole):
         raise Refusal(
             f"{source.key}: {source.name} has only {whole.num_tokens:,} token(s), and one sample needs "
@@ -164,8 +155,9 @@ def _records(
     """The samples are cached apart from the examples, so that another division tokenizes nothing."""
     room = settings.sample_length + 1 if settings.pack else 0
 
-    def build(folder: Path) -> dict[str, Any]:
-        counts = table.token_counts()
+    def build(folder: Path) -> tuple[dict[str, int], str, str | None]:
+        edges = table.tokens.edges()
+        counts = np.diff(edges)
         starts, choice = _packed(counts, room), None
         if fraction and settings.val_split == "tail":
             sides = np.split(np.arange(len(counts)), [starts[holdout.tail_start(len(starts) - 1, fraction)]])
@@ -173,52 +165,50 @@ def _records(
             sides, choice = [np.flatnonzero(~chosen), np.flatnonzero(chosen)], _digest(chosen)
         else:
             sides = [np.arange(len(counts))]
-        for number, members in enumerate(sides):
-            (folder / f"members{number}").write_bytes(members.astype("<i8").tobytes())
-            (folder / f"starts{number}").write_bytes(_packed(counts[members], room).tobytes())
-        boundaries = _digest(np.append(0, counts.cumsum())[starts].astype("<i8"))
-        return {
-            "tokens": [int(counts[side].sum()) for side in sides],
-            "boundaries": boundaries,
-            "choice": choice,
-        }
+        sizes = {}
+        for name, members in zip(("train", "val"), sides, strict=False):
+            (folder / f"{name}.values").write_bytes(members.astype("<i8").tobytes())
+            (folder / f"{name}.ends").write_bytes(_packed(counts[members], room)[1:].tobytes())
+            sizes[name] = int(counts[members].sum())
+        return sizes, _digest(edges[starts].astype("<i8")), choice
 
-    place = str(table.files["input_ids.values"][0].path.parent.name)
-    key = [place, table.metadata["hash"], room, fraction, settings.val_split, settings.val_samples]
-    folder, about = cached("samples", key, build)
+    entry = table.tokens.files[0].path.parent.name
+    key = [entry, table.metadata["hash"], room, fraction, settings.val_split, settings.val_samples]
+    folder, (sizes, boundaries, choice) = cached("division", key, build)
+    columns = {name: Column.open(folder, name, "<i8", has_lists=settings.pack) for name in sizes}
+    return [Records(table, columns[name], sizes[name]) for name in sizes], boundaries, choice
 
-    def side(number: int, num_tokens: int) -> Split:
-        members, starts = (ArrayFile.whole(folder / f"{n}{number}", "<i8") for n in ("members", "starts"))
-        return Records(table, members, starts if room else None, num_tokens)
 
-    return [side(*each) for each in enumerate(about["tokens"])], about["boundaries"], about["choice"]
+def _labels(table: Table) -> NDArray[Any] | None:
+    """Each example's class or number, if it has just one."""
+    targets = table.columns.get("targets")
+    return None if targets is None or targets.ends else targets.values()
 
 
 def _held_out(table: Table, settings: TextSettings, fraction: float) -> holdout.Mask:
-    dtype, ndim = table.metadata["columns"].get("targets", ("", 1))
-    labels = None if ndim else table.values("targets")
+    labels, most = _labels(table), settings.val_samples
     if settings.val_split == "stratified" and labels is not None:
         return holdout.by_label(labels, fraction)
-    classes, most = labels if "i" in dtype else None, settings.val_samples
-    chosen = holdout.by_hash(table.values(INPUT_HASH), classes, fraction, most)
-    wanted = holdout.spread_count(len(table), fraction, most)
+    classes = labels if labels is not None and labels.dtype.kind == "i" else None
+    chosen = holdout.by_hash(table.columns[INPUT_HASH].values(), classes, fraction, most)
+    wanted = holdout.spread_count(len(chosen), fraction, most)
     # Many answers to a few prompts cannot be divided by their prompts, so only copies are kept together.
-    if "loss_mask" in table.metadata["columns"] and not 0 < chosen.sum() <= max(2 * wanted, most or 0):
-        chosen = holdout.by_hash(table.values(RECORD_HASH), classes, fraction, most)
+    if "loss_mask" in table.columns and not 0 < chosen.sum() <= max(2 * wanted, most or 0):
+        chosen = holdout.by_hash(table.columns[RECORD_HASH].values(), classes, fraction, most)
     return chosen
 
 
 def _packed(counts: Integers, room: int) -> Integers:
     """Where each sample starts among examples of these sizes, if it takes as many as fit in `room`."""
     if not room:
-        return np.arange(len(counts) + 1, dtype="<i8")
+        return np.arange(len(counts) + 1, dtype=ENDS)
     starts, left = [], 0
     for number, count in enumerate(counts.tolist()):
         if count > left:
             starts.append(number)
             left = room
         left -= count
-    return np.array([*starts, len(counts)], "<i8")
+    return np.array([*starts, len(counts)], ENDS)
 
 
 def _digest(array: NDArray[Any]) -> str:

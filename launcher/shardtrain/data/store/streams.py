@@ -1,4 +1,4 @@
-"""Tokenizes documents into one stream, or opens the user's own token files as one."""
+"""Tokenizes documents into one stream."""
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +9,9 @@ import numpy as np
 from shardtrain.data.cache import cached
 from shardtrain.data.read.documents import Piece
 from shardtrain.data.read.source import Source
-from shardtrain.data.read.token_files import open_token_files
 from shardtrain.data.store.table import CacheMetadata, Table, TableWriter
 from shardtrain.data.text.tokenizer import Ids, Tokenizer
+from shardtrain.data.workers import results_of
 
 _BATCH_CHARACTERS = 1 << 20
 
@@ -41,14 +41,6 @@ def tokenized_stream(source: Source, tokenizer: Tokenizer) -> Table:
     return Table.open(*cached("tokens", key, build))
 
 
-def token_files(source: Source, vocab_size: int | None) -> Table:
-    files, highest, digest = open_token_files(source.content, source.settings, vocab_size)
-    metadata = CacheMetadata(
-        columns={}, examples=0, hash=digest, highest=highest, special=[], longest=0, notes={}, unread=[]
-    )
-    return Table(metadata, {"input_ids.values": files})
-
-
 def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[list[tuple[Piece, Ids]]]:
     """Encodes in threads, so the cores stay busy while Python reads and writes other batches."""
 
@@ -56,15 +48,15 @@ def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[list[tup
         return list(zip(batch, tokenizer.encode_pieces(batch), strict=True))
 
     with ThreadPoolExecutor(2) as pool:
-        pending, batch, size = [], [], 0
-        for piece in pieces:
-            batch.append(piece)
-            size += len(piece.text) + 64
-            if size >= _BATCH_CHARACTERS:
-                pending.append(pool.submit(encode, batch))
-                batch, size = [], 0
-                if len(pending) > 2:
-                    yield pending.pop(0).result()
-        if batch:
-            pending.append(pool.submit(encode, batch))
-        yield from (future.result() for future in pending)
+        yield from results_of((pool.submit(encode, batch) for batch in _batches(pieces)), ahead=2)
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if (size := size + len(piece.text) + 64) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

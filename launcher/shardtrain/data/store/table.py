@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypedDict
 
@@ -11,12 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
-from shardtrain.data.arrays import ArrayFile, Joined, TokenStats
+from shardtrain.data.arrays import ENDS, Column, TokenStats
 from shardtrain.data.cache import digest_of
 from shardtrain.data.examples import Example
 from shardtrain.data.read.source import StoredNotes
-
-_OFFSETS = "<i8"
 
 
 class CacheMetadata(TypedDict):
@@ -24,7 +21,6 @@ class CacheMetadata(TypedDict):
 
     columns: dict[str, tuple[str, int]]
     """Each one's type and number of dimensions."""
-    examples: int
     hash: str
     """Of all that a model is given. It does not depend on the files' names or formats."""
     highest: int
@@ -50,7 +46,7 @@ class TableWriter(ExitStack):
         self._files: dict[str, BinaryIO] = {}
         self._columns: dict[str, tuple[str, int]] = {}
         self._ends: dict[str, int] = {}
-        self._tokens, self._others, self._count = TokenStats(), hashlib.sha256(), 0
+        self._tokens, self._others = TokenStats(), hashlib.sha256()
         self._is_seen = np.zeros(max(special.values(), default=0) + 1, bool)
 
     def append(self, example: Example) -> None:
@@ -60,12 +56,12 @@ class TableWriter(ExitStack):
                 f"its example has the columns {_described(columns)}, and the first had "
                 f"{_described(self._columns)}. Give every example the same names and kinds of number."
             )
-        self._columns, self._count = columns, self._count + 1
+        self._columns = columns
         for name, column in example.items():
             self._write(f"{name}.values", column)
             if column.ndim:
                 self._ends[name] = self._ends.get(name, 0) + len(column)
-                self._write(f"{name}.ends", np.array(self._ends[name], _OFFSETS))
+                self._write(f"{name}.ends", np.array(self._ends[name], ENDS))
         ids = example["input_ids"]
         self._is_seen[ids[ids < len(self._is_seen)]] = True
         # A token that does not count is hashed as its complement.
@@ -77,7 +73,6 @@ class TableWriter(ExitStack):
         tokens = self._tokens.digest.hexdigest()
         return CacheMetadata(
             columns=self._columns,
-            examples=self._count,
             hash=digest_of([tokens, self._others.hexdigest()]) if self._other_names() else tokens,
             highest=self._tokens.highest,
             special=self._special[self._is_seen[self._special]].tolist(),
@@ -87,11 +82,7 @@ class TableWriter(ExitStack):
         )
 
     def _other_names(self) -> list[str]:
-        return [
-            name
-            for name in sorted(self._columns)
-            if name not in ("input_ids", "loss_mask") and name[0] != "_"
-        ]
+        return [name for name in sorted(self._columns.keys() - {"input_ids", "loss_mask"}) if name[0] != "_"]
 
     def _write(self, name: str, values: NDArray[Any]) -> None:
         # Python's files raise if their last bytes cannot be written, which `ndarray.tofile` does not.
@@ -103,50 +94,23 @@ class TableWriter(ExitStack):
 @dataclass(frozen=True)
 class Table:
     metadata: CacheMetadata
-    files: dict[str, tuple[ArrayFile, ...]]
+    columns: dict[str, Column]
 
     @classmethod
     def open(cls, folder: Path, metadata: CacheMetadata) -> Self:
-        files: dict[str, tuple[ArrayFile, ...]] = {}
-        for name, (dtype, ndim) in metadata["columns"].items():
-            for file, kind in [(f"{name}.values", dtype), (f"{name}.ends", _OFFSETS)][: 1 + ndim]:
-                files[file] = (ArrayFile.whole(folder / file, kind),)
-        return cls(metadata, files)
-
-    def __len__(self) -> int:
-        return self.metadata["examples"]
+        kinds = metadata["columns"].items()
+        return cls(
+            metadata, {n: Column.open(folder, n, dtype, has_lists=ndim > 0) for n, (dtype, ndim) in kinds}
+        )
 
     def __getitem__(self, index: int) -> Example:
-        return {name: self.cell(name, index) for name in self.metadata["columns"] if name[0] != "_"}
+        return {name: column[index] for name, column in self.columns.items() if name[0] != "_"}
 
-    def cell(self, name: str, index: int) -> NDArray[Any]:
-        if f"{name}.ends" not in self.files:
-            return self.values(name, index, index + 1).reshape(())
-        return self.values(name, *self.bounds(name, index))
-
-    def bounds(self, name: str, index: int) -> tuple[int, int]:
-        """Where an example's list lies among the column's values."""
-        *before, stop = self._arrays[f"{name}.ends"].read(max(index - 1, 0), index + 1).tolist()
-        return sum(before), stop
-
-    def values(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Of a column, with the examples' lists end to end."""
-        return self._arrays[f"{name}.values"].read(start, self.size(name) if stop is None else stop)
-
-    def size(self, name: str) -> int:
-        return sum(file.length for file in self.files.get(f"{name}.values", ()))
-
-    def token_counts(self) -> NDArray[np.int64]:
-        """Of each example."""
-        return np.diff(self._arrays["input_ids.ends"].read(0, len(self)), prepend=0)
-
-    @cached_property
-    def _arrays(self) -> dict[str, Joined]:
-        return {name: Joined(files) for name, files in self.files.items()}
+    @property
+    def tokens(self) -> Column:
+        return self.columns["input_ids"]
 
 
 def _described(columns: dict[str, tuple[str, int]]) -> str:
-    named = (
-        f"{n} ({np.dtype(dtype).name}{'[]' * ndim})" for n, (dtype, ndim) in columns.items() if n[0] != "_"
-    )
-    return ", ".join(named)
+    kinds = {name: np.dtype(dtype).name + "[]" * ndim for name, (dtype, ndim) in columns.items()}
+    return ", ".join(f"{name} ({kind})" for name, kind in kinds.items() if name[0] != "_")

@@ -1,4 +1,6 @@
-"""The tokens of a prompt with its answer where no chat template frames them, and of any prompt alone."""
+"""The tokens of a prompt with its answer, and of a prompt alone."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,8 +8,23 @@ from numpy.typing import NDArray
 from shardtrain.data.files import FileLocation
 from shardtrain.data.read.conversations import Conversation
 from shardtrain.data.read.documents import record_pieces
+from shardtrain.data.read.fields import Record
+from shardtrain.data.read.prompts import Answer
+from shardtrain.data.settings import TextSettings
 from shardtrain.data.text.conversation_encoder import ConversationEncoder
 from shardtrain.data.text.tokenizer import Ids, Tokenizer
+
+
+def encode_answer(
+    tokenizer: Tokenizer, answer: Answer, record: Record, settings: TextSettings
+) -> list[dict[str, NDArray[Any]]]:
+    """Its sequences, as examples. A chat template that rewrites earlier turns makes several."""
+    if isinstance(answer, Conversation):
+        encoder = ConversationEncoder.of(tokenizer)
+        sequences = encoder.encode(answer, record.note, allow_omissions=settings.allow_omissions)
+    else:
+        sequences = [encode_completion(tokenizer, *answer, record.where)]
+    return [{"input_ids": ids, "loss_mask": counts} for ids, counts in sequences]
 
 
 def encode_completion(
@@ -19,12 +36,10 @@ def encode_completion(
     """
     first, second = record_pieces(prompt, where), record_pieces(completion, where, prompt[-1:])
     parts, end = tokenizer.encode_pieces(first + second), np.array([tokenizer.end_of_text_id], np.int32)
-    context, answer = (
-        np.concatenate([end[:0], *some]) for some in (parts[: len(first)], parts[len(first) :])
-    )
-    if not len(answer) or not (
-        answer[-1] == end[0] or completion.rstrip().endswith(tuple(tokenizer.stop_tokens))
-    ):
+    context = np.concatenate([end[:0], *parts[: len(first)]])
+    answer = np.concatenate([end[:0], *parts[len(first) :]])
+    spells_a_stop = completion.rstrip().endswith(tuple(tokenizer.stop_tokens))
+    if not (len(answer) and (answer[-1] == end[0] or spells_a_stop)):
         answer = np.concatenate([answer, end])
     start = tokenizer.start_ids
     if not len(context) and len(answer) > len(start) and answer[: len(start)].tolist() == start:

@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import takewhile
+from os.path import commonprefix
 from typing import NamedTuple
 
 from shardtrain.core.errors import Refusal
@@ -53,9 +53,8 @@ class TurnFinder:
         before, _, after = whole.rpartition(last)
         bare, prompted = template.render(so_far), template.render(so_far, add_generation_prompt=True)
         header, prompt = _tail(before, second), _tail(prompted, second)
-        self._has_prompt = header.rstrip(" ") == prompt.rstrip(" ") or prompt.strip() not in _tail(
-            bare, second
-        )
+        adds_prompt = prompt.strip() not in _tail(bare, second)
+        self._has_prompt = adds_prompt or header.rstrip(" ") == prompt.rstrip(" ")
         between = _tail(whole, answer).partition(second)[0]
         inner, final = self._turn_ends(between, after, prompted.removeprefix(bare), tokenizer.stop_tokens)
         self.end_of_turn = final or inner
@@ -68,9 +67,7 @@ class TurnFinder:
     def _turn_ends(self, between: str, after: str, header: str, stops: list[str]) -> tuple[str, str | None]:
         """The token that ends an answer which a question follows, and the one that ends the last answer."""
         inner, final = self._token.findall(between), self._token.findall(after)
-        if shared := [
-            one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(inner, final, strict=False))
-        ]:
+        if shared := commonprefix([inner, final]):  # noqa: RUF071 (these are no paths)
             token = next((token for token in shared if token in stops), shared[0])
             return token, token
         if inner and (inner[0] in stops or (final and not header.lstrip().startswith(inner[0]))):
@@ -109,9 +106,8 @@ class TurnFinder:
 
         answer = written.removesuffix(self._trailer)
         if self._closing:
-            return Turn(
-                prompt, answer + (self._closing_of_calls if "tool_calls" in message else self._closing), ""
-            )
+            closing = self._closing_of_calls if "tool_calls" in message else self._closing
+            return Turn(prompt, answer + closing, "")
         if not (answer := answer.rstrip()).endswith(self._stops):
             raise _unlearnable(conversation, f"ends it with {answer[-30:]!r}, where the model does not stop")
         return Turn(prompt, answer, written[len(answer) :])

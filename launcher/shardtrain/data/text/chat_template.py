@@ -24,7 +24,7 @@ def with_chat_template(tokenizer: Tokenizer, source: str | None) -> Tokenizer:
     if source is None or (is_applied and not os.path.isfile(source)):
         return tokenizer
     template = _read_template(source)
-    default = template if isinstance(template, str) else templates_by_name(template).get("default", "")
+    default = templates_by_name(template).get("default", "")
     if is_applied and tokenizer.original.get(CHAT_TEMPLATE) == default.encode():
         return tokenizer
     original = {name: content for name, content in tokenizer.original.items() if "chat_template" not in name}
@@ -42,14 +42,13 @@ def with_fixed_date(tokenizer: Tokenizer) -> Tokenizer:
     def fixed(text: str) -> str:
         return _TODAY.sub(lambda match: json.dumps(date.today().strftime(match[2])), text)
 
-    template = tokenizer.extras.get("chat_template")
+    if not (template := tokenizer.extras.get("chat_template")):
+        return tokenizer
     if isinstance(template, list):
         template = [each | {"template": fixed(each["template"])} for each in template]
-    elif template:
+    else:
         template = fixed(template)
-    return (
-        replace(tokenizer, extras=tokenizer.extras | {"chat_template": template}) if template else tokenizer
-    )
+    return replace(tokenizer, extras=tokenizer.extras | {"chat_template": template})
 
 
 def _read_template(source: str) -> Any:
@@ -77,8 +76,6 @@ def _read_template(source: str) -> Any:
 
 
 def templates_by_name(template: Any) -> dict[str, str]:
-    return (
-        {"default": template}
-        if isinstance(template, str)
-        else {each["name"]: each["template"] for each in template}
-    )
+    if isinstance(template, str):
+        return {"default": template}
+    return {each["name"]: each["template"] for each in template}

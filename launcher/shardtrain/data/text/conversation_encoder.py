@@ -147,9 +147,8 @@ class _Sequencer:
                 text = prompt + self._finder.in_history(answer)
                 if sequence.turn.prompt.startswith(text):
                     joined.pop()
-                    sequence = sequence._replace(
-                        earlier=[*earlier, (len(prompt), len(text)), *sequence.earlier]
-                    )
+                    spans = [*earlier, (len(prompt), len(text)), *sequence.earlier]
+                    sequence = sequence._replace(earlier=spans)
             joined.append(sequence)
         return joined
 
@@ -179,9 +178,8 @@ class _Sequencer:
     def _excerpt(self, previous: int, index: int) -> Turn:
         """The turn in a conversation that has only a short question before the previous answer."""
         if index not in self._excerpts:
-            messages = (
-                self._finder.example(QUESTION).messages + self._conversation.messages[previous : index + 1]
-            )
+            question = self._finder.example(QUESTION).messages
+            messages = question + self._conversation.messages[previous : index + 1]
             self._excerpts[index] = self._finder.last_turn(replace(self._conversation, messages=messages))
         return self._excerpts[index]
 

@@ -85,20 +85,16 @@ def omitted_parts(
             message[REASONING] = marked(message[REASONING], reasoning)
         if "tool_calls" in message:
             calls = enumerate(message["tool_calls"], 1)
-            message["tool_calls"] = [
-                with_marked_name(call, f"tool call {at} of {name}") for at, call in calls
-            ]
+            message["tool_calls"] = [with_marked_name(call, f"tool call {n} of {name}") for n, call in calls]
         return message
 
     counted, messages, variables = set(conversation.counted), conversation.messages, conversation.variables
     if first == 0 and not _lists_tools_itself(conversation):
-        variables = variables | {
-            "tools": [with_marked_name(tool, "the tools") for tool in variables["tools"]]
-        }
+        tools = [with_marked_name(tool, "the tools") for tool in variables["tools"]]
+        variables = variables | {"tools": tools}
     messages = [with_marks(index, each) if index >= first else each for index, each in enumerate(messages)]
-    found = set(
-        map(int, _MARK.findall(render(replace(conversation, messages=messages, variables=variables))))
-    )
+    rendered = render(replace(conversation, messages=messages, variables=variables))
+    found = set(map(int, _MARK.findall(rendered)))
     missing = [part for number, part in enumerate(parts) if number not in found]
     if None in missing:
         note("conversation(s) lose the reasoning of answers that are only context, as they do at inference")

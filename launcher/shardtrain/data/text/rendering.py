@@ -67,10 +67,8 @@ class ChatTemplate:
         self.keys = set(re.findall(r"""[.'"](\w+)""", source))
         """Those that it may look up in a message."""
         self.knows_think_tags = "think>" in source
-        self._special_tokens = {
-            key: token for key, token in tokenizer.extras.items() if key.endswith("_token")
-        }
-        self._special_tokens["eos_token"] = tokenizer.end_of_text
+        extras = tokenizer.extras | {"eos_token": tokenizer.end_of_text}
+        self._special_tokens = {key: token for key, token in extras.items() if key.endswith("_token")}
         plain, in_parts = self._try(EXAMPLE), self._try(list(map(_in_parts, EXAMPLE)))
         self._takes_parts = plain == in_parts
         self._needs_parts = "'type': 'text'" not in in_parts and in_parts.count("zq") > plain.count("zq")

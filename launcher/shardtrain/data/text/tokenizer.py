@@ -45,6 +45,10 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         (folder / name).write_bytes(content)
 
 
+def _json_file(settings: dict[str, Any]) -> bytes:
+    return (json.dumps(settings, indent=2) + "\n").encode()
+
+
 @contextmanager
 def _encoding() -> Iterator[None]:
     try:
@@ -82,9 +86,7 @@ class Tokenizer:
     @cached_property
     def identity(self) -> str:
         """Of all that is saved."""
-        original = {
-            name: hashlib.sha256(content).hexdigest() for name, content in sorted(self.original.items())
-        }
+        original = {name: hashlib.sha256(self.original[name]).hexdigest() for name in sorted(self.original)}
         return digest_of([self.digest, self.extras, original, self._about()])
 
     @cached_property
@@ -122,9 +124,7 @@ class Tokenizer:
     @property
     def stop_tokens(self) -> list[str]:
         """Those at which the model stops generating. The first ends a text."""
-        return list(
-            dict.fromkeys([self.end_of_text, *self.model_stops, self.end_of_turn or self.end_of_text])
-        )
+        return list(dict.fromkeys(filter(None, [self.end_of_text, *self.model_stops, self.end_of_turn])))
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -208,23 +208,18 @@ class Tokenizer:
             # transformers trusts this list over tokenizer.json's.
             added = {each.pop("id"): each for each in json.loads(definition)["added_tokens"]}
             settings = json.loads(original[CONFIG]) | {"added_tokens_decoder": added}
-            original[CONFIG] = (json.dumps(settings, indent=2) + "\n").encode()
+            original[CONFIG] = _json_file(settings)
         return replace(self, definition=definition, original=original)
 
     def plain_files(self) -> dict[str, bytes]:
         """Two files that give these very tokens in `transformers`, with no help from a model's class."""
         values = ["PreTrainedTokenizerFast", self.end_of_text, False, ["input_ids", "attention_mask"]]
         settings = self.extras | dict(zip(_LAST_SETTINGS, values, strict=True))
-        return {
-            DEFINITION: self.definition.encode(),
-            CONFIG: (json.dumps(settings, indent=2) + "\n").encode(),
-        }
+        return {DEFINITION: self.definition.encode(), CONFIG: _json_file(settings)}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the plain files, and the original ones in a folder beside them."""
-        files = self.plain_files() | {
-            f"{_ORIGINAL}/{name}": content for name, content in self.original.items()
-        }
+        files = self.plain_files() | {f"{_ORIGINAL}/{name}": self.original[name] for name in self.original}
         if any((about := self._about()).values()):
             files[_ABOUT] = json.dumps({"format": _ABOUT_FORMAT} | about, indent=2).encode()
         write_files(Path(folder), files)
@@ -292,9 +287,8 @@ class Tokenizer:
     @cached_property
     def _table(self) -> tuple[Ids, bool] | None:
         """For `bytes` and `chars`: the token of each byte or code point, and whether it is by byte."""
-        if '"merges":[]' not in "".join(self.definition[-200:].split()) or self.extras.get(
-            "split_special_tokens"
-        ):
+        has_merges = '"merges":[]' not in "".join(self.definition[-200:].split())
+        if has_merges or self.extras.get("split_special_tokens"):
             return None
         spec = json.loads(self.definition)
         split = spec["pre_tokenizer"] or {}

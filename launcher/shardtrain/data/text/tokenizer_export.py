@@ -19,10 +19,8 @@ def export_tokenizer(tokenizer: Tokenizer, folder: Path, padding: int | None = N
         write_files(folder, tokenizer.original)
     else:
         # Beside another kind of model, transformers could load the original files with another class.
-        write_files(folder, tokenizer.plain_files())
-        write_files(
-            folder, {name: content for name, content in tokenizer.original.items() if name.endswith(".jinja")}
-        )
+        templates = {name: content for name, content in tokenizer.original.items() if name.endswith(".jinja")}
+        write_files(folder, tokenizer.plain_files() | templates)
     if tokenizer.chat_template_source is not None:
         # transformers could choose one of the model's own templates over the one that the run was given.
         for file in [*folder.glob("additional_chat_templates/*.jinja"), *folder.glob("chat_template.json")]:

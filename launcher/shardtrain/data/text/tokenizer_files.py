@@ -12,6 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.files import read_bounded, read_json
 from shardtrain.core.io.progress import activity
@@ -19,8 +21,7 @@ from shardtrain.data.cache import cached
 from shardtrain.data.checks import check_tokenizer
 from shardtrain.data.hub import check_own_file, fetch
 from shardtrain.data.settings import BUILT_IN_TOKENIZERS
-from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, Tokenizer, write_files
-from shardtrain.data.text.tokenizer_conversion import MODEL_FILES, convert
+from shardtrain.data.text.tokenizer import CONFIG, DEFINITION, END_OF_TEXT, Tokenizer, write_files
 from shardtrain.data.text.vocabularies import bytes_tokenizer
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,9 @@ TOKENIZER_FILES = (
     *(CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+_MODEL_FILES = "config.json", "generation_config.json"
+"""These belong to the model, but they choose the tokenizer's class and name its stop tokens."""
+_USUAL_ENDS = END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
@@ -54,10 +58,10 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
     name = os.fspath(name_or_folder)
     check_tokenizer(name)
     path = Path(name).expanduser()
-    location = path if path.exists() else fetch(_KEY, name, [*TOKENIZER_FILES, *MODEL_FILES])
+    location = path if path.exists() else fetch(_KEY, name, [*TOKENIZER_FILES, *_MODEL_FILES])
     folder = location.parent if location.is_file() else location
     try:
-        original, model = _read_files(folder, TOKENIZER_FILES), _read_files(folder, MODEL_FILES)
+        original, model = _read_files(folder, TOKENIZER_FILES), _read_files(folder, _MODEL_FILES)
         if location != folder:
             original = dict(sorted((original | {DEFINITION: read_bounded(location, _MAX_BYTES)}).items()))
         elif "config.json" not in model and Tokenizer.is_saved_in(folder):
@@ -96,20 +100,65 @@ def _converted(name: str, revision: str | None, files: dict[str, bytes]) -> Toke
         del settings["auto_map"]
         files[CONFIG], on_hub = json.dumps(settings).encode(), []
 
-    def build(folder: Path) -> dict[str, Any]:
+    def build(folder: Path) -> None:
         # The copy holds just the bytes that the key covers, and a lone file under its usual name.
         with activity(f"Loading the tokenizer of {name}"), tempfile.TemporaryDirectory() as copy:
             write_files(Path(copy), files)
             try:
-                tokenizer = convert(Path(copy), *on_hub)
+                tokenizer = _from_transformers(_auto_tokenizer(Path(copy), *on_hub), files)
             except Exception as error:  # transformers lets through whatever its parsers raise.
                 raise _broken(name, " ".join(str(error).split()).partition(". ")[0][:300]) from None
         tokenizer.save(folder)
-        return {"identity": tokenizer.identity}
 
     digests = {file: hashlib.sha256(content).hexdigest() for file, content in files.items()}
     folder, _ = cached("autotokenizer", [digests, on_hub[:1], version("transformers")], build)
     return Tokenizer.load(folder)
+
+
+def _auto_tokenizer(folder: Path, hub_name: str | None = None, revision: str | None = None) -> Any:
+    """`folder` has the files. transformers treats some models on the Hub specially, so it gets their name."""
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(
+            hub_name or folder, revision=revision, local_files_only=True, trust_remote_code=False
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise ValueError(f"{type(loaded).__name__} is written in Python, not with the tokenizers library")
+    return loaded
+
+
+def _from_transformers(loaded: Any, files: dict[str, bytes]) -> Tokenizer:
+    backend = loaded.backend_tokenizer
+    definition = backend.to_str()
+    # Where transformers changed nothing, the file's own text is kept, so the digest is that of the file.
+    text = files.get(DEFINITION, b"").decode()
+    if text and tokenizers.Tokenizer.from_str(text).to_str() == definition:
+        definition = text
+
+    config, generation = (json.loads(files.get(file, b"{}")) for file in _MODEL_FILES)
+    added = {number: token.content for number, token in backend.get_added_tokens_decoder().items()}
+    stops = []
+    for numbers in config.get("eos_token_id"), generation.get("eos_token_id"):
+        stops += [added[n] for n in (numbers if isinstance(numbers, list) else [numbers]) if n in added]
+    # A bare tokenizer.json names no end-of-text token.
+    usual = [end for end in _USUAL_ENDS if end in added.values()]
+    end = str(loaded.eos_token or [*stops, *usual, END_OF_TEXT][0])
+
+    extras = {key: token for key, token in loaded.special_tokens_map.items() if key != "eos_token"}
+    if isinstance(template := loaded.chat_template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    extras |= {"chat_template": template, "split_special_tokens": loaded.split_special_tokens}
+    if loaded.truncation_side == "left":
+        extras["truncation_side"] = "left"
+    if loaded.model_max_length < 10**20:  # transformers writes 1e30 for no limit.
+        extras["model_max_length"] = loaded.model_max_length
+    extras = {key: value for key, value in extras.items() if value}
+    return Tokenizer(definition, end, extras, model_type=config.get("model_type"), model_stops=tuple(stops))
 
 
 def _broken(name: str, cause: object) -> Refusal:

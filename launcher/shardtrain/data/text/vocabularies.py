@@ -9,6 +9,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from shardtrain.core.io.progress import activity
 from shardtrain.data.text.tokenizer import END_OF_TEXT, Tokenizer, byte_symbols
 
 DEFAULT_BPE_SIZE = 4096
@@ -54,9 +55,9 @@ def bpe_sample(texts: Iterable[str], vocab_size: int) -> list[str]:
     return [text for _, text in kept]
 
 
-def bpe_tokenizer(sample: Iterable[str], vocab_size: int) -> Tokenizer:
+def bpe_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Byte-level BPE with GPT-2's rule for words. Little text gives fewer than `vocab_size` tokens."""
-    backend = _byte_level([])
+    sample, backend = bpe_sample(texts, vocab_size), _byte_level([])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,
@@ -64,7 +65,8 @@ def bpe_tokenizer(sample: Iterable[str], vocab_size: int) -> Tokenizer:
         initial_alphabet=byte_symbols()[:-1],
         show_progress=False,
     )
-    backend.train_from_iterator(_short_words(sample), trainer)
+    with activity("Training the tokenizer"):
+        backend.train_from_iterator(_short_words(sample), trainer)
     return Tokenizer(backend.to_str())
 
 

@@ -29,10 +29,12 @@ class MetricSums:
 
     def add(self, metrics: Metrics, count: int, loss: torch.Tensor | None = None) -> None:
         """Adds a micro-batch's sums. One with no targets is left out, because its values may be NaN."""
+        if not count:
+            return
         named = {f"own_{n}" if n in COLUMNS or n.startswith("val_") else n: v for n, v in metrics.items()}
         if loss is not None:
             named["loss"] = loss
-        for name, value in named.items() if count else ():
+        for name, value in named.items():
             if isinstance(value, Predictions):
                 # Only validation gives a loss. A training step has no time to gather predictions.
                 if loss is not None:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.progress import activity
-from shardtrain.data.arrays import ArrayFile, TokenStats
-from shardtrain.data.cache import FileSet
+from shardtrain.data.arrays import ArrayFile, Column, TokenStats
 from shardtrain.data.files import named
+from shardtrain.data.read.source import Source
 from shardtrain.data.settings import TextSettings
+from shardtrain.data.store.table import CacheMetadata, Table
 
 # llm.c's header is 256 int32: a magic number, a version and the number of tokens.
 _LLM_C_HEADER_BYTES = 1024
@@ -26,35 +27,34 @@ _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LARGEST_VOCABULARY = 1 << 24
 
 
-def open_token_files(
-    content: FileSet, settings: TextSettings, vocab_size: int | None
-) -> tuple[tuple[ArrayFile, ...], int, str]:
-    """The files, with their highest token and their hash. They stay where they are."""
-    arrays = tuple(_open(path, settings) for path in content.files)
-    if settings.token_dtype is not None:
-        for array in arrays:
-            if (found := np.dtype(array.dtype).name) != settings.token_dtype:
-                raise Refusal(
-                    f"data.token_dtype={settings.token_dtype}, but {named(array.path)} says that it holds "
-                    f"{found}. Leave the setting out: it is for files with no header or index."
-                )
+def token_files(source: Source, vocab_size: int | None) -> Table:
+    """The files as one stream. They stay where they are."""
+    content, chosen = source.content, source.settings.token_dtype
+    arrays = tuple(_open(path, source.settings) for path in source.files)
+    for array in arrays:
+        if chosen not in (None, found := np.dtype(array.dtype).name):
+            raise Refusal(
+                f"data.token_dtype={chosen}, but {named(array.path)} says that it holds {found}. "
+                "Leave the setting out: it is for files with no header or index."
+            )
 
-    def scan() -> dict[str, Any]:
+    def scan() -> CacheMetadata:
         stats = TokenStats()
         with activity("Checking the tokens", sum(array.length for array in arrays)) as advance:
             for array in arrays:
                 for block in _checked_blocks(array, vocab_size):
                     stats.add(block)
                     advance(len(block))
-        return {"highest": stats.highest, "hash": stats.digest.hexdigest()}
+        highest, digest = stats.highest, stats.digest.hexdigest()
+        return CacheMetadata(
+            columns={}, hash=digest, highest=highest, special=[], longest=0, notes={}, unread=[]
+        )
 
-    # Only a file with no header can be read in more than one way.
-    widths = [array.dtype for array in arrays if not array.offset and array.dtype != "<u2"]
-    scanned = content.remembered("scan", scan, widths)
-    if vocab_size is not None and scanned["highest"] >= vocab_size:
+    metadata = content.remembered("token-files", scan, [array.dtype for array in arrays])
+    if vocab_size is not None and metadata["highest"] >= vocab_size:
         scan()  # The last scan was for a larger model. This one finds the token, and refuses it.
     content.check_unchanged()
-    return arrays, scanned["highest"], scanned["hash"]
+    return Table(metadata, {"input_ids": Column(arrays)})
 
 
 def _checked_blocks(array: ArrayFile, vocab_size: int | None) -> Iterator[NDArray[Any]]:
