@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,3 +9,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 # Hundreds of child processes would each compile the package again. Some containers set this.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would otherwise walk all of torch and transformers."""
+    gc.freeze()

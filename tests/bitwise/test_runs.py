@@ -1,7 +1,6 @@
 """Whole runs: resuming on other ranks, replaying, and surviving the loss of some."""
 
 import json
-import multiprocessing
 import os
 import shlex
 import shutil
@@ -11,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-import support.ranks  # noqa: F401  (It has the fork server load torch.)
 from launch.processes import IMPORT_PATH, free_port, run_to_end, wait_until
 from run.runs import GPT, assert_identical, metrics, saved_steps, step_folder, summary, task, updates
+from support.ranks import forked
 
 JOB = f"{GPT} trainer.bitwise=true optimizer=came checkpoint.keep=null"
 
@@ -35,9 +34,7 @@ def srun(arguments, num_tasks, **variables):
     shared |= {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port()), **os.environ}
     (output := Path("output").absolute()).write_text("")
     tasks = [
-        multiprocessing.get_context("forkserver").Process(
-            target=task, args=({**shared, "SLURM_PROCID": str(rank)}, os.getcwd(), arguments, output)
-        )
+        forked(task, {**shared, "SLURM_PROCID": str(rank)}, os.getcwd(), arguments, output)
         for rank in range(num_tasks)
     ]
     run_to_end(tasks)

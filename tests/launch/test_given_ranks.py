@@ -1,5 +1,4 @@
 import json
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -8,9 +7,9 @@ import time
 
 import pytest
 
-import support.ranks  # noqa: F401  (It has the fork server load torch.)
 from launch import given_rank
 from launch.processes import IMPORT_PATH, free_port, is_running, noted_pids, run_to_end, wait_until
+from support.ranks import forked
 
 
 def results(folder, rank):
@@ -27,9 +26,11 @@ def srun(folder, *jobs_of_each_rank):
         "MASTER_PORT": str(free_port()),
     }
     tasks = [
-        multiprocessing.get_context("forkserver").Process(
-            target=given_rank.as_task,
-            args=({**shared, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}, folder, jobs),
+        forked(
+            given_rank.as_task,
+            {**shared, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)},
+            folder,
+            jobs,
         )
         for rank, jobs in enumerate(jobs_of_each_rank)
     ]

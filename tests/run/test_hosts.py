@@ -1,6 +1,5 @@
 """The command under srun's variables and under torchrun."""
 
-import multiprocessing
 import os
 import shlex
 import subprocess
@@ -10,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import support.ranks  # noqa: F401  (It has the fork server load torch.)
 from launch.processes import free_port, run_to_end
 from run.runs import GPT, LINE, TROUBLED, assert_identical, contents, furnish, saved_steps, task
+from support.ranks import forked
 
 TWO_RANKS = f"{TROUBLED} parallel.dp=2"
 
@@ -23,10 +22,7 @@ def srun(arguments, folders=(".", "."), **variables):
     shared |= {"SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port()), **os.environ}
     (output := Path("output").absolute()).write_text("")
     tasks = [
-        multiprocessing.get_context("forkserver").Process(
-            target=task,
-            args=({**shared, "SLURM_PROCID": str(rank)}, os.path.abspath(folder), arguments, output),
-        )
+        forked(task, {**shared, "SLURM_PROCID": str(rank)}, os.path.abspath(folder), arguments, output)
         for rank, folder in enumerate(folders)
     ]
     run_to_end(tasks)

@@ -7,26 +7,25 @@ import sys
 import tempfile
 import traceback
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "pytest",
-        "transformers.modeling_utils",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.llama.modeling_llama",
-        "shardtrain.config.compose",
-        "shardtrain.training.main",
-        "shardtrain.parallel.pipeline.schedule",
-    ]
-)
+
+def forked(target, *args):
+    """A process, not yet started, that will have all of `support.preloaded`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support.preloaded"])
+    # Python 3.11 does not give the server our import path, and says nothing when a preload fails.
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        forkserver.ensure_running()
+    return context.Process(target=target, args=args)
 
 
 def _rank_main(rank, world_size, folder, environment, backend):
@@ -60,7 +59,7 @@ def on_ranks(world_size, function, *args, backend="gloo"):
         folder = Path(name)
         (folder / "job").write_bytes(_pickled_by_value(function, args))
         ranks = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, world_size, folder, dict(os.environ), backend))
+            forked(_rank_main, rank, world_size, folder, dict(os.environ), backend)
             for rank in range(world_size)
         ]
         for process in ranks:
