@@ -251,11 +251,21 @@ def test_transformers_reverses_only_the_conversions_that_it_is_given():
 
 @relies_on("_internal")
 def test_hydras_callbacks():
-    """Only this class builds the context that Hydra's jobs and sweepers take. See cli/test_hydra.py too."""
+    """Only this class builds the context that Hydra's jobs and sweepers take. See cli/test_hydra.py too.
+
+    Every test that composes a config also checks the private call that starts Hydra.
+    """
     from hydra._internal.callbacks import Callbacks
 
     events = "run_start", "run_end", "multirun_start", "multirun_end", "job_start", "job_end"
     assert all(callable(getattr(Callbacks(None), f"on_{event}")) for event in events)
+
+
+@relies_on("_registry")
+def test_the_list_of_finalizers():
+    """Python has no other way to those that torch has registered for its operators."""
+    library = torch.library.Library("shardtrain_test", "DEF")
+    assert any(finalizer.peek()[0] is library for finalizer in list(weakref.finalize._registry))
 
 
 def test_the_methods_of_a_pipeline_stage_that_ours_overrides():

@@ -17,4 +17,5 @@ def test_the_page_is_current_and_explains_every_key():
     with composing() as composer:
         values = composer.load(["model=llama", "optimizer=muon", "lr_schedule=wsd"]).as_dict()
     keys = {key for key, value in flat_items(values) if not isinstance(value, dict) and key.count(".") < 2}
-    assert {key for key in keys if f"`{key}`" not in page} == {"inherited"}
+    names = {"_target_" if key.endswith("._target_") else key for key in keys}
+    assert {name for name in names if f"`{name}`" not in page} == {"inherited"}

@@ -3,13 +3,18 @@
 import gc
 import importlib
 
+from shardtrain.core.config.settings import Count, checked
+
 MODULES = (
     "torch._dynamo",
     "pytest",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
-    "shardtrain.config.compose",
+    "transformers.models.qwen2.modeling_qwen2",
+    "shardtrain.cli.train",
+    "shardtrain.models.gpt2",
+    "shardtrain.models.llama",
     "shardtrain.training.main",
     "shardtrain.parallel.pipeline.schedule",
 )
@@ -17,7 +22,7 @@ MODULES = (
 gc.disable()
 for name in MODULES:
     importlib.import_module(name)
-importlib.import_module("shardtrain.optim.settings").SGDSettings.resolve({})
+checked(Count, 1, "")  # The first check loads pydantic and looks for its plugins.
 # A collection after a fork would otherwise walk, and so copy, every page of these modules.
 gc.freeze()
 gc.enable()

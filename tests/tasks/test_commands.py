@@ -31,7 +31,7 @@ def train(request):
 def trained(folder, overrides):
     request = request_for(overrides, folder)
     with run_folder.claimed(folder, continuing=False):
-        run_folder.record_config(folder, request.config, request.working_folder)
+        run_folder.record_config(folder, request.config, request.working_folder, {})
         return request, train(request)
 
 

@@ -8,6 +8,8 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -91,9 +93,14 @@ def _state_of_best(best: Values) -> Values:
 
 
 def _decoded(text: object) -> Values | None:
+    return deepcopy(_parsed(text)) if isinstance(text, str) else None
+
+
+@lru_cache(maxsize=4)  # All of a run's checkpoints hold the same text, and each save opens them all.
+def _parsed(text: str) -> Values | None:
     """A run writes no aliases, and they can unfold without end, so YAML that has one is not read."""
     with suppress(yaml.YAMLError, RecursionError, ValueError):
-        if isinstance(text, str) and not any(isinstance(e, yaml.AliasEvent) for e in yaml.parse(text)):
+        if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
             config = yaml.safe_load(text)
             if isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in _SECTIONS):
                 return config

@@ -111,6 +111,7 @@ def _training_job(request: Request) -> launch.Job:
 
 
 def _job(target: str, payload: object, request: Request, log_file: Path) -> launch.Job:
+    schedules = ["shardtrain.parallel.pipeline.schedule"] if request.dims.pp > 1 else []
     return launch.Job(
         target,
         payload,
@@ -119,7 +120,7 @@ def _job(target: str, payload: object, request: Request, log_file: Path) -> laun
         log_file,
         request.config.trainer.timeout,
         imports_from_cwd=request.working_folder == os.getcwd(),
-        preload=request.config.model.slow_imports,
+        preload=(*request.config.model.slow_imports, *schedules),
     )
 
 

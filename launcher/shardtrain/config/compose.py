@@ -12,11 +12,12 @@ from itertools import chain
 from typing import Any, cast
 
 import yaml
-from hydra import initialize
+from hydra import version
 
 # Private, but the only way to build the HydraContext that `run_job` and every sweeper take. The public
 # @hydra.main would read sys.argv, compose twice, make the run's folder before any check, and exit.
 from hydra._internal.callbacks import Callbacks
+from hydra._internal.hydra import Hydra
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
@@ -144,10 +145,14 @@ class Composer:
 
     def _keys_in_own_files(self, overrides: Sequence[str]) -> Iterator[str]:
         """Those that the user's own config files set, and not the files that come with shardtrain."""
+        own = [
+            s for s in self.loader.get_sources() if isinstance(s, ConfigFolder) and s.path not in _OUR_FOLDERS
+        ]
+        if not own:
+            return
         defaults = self.loader.compute_defaults_list(self.config_name, list(overrides), RunMode.RUN).defaults
         for used in defaults:
-            source = self._source_of(used.config_path)
-            if isinstance(source, ConfigFolder) and source.path not in _OUR_FOLDERS:
+            if (source := self._source_of(used.config_path)) in own:
                 keys = flat_keys(OmegaConf.to_container(source.load_config(used.config_path).config))
                 yield from (f"{used.package}.{key}".lstrip(".") for key in keys)
 
@@ -200,7 +205,9 @@ def composing(folders: Sequence[str | None] = (), config_name: str | None = None
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
-        initialize(config_path=None, job_name="shardtrain", version_base="1.3")
+        # As hydra.initialize does, without its look at the stack, which is slow once torch is loaded.
+        version.setbase("1.3")
+        Hydra.create_main_hydra_file_or_module(__file__, None, None, "shardtrain")
         flags = [f"{flag}={folder}" for flag, folder in zip(_FOLDER_FLAGS, user_folders, strict=False)]
         flags += [f"--config-name={config_name}"] if config_name else []
         yield Composer(GlobalHydra.instance().config_loader(), config_name or "train", flags)

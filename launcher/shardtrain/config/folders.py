@@ -7,6 +7,8 @@ without that header would land under a key named `recipe`.
 import io
 import re
 from collections.abc import Sequence
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,7 +17,7 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from shardtrain.core.errors import Refusal
 
@@ -60,7 +62,7 @@ class ConfigFolder(ConfigSource):
             raise Refusal(f"{file} is larger than 1 MiB, so it cannot be a config file.")
         try:
             text = file.read_text(encoding="utf-8-sig")
-            config = OmegaConf.load(io.StringIO(text))
+            config = deepcopy(_parsed(text))
         except UnicodeError as error:
             raise Refusal(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
         except (yaml.YAMLError, OSError) as error:
@@ -78,3 +80,9 @@ class ConfigFolder(ConfigSource):
         named = Path(self.path, config_path)
         suffixes = [""] if named.suffix in _SUFFIXES else _SUFFIXES
         return next((file for suffix in suffixes if (file := Path(f"{named}{suffix}")).is_file()), None)
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> DictConfig | ListConfig:
+    """Hydra reads each file again for every config that it composes, and parsing YAML is the slow part."""
+    return OmegaConf.load(io.StringIO(text))

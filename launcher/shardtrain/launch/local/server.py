@@ -6,11 +6,13 @@ import os
 import socket
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from shardtrain.core.config.settings import Count, checked
 from shardtrain.core.errors import Refusal
 from shardtrain.launch.allocator import tune_allocator
 from shardtrain.launch.failures import Failure, Outcome
@@ -19,7 +21,7 @@ from shardtrain.launch.job_spec import Job
 from shardtrain.launch.local.client import ACCEPTED, JobRequest
 
 # Building any torch optimizer imports the second. Loaded here, it costs its seconds once.
-_PRELOAD = ("torch", "torch._dynamo", "pydantic.main", "shardtrain.launch.local.supervisor")
+_PRELOAD = ("torch", "torch._dynamo", "shardtrain.launch.local.supervisor")
 
 
 def main() -> NoReturn:
@@ -46,6 +48,7 @@ def _load() -> Failure | None:
         with _frozen():
             for name in _PRELOAD:
                 importlib.import_module(name)
+            checked(Count, 1, "")  # The first check loads pydantic and looks for its plugins.
     except Exception as error:
         return Failure(f"torch cannot be loaded ({type(error).__name__}: {error}). Install it again.", 2)
     return None
@@ -57,6 +60,16 @@ def _preload(job: Job) -> None:
     with _frozen(), suppress(Exception):  # A rank will hit the same error, and report it.
         for name in (*own, *job.preload):
             importlib.import_module(name)
+    _keep_operators_at_exit()
+
+
+def _keep_operators_at_exit() -> None:
+    """Each rank would otherwise unregister torch's operators one by one, just before it ends."""
+    from torch.library import Library
+
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (pending := finalizer.peek()) and isinstance(pending[0], Library):
+            finalizer.atexit = False
 
 
 @contextmanager

@@ -173,9 +173,10 @@ class _Attempt:
 
     def _stall(self) -> Failure:
         suspended = [_is_suspended(process.pid) for process in self._ranks]
-        for process in self._ranks:
-            process.send(STACK_SIGNAL)
-            process.send(signal.SIGCONT)
+        # All are asked before any is woken, since a rank that wakes lets the others move on.
+        for number in STACK_SIGNAL, signal.SIGCONT:
+            for process in self._ranks:
+                process.send(number)
         deadline = time.monotonic() + 2
         places: dict[str, list[str]] = {}
         for rank, process in enumerate(self._ranks):
