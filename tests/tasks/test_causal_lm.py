@@ -154,6 +154,7 @@ def test_no_recipe_cuts_and_the_micro_batch_follows_the_longest_record():
 def test_every_part_of_random_records_is_learnt_or_context_once(seed, monkeypatch):
     """Prompts are made of small letters and answers of capitals. The last seed encodes in workers."""
     monkeypatch.setattr(store, "_PARALLEL_BYTES", 0 if seed == 2 else 10**9)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)
     rng, records, expected = random.Random(seed), [], []
 
     def word(letters):

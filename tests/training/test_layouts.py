@@ -1,9 +1,10 @@
 """Every layout gives the loss curve of one plain PyTorch process."""
 
 import random
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, product
+from itertools import combinations, count, product
 
 import pytest
 import torch
@@ -43,23 +44,25 @@ def world_size(case):
 def all_cases(max_ranks):
     """Only those where every option that is on has an effect."""
     for values in product(*OPTIONS.values()):
-        case = dict(zip(OPTIONS, values, strict=True))
-        dp, tp, pp, sequence, zero, replicas, schedule, offload = values[:8]
-        model, cp, ep = values[-3:]
+        dp, tp, pp, sequence, zero, replicas, schedule, offload, _, _, model, cp, ep = values
         if (
-            world_size(case) <= max_ranks
+            dp * cp * tp * pp <= max_ranks
             and (tp > 1 or not sequence)
             and (replicas == 1 or (zero and dp * cp % replicas == 0))
             and (ep == 1 or (model == "mixture" and dp * cp % ep == 0))
             and (pp > 1 or schedule == "1f1b")
             and (offload != "params" or zero == 3)
         ):
-            yield case
+            yield dict(zip(OPTIONS, values, strict=True))
 
 
 def covering_all_pairs(max_ranks, first):
+    numbers = defaultdict(
+        count().__next__
+    )  # Sets of numbers intersect far faster than sets of nested tuples.
+
     def pairs(case):
-        return set(combinations(case.items(), 2))
+        return {numbers[pair] for pair in combinations(case.items(), 2)}
 
     rng, chosen = random.Random(0), [first]
     pool = [(case, pairs(case)) for case in rng.sample(list(all_cases(max_ranks)), 2500)]
@@ -131,9 +134,9 @@ def test_zero_offload_and_accumulation_over_ten_steps(dp, tokens):
 
     def run_all():
         results = []
-        for zero, offload, count in product([0, 1, 2], ["none", "cpu"], [1, 2]):
+        for zero, offload, passes in product([0, 1, 2], ["none", "cpu"], [1, 2]):
             base.config.parallel.zero, base.config.trainer.offload = zero, offload
-            sizes = replace(base.dims, micro_batch_size=12 // dp // count)
+            sizes = replace(base.dims, micro_batch_size=12 // dp // passes)
             results.append(train_here(replace(base, dims=sizes), 10))
         return results
 
