@@ -67,6 +67,8 @@ def listed(tensors: OneOrMany) -> list[torch.Tensor]:
 
 def clip_factor(norm: torch.Tensor, max_norm: float) -> torch.Tensor:
     """min(1, max_norm / (norm + 1e-6)), as a float32 on the norm's device."""
+    if not max_norm >= 0:
+        raise Refusal(f"max_norm is {max_norm}, which is no bound on a norm. Use 0 or more.")
     return (max_norm / (norm + 1e-6)).clamp(max=1.0).float()
 
 

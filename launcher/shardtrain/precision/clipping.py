@@ -55,8 +55,6 @@ def clip_grad_norm_(
 
     `foreach` only picks among torch's implementations, so any value gives the same result here.
     """
-    if not float(max_norm) >= 0:
-        raise Refusal(f"max_norm is {max_norm}, which is no bound on a norm. Use 0 or more.")
     grads, held = _gradients(listed(parameters))
     record = ops.measure(grads, norm_type)
     if held:
