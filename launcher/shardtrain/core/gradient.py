@@ -100,7 +100,10 @@ def with_backward(x: torch.Tensor, forward: Change, backward: Change) -> torch.T
 
 
 def unchanged(x: torch.Tensor) -> torch.Tensor:
-    """Not a view, which a custom function's output must not be if it is edited in place."""
+    """For a custom forward pass, whose output must not be a view if it is edited in place.
+
+    It does not suit a backward pass, where it would cut the graph of a second derivative.
+    """
     return x.detach()
 
 

@@ -15,7 +15,7 @@ from shardtrain.core.batches.batch import IGNORED, Batch, MicroBatch
 from shardtrain.core.batches.columns import TEMPERATURE
 from shardtrain.core.batches.output import LocalOutput, Output, check_targets
 from shardtrain.core.batches.soft_targets import KEEPS_LOGITS, SOFT_TARGETS, KeptLogits, finite
-from shardtrain.core.gradient import unchanged, with_backward
+from shardtrain.core.gradient import with_backward
 from shardtrain.parallel.context.positions import in_whole_rows
 from shardtrain.parallel.distillation import Distiller
 from shardtrain.parallel.fused_head import FusedHead, Targets
@@ -181,4 +181,4 @@ class _ShardedOutput(Output):
 
 def _join(part: torch.Tensor, axis: Axis) -> torch.Tensor:
     """Adds up parts that are zero where other ranks have theirs. All ranks then get the same gradient."""
-    return with_backward(part, partial(all_reduce, axis=axis), unchanged)
+    return with_backward(part, partial(all_reduce, axis=axis), lambda grad: grad)

@@ -159,7 +159,7 @@ class _Hollow(_StandIn):
 
 def _editable(x: torch.Tensor) -> torch.Tensor:
     """A layer may edit its input in place, which autograd forbids for a leaf such as a stage's input."""
-    return with_backward(x, unchanged, unchanged)
+    return with_backward(x, unchanged, lambda grad: grad)
 
 
 def _hollow_copy(module: nn.Module) -> nn.Module:
