@@ -1,3 +1,4 @@
+import ctypes.util
 import logging
 import shutil
 from types import SimpleNamespace
@@ -62,6 +63,13 @@ def test_a_failing_compiler_is_quoted(fresh):
     fresh.script.write_text("#!/bin/sh\necho 'In file x:' >&2\necho 'error: too old' >&2\nexit 1\n")
     with pytest.raises(Refusal, match="error: too old"):
         ops.select("fused", [HOST])
+
+
+def test_a_torch_that_hides_its_threads_is_named(monkeypatch):
+    library = compiler.load_library()
+    monkeypatch.setattr(torch._C, "__file__", ctypes.util.find_library("m"))
+    with pytest.raises(Unavailable, match="does not share its threads"):
+        NativeKernels(library)
 
 
 def test_racing_ranks_compile_once(fresh):

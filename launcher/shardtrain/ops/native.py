@@ -15,6 +15,7 @@ from shardtrain.ops.backend import (
     GradScaling,
     Irregular,
     Tensors,
+    Unavailable,
 )
 from shardtrain.ops.fused import THREADS, Argument, FusedBackend
 from shardtrain.ops.table import Table, build_table, empty_rows, must_be_fp32
@@ -35,6 +36,8 @@ class NativeKernels(FusedBackend):
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library, self._torch = library, ctypes.CDLL(torch._C.__file__)
+        if not hasattr(self._torch, "torch_parallel_for"):
+            raise Unavailable("this torch does not share its threads. Install torch 2.11 or later.")
         self._bound: dict[str, Any] = {}
         self._describe = _dlpack_describer()
         # The kernels release the GIL, but this function reads Python objects and keeps it.
