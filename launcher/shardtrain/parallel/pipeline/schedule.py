@@ -54,13 +54,12 @@ class PipelineSchedule:
         device: torch.device,
         sink: GradientSink,
     ) -> None:
-        self._num_micro_batches, self._stages = num_micro_batches, []
-        for index, root in roots.items():
-            (takes, gives), place = boundaries[index], (index, len(roots) * axis.size, device)
-            stage = _Stage(root, *place, takes or torch.zeros(1), gives, group=axis.group)
-            stage.sink, stage.owed = sink, []
-            stage.dw_builder = stage.weight_pass if name == "zero_bubble" else None
-            self._stages.append(stage)
+        self._num_micro_batches = num_micro_batches
+        num_stages, defers = len(roots) * axis.size, name == "zero_bubble"
+        self._stages = [
+            _Stage(root, index, num_stages, boundaries[index], axis, device, sink, defers)
+            for index, root in roots.items()
+        ]
         self._schedule = _SCHEDULES[name](
             self._stages[0] if name == "1f1b" else self._stages,
             num_micro_batches,
@@ -82,9 +81,24 @@ class _Stage(pipelining.PipelineStage):
     compute: Forward
     around_backward: AroundBackward
     discarded: set[int]
-    sink: GradientSink
-    owed: list[tuple[nn.Parameter, Gradient]]
-    """The weight gradients that the last backward pass put off."""
+
+    def __init__(
+        self,
+        root: nn.Module,
+        index: int,
+        num_stages: int,
+        boundary: tuple[Activations, Activations],
+        axis: Axis,
+        device: torch.device,
+        sink: GradientSink,
+        defers: bool,
+    ) -> None:
+        takes, gives = boundary
+        inputs, builder = takes or torch.zeros(1), self._weight_pass if defers else None
+        super().__init__(root, index, num_stages, device, inputs, gives, group=axis.group, dw_builder=builder)
+        self._sink, self._micro_batch = sink, 0
+        self._owed: list[tuple[nn.Parameter, Gradient]] = []
+        """The weight gradients that the last backward pass put off."""
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self._micro_batch = fwd_chunk_id
@@ -103,9 +117,9 @@ class _Stage(pipelining.PipelineStage):
         self, backward_type: Any, bwd_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         if self.dw_builder is None:
-            collecting = self.sink.backward(self.submod, discard=self._micro_batch in self.discarded)
+            collecting = self._sink.backward(self.submod, discard=self._micro_batch in self.discarded)
         else:
-            collecting = self.sink.diverted(lambda *owed: self.owed.append(owed))
+            collecting = self._sink.diverted(lambda *owed: self._owed.append(owed))
         with collecting, self.around_backward(self.stage_index, self._micro_batch):
             grads, rest = _unwrapping(
                 super().backward_maybe_with_nosync, backward_type, bwd_kwargs, *args, **kwargs
@@ -116,18 +130,18 @@ class _Stage(pipelining.PipelineStage):
             grads = tuple(torch.zeros_like(x) if grad is None else grad for grad, x in pairs)
         return grads, rest
 
-    def weight_pass(self) -> Callable[[], None]:
+    def _weight_pass(self) -> Callable[[], None]:
         """Zero-bubble: the weight gradients that the input pass just put off."""
-        owed, self.owed = self.owed[::-1], []
+        owed, self._owed = self._owed[::-1], []
         discard = self._micro_batch in self.discarded
 
         def run() -> None:
             left = Counter(parameter for parameter, _ in owed)
-            with self.sink.backward(self.submod, discard=discard, by_hand=True):
+            with self._sink.backward(self.submod, discard=discard, by_hand=True):
                 while owed:
                     parameter = owed[-1][0]
                     left[parameter] -= 1
-                    self.sink.receive(*owed.pop(), whole=not left[parameter])
+                    self._sink.receive(*owed.pop(), whole=not left[parameter])
 
         return run
 
