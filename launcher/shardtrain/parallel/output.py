@@ -152,9 +152,8 @@ class _ShardedOutput(Output):
             raise LogitsNeeded("the objective reads them")
         if vocabulary.size:
             before = vocabulary.first_token
-            logits = _join(
-                F.pad(logits, (before, vocabulary.size - before - logits.size(-1))), vocabulary.axis
-            )
+            after = vocabulary.size - before - logits.size(-1)
+            logits = _join(F.pad(logits, (before, after)), vocabulary.axis)
         return self._whole_rows(logits)
 
     @cached_property

@@ -146,9 +146,8 @@ class _Check:
 
         found = {}
         for parameter in model.parameters():
-            found[layout := Layout.of(parameter)] = gradient = torch.atleast_1d(
-                _gradient(parameter)
-            ).contiguous()
+            layout, gradient = Layout.of(parameter), torch.atleast_1d(_gradient(parameter)).contiguous()
+            found[layout] = gradient
             for axis in layout.partial_over:
                 axis.all_reduce(gradient)
         if not abs(loss.item() - self._loss) <= _LOSS_TOLERANCE * self._loss:

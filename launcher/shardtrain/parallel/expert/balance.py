@@ -115,9 +115,9 @@ class ExpertUse:
         totals = self._mesh.data.all_reduce(torch.cat([*layers.values()])).split([*map(len, layers.values())])
         self.loads = dict(zip(layers, totals, strict=True))
         ratios = torch.stack([load.max() / load.float().mean() for load in totals])
-        return (
-            None if self._mesh.data.rank or self._mesh.tensor.rank else (ratios.double().sum(), len(layers))
-        )
+        if self._mesh.data.rank or self._mesh.tensor.rank:
+            return None
+        return ratios.double().sum(), len(layers)
 
     def bias_steps(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Each bias of this rank's layers, and what the last step's loads add to it."""

@@ -42,8 +42,7 @@ def _receive(axis: Axis, device: torch.device) -> Activations:
         dist.recv(message, group=axis.group, group_src=(axis.rank - 1) % axis.size)
         return message
 
-    has_more, dtype, ndim, *shape = fill(
-        torch.empty(3 + _MAX_DIMS, dtype=torch.int64, device=device)
-    ).tolist()
+    header = fill(torch.empty(3 + _MAX_DIMS, dtype=torch.int64, device=device))
+    has_more, dtype, ndim, *shape = header.tolist()
     tensor = fill(torch.empty(shape[:ndim], dtype=_DTYPES[dtype], device=device))
     return (tensor, *_receive(axis, device)) if has_more else (tensor,)

@@ -56,9 +56,8 @@ class StageBuilder:
         """The number of blocks before those that a root calls, and those blocks or their stand-ins."""
         if isinstance(root, Stage):
             return root.first, list(root.blocks)
-        return 0, list(
-            map((root.model if isinstance(root, PartOfForward) else root).get_submodule, self._blocks)
-        )
+        model = root.model if isinstance(root, PartOfForward) else root
+        return 0, list(map(model.get_submodule, self._blocks))
 
 
 class PartOfForward(nn.Module):
