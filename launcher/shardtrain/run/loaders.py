@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardtrain.checkpoint.migrate import read_config
@@ -90,9 +89,6 @@ def build_loaders(
         batching = replace(batching, form=form, marks_documents=marks_documents, shares_prompts=not obstacle)
     if batching.marks_documents:
         request.model.isolate(model)
-    if not isinstance(training, Samples) or batching.form != "padded" or training.isolated:
-        # Recent GPUs prefer cuDNN's attention, which takes about a second to plan for each new length.
-        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def loader(dataset: Any) -> Loader:
         return Loader(
