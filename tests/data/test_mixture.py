@@ -162,7 +162,7 @@ def test_validation_by_name_and_the_table(capsys):
     overrides = [*RUN, "trainer.epochs=2"]
     request = request_for(overrides)
     with build_trainer(request, torch.device("cpu")) as trainer:
-        results, table = trainer.validate(None), run_header(request, trainer).sources
+        results, table = trainer.validate(None), run_header(trainer).sources
         assert trainer.total_steps == -(-2 * (29 + 36) // 8)
     model = plain_model(request)
 

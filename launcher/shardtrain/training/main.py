@@ -54,7 +54,7 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             log.info(f"Starting from the {state} of {config.checkpoint.init_from}.")
 
         # The folder changes only once every rank has accepted the checkpoint.
-        summary, reporter = run_summary(request, trainer, loop.results, "running"), None
+        summary, reporter = run_summary(trainer, loop.results, "running"), None
         if world.rank == 0:
             run_folder.record_request(request)
             keep_original(request)
@@ -62,10 +62,10 @@ def train_rank(request: Request, rank: Rank) -> dict[str, Any]:
             rewind_metrics(request.run_dir, loop.saving.saved_step)
             write_summary(request.run_dir, summary)
             shown = with_references(config.as_dict(), config.references)
-            reporter = Reporter(run_header(request, trainer), config.loggers, shown)
+            reporter = Reporter(run_header(trainer), config.loggers, shown)
         with reporter or nullcontext():
             loop.run(reporter)
-        return run_summary(request, trainer, loop.results, "completed")
+        return run_summary(trainer, loop.results, "completed")
 
 
 @contextmanager

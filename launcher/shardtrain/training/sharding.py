@@ -136,8 +136,14 @@ def freeze(
     """`plain` is `request.model`, built. It may share its mesh with a model that trains."""
     trainer, parallel = request.config.trainer, request.config.parallel
     model = split_model(request, plain.requires_grad_(False), weights, mesh, device, trains=False)
-    dtype, offload = getattr(torch, PRECISIONS[trainer.precision]), trainer.offload_params
-    policy = Policy(parallel.zero, dtype, device, offload, offload, bucket_size=parallel.bucket_limit)
+    policy = Policy(
+        parallel.zero,
+        getattr(torch, PRECISIONS[trainer.precision]),
+        device,
+        offload=trainer.offload_params,
+        offload_params=trainer.offload_params,
+        bucket_size=parallel.bucket_limit,
+    )
     local = model.local_parameters
     store = Store(local.parameters, (), local.structure, mesh, policy, weights)
     model.fused_wgrad.sink = store.receive

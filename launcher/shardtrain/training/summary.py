@@ -18,7 +18,6 @@ from shardtrain.report.records import RunHeader
 from shardtrain.report.sources import source_table
 from shardtrain.run.folder import now, read_origin
 from shardtrain.run.overview import subject
-from shardtrain.run.request import Request
 from shardtrain.training.trainer import Trainer
 
 # Dense 16-bit tensor-core rates in TFLOP/s, from NVIDIA's data sheets. The first name that fits is taken.
@@ -35,11 +34,11 @@ _PEAK_TFLOPS = {
 }
 
 
-def run_header(request: Request, trainer: Trainer) -> RunHeader:
-    device, seq_len = trainer.device, request.config.data.sample_length
+def run_header(trainer: Trainer) -> RunHeader:
+    request, device, loader = trainer.request, trainer.device, trainer.batches.loader
+    seq_len = request.config.data.sample_length
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     peak = _peak_flops(name, request.config.trainer.precision)
-    loader = trainer.batches.loader
     last_position = trainer.position + (trainer.total_steps - trainer.step) * loader.batch_size
     flops = seq_len and request.model.flops_per_token(trainer.model.num_multiplied, seq_len)
     if flops and trainer.base:
@@ -47,7 +46,7 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
         flops -= 2 * max(trainer.model.num_multiplied - _num_trained(trainer), 0)
     return RunHeader(
         title=trainer.name,
-        layout=_layout(request, trainer),
+        layout=_layout(trainer),
         precision=request.config.trainer.precision,
         device=name,
         kernels=trainer.kernels,
@@ -69,7 +68,9 @@ def run_header(request: Request, trainer: Trainer) -> RunHeader:
     )
 
 
-def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], status: str) -> dict[str, Any]:
+def run_summary(trainer: Trainer, latest: Mapping[str, Any], status: str) -> dict[str, Any]:
+    """Every rank must call it, and it returns only once all have."""
+    request = trainer.request
     return {
         "status": status,
         "steps": trainer.step,
@@ -79,7 +80,7 @@ def run_summary(request: Request, trainer: Trainer, latest: Mapping[str, Any], s
         **subject(with_references(request.config.as_dict(), request.config.references)),
         "parameters": trainer.model.num_parameters,
         "world_size": trainer.mesh.world.size,
-        "layout": _layout(request, trainer),
+        "layout": _layout(trainer),
         "layout_overrides": as_overrides(layout_of(request.config, request.dims)),
         **({"if_out_of_memory": request.fallback} if status == "running" else {}),
         "kernels": trainer.kernels,
@@ -106,9 +107,9 @@ def _num_trained(trainer: Trainer) -> int:
     return sum(math.prod(shape) for name, shape in trainer.model.shapes.items() if name not in frozen)
 
 
-def _layout(request: Request, trainer: Trainer) -> str:
+def _layout(trainer: Trainer) -> str:
     by_tokens = trainer.batches.loader.batching.form == "joined"
-    return describe(request.config, request.dims, by_tokens=by_tokens)
+    return describe(trainer.request.config, trainer.request.dims, by_tokens=by_tokens)
 
 
 def _peak_memory(device: torch.device) -> int:

@@ -82,7 +82,7 @@ def noise(micros):
 def trainer_on(name, *overrides):
     own = f"model=custom model._target_={__name__}.Mean data=custom data._target_={__name__}.{name}"
     request = request_for([*own.split(), "trainer.device=cpu", *overrides])
-    return request, build_trainer(request, torch.device("cpu"))
+    return build_trainer(request, torch.device("cpu"))
 
 
 def is_running(pid):
@@ -167,8 +167,8 @@ def test_a_stream_is_the_same_on_any_layout_and_after_a_resume():
 
 
 def test_a_validation_dataset_of_its_own_and_speed_in_samples(capsys):
-    request, built = trainer_on("Ragged", "+data.val_dataset.value=3.0", "data.workers=1")
-    with built as trainer, Reporter(run_header(request, trainer), [], {}) as reporter:
+    built = trainer_on("Ragged", "+data.val_dataset.value=3.0", "data.workers=1")
+    with built as trainer, Reporter(run_header(trainer), [], {}) as reporter:
         assert (trainer.batches.loader.num_samples, trainer.validate(None)["val_loss"]) == (20, 3.0)
         reporter.step(trainer.attempt()[0])
     line, shown = json.loads(Path("metrics.jsonl").read_text()), capsys.readouterr().out
@@ -178,17 +178,17 @@ def test_a_validation_dataset_of_its_own_and_speed_in_samples(capsys):
 
 
 def test_training_on_a_stream():
-    request, built = trainer_on("Stream", f"+data.val_dataset._target_={__name__}.Stream")
+    built = trainer_on("Stream", f"+data.val_dataset._target_={__name__}.Stream")
     with built as trainer:
         assert trainer.validate(None)["val_loss"] == pytest.approx(4)
         assert trainer.attempt()[0].loss == pytest.approx((28 + 15) / 12)
-        assert run_header(request, trainer).epochs == 0
+        assert run_header(trainer).epochs == 0
     for override, message in ("trainer.epochs=1", "no __len__"), ("data.workers=2", "only one process"):
-        with pytest.raises(Refusal, match=message), trainer_on("Stream", override)[1]:
+        with pytest.raises(Refusal, match=message), trainer_on("Stream", override):
             pass
 
 
 def test_a_dataset_with_an_argument_named_as_a_key_of_ours_can_be_given_it():
-    with trainer_on("OwnWorkers", "+data.arguments.workers=3")[1] as trainer:
+    with trainer_on("OwnWorkers", "+data.arguments.workers=3") as trainer:
         assert trainer.batches.loader.num_samples == 27
         assert trainer.batches.loader.batch(0)[0].entries["pid"] == os.getpid()
