@@ -1,6 +1,5 @@
 """`parallel.auto`: the fastest layout that fits, or what would have to change for one to fit."""
 
-import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from shardtrain.launch.external.environment import given_ranks
 from shardtrain.launch.gpus import num_visible_gpus
 from shardtrain.launch.host import num_cores
 from shardtrain.planner.fitting import keys_to_keep
-from shardtrain.planner.hardware import Hardware
+from shardtrain.planner.hardware import Hardware, most_ranks_on_a_host
 from shardtrain.planner.search import Candidate, Search
 from shardtrain.planner.subject import planner_for
 from shardtrain.report import text
@@ -32,10 +31,10 @@ _MOST_RANKS_TO_SUGGEST = 64
 def choose_rank(request: Request, rank: Rank) -> tuple[Choices, Choices, int] | None:
     """The entry point of the ranks that only choose. It gives all keys, the changes, and the memory."""
     config, device, world = request.config, request.dims.device, Axis.of(dist.group.WORLD)
-    hosts = world.all_gather_objects(socket.gethostname())
+    ranks_per_host = most_ranks_on_a_host(world)
     if world.rank:
         return None
-    hardware = Hardware.here(config, device, max(map(hosts.count, set(hosts))) if given_ranks() else None)
+    hardware = Hardware.here(config, device, ranks_per_host if given_ranks() else None)
     bounds = [bound for bound in (config.parallel.ranks, device == "cuda" and num_visible_gpus()) if bound]
     counts = [world.size] if given_ranks() else rank_counts(config, min(bounds, default=None))
     with activity("Choosing a layout"):

@@ -1,8 +1,6 @@
 """Before training allocates anything, makes the passes as small as the memory needs them to be."""
 
 import logging
-import socket
-from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -27,7 +25,7 @@ from shardtrain.planner.buckets import Usage
 from shardtrain.planner.capacity import swap_space
 from shardtrain.planner.forecast import Forecast, Forecaster
 from shardtrain.planner.generation import cache_usage
-from shardtrain.planner.hardware import HEADROOM, Hardware
+from shardtrain.planner.hardware import HEADROOM, Hardware, most_ranks_on_a_host
 from shardtrain.planner.other_models import lasting_models, passing_reference
 from shardtrain.planner.runtime import runtime_usage
 from shardtrain.planner.search import Search
@@ -52,11 +50,11 @@ class _CannotFit(Refusal):
 
 def fit_passes(request: Request, plain: nn.Module, world: Axis) -> ParallelDims:
     """Warns of a run that may not fit even so, and refuses one that cannot. Every rank must call it."""
-    hosts = world.all_gather_objects(socket.gethostname())
+    ranks_per_host = most_ranks_on_a_host(world)
     answer: ParallelDims | str = request.dims
     if world.rank == 0 and not request.config.parallel.auto:
         try:
-            hardware = Hardware.here(request.config, request.dims.device, max(map(hosts.count, set(hosts))))
+            hardware = Hardware.here(request.config, request.dims.device, ranks_per_host)
             answer = fitted_dims(request, plain, hardware)
         except _CannotFit as error:
             answer = str(error)
@@ -122,13 +120,12 @@ def fallback(request: Request, model: nn.Module, objective: Objective) -> dict[s
         reasons[RECOMPUTE] = "it was set so"
     if smaller := smaller_passes(config, request.dims, reasons):
         return passes_of(smaller[0])
-    held = {key: why for key, why in reasons.items() if smaller_passes(config, request.dims, _but(key))}
-    causes = (f"{key} stays, because {why}." for key, why in held.items())
+    causes = (
+        f"{key} stays, because {why}."
+        for key, why in reasons.items()
+        if smaller_passes(config, request.dims, {MICRO_BATCH, RECOMPUTE} - {key})
+    )
     return " ".join(["Its passes cannot get smaller.", *causes])
-
-
-def _but(key: str) -> Collection[str]:
-    return {MICRO_BATCH, RECOMPUTE} - {key}
 
 
 def _check(forecast: Forecast, hardware: Hardware, *, is_full: bool) -> None:

@@ -1,7 +1,7 @@
 """A layout's memory, traffic and idle time."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -202,11 +202,12 @@ class Forecast:
     def by_world_rank(self) -> list[RankMemory]:
         return [memory for memory in self.memory for _ in range(self.sizes.data_ranks * self.sizes.tp)]
 
-    def host_bytes(self, hosts: Sequence[Hashable]) -> int:
+    def host_bytes(self, ranks_per_host: int) -> int:
         """The memory of the host that needs the most. The ranks on a host share the pages of torch itself."""
-        needs: Counter[Hashable] = Counter()
-        for host, rank in zip(hosts, self.by_world_rank(), strict=True):
-            needs[host] += (rank.needed if rank.on_cpu else rank.total("host")) - CPU_SHARED
+        needs: Counter[int] = Counter()
+        for rank, memory in enumerate(self.by_world_rank()):
+            own = memory.needed if memory.on_cpu else memory.total("host")
+            needs[rank // ranks_per_host] += own - CPU_SHARED
         return max(needs.values()) + CPU_SHARED
 
     @cached_property
@@ -226,6 +227,11 @@ class Forecast:
             by_axis["pipeline"] = passes * sum(boundaries(share, footprints)) + tied
             sent.append(dict(by_axis))
         return sent
+
+    @property
+    def most_sent(self) -> dict[str, int]:
+        """By the busiest rank."""
+        return max(self.sent, key=lambda by_axis: sum(by_axis.values()))
 
     def groups(self, share: Share) -> Iterator[tuple[Totals, int, int]]:
         """The dense weights and the experts, each with the number of their holders and of their shards."""

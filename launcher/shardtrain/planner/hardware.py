@@ -2,13 +2,16 @@
 
 import math
 import re
+import socket
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
 from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.axis import Axis
 from shardtrain.planner.capacity import host_memory
-from shardtrain.planner.cost import MACHINES, Machine
+from shardtrain.planner.cost import MACHINES, Machine, step_seconds
 from shardtrain.planner.forecast import Forecast
 
 HEADROOM = 0.1
@@ -54,9 +57,11 @@ class Hardware:
 
     def on_a_host(self, forecast: Forecast) -> tuple[int, int]:
         """The ranks on a host, and the bytes of the fullest host."""
-        world_size = forecast.sizes.world_size
-        count = min(self.ranks_per_host, world_size)
-        return count, forecast.host_bytes([rank // count for rank in range(world_size)])
+        count = min(self.ranks_per_host, forecast.sizes.world_size)
+        return count, forecast.host_bytes(count)
+
+    def step_seconds(self, forecast: Forecast) -> float:
+        return step_seconds(forecast, self.machine, self.ranks_per_host)
 
     def holds(self, forecast: Forecast, headroom: float = 0.0) -> bool:
         """A forecast that lacks the activations cannot show that."""
@@ -70,6 +75,11 @@ class Hardware:
     def may_hold(self, forecast: Forecast) -> bool:
         """False if the weights, gradients and optimizer's state alone are too large, so that no pass fits."""
         return next(forecast.each_memory()).lasting <= self.rank_bytes
+
+
+def most_ranks_on_a_host(world: Axis) -> int:
+    """Every rank must call it."""
+    return max(Counter(world.all_gather_objects(socket.gethostname())).values())
 
 
 def _machine(config: Config, device: str, *, has_nvlink: bool) -> Machine:

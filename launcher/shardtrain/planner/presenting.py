@@ -6,7 +6,6 @@ from typing import Any
 from shardtrain.config.overrides import as_overrides
 from shardtrain.config.parallel_dims import describe
 from shardtrain.config.schema import Config
-from shardtrain.planner.cost import step_seconds
 from shardtrain.planner.forecast import KINDS, MEMORY_TIERS, Forecast, RankMemory
 from shardtrain.planner.hardware import Hardware
 from shardtrain.planner.search import Candidate
@@ -15,7 +14,7 @@ from shardtrain.report import text
 UNMEASURED = "GPU figures are unmeasured: the planner has been checked against real runs only on CPUs."
 
 
-def notes(forecast: Forecast) -> list[str]:
+def _notes(forecast: Forecast) -> list[str]:
     """Notes on what the figures leave out. Call it after reading the figures, which traces the model."""
     unknown = forecast.model.unknown
     found = {
@@ -24,10 +23,6 @@ def notes(forecast: Forecast) -> list[str]:
         "Activations are those of the uncompiled model.": forecast.config.trainer.compile,
     }
     return [note for note, applies in found.items() if applies]
-
-
-def _seconds(forecast: Forecast, hardware: Hardware) -> float:
-    return step_seconds(forecast, hardware.machine, hardware.ranks_per_host)
 
 
 def assumptions(forecast: Forecast) -> str:
@@ -53,18 +48,18 @@ def as_json(forecast: Forecast, hardware: Hardware) -> dict[str, Any]:
         "batch_size": forecast.config.trainer.batch_size,
         "seq_len": forecast.config.data.sample_length,
         "precision": forecast.config.trainer.precision,
-        "estimated_step_seconds": _seconds(forecast, hardware),
+        "estimated_step_seconds": hardware.step_seconds(forecast),
         "parameters": forecast.model.num_parameters,
         "world_size": sizes.world_size,
         "peak_memory_bytes": [memory.reported for memory in forecast.by_world_rank()],
         "needed_bytes": forecast.needed,
         "ranks_per_host": ranks_on_host,
         "host_bytes": host_bytes,
-        "bytes_sent_per_step": max(sum(sent.values()) for sent in forecast.sent),
+        "bytes_sent_per_step": sum(forecast.most_sent.values()),
         "pipeline_bubble": forecast.bubble,
         "activations_known": forecast.model.unknown is None,
         "stages": stages,
-        "notes": notes(forecast),
+        "notes": _notes(forecast),
     }
 
 
@@ -86,11 +81,11 @@ def forecast_lines(forecast: Forecast, hardware: Hardware) -> Iterator[str]:
             ranks = ""
     yield from text.table(rows, right=range(2, len(KINDS) + 3))
     yield ""
-    yield f"{assumptions(forecast)} It should take about {_duration(_seconds(forecast, hardware))}."
+    yield f"{assumptions(forecast)} It should take about {_duration(hardware.step_seconds(forecast))}."
     ranks_on_host, host_bytes = hardware.on_a_host(forecast)
     if ranks_on_host > 1:
         yield f"A host with {ranks_on_host} ranks needs {text.size(host_bytes)} of its own memory."
-    sent = max(forecast.sent, key=lambda by_axis: sum(by_axis.values()))
+    sent = forecast.most_sent
     if parts := ", ".join(f"{text.size(size)} {axis}" for axis, size in sent.items() if size):
         yield f"The busiest rank sends {text.size(sum(sent.values()))} a step. By axis: {parts}."
     if sizes.pp > 1:
@@ -107,7 +102,7 @@ def search_lines(candidates: Sequence[Candidate], config: Config, hardware: Hard
                 _size(forecast.needed),
                 _size(hardware.on_a_host(forecast)[1]),
                 _size(max(memory.total("disk") for memory in forecast.memory)),
-                _size(max(sum(sent.values()) for sent in forecast.sent)),
+                _size(sum(forecast.most_sent.values())),
                 f"{forecast.bubble:.0%}",
                 " ".join(as_overrides(candidate.changes(config))),
             ]

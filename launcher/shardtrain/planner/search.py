@@ -20,7 +20,6 @@ from shardtrain.config.other_models import check_layout_of, other_models
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema import AUTO, Config
 from shardtrain.core.errors import Refusal
-from shardtrain.planner.cost import step_seconds
 from shardtrain.planner.forecast import Forecast, Forecaster
 from shardtrain.planner.hardware import HEADROOM, Hardware
 
@@ -77,9 +76,7 @@ class Search:
 
     def candidate(self, config: Config, sizes: ParallelDims) -> Candidate:
         forecast = self.planner.forecast(config, sizes)
-        return Candidate(
-            step_seconds(forecast, self.hardware.machine, self.hardware.ranks_per_host), forecast
-        )
+        return Candidate(self.hardware.step_seconds(forecast), forecast)
 
     def fitting(self, candidates: list[Candidate], limit: int = 1) -> list[Candidate]:
         """The fastest that fit with headroom, or if none does, those that fit without."""
