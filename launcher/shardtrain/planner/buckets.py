@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from shardtrain.config.schema import Config
 from shardtrain.core.layout import Layout
 from shardtrain.optim import probing
 from shardtrain.optim.adamw import AdamW
@@ -47,9 +48,8 @@ class BucketSize:
 class Sizer:
     """Measures buckets. Those of the same shapes are measured once, which makes a deep model quick."""
 
-    def __init__(self, model: MetaModel, lookahead: bool, saves_frozen: bool) -> None:
-        self._saves_frozen = saves_frozen
-        self._model, self._lookahead = model, lookahead
+    def __init__(self, model: MetaModel, config: Config) -> None:
+        self._model, self._lookahead, self._saves_frozen = model, config.lookahead.k > 0, not config.lora.rank
         self._shapes = {p: (Layout.of(p).shape, p.shape, model.groups.get(p)) for p in model.parameters}
         self._owned: dict[Hashable, np.ndarray] = {}
         self._sizes: dict[Hashable, BucketSize] = {}

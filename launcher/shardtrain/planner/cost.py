@@ -25,8 +25,6 @@ class Machine:
     """The least time for a block's forward and backward passes, however small the micro-batch."""
     update: float
     """The weights that the optimizer updates in a second."""
-    offload: float = 4e9
-    """The rate at which gradient bytes are copied to the host and used in its update."""
 
     def describe(self) -> str:
         return (
@@ -46,6 +44,8 @@ MACHINES = {
 # The share of a pass that can overlap the data axis's traffic. A CPU has none, since it does the copying
 # itself.
 _OVERLAP = {"cuda": 0.5, "cpu": 0.0}
+# The rate at which gradient bytes are copied to the host and used in its update.
+_OFFLOAD_RATE = 4e9
 _DISK_SLOWDOWN = 10
 # This share of a step does not use a CPU rank's further threads.
 _SERIAL = 0.05
@@ -78,11 +78,8 @@ def step_seconds(forecast: Forecast, machine: Machine, ranks_per_host: int) -> f
     busy, exposed = [], []
     for share, sent in zip(forecast.shares, forecast.sent, strict=True):
         wire = {axis: size / rates[axis] for axis, size in sent.items()}
-        compute = (
-            passes
-            * forwards
-            * (2 * tokens * share.cost / sizes.tp / flops + len(share.numbers) * machine.launch / 3)
-        )
+        forward = 2 * tokens * share.cost / sizes.tp / flops + len(share.numbers) * machine.launch / 3
+        compute = passes * forwards * forward
         collectives = sum(
             forecast.exchanges[number].collectives[axis] * (size - 1).bit_length()
             for number in share.numbers
@@ -93,9 +90,9 @@ def step_seconds(forecast: Forecast, machine: Machine, ranks_per_host: int) -> f
         busy.append(compute + inside + passes * collectives * machine.latency)
         hidden = _OVERLAP[sizes.device] * compute * (1 if zero >= 2 else (sizes.pp == 1) / passes)
         data = wire["shard"] + wire["replica"]
-        # Even overlapped traffic takes some of the device's time.
         owned = sum(totals.trained_numel / parts for totals, _, parts in forecast.groups(share))
-        update = owned / machine.update / speed + _offload_seconds(forecast, owned, machine)
+        update = owned / machine.update / speed + _offload_seconds(forecast, owned)
+        # Even overlapped traffic takes some of the device's time.
         exposed.append(max(data - hidden, data / 10) + update)
     return sum(busy) / len(busy) / (1 - forecast.bubble) + max(exposed)
 
@@ -106,9 +103,9 @@ def _cpu_speed(num_ranks: int) -> float:
     return min(num_cores() / num_ranks, 1) / (_SERIAL + (1 - _SERIAL) / threads_per_rank(num_ranks))
 
 
-def _offload_seconds(forecast: Forecast, owned: float, machine: Machine) -> float:
+def _offload_seconds(forecast: Forecast, owned: float) -> float:
     trainer, passes = forecast.config.trainer, forecast.num_micro_batches
     trips: float = {"none": 0, "cpu": 1, "disk": _DISK_SLOWDOWN}[trainer.offload]
     if trips and forecast.config.parallel.zero >= 2:
         trips += (passes - 1) / 2 + passes * trainer.offload_params
-    return trips * 4 * owned / machine.offload
+    return trips * 4 * owned / _OFFLOAD_RATE

@@ -79,13 +79,10 @@ class Forecaster:
         key = sizes.tp, sizes.cp, sizes.ep, sizes.pp > 1, config.parallel.sequence, sizes.recompute
         if key not in self._splits:
             model = MetaModel(self.plain, self.objective, config, sizes, may_run=self._may_run)
-            self._splits[key] = _Split(
-                model, Sizer(model, config.lookahead.k > 0, saves_frozen=not config.lora.rank)
-            )
+            self._splits[key] = _Split(model, Sizer(model, config))
         split, stages = self._splits[key], (sizes.pp, sizes.virtual_stages)
-        if sizes.pp > 1 and (
-            split.model.runs_whole or sizes.pp * sizes.virtual_stages > len(split.model.blocks)
-        ):
+        most_stages = 1 if split.model.runs_whole else len(split.model.blocks)
+        if sizes.pp > 1 and sizes.pp * sizes.virtual_stages > most_stages:
             # This split is impossible. Trying it raises the same refusal that training would.
             double, mesh = meta_copy(self.plain, torch.float32), LoneMesh.of(pp=sizes.pp)
             plan = config.model.plan(double, 1, sizes.pp)

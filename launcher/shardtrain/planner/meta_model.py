@@ -99,28 +99,23 @@ class MetaModel:
         self._parallel = parallelize(self._model, plan, no_values, mesh, META, options)
         for module, name in self._parallel.buffers.values():
             setattr(module, name, getattr(module, name).to(META))
-        self.parameters, self.num_parameters = (
-            self._parallel.local_parameters.parameters,
-            self._parallel.num_parameters,
-        )
+        local, builder = self._parallel.local_parameters, self._parallel.stage_builder
+        self.parameters, self.num_parameters = local.parameters, self._parallel.num_parameters
 
         self.joined = {p for p in self.groups if self._is_joined(p)}
         """The matrices that Muon puts together from all their ranks, to update each as a whole."""
 
         managed = set(self.parameters)
-        self._modules = self._parallel.local_parameters.structure.blocks
-        if builder := self._parallel.stage_builder:
-            self._modules = builder.sections
         self.blocks = [
-            BlockWeights(tuple(p for p in m.parameters() if p in managed), block_cost(m))
-            for m in self._modules
+            BlockWeights(tuple(p for p in block.parameters() if p in managed), block_cost(block))
+            for block in (builder.sections if builder else local.structure.blocks)
         ]
         inside = {parameter for block in self.blocks for parameter in block.parameters}
-        self.loose = tuple(parameter for parameter in self.parameters if parameter not in inside)
-        self.runs_whole = plan is None or bool(self.loose)
+        loose = tuple(parameter for parameter in self.parameters if parameter not in inside)
+        self.runs_whole = plan is None or bool(loose)
         if self.runs_whole:
             rest = self._parallel.num_multiplied - sum(block.cost for block in self.blocks)
-            self.blocks = [BlockWeights(self.loose), *self.blocks, BlockWeights(self.loose, max(rest, 0))]
+            self.blocks = [BlockWeights(loose), *self.blocks, BlockWeights(loose, max(rest, 0))]
 
         self._seq_len = config.data.sample_length or 0
         # With our own kernels a CPU widens no product, and attends to all documents at once.

@@ -104,14 +104,8 @@ class Search:
         while queue and (len(best) < limit or lacks_plain):
             forecast = (candidate := heapq.heappop(queue)).forecast
             sizes, is_plain = forecast.sizes, not forecast.policy.offload
-            key = (
-                sizes.dp,
-                sizes.cp,
-                sizes.ep,
-                sizes.tp,
-                sizes.pp,
-                forecast.policy.stage * (sizes.data_ranks > 1),
-            )
+            zero = forecast.policy.stage if sizes.data_ranks > 1 else 0
+            key = sizes.dp, sizes.cp, sizes.ep, sizes.tp, sizes.pp, zero
             is_new = len(best) < limit and key not in best
             if not (is_new or (lacks_plain and is_plain)):
                 continue

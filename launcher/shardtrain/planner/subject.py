@@ -49,8 +49,6 @@ def _vocab_size(config: Config) -> int | None:
     if data.tokenizer == "chars":
         log.info(f"Assuming {NUM_BYTES} characters. Set model.vocab_size if the data has many more.")
         return NUM_BYTES
-    return (
-        DEFAULT_BPE_SIZE
-        if data.tokenizer in (None, "bpe")
-        else load_tokenizer(str(data.tokenizer)).vocab_size
-    )
+    if data.tokenizer in (None, "bpe"):
+        return DEFAULT_BPE_SIZE
+    return load_tokenizer(str(data.tokenizer)).vocab_size

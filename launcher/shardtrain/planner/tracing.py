@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -82,14 +81,15 @@ def _storages(tree: Any) -> set[torch.UntypedStorage]:
 
 
 @contextmanager
-def kernels_of(device: str, *, by_document: bool = False) -> Iterator[None]:
+def kernels_of(device: str, *, by_document: bool) -> Iterator[None]:
     """On the meta device torch picks its plainest kernels, which keep far more than a real device's do."""
-    chosen: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": partial(_attention, device)}
-    if by_document:
+
+    def attention(*args: Any, **named: Any) -> Any:
+        output = _attention(device, *args, **named)
         # Where attention runs on one document at a time, joining its outputs makes a copy.
-        chosen["scaled_dot_product_attention"] = lambda *args, **named: _attention(
-            device, *args, **named
-        ).clone()
+        return output.clone() if by_document else output
+
+    chosen: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": attention}
     if device == "cuda":
         chosen |= {"dropout": _masked_dropout, "rms_norm": _fused_norm}
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
