@@ -120,15 +120,14 @@ class PlainProcess(Model):
     ) -> tuple[Any, list[torch.Tensor]]:
         """The model's output, and each router's logits for the tokens that are not padding."""
         self._router_logits.clear()
-        if places is not None:
-            self.biases.is_real = places.records.flatten() >= 0
+        if places is None:
+            return call_model(self.model, *self._objective.inputs(batch)), []
+        self.biases.is_real = is_real = places.records.flatten() >= 0
         with ExitStack() as stack:
-            if self._masks and places and position is not None:
+            if self._masks and position is not None:
                 stack.enter_context(self._masks.drawing(places, position, _HOST))
             output = call_model(self.model, *self._objective.inputs(batch))
-        if places is None:
-            return output, []
-        return output, [logits[places.records.flatten() >= 0] for logits in self._router_logits]
+        return output, [logits[is_real] for logits in self._router_logits]
 
     def _each_alone(
         self, batch: Batch, places: TokenCoordinates, position: int | None
@@ -139,13 +138,14 @@ class PlainProcess(Model):
             parts = []
             ids = ids if self.loader.isolated else ids.clamp(max=0)
             for document in ids[ids >= 0].unique():
+                own = ids == document
                 alone = {
-                    name: value[row, ids == document][None] if torch.is_tensor(value) else value
+                    name: value[row, own][None] if torch.is_tensor(value) else value
                     for name, value in batch.items()
                     if not torch.is_tensor(value) or value.shape[:2] == batch["document_ids"].shape
                 }
-                alone["token_positions"] = torch.arange(int((ids == document).sum()))[None]
-                own_places = TokenCoordinates(*(each[row, ids == document][None] for each in places))
+                alone["token_positions"] = torch.arange(int(own.sum()))[None]
+                own_places = TokenCoordinates(*(each[row, own][None] for each in places))
                 output, by_layer = self._run(alone, own_places, position)
                 parts.append(getattr(output, "logits", output)[0])
                 routed.append(by_layer)
@@ -164,12 +164,12 @@ class PlainProcess(Model):
         return self._balance.weight * torch.stack(losses).mean()
 
     def norm(self, gradients: Mapping[str, torch.Tensor]) -> float:
-        clip = self._config.clip
-        clamped = (grad.clamp(-clip.value, clip.value) if clip.value else grad for grad in gradients.values())
-        norms = [
-            torch.linalg.vector_norm(g, clip.norm_type, dtype=torch.float64) for g in clamped if g.numel()
-        ]
-        return float(torch.linalg.vector_norm(torch.stack(norms), clip.norm_type))
+        order, clamped = self._config.clip.norm_type, map(self._clamped, gradients.values())
+        norms = [torch.linalg.vector_norm(g, order, dtype=torch.float64) for g in clamped if g.numel()]
+        return float(torch.linalg.vector_norm(torch.stack(norms), order))
+
+    def _clamped(self, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient.clamp(-limit, limit) if (limit := self._config.clip.value) else gradient
 
     @torch.no_grad()
     def update(self, gradients: Mapping[str, torch.Tensor], step: int, lr: float) -> None:
@@ -177,10 +177,7 @@ class PlainProcess(Model):
         clip, lookahead = self._config.clip, self._config.lookahead
         factor = min(1.0, clip.max_norm / (self.norm(gradients) + 1e-6)) if clip.max_norm else 1.0
         for name, parameter in self.parameters.items():
-            grad = gradients.get(name)
-            if grad is not None and clip.value:
-                grad = grad.clamp(-clip.value, clip.value)
-            parameter.grad = None if grad is None else grad * factor
+            parameter.grad = self._clamped(gradients[name]) * factor if name in gradients else None
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
         self._optimizer.step()

@@ -63,8 +63,9 @@ def _fewer_ranks(config: Config, sizes: ParallelDims) -> Iterator[str]:
     parallel = config.parallel
     parallel.dp, config.trainer.micro_batch_size = sizes.dp, sizes.micro_batch_size
     if sizes.device == "cpu" and sizes.world_size > _MAX_RANKS and sizes.dp > 2:
-        replicas = min(parallel.replicas, 2) if parallel.zero else 1
-        dp = replicas * min(max(sizes.dp // (parallel.replicas if parallel.zero else 1), 1), 2)
+        given = parallel.replicas if parallel.zero else 1
+        replicas = min(given, 2)
+        dp = replicas * min(max(sizes.dp // given, 1), 2)
         config.trainer.batch_size = config.trainer.batch_size // sizes.dp * dp
         parallel.dp, parallel.replicas = dp, replicas
         yield f"parallel.dp={dp} parallel.replicas={replicas}" if replicas > 1 else f"parallel.dp={dp}"
