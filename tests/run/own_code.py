@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardtrain
+from shardtrain.checkpoint.manifest import Damaged
+from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.precision.updater import Updater
 from shardtrain.report.display import Display
 from shardtrain.tasks.causal_lm import CausalLM
@@ -51,7 +53,7 @@ class Line(nn.Module):
 class Trouble(nn.Module):
     """The last rank acts on $TROUBLE, as `what:when`, in its training pass number `when` and not again.
 
-    Its disk is as $DISK says, `full` or `slow`.
+    Its disk is as $DISK says, `full`, `slow` or `unreadable`.
     """
 
     def __init__(self):
@@ -60,6 +62,8 @@ class Trouble(nn.Module):
         if dist.get_rank() == dist.get_world_size() - 1:
             self.register_forward_pre_hook(self.act)
             os.fsync = {"full": refuse_to_sync, "slow": sync_slowly}.get(os.environ.get("DISK"), os.fsync)
+            if os.environ.get("DISK") == "unreadable":
+                Checkpoint.read = refuse_to_read
 
     def act(self, *_):
         what, _, when = os.environ.get("TROUBLE", "").partition(":")
@@ -81,6 +85,10 @@ class TroubledLine(Trouble, Line):
 
 def refuse_to_sync(descriptor):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def refuse_to_read(checkpoint, key, chunk):
+    raise Damaged(checkpoint.path / chunk.file, "cannot be read: Input/output error")
 
 
 def sync_slowly(descriptor):

@@ -67,6 +67,15 @@ def test_hosts_with_different_data_are_refused(command, tmp_path):
 RESUME = "resume run model._target_=own_code.Troubled"
 
 
+def test_a_checkpoint_that_one_task_cannot_read_stops_all_before_the_folder_changes(command, died):
+    """With no ZeRO, loading has no collective in which the other task could notice."""
+    before = contents(run := died(TWO_RANKS, step=2))
+    status, output = srun(f"{RESUME} parallel.zero=0", DISK="unreadable")
+    assert (status, output.count("cannot be read: Input/output error")) == (2, 1), output
+    changed = {path.name for path, content in contents(run).items() if before.get(path) != content}
+    assert changed <= {"shardtrain.log"}
+
+
 @pytest.mark.parametrize(
     ("job", "kills"),
     [
