@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from run.conftest import command
 from run.runs import SMALL, summary, updates
 from shardtrain.launch import failures
+
+__all__ = ["command"]
 
 HUNGRY = (
     f"{SMALL} model=custom model._target_=hungry.Net callbacks=[{{_target_:hungry.Clock}}] optimizer=sgd "

@@ -9,10 +9,13 @@ import torch
 import yaml
 
 import shardtrain
+from run.conftest import command
 from run.runs import updates
 from shardtrain.config.compose import composing
 from shardtrain.config.objects import naming_objects
 from shardtrain.core.errors import Refusal
+
+__all__ = ["command"]
 
 CELL = """
 import torch, shardtrain
