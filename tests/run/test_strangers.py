@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from run.runs import GPT
-from shardtrain.cli.finished import open_run
+from shardtrain.cli.finished import LAYOUT_KEYS, open_run
 from shardtrain.config.parse import foreign_targets
 from shardtrain.core.errors import Refusal
 from shardtrain.run.saved import load_run
@@ -105,6 +105,13 @@ def test_a_saved_config_makes_no_folder_elsewhere(command, died, tmp_path):
     edit_config(run, lambda config: config["trainer"].update(offload="disk", offload_dir=str(outside / "in")))
     assert "the run's folder takes its place" in command("resume run")
     assert not outside.exists()
+
+
+def test_scoring_offloads_only_to_a_folder_that_the_user_names(died, tmp_path):
+    edit_config(run := died(), lambda config: config["trainer"].update(offload_dir=str(tmp_path / "saved")))
+    for named, expected in ([], None), ([f"trainer.offload_dir={tmp_path}"], str(tmp_path)):
+        opened = open_run(["eval"], run, ["trainer.offload=disk", *named], uses=LAYOUT_KEYS)
+        assert opened.request().config.trainer.offload_dir == expected
 
 
 @pytest.mark.parametrize("folder", ["wandb", ".wandb"])

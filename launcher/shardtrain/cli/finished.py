@@ -32,6 +32,7 @@ _PLAIN = {
     "trainer.precision": "fp32",
     "trainer.offload": "none",
     "trainer.offload_params": False,
+    "trainer.offload_dir": None,
     "trainer.compile": False,
 }
 """These hold unless the command sets them, whatever the run had."""
@@ -132,10 +133,8 @@ def open_run(
     rest = [word for word in command if word not in overrides]
     without = TRAINING_ONLY if "generation" in uses else (*TRAINING_ONLY, "generation.metrics")
     run = load_run(path, overrides, ["shardtrain", *rest], check_data=check_data, without=without)
-    typed, checkpoint = (
-        _used_keys(command[0], overrides, uses),
-        open_checkpoint(locate(path)[1] or run.run_dir),
-    )
+    typed = _used_keys(command[0], overrides, uses)
+    checkpoint = open_checkpoint(locate(path)[1] or run.run_dir)
     model = {f"model.{key}": value for key, value in run.config.as_dict()["model"].items()}
     for key, value in (model | run.config.lora.fixed()).items():
         if (saved := checkpoint.values["fixed"].get(key, value)) != value:

@@ -98,7 +98,7 @@ def _confined(saved: SavedRun, overrides: Sequence[str], command: Sequence[str])
                 f"folder, or if you trust that file:\n{again}"
             )
     # The files of disk offload have no names, so they leave nothing behind in a folder that exists.
-    folder = config.trainer.offload_dir
+    folder = config.trainer.offload_dir if config.trainer.offload == "disk" else None
     if folder and "trainer.offload_dir" not in typed and not os.path.isdir(folder):
         log.warning(
             f"The saved trainer.offload_dir={folder} does not exist, so the run's folder takes its place. "
