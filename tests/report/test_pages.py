@@ -52,6 +52,12 @@ def test_other_lines_neither_break_a_curve_nor_the_page(tmp_path):
         assert {len(line) for line in Page(page.read_text()).lines()} == {4}
 
 
+def test_a_sweep_reads_each_line_once(tmp_path, caplog):
+    folder = run_folder(tmp_path / "0", [*steps([4.0, 3.0]), {"step": "damaged"}])
+    report_sweep(tmp_path, [SweepJob(folder, [])])
+    assert caplog.text.count("is damaged") == 1
+
+
 def test_a_run_with_no_step_gets_a_page(tmp_path):
     assert "no step" in write_run_page(tmp_path).read_text()
 

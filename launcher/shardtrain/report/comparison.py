@@ -94,8 +94,9 @@ def table_and_curves(
 
 def _views(run_dir: Path) -> Iterator[tuple[tuple[str, str], list[Point]]]:
     """For each view, named by its title and CSS classes, this run's points."""
-    for axis in _AXES:
-        curves = page.read_curves(run_dir, ["loss", "val_loss"], axis)
+    by_steps, tokens = page.read_curves(run_dir, ["loss", "val_loss"])
+    by_tokens = {name: [(tokens[step], value) for step, value in points] for name, points in by_steps.items()}
+    for axis, curves in zip(_AXES, (by_steps, by_tokens), strict=True):
         yield ("Validation loss", axis), curves["val_loss"]
         for name, weight in _SMOOTHING.items():
             yield ("Training loss", f"{axis} {name}"), _smoothed(curves["loss"], weight)

@@ -60,16 +60,17 @@ def figure(value: object) -> float | None:
     return value if isinstance(value, int | float) and abs(value) < _LARGEST else None
 
 
-def read_curves(run_dir: Path, names: Iterable[str], axis: str = "steps") -> dict[str, list[Point]]:
-    """Of the steps that counted. The other axis is "tokens"."""
+def read_curves(run_dir: Path, names: Iterable[str]) -> tuple[dict[str, list[Point]], dict[int, int]]:
+    """Each metric of the steps that counted, and the number of tokens up to the end of each step."""
     curves: dict[str, list[Point]] = {name: [] for name in names}
-    tokens = 0
+    tokens, tokens_by_step = 0, {}
     for line in iterate_metrics(run_dir):
         if not line.get("skipped") and figure(line["step"]) is not None:
             tokens += int(figure(line.get("tokens")) or 0)
+            tokens_by_step[line["step"]] = tokens
             for name in curves.keys() & line.keys():
-                curves[name].append((line["step"] if axis == "steps" else tokens, figure(line[name])))
-    return curves
+                curves[name].append((line["step"], figure(line[name])))
+    return curves, tokens_by_step
 
 
 def write_page(path: Path, title: str, sections: Iterable[str]) -> Path:
@@ -86,8 +87,8 @@ def write_page(path: Path, title: str, sections: Iterable[str]) -> Path:
 
 
 def write_run_page(run_dir: Path) -> Path:
-    curves, summary = read_curves(run_dir, ["loss", "val_loss", *_CHARTS]), read_summary(run_dir) or {}
-    curves = {name: thinned(points) for name, points in curves.items()}
+    whole, _ = read_curves(run_dir, ["loss", "val_loss", *_CHARTS])
+    curves, summary = {name: thinned(points) for name, points in whole.items()}, read_summary(run_dir) or {}
     losses = [Series("training", COLOURS[0], curves["loss"])]
     if curves["val_loss"]:
         losses.insert(0, Series("validation", COLOURS[1], curves["val_loss"]))
