@@ -210,8 +210,8 @@ def test_the_table_has_a_row_for_each_stage_and_memory(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--ranks 0", "--ranks must be from 1"),
-        ("--ranks 1000000", "--ranks must be from 1"),
+        ("--ranks 0", "--ranks must be a whole number from 1"),
+        ("--ranks 1000000", "--ranks must be a whole number from 1"),
         ("parallel.dp=1000000", "a plan can have"),
         ("--ranks 8 trainer.device=cuda", "Add --memory"),
         ("--ranks 8 --memory 1GiB parallel.tp=3", "must be 8"),

@@ -6,7 +6,9 @@ import signal
 import sys
 from contextlib import nullcontext
 from importlib import import_module
+from typing import Any
 
+from shardtrain.core.config.settings import checked
 from shardtrain.core.errors import Refusal, ShardtrainError, suggest
 from shardtrain.core.rank import Interrupted
 from shardtrain.launch.allocator import tune_allocator
@@ -81,3 +83,10 @@ def command_parser(command: str, **paths: str) -> argparse.ArgumentParser:
     if not paths:
         parser.add_argument("--config-dir", "-cd", help="a folder with your own recipes and group options")
     return parser
+
+
+def check_flags(flags: argparse.Namespace, **kinds: Any) -> None:
+    """Refuses a value that lies outside the limits of its type, in the words that a key's would get."""
+    for name, kind in kinds.items():
+        if (value := getattr(flags, name)) is not None:
+            checked(kind, value, f"--{name.replace('_', '-')}")

@@ -9,13 +9,16 @@ import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from shardtrain.cli.main import command_parser
+from annotated_types import Interval
+
+from shardtrain.cli.main import check_flags, command_parser
 from shardtrain.config.compose import load_config
 from shardtrain.config.overrides import as_overrides, key_of
 from shardtrain.config.parallel_dims import arrange
 from shardtrain.config.schema import AUTO, Config
+from shardtrain.core.config.settings import Count
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.progress import activity
 from shardtrain.core.sizes import parse_size
@@ -48,10 +51,7 @@ def main(arguments: list[str]) -> int:
     flags = parser.parse_intermixed_args(arguments)
     if flags.memory is not None:
         parse_size(flags.memory, "--memory")
-    if flags.ranks is not None and not 1 <= flags.ranks <= _MAX_RANKS:
-        raise Refusal(f"--ranks must be from 1 to {_MAX_RANKS:,}, not {flags.ranks}.")
-    if flags.ranks_per_host is not None and flags.ranks_per_host < 1:
-        raise Refusal(f"--ranks-per-host must be 1 or more, not {flags.ranks_per_host}.")
+    check_flags(flags, ranks=Annotated[int, Interval(ge=1, le=_MAX_RANKS)], ranks_per_host=Count)
     config = _for_its_device(flags)
     config = settled(config, corpus := records_to_plan_for(config))
     answer = _search if flags.ranks or config.parallel.auto else _one_layout

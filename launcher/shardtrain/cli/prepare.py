@@ -6,11 +6,11 @@ from itertools import groupby
 
 from rich.text import Text
 
-from shardtrain.cli.main import command_parser
+from shardtrain.cli.main import check_flags, command_parser
 from shardtrain.config.compose import load_config
 from shardtrain.config.schema import TrainerSettings
 from shardtrain.config.tasks import data_task
-from shardtrain.core.config.settings import Whole, checked
+from shardtrain.core.config.settings import Whole
 from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import Corpus
 from shardtrain.data.examples import joined
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     about = "print the first N samples, with the counted tokens marked"
     parser.add_argument("--show", type=int, default=0, metavar="N", help=about)
     flags = parser.parse_intermixed_args(arguments)
-    checked(Whole, flags.show, "--show")
+    check_flags(flags, show=Whole)
     config = load_config(flags.overrides, flags.config_dir)
     if (corpus := prepare_corpus(config)) is None:
         raise Refusal("data=custom has nothing to tokenize. Give text as data.path, or just start training.")

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shardtrain.cli.finished import MODEL, open_model
-from shardtrain.cli.main import command_parser
+from shardtrain.cli.main import check_flags, command_parser
 from shardtrain.core.config.generation import TopP
-from shardtrain.core.config.settings import Count, NotNegative, checked
+from shardtrain.core.config.settings import Count, NotNegative
 from shardtrain.core.errors import Refusal
 from shardtrain.data.read.conversations import Conversation, Message
 from shardtrain.data.settings import TextSettings, apply_template
@@ -131,12 +131,5 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--top-p", type=float, default=1.0, help="or from this share of the probability")
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     flags = parser.parse_intermixed_args(arguments)
-    for name, kind in {
-        "max_tokens": Count,
-        "top_k": Count,
-        "temperature": NotNegative,
-        "top_p": TopP,
-    }.items():
-        if (value := getattr(flags, name)) is not None:
-            checked(kind, value, f"--{name.replace('_', '-')}")
+    check_flags(flags, max_tokens=Count, top_k=Count, temperature=NotNegative, top_p=TopP)
     return flags

@@ -7,12 +7,13 @@ from itertools import pairwise
 from pathlib import Path
 
 from shardtrain.cli.job import check_job
-from shardtrain.cli.main import command_parser
+from shardtrain.cli.main import check_flags, command_parser
 from shardtrain.cli.ranks import run_side_job, with_layout
 from shardtrain.cli.replay import replay
 from shardtrain.config.compose import load_config
 from shardtrain.config.layout_keys import layout_of
 from shardtrain.config.parallel_dims import describe
+from shardtrain.core.config.settings import Count
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.launch import job as launch
 from shardtrain.launch.external.environment import given_ranks
@@ -32,8 +33,7 @@ def main(arguments: list[str]) -> int:
     parser = command_parser("verify", **paths)
     parser.add_argument("--steps", type=int, help="how many updates to compare (default: 3, or all of a RUN)")
     flags = parser.parse_intermixed_args(arguments)
-    if flags.steps is not None and flags.steps < 1:
-        raise Refusal(f"--steps must be 1 or more, not {flags.steps}.")
+    check_flags(flags, steps=Count)
     if replays:
         return replay(flags.run, flags.overrides, flags.steps)
     if given_ranks() is not None:
