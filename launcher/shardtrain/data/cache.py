@@ -22,7 +22,7 @@ from shardtrain.data.files import named
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4
 """It is part of each entry's name, so releases with other formats share a cache and do not meet."""
 Metadata = TypeVar("Metadata")
 """What is known of an entry without reading its files. It is stored as JSON."""
