@@ -30,12 +30,15 @@ class ArrayFile:
     offset: int = 0
     fingerprint: tuple[int, int, str] = field(init=False)
     """Its size, its time of change and a sample of its bytes, from when the data was prepared."""
+    inode: int = field(init=False)
+    """Equal ones share a descriptor, so a file must differ from the one that it has replaced."""
 
     def __post_init__(self) -> None:
         with self.path.open("rb") as file:
             status = os.fstat(file.fileno())
             fingerprint = status.st_size, status.st_mtime_ns, sampled_digest(file.fileno())
         object.__setattr__(self, "fingerprint", fingerprint)
+        object.__setattr__(self, "inode", status.st_ino)
 
     @classmethod
     def whole(cls, path: Path, dtype: str) -> "ArrayFile":

@@ -249,3 +249,13 @@ def test_a_token_file_that_changes_during_a_run_stops_it(change, prepared):
         with pytest.raises(ShardtrainError, match=r"a\.bin was changed during the run"):
             tokens.values(3, 9)
         arrays._opened.cache_clear()
+
+
+def test_a_token_file_that_is_replaced_between_two_runs_is_opened_anew(prepared):
+    ids = np.resize(IDS, 500_000).astype("<u2")
+    for token in 1, 2:
+        ids[3000] = token  # It lies between the sampled blocks.
+        ids.tofile("new.bin")
+        os.utime("new.bin", (1, 1))
+        os.replace("new.bin", "a.bin")
+        assert train_of(prepared("a.bin")).table.tokens.values(3000, 3001).tolist() == [token]
