@@ -237,3 +237,12 @@ def test_the_default_corpus_follows_declared_encodings(documents_in, monkeypatch
     Path("lib/this.py").write_bytes("# coding: koi8-r\n# мир\n".encode("koi8-r"))
     monkeypatch.setattr(sysconfig, "get_path", lambda name: os.path.abspath("lib"))
     assert documents_in(None) == ["# coding: koi8-r\n# мир\n"]
+
+
+def test_a_column_is_read_whole_where_the_system_gives_it_in_parts(monkeypatch):
+    """Linux reads at most 2 GiB in one call."""
+    np.arange(1000, dtype="<i8").tofile("a.values")
+    np.arange(1, 1001, dtype=arrays.ENDS).tofile("a.ends")
+    column, pread = arrays.Column.open(Path(), "a", "<i8", has_lists=True), os.pread
+    monkeypatch.setattr(os, "pread", lambda file, size, at: pread(file, min(size, 4096), at))
+    assert column.values().tolist() == list(range(1000)) and column.edges().tolist() == list(range(1001))

@@ -119,7 +119,7 @@ class Column:
 
     def edges(self) -> NDArray[np.int64]:
         """Where every row starts, and then where the last one stops."""
-        return np.append(0, _opened(self.ends).read(0, len(self))) if self.ends else np.arange(len(self) + 1)
+        return np.append(0, Column((self.ends,)).values()) if self.ends else np.arange(len(self) + 1)
 
     def values(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Integers of any width come as int64."""
