@@ -53,8 +53,7 @@ def main(arguments: list[str]) -> int:
         out.check()
     launch.warm_up()
     total = asked.checked_count()
-    for kind, (count, first) in asked.source.notes.items():
-        log.warning(f"--data: {count:,} {kind} (first: {asked.source.location(first)}).")
+    asked.source.warn(asked.source.notes)
     if not total:
         raise Refusal(f"--data {flags.data} has no records. Name a file that has some.")
     target = "shardtrain.inference.predicting:predict_rank"
