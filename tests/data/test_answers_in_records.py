@@ -1,5 +1,6 @@
 """What the tasks that sample or score answers take from a record."""
 
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from data.chats import chat, write_lines
 from shardtrain.core.errors import Refusal
 from shardtrain.data.corpus import prepare
 from shardtrain.data.examples import ModelInfo
+from shardtrain.data.files import FileLocation
+from shardtrain.data.read.fields import Record
+from shardtrain.data.read.prompts import read_question
 from shardtrain.data.settings import TextSettings
 from shardtrain.tasks.reward import Reward
 from shardtrain.tasks.rollouts import Prompts
@@ -38,6 +42,11 @@ def test_the_answer_is_in_the_named_field_or_the_last_turn_or_a_usual_field(reco
     (question,) = split_of(record, Prompts(), completion_field=field).questions(0)
     assert question["answer"] == answer
     assert ("no answer in data.completion_field=gold" in caplog.text) == (answer is None)
+
+
+def test_a_decimal_from_a_table_is_an_answer():
+    record = Record(FileLocation(Path("a.parquet")), ["prompt", "answer"], ["q", Decimal("1.50")])
+    assert read_question(record, TextSettings()).answer == "1.50"
 
 
 def test_a_plain_template_is_refused_for_conversations_to_complete():
