@@ -11,10 +11,12 @@ import transformers
 from safetensors.torch import load_file
 
 from models.hf.tiny import fine_tuning, load, plain_sgd, run_in, save_tiny, write_text
+from shardtrain.checkpoint.stored import Checkpoint
 from shardtrain.cli import export, resume
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.inference import exporting
 from shardtrain.run.builders import build_model
+from shardtrain.run.earlier_weights import saved_adapter
 from support.runs import request_for, write_tokens
 
 IDS = torch.arange(40, 80)[None]
@@ -62,6 +64,23 @@ def test_a_step_folder_alone_exports_in_16_bits(scratch_run, tmp_path):
     rounded = load_file(tmp_path / "deep/bf16/model.safetensors")
     torch.testing.assert_close(rounded, exact.bfloat16().state_dict(), atol=0, rtol=0)
     assert [(tmp_path / out / "tokenizer.json").exists() for out in ("fp32", "deep/bf16")] == [False, True]
+
+
+def test_an_export_takes_the_values_that_its_step_did_not_save(scratch_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRST", str(scratch_run))
+    monkeypatch.setenv("ALPHA", "8")
+    hidden = "checkpoint.init_from=${oc.env:FIRST}", "lora.alpha='${oc.decode:${oc.env:ALPHA}}'"
+    plain = f"data.path={write_tokens(tmp_path)}", "data.seq_len=8", "trainer.steps=1", "lora.rank=2"
+    run = run_in(tmp_path / "run", *plain, *hidden, "optimizer.lr=0.1")
+    # By itself, the step has no copy of its base.
+    step = shutil.copytree(run / "checkpoints/step_00000001", tmp_path / "step_00000001")
+    given = f"checkpoint.init_from={scratch_run}/checkpoints/step_00000001", "lora.alpha=8"
+    merged, base = exported(step, tmp_path / "out", *given), exported(scratch_run, tmp_path / "base")
+    adapter = saved_adapter(Checkpoint.open(step))
+    update = adapter["blocks.0.mlp.up.lora_B"] @ adapter["blocks.0.mlp.up.lora_A"]
+    after, before = (model.model.layers[0].mlp.up_proj.weight for model in (merged, base))
+    assert update.any()
+    torch.testing.assert_close(after - before, 4 * update, atol=1e-7, rtol=1e-4)
 
 
 def test_nothing_is_overwritten_or_left_half_written(scratch_run, tmp_path, monkeypatch):

@@ -33,7 +33,7 @@ from shardtrain.run.earlier_weights import saved_adapter, saved_shapes, saved_te
 from shardtrain.run.folder import ORIGINAL
 from shardtrain.run.original import find_original
 from shardtrain.run.saved import SavedRun
-from shardtrain.run.start import base_weights, rests_on_a_run
+from shardtrain.run.start import rests_on_a_run, step_weights
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ def export_adapter(
     run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
 ) -> None:
     """It reads the base model's weights only if some tokens have rows."""
-    spec, adapter = run.config.model, saved_adapter(checkpoint)
-    model = bare_model(spec, run.config.seed, run.working_folder)
+    spec, seed, adapter = run.config.model, run.config.seed, saved_adapter(checkpoint)
+    model = bare_model(spec, seed, run.working_folder)
     whole = [name for name in saved_shapes(checkpoint) if name not in adapter]
     heads = head_modules(model) if spec.has_classes else []
     prefixes = tuple(f"{module}." for module in heads)
@@ -54,7 +54,7 @@ def export_adapter(
             "Export it without --adapter."
         )
     if tokens_in(adapter):
-        base = base_weights(checkpoint.path, spec, model, run.config.seed, checks=True)
+        base = step_weights(checkpoint, run.config.as_dict(), spec, model, seed, merges=False, checks=True)
         frozen = base_rows(model, base, adapter)
         adapter |= {name: adapter[name] + rows for name, rows in frozen.items()}
     adapter |= {name: saved_tensor(checkpoint, f"{WEIGHTS}/{name}") for name in whole}

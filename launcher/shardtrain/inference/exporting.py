@@ -36,9 +36,9 @@ def export(
     run: SavedRun, checkpoint: Checkpoint, tokenizer: Tokenizer | None, dtype: str | None, folder: Path
 ) -> None:
     """With no `dtype`, each tensor has the one that it came with, unless that would lose what it learnt."""
-    spec = run.config.model
-    model = bare_model(spec, run.config.seed, run.working_folder)
-    source = step_weights(checkpoint.path, spec, model, run.config.seed, merges=True, checks=True)
+    spec, seed = run.config.model, run.config.seed
+    model = bare_model(spec, seed, run.working_folder)
+    source = step_weights(checkpoint, run.config.as_dict(), spec, model, seed, merges=True, checks=True)
     parameters = dict(model.named_parameters())
 
     def read(name: str) -> torch.Tensor:

@@ -5,6 +5,7 @@ A run keeps its own copy in `start/`. If that step holds adapters, their run's `
 
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,8 @@ def base_weights(
     """Those of `step`, or with none the model's first. One that was built on the host is filled whole."""
     if step is None:
         return spec.first_weights(model, seed)
-    source = step_weights(step, spec, model, seed, merges=merges, checks=checks)
+    saved = _settings(step)
+    source = step_weights(Checkpoint.open(step), saved, spec, model, seed, merges=merges, checks=checks)
     floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
     if any(parameter.is_meta for parameter in floats.values()):
         return source
@@ -68,13 +70,22 @@ def base_weights(
 
 
 def step_weights(
-    step: Path, spec: ModelSpec, model: nn.Module, seed: int, *, merges: bool, checks: bool
+    checkpoint: Checkpoint,
+    saved: Mapping[str, Any],
+    spec: ModelSpec,
+    model: nn.Module,
+    seed: int,
+    *,
+    merges: bool,
+    checks: bool,
 ) -> WeightSource:
-    """It fills the buffers. Any adapters are merged in or else left out, and `checks` is for their base."""
-    saved, checkpoint, base = _settings(step), Checkpoint.open(step), None
-    floats = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+    """`saved` is the config of the checkpoint's run. It fills the model's buffers.
+
+    Any adapters are merged in or else left out, and `checks` refuses a base that they were not trained on.
+    """
+    floats, base = {name: p for name, p in model.named_parameters() if p.is_floating_point()}, None
     if (settings := LoRA(**saved.get("lora", {}))).rank:
-        base = base_weights(_base_of(step), spec, model, seed)
+        base = base_weights(_base_of(checkpoint.path, saved), spec, model, seed)
         if checks:
             check_base(checkpoint, lora.base_hash(model, base, Axis()))
     else:
@@ -96,8 +107,8 @@ def step_weights(
 
 def rests_on_a_run(step: Path) -> bool:
     """Whether the adapters in `step` belong to weights that a run has trained, not to a published model."""
-    before = _base_of(step)
-    return rests_on_a_run(before) if before else not _settings(step).get("lora", {}).get("rank")
+    before = _base_of(step, saved := _settings(step))
+    return rests_on_a_run(before) if before else not saved.get("lora", {}).get("rank")
 
 
 def keep_start(request: Request) -> None:
@@ -119,13 +130,12 @@ def _copy(step: Path, target: Path) -> None:
             os.link(step / name, target / name)
         if not (target / name).exists():
             shutil.copyfile(step / name, target / name)
-    if before := _base_of(step):
+    if before := _base_of(step, _settings(step)):
         _copy(before, target / START)
 
 
-def _base_of(step: Path) -> Path | None:
+def _base_of(step: Path, saved: Mapping[str, Any]) -> Path | None:
     """The step that its run started from, if `step` holds only adapters."""
-    saved = _settings(step)
     has_adapters = saved.get("lora", {}).get("rank")
     return _found(saved["checkpoint"].get("init_from"), home_of(step)) if has_adapters else None
 
