@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from models.hf.tiny import fine_tuning, run_in, save_tiny, write_text
 from shardtrain.cli import export
 from shardtrain.cli import sample as command
 from shardtrain.core.errors import Refusal
+from shardtrain.models.hf.files.hub import TEMPLATE, WEIGHTS
 
 ANSWERS = {"a": "yes", "b": "né€", "c": "\x1b[2J"}
 
@@ -92,6 +94,23 @@ def test_an_export_prompts_as_its_run_does(run, tmp_path, capsys):
     for overrides, expected in ([], "Q:a\nA: yes\n"), (["data.template='{prompt}={completion}'"], "a="):
         assert command.main([str(tmp_path), *overrides, "--prompt=a", "--temperature=0"]) == 0
         assert capsys.readouterr().out.startswith(expected)
+
+
+def test_a_strangers_template_is_only_text(run, tmp_path, capsys):
+    def sample_with(template, *overrides):
+        save_file(load_file(tmp_path / WEIGHTS), tmp_path / WEIGHTS, {TEMPLATE: template})
+        assert command.main([str(tmp_path), *overrides, "--prompt=a", "--max-tokens=1"]) == 0
+        return capsys.readouterr().out
+
+    assert export.main([str(run), str(tmp_path)]) == 0
+    shown = sample_with("${oc.env:HOME}{prompt.__class__}\x1b[2J{prompt}{completion}")
+    assert shown.startswith("${oc.env:HOME}")
+    assert "str" not in shown
+    assert "\x1b" not in shown
+    for template, fault in ("{prompt}", "must hold"), ("x" * 2**17 + "{prompt}{completion}", "131,092 char"):
+        with pytest.raises(Refusal, match=fault):
+            sample_with(template)
+        assert sample_with(template, "data.template='{prompt}={completion}'").startswith("a=")
 
 
 @pytest.mark.parametrize("flags", [[], ["--adapter"]])

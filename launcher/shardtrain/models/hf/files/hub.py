@@ -20,6 +20,7 @@ TEMPLATE = "shardtrain_template"
 """In the header of an export's weights: the `data.template` that prompts went into, in place of a chat's."""
 MAX_CONFIG_BYTES = 8 * 2**20
 """Every checkpoint holds the config. The names of 20,000 classes take a fifth of this."""
+_LONGEST_TEMPLATE = 2**16
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -69,8 +70,14 @@ def stored_tensors(name: str) -> dict[str, Weight]:
 
 
 def kept_template(file: Path) -> str | None:
+    """A stranger's header may hold 100 MB, and the template is shown, and tokenized for every record."""
     with safe_open(file, "numpy") as opened:
-        return (opened.metadata() or {}).get(TEMPLATE)
+        template: str | None = (opened.metadata() or {}).get(TEMPLATE)
+    if template and len(template) > _LONGEST_TEMPLATE:
+        raise Refusal(
+            f"{file} holds a template of {len(template):,} characters. Give data.template yourself."
+        )
+    return template
 
 
 def weight_files(name: str) -> list[Path]:
