@@ -96,10 +96,8 @@ def _reader(request: Request, asked: Questionnaire, mesh: Mesh, rank: Rank) -> R
         # A rank with nothing left repeats the last pass, because the others may need its shards.
         for at in range(0, len(passes), ranks.size):
             places = passes[min(at + ranks.rank, len(passes) - 1)]
-            examples, shape = (
-                [sequences[place] for place in places],
-                Shape(False, len(places), None, multiple),
-            )
+            examples = [sequences[place] for place in places]
+            shape = Shape(False, len(places), None, multiple)
             batch = collated(padder, examples, rows_of(padder, examples), shape, lengths[places[-1]])
             logits = forward.read(MicroBatch(batch, 0, 0), lambda output, _: output.logits.float().cpu())
             for place, row in zip(places, logits.numpy(), strict=True) if logits is not None else ():

@@ -26,10 +26,8 @@ def seeded_weights(distribution: Callable[[str], tuple[float, float]], seed: int
             for top in range(rows.start - rows.start % height, rows.stop, height):
                 generator = torch.Generator().manual_seed(derive_seed(seed, layout.name, top))
                 band = torch.empty(height, *row_shape).normal_(mean, std, generator=generator)
-                kept, at = (
-                    band[max(rows.start - top, 0) : rows.stop - top, *columns],
-                    max(top - rows.start, 0),
-                )
+                kept = band[max(rows.start - top, 0) : rows.stop - top, *columns]
+                at = max(top - rows.start, 0)
                 local[place][at : at + len(kept)] = kept
         return local
 

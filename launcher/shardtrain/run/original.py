@@ -54,11 +54,10 @@ def keep_original(request: Request) -> None:
                 earlier.keep(folder, earlier.places)
         return
     original = Original.of_pretrained(config.model.source)
+    # A run with LoRA depends on the whole original anyway.
+    keys = _untrained_keys(request, original) if original.formats and not config.lora.rank else []
     with writing(folder):
-        # A run with LoRA depends on the whole original anyway.
-        original.keep(
-            folder, () if config.lora.rank or not original.formats else _untrained_keys(request, original)
-        )
+        original.keep(folder, keys)
 
 
 def _untrained_keys(request: Request, original: Original) -> list[str]:

@@ -14,7 +14,8 @@ def build_with_head(settings: Any, head: str, **options: Any) -> nn.Module:
     import transformers
 
     kind = HEADS[head].architecture
-    mapping = getattr(transformers, f"MODEL_FOR_{re.sub('(?<=[a-z])(?=[A-Z])', '_', kind).upper()}_MAPPING")
+    in_capitals = re.sub("(?<=[a-z])(?=[A-Z])", "_", kind).upper()  # From MaskedLM to MASKED_LM.
+    mapping = getattr(transformers, f"MODEL_FOR_{in_capitals}_MAPPING")
     if type(settings) not in mapping or (head == "masked_lm" and getattr(settings, "is_decoder", False)):
         raise Refusal(
             f"model.pretrained is a {settings.model_type} model, which transformers cannot train for "

@@ -39,9 +39,9 @@ class Sizes(NamedTuple):
     about_heads: str = ""
 
     def splits_into(self, tp: int) -> bool:
-        return not self.heads or (
-            self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
-        )
+        """Several ranks may share a key-value head."""
+        has_even_kv_heads = self.kv_heads % tp == 0 or tp % self.kv_heads == 0
+        return not self.heads or (self.heads % tp == 0 and has_even_kv_heads)
 
 
 class ModelSpec:

@@ -50,9 +50,14 @@ class BuiltInSpec(KnownSpec):
     """It also limits how many tokens `bpe` learns. Unset: the tokenizer's size."""
 
     def sizes(self) -> Sizes:
-        layers, heads = self.num_layers, self.num_heads
-        about = {"about_layers": f"model.num_layers={layers}", "about_heads": f"model.num_heads={heads}"}
-        return Sizes(layers, heads, heads, self.width // heads, 0, 0, **about)
+        return Sizes(
+            layers=self.num_layers,
+            heads=self.num_heads,
+            kv_heads=self.num_heads,
+            head_width=self.width // self.num_heads,
+            about_layers=f"model.num_layers={self.num_layers}",
+            about_heads=f"model.num_heads={self.num_heads}",
+        )
 
     def check(self) -> None:
         if self.revision and not self.pretrained:
@@ -85,10 +90,8 @@ class BuiltInSpec(KnownSpec):
 
     def fetch(self) -> None:
         if tensors := self._tensors():
-            used, leftovers = (
-                {HEAD, *(w.key for w in self._located(tensors).values())},
-                self._translation().leftovers,
-            )
+            used = {HEAD, *(weight.key for weight in self._located(tensors).values())}
+            leftovers = self._translation().leftovers
             unused = [key for key in tensors if key not in used and not re.fullmatch(leftovers, key)]
             refuse_unused(unused, self.allow_unused)
 

@@ -84,9 +84,9 @@ class HeadSpec(TransformersSpec):
         """A step counts its targets, which here say little of its work."""
 
     def hf_config(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in json.loads(self.config).items() if key != HEAD_KEY
-        } | self._labels()
+        values = super().hf_config() | self._labels()
+        del values[HEAD_KEY]
+        return values
 
     def trained_whole(self, model: "nn.Module") -> list[str]:
         from shardtrain.models.hf.heads import head_parameters

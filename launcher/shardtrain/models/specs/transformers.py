@@ -91,9 +91,8 @@ class TransformersSpec(KnownSpec):
 
         if not (visited := self.experts_visited()):
             return None
-        return balance_of(
-            model, self.config, visited, self.router_loss, self.router_bias_rate, self.random_init
-        )
+        weight, rate = self.router_loss, self.router_bias_rate
+        return balance_of(model, self.config, visited, weight=weight, bias_rate=rate, is_new=self.random_init)
 
     def grown_to(self, vocab_size: int) -> Self:
         if vocab_size <= (self.vocab_size or vocab_size):

@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 
 Styles = dict[str, Style]
 """By name within a module. The module's own has the empty name."""
-_Kind = Literal["linear", "transposed"]
 
 _KEY_OR_VALUE = re.compile(r"(k|v|key|value)(_proj)?|w[kv]|k_.*norm|key_.*norm")
 _LATENT = re.compile(r".*_a_proj.*")
@@ -242,7 +241,7 @@ def _use_own_heads(heads: int, shared: int, widths: tuple[str, ...], attention: 
         sizes["num_key_value_groups"] = heads // tp // max(shared // tp, 1)
 
 
-def _linear_kind(module: nn.Module, call: Call | None) -> _Kind | None:
+def _linear_kind(module: nn.Module, call: Call | None) -> Literal["linear", "transposed"] | None:
     """Whether the module is a Linear in all but its class, going by what it computed."""
     parameters = dict(module.named_parameters())
     if call is None or not parameters.keys() <= {"weight", "bias"} or len(call.args) != 1 or call.kwargs:
@@ -251,13 +250,13 @@ def _linear_kind(module: nn.Module, call: Call | None) -> _Kind | None:
     if weight is None or weight.ndim != 2 or not torch.is_tensor(x) or not x.is_floating_point():
         return None
 
-    matrices: dict[_Kind, torch.Tensor] = {"linear": weight, "transposed": weight.T}
-    for kind, matrix in matrices.items():
-        if matrix.size(1) == x.size(-1) and is_close(
-            F.linear(x, matrix, parameters.get("bias")), call.output
-        ):
-            return kind
-    return None
+    def multiplies_by(matrix: torch.Tensor) -> bool:
+        bias = parameters.get("bias")
+        return matrix.size(1) == x.size(-1) and is_close(F.linear(x, matrix, bias), call.output)
+
+    if multiplies_by(weight):
+        return "linear"
+    return "transposed" if multiplies_by(weight.T) else None
 
 
 def _is_norm(module: nn.Module) -> bool:

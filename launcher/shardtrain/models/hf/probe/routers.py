@@ -31,6 +31,7 @@ def balance_of(
     model: Any,
     config: str,
     experts_per_token: int,
+    *,
     weight: float | None,
     bias_rate: float | None,
     is_new: bool,

@@ -107,11 +107,8 @@ def write_adapter(
     rest, ranks, tokens = dict(adapter), ranks_in(adapter), tokens_in(adapter)
     stored, linears, parameters = Tensors(), set[str](), list[str]()
     for name in reversed([name for name, _ in model.named_parameters() if name in ranks]):
-        layer, a, b = (
-            renamed(name, names).rpartition(".")[0],
-            rest.pop(beside(name, A)),
-            rest.pop(beside(name, B)),
-        )
+        layer = renamed(name, names).rpartition(".")[0]
+        a, b = rest.pop(beside(name, A)), rest.pop(beside(name, B))
         nesting = NESTED * sum(other.rpartition(".")[0] == layer for other in parameters)
         stored[f"{layer}{nesting}.{A}.weight"] = a.flatten(0, -2)
         stored[f"{layer}{nesting}.{B}.weight"] = b.permute(1, 2, 0).flatten(1) if b.ndim == 3 else b
