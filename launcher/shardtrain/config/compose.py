@@ -36,8 +36,7 @@ from shardtrain.config.earlier_run import adopt_earlier_run
 from shardtrain.config.folders import ConfigFolder, SearchPath
 from shardtrain.config.layout_keys import pin
 from shardtrain.config.other_models import adopt_other_models
-from shardtrain.config.overrides import by_key as by_key
-from shardtrain.config.overrides import key_of, unreadable_override
+from shardtrain.config.overrides import by_key, key_of, unreadable_override
 from shardtrain.config.parse import GROUPS, parse, resolved
 from shardtrain.config.rates import from_scratch
 from shardtrain.config.schema import Config, Settings

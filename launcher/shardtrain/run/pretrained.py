@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
-
 from shardtrain.config.adoption import locate_pretrained
-from shardtrain.config.compose import by_key, composing
+from shardtrain.config.compose import composing
+from shardtrain.config.overrides import as_overrides, by_key, escaped
 from shardtrain.config.schema import Config
 from shardtrain.core.errors import Refusal
 from shardtrain.core.io.paths import cache_root
@@ -47,7 +46,7 @@ def as_run(name: Path, overrides: Sequence[str], data: str | None) -> SavedRun:
         found = locate_pretrained(source, typed.get("model.revision"), os.getcwd())
         head = own_head(hub.read_config(at_revision(found["pretrained"], found["revision"])))
         overrides = [f"objective={head}", *overrides]
-    own = [f"{key}={_literal(value)}" for key, value in settings.items() if key not in typed]
+    own = as_overrides(escaped({key: value for key, value in settings.items() if key not in typed}))
     with composing() as composer:
         config = composer.load([*own, *["data.chat=true"] * ("data.chat" not in typed), *overrides])
     model = config.model.grown_to(rows)
@@ -100,7 +99,3 @@ def _with_adapter(folder: Path, typed: Mapping[str, str]) -> tuple[dict[str, str
     tokens = adapter.get("trainable_token_indices") or []
     tables = tokens.values() if isinstance(tokens, dict) else [tokens]
     return settings, max((token + 1 for table in tables for token in table), default=0)
-
-
-def _literal(text: str) -> str:
-    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
