@@ -35,7 +35,7 @@ test-faults: $(DEVELOPER)
 	$(BIN)/pytest -q -m faults $(ARGS)
 
 test-simulated-gpu: $(DEVELOPER)
-	$(BIN)/pytest -q -m "" tests/simulated_gpu $(ARGS)
+	$(BIN)/pytest -q -m "" tests/simulated_gpu tests/ops/test_cuda.py $(ARGS)
 
 test-plugins: $(DEVELOPER)
 	$(BIN)/pytest -q -m plugins $(ARGS)

@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 import weakref
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,15 @@ def test_which_buffers_are_saved():
     module.register_buffer("saved", torch.ones(1))
     module.register_buffer("passing", torch.ones(1), persistent=False)
     assert module._non_persistent_buffers_set == {"passing"}
+
+
+@relies_on("_modules")
+def test_a_shallow_copy_of_a_module_can_have_other_children():
+    """A stage replaces children in a copy. `add_module` would write into the table that both share."""
+    module = nn.Sequential(nn.ReLU())
+    twin = copy(module)
+    twin._modules = {"0": nn.Tanh()}
+    assert [type(each[0]) for each in (module, twin)] == [nn.ReLU, nn.Tanh]
 
 
 @relies_on("_forward_pre_hooks", "_forward_hooks")

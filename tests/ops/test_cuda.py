@@ -19,6 +19,8 @@ from shardtrain.ops.selfcheck import failed_pass
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC and GCC's sanitizers need Linux")
 SUMS_ROWS = "rms_norm", "rms_norm_backward"
+OLDEST, *NEWER = nvrtc.ARCHITECTURES
+wide = pytest.mark.simulated_gpu
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,7 @@ def launched_types():
     return {launch.name: launch.types for launch in cupy.launches}
 
 
-@pytest.mark.parametrize("architecture", nvrtc.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [OLDEST, *(pytest.param(each, marks=wide) for each in NEWER)])
 @pytest.mark.parametrize("file", cuda.KERNELS)
 def test_nvrtc_compiles_what_is_launched(file, architecture, launched_types):
     ptx, log = nvrtc.compile_for(file, architecture)

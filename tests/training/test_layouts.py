@@ -119,7 +119,9 @@ def test_the_cases_cover_every_pair_of_options():
 
 @pytest.mark.parametrize("case", PAIRWISE, ids=case_id)
 def test_pairs_of_options(case, tokens):
-    check(overrides_for(case, tokens), steps=3)
+    # Only the schedules with two stages on each rank need more layers.
+    layers = 2 if case["parallel.schedule"] == "1f1b" else 4
+    check([*overrides_for(case, tokens), f"model.num_layers={layers}"], steps=3)
 
 
 @pytest.mark.layouts
