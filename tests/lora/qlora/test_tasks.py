@@ -6,10 +6,10 @@ import pytest
 import transformers
 
 from lora.qlora.plain import NF4, quantize
-from preferences import plain
 from support.ranks import on_ranks
 from support.runs import request_for
 from tasks import tiny
+from tasks.preferences import plain
 
 CAUSAL = transformers.AutoModelForCausalLM
 

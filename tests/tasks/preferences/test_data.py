@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from preferences.plain import command, write
 from shardtrain.core.errors import Refusal
 from shardtrain.data.text.tokenizer import Tokenizer
 from support.runs import request_for
+from tasks.preferences.plain import command, write
 
 
 def turn(role):

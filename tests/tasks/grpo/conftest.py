@@ -1,8 +1,8 @@
 import pytest
 import transformers
 
-from grpo.plain import RECORDS, STOPS
-from preferences.plain import save_model, write
+from tasks.grpo.plain import RECORDS, STOPS
+from tasks.preferences.plain import save_model, write
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("bitwise.courses")
+pytest.register_assert_rewrite("training.bitwise.courses")
 
 from run.runs import Command, furnish  # noqa: E402
 

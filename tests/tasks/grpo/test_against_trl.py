@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo.plain import GROUP, RECORDS, command, three_steps
-from preferences.plain import RATE, assert_same_steps
 from shardtrain.training.main import build_trainer
 from support.runs import request_for
+from tasks.grpo.plain import GROUP, RECORDS, command, three_steps
+from tasks.preferences.plain import RATE, assert_same_steps
 
 pytestmark = pytest.mark.trl
 

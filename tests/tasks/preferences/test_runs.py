@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 
-from preferences import plain
-from preferences.plain import RECORDS, Plain, assert_same_steps, save_model
 from run.runs import Command, metrics, step_folder, summary, updates
+from tasks.preferences import plain
+from tasks.preferences.plain import RECORDS, Plain, assert_same_steps, save_model
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from preferences.plain import BATCH, RATE, RECORDS, assert_same_steps, command, three_steps
 from support.ranks import on_ranks
 from support.runs import request_for
+from tasks.preferences.plain import BATCH, RATE, RECORDS, assert_same_steps, command, three_steps
 
 pytestmark = pytest.mark.trl
 

@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-from preferences.plain import Plain, assert_same_steps, command, save_model, three_steps
 from support.ranks import on_ranks
 from support.runs import request_for
+from tasks.preferences.plain import Plain, assert_same_steps, command, save_model, three_steps
 
 CASES = [
     ("dpo", {"sft_weight": 0.3}, "parallel.dp=2 parallel.zero=3 trainer.micro_batch_size=1"),

@@ -9,10 +9,6 @@ import pytest
 import torch
 import transformers
 
-from grpo import plain
-from grpo.plain import GROUP, RECORDS, STOPS, Plain, three_steps
-from preferences.plain import BATCH, assert_same_steps
-from preferences.plain import Plain as Scorer
 from run.runs import Command, metrics, step_folder, updates
 from shardtrain.core.errors import Refusal, ShardtrainError
 from shardtrain.core.rank import Rank
@@ -24,6 +20,10 @@ from shardtrain.verify.compare import verify_rank
 from shardtrain.verify.findings import TOLERANCES
 from support.ranks import on_ranks
 from support.runs import request_for
+from tasks.grpo import plain
+from tasks.grpo.plain import GROUP, RECORDS, STOPS, Plain, three_steps
+from tasks.preferences.plain import BATCH, assert_same_steps
+from tasks.preferences.plain import Plain as Scorer
 
 CPU = torch.device("cpu")
 REPEATED = {"iterations": 2, "clip": 0.02, "beta": 0.3}
@@ -95,9 +95,9 @@ def test_a_completion_to_which_no_reward_applies_is_left_out_of_its_group():
 
 def test_a_reward_may_be_async_and_one_that_hangs_is_named():
     completions = [Completion({"ids": [1], "prompt": "p", "answer": None, "columns": {}}, [4, 5], "text")]
-    assert Judge("objective.rewards", "grpo.rewards.awaited", "", 1000)(completions) == [2]
+    assert Judge("objective.rewards", "tasks.grpo.rewards.awaited", "", 1000)(completions) == [2]
     with pytest.raises(ShardtrainError, match=r"grpo\.rewards\.hangs has not returned after 0\.1 s"):
-        Judge("objective.rewards", "grpo.rewards.hangs", "", 0.2)(completions)
+        Judge("objective.rewards", "tasks.grpo.rewards.hangs", "", 0.2)(completions)
 
 
 def test_an_epoch_has_each_iteration_of_each_batch(folder):
@@ -107,7 +107,7 @@ def test_an_epoch_has_each_iteration_of_each_batch(folder):
 
 
 def test_a_tiny_model_raises_its_reward(folder):
-    more = "objective.rewards=[grpo.rewards.low_tokens]", "objective.group_size=8", "optimizer.lr=0.5"
+    more = "objective.rewards=[tasks.grpo.rewards.low_tokens]", "objective.group_size=8", "optimizer.lr=0.5"
     with build_trainer(request_for(plain.command(folder, *more)), CPU) as trainer:
         rewards = [trainer.attempt()[0].own_metrics["reward"] for _ in range(30)]
     assert fmean(rewards[:3]) < 0.55 < 0.8 < fmean(rewards[-3:]), rewards
@@ -144,7 +144,7 @@ def test_verify_checks_the_layouts_own_samples(folder):
     [
         ("objective.rewards=[]", "needs a reward"),
         ("objective.rewards=[{folder}/other]", "not a reward model"),
-        ("objective.rewards=[grpo.rewards.missing]", "missing"),
+        ("objective.rewards=[tasks.grpo.rewards.missing]", "missing"),
         ("objective.group_size=1", "group_size"),
         ("objective.reference={folder}/other", "no effect"),
         ("generation.temperature=0", "all alike"),
@@ -166,7 +166,7 @@ def command(tmp_path, capfd, monkeypatch):
 
 
 def line(folder, more):
-    return " ".join(plain.command(folder, *more.split())).replace("grpo.rewards", "own_rewards")
+    return " ".join(plain.command(folder, *more.split())).replace("tasks.grpo.rewards", "own_rewards")
 
 
 def samples(run):
@@ -189,7 +189,9 @@ def test_it_resumes_between_iterations_on_another_layout(command, folder, result
 
 
 def test_a_reward_that_fails_is_named_and_the_run_saves_first(command, folder):
-    more = "hydra.run.dir=run parallel.dp=2 objective.rewards=[grpo.rewards.fails_late] generation.log=1"
+    more = (
+        "hydra.run.dir=run parallel.dp=2 objective.rewards=[tasks.grpo.rewards.fails_late] generation.log=1"
+    )
     said = command(line(folder, f"{more} data.val_fraction=0"), status=1)
     assert "own_rewards.fails_late" in said
     assert step_folder("run", 2).is_dir() and metrics("run")[-1]["step"] == 2

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from preferences.plain import RECORDS, save_model, write
+from tasks.preferences.plain import RECORDS, save_model, write
 
 
 @pytest.fixture(scope="session")

@@ -6,17 +6,17 @@ import random
 import pytest
 import transformers
 
-from bitwise.courses import assert_same, course, gpt
-from grpo import plain as grpo
-from preferences import plain as preferences
 from support.ranks import on_ranks
 from support.runs import SGD, assert_matches_plain, request_for, small_model, train_here, write_tokens
 from tasks import tiny
+from tasks.grpo import plain as grpo
+from tasks.preferences import plain as preferences
+from training.bitwise.courses import assert_same, course, gpt
 
 wide = pytest.mark.layouts
 OWN = (
-    "model=custom data=custom data._target_=bitwise.own.Points trainer.batch_size=21 "
-    "trainer.micro_batch_size=3 model._target_=bitwise.own."
+    "model=custom data=custom data._target_=training.bitwise.own.Points trainer.batch_size=21 "
+    "trainer.micro_batch_size=3 model._target_=training.bitwise.own."
 )
 LLAMA = "model=llama model.num_kv_heads=1 model.mlp_width=37"
 MIXTURE = f"{LLAMA} model.num_experts=4 model.experts_per_token=2"
@@ -118,7 +118,7 @@ def test_with_the_other_axes_kept(tokens, job, kept, layouts):
     ("job", "layouts"),
     [
         ("Planned", ["dp=4 zero=3 recompute=true", "pp=2 schedule=interleaved recompute=true"]),
-        ("Planned data._target_=bitwise.own.Stream data.val_fraction=0", ["dp=2 pp=2", "dp=8"]),
+        ("Planned data._target_=training.bitwise.own.Stream data.val_fraction=0", ["dp=2 pp=2", "dp=8"]),
         ("Skipping trainer.precision=bf16", ["dp=3 zero=3 recompute=true", "dp=2 zero=2 bucket_size=99"]),
     ],
 )

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 import transformers
 
-from grpo import rewards
-from preferences import plain
-from preferences.plain import BATCH, RATE
 from shardtrain.training.main import build_trainer
+from tasks.grpo import rewards
+from tasks.preferences import plain
+from tasks.preferences.plain import BATCH, RATE
 
 GROUP = 3
 # With so many, completions end at all sorts of lengths, and some are cut off.
@@ -15,7 +15,7 @@ STOPS = [2, *range(130, 160)]
 RECORDS = [
     {"prompt": each["prompt"], "modulus": 2 + n % 3, "number": n} for n, each in enumerate(plain.RECORDS)
 ]
-REWARDS = "objective.rewards=[grpo.rewards.matches,grpo.rewards.sometimes]"
+REWARDS = "objective.rewards=[tasks.grpo.rewards.matches,tasks.grpo.rewards.sometimes]"
 
 
 def command(folder, *more):
