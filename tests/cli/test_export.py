@@ -66,7 +66,7 @@ def test_a_step_folder_alone_exports_in_16_bits(scratch_run, tmp_path):
     assert [(tmp_path / out / "tokenizer.json").exists() for out in ("fp32", "deep/bf16")] == [False, True]
 
 
-def test_an_export_takes_the_values_that_its_step_did_not_save(scratch_run, tmp_path, monkeypatch):
+def test_an_export_takes_the_values_that_its_step_did_not_save(scratch_run, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("FIRST", str(scratch_run))
     monkeypatch.setenv("ALPHA", "8")
     hidden = "checkpoint.init_from=${oc.env:FIRST}", "lora.alpha='${oc.decode:${oc.env:ALPHA}}'"
@@ -79,7 +79,7 @@ def test_an_export_takes_the_values_that_its_step_did_not_save(scratch_run, tmp_
     adapter = saved_adapter(Checkpoint.open(step))
     update = adapter["blocks.0.mlp.up.lora_B"] @ adapter["blocks.0.mlp.up.lora_A"]
     after, before = (model.model.layers[0].mlp.up_proj.weight for model in (merged, base))
-    assert update.any()
+    assert update.any() and "has no effect" not in caplog.text
     torch.testing.assert_close(after - before, 4 * update, atol=1e-7, rtol=1e-4)
 
 

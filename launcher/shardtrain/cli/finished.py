@@ -133,7 +133,9 @@ def open_run(
     rest = [word for word in command if word not in overrides]
     without = TRAINING_ONLY if "generation" in uses else (*TRAINING_ONLY, "generation.metrics")
     run = load_run(path, overrides, ["shardtrain", *rest], check_data=check_data, without=without)
-    typed = _used_keys(command[0], overrides, uses)
+    # Adapters cannot be loaded without their settings and their base.
+    of_adapters = (*run.config.lora.fixed(), "checkpoint.init_from") if run.config.lora.rank else ()
+    typed = _used_keys(command[0], overrides, (*uses, *of_adapters))
     checkpoint = open_checkpoint(locate(path)[1] or run.run_dir)
     model = {f"model.{key}": value for key, value in run.config.as_dict()["model"].items()}
     for key, value in (model | run.config.lora.fixed()).items():
