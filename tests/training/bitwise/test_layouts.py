@@ -46,7 +46,7 @@ def tokens(tmp_path_factory):
 def test_came_in_fp16_with_dropout_and_tied_weights(tokens, steps):
     job = f"{gpt(tokens)} optimizer=came trainer.precision=fp16 model.dropout=0.1 scaler.init_scale=1e6"
     attempts, *_ = check(f"{job} model.num_layers=2", ["", "dp=3 zero=2 offload=cpu"], steps)
-    assert len(attempts) > steps, "no attempt overflowed"
+    assert any("('skipped', True)" in attempt for attempt in attempts), "no attempt overflowed"
 
 
 def test_a_pipeline_carries_the_tied_gradient(tokens):
