@@ -1,5 +1,9 @@
 """`verify` on trained weights, which magnify rounding as no random ones do. It downloads two models."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from shardtrain.core.errors import ShardtrainError
@@ -8,6 +12,18 @@ from verify import planted
 pytestmark = pytest.mark.real_weights
 
 GPT2, PYTHIA = "distilbert/distilgpt2", "EleutherAI/pythia-70m"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def downloaded():
+    """In a process of its own, since the tests' processes are offline."""
+    script = (
+        "import sys, huggingface_hub\n"
+        "for name in sys.argv[1:]:\n"
+        "    huggingface_hub.snapshot_download(name, allow_patterns=['*.json', '*.txt', 'model.safetensors'])"
+    )
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-c", script, GPT2, PYTHIA], env=online, check=True)
 
 
 @pytest.fixture
