@@ -22,7 +22,8 @@ HEAD = """# Keys
 
 Every key, with its default in the base config. `make docs` writes this page from the schema, so do not
 edit it. `shardtrain +recipe=NAME --cfg job` prints a recipe's values. An unset key has the value `null`.
-A number must be finite, and a list is written as `[a,b]`. In a group, `_target_` names a class of your own.
+A number must be finite, except under `clip`, and a list is written as `[a,b]`.
+In a group, `_target_` names a class of your own.
 """
 # Error messages spell a type out. In a column of types, its short name is easier to scan.
 SHORT_NAMES = {
