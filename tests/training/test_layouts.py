@@ -57,9 +57,8 @@ def all_cases(max_ranks):
 
 
 def covering_all_pairs(max_ranks, first):
-    numbers = defaultdict(
-        count().__next__
-    )  # Sets of numbers intersect far faster than sets of nested tuples.
+    # Sets of numbers intersect far faster than sets of nested tuples.
+    numbers = defaultdict(count().__next__)
 
     def pairs(case):
         return {numbers[pair] for pair in combinations(case.items(), 2)}

@@ -207,7 +207,7 @@ def _measure(piece: Tensor, norm_type: float, scaling: GradScaling) -> Tensor:
 
 
 def _effective(grad: Tensor, scaling: GradScaling) -> Tensor:
-    grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    grad = _wide(grad)
     clip = scaling.clip
     if not isinstance(clip, Tensor):
         clip = torch.tensor(clip, dtype=grad.real.dtype, device="cpu")

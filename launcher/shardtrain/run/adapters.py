@@ -46,9 +46,9 @@ def adapt(
     if is_resumed:
         own = newest_sound(request.run_dir / CHECKPOINTS)
         resumed = own or open_checkpoint(Path(str(request.config.checkpoint.resume)))
-        saved = saved_adapter(resumed, with_values=False)
+        saved, shapes = saved_adapter(resumed, with_values=False), saved_shapes(resumed)
         ranks, tokens = ranks_in(saved), tokens_in(saved)
-        whole = [name for name in whole if name in saved_shapes(resumed)]
+        whole = [name for name in whole if name in shapes]
         if foreign := ranks.keys() - dict(model.named_parameters()).keys():
             raise Refusal(
                 f"{resumed.path} is of another model: it adapts {min(foreign)}, which this one lacks."

@@ -69,12 +69,15 @@ def check_base(checkpoint: Checkpoint, found: str) -> None:
         )
 
 
-def check_shapes(checkpoint: Checkpoint, ours: Mapping[str, tuple[int, ...]], resizable: str | None) -> None:
+def check_shapes(
+    checkpoint: Checkpoint, ours: Mapping[str, tuple[int, ...]], resizable: str | None = None, fix: str = ""
+) -> None:
+    """`fix` names a second way out, if the caller has one."""
     saved = saved_shapes(checkpoint)
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name) and name != resizable:
             here, there = (list(shapes[name]) if name in shapes else "absent" for shapes in (ours, saved))
             raise Refusal(
                 f"{checkpoint.path} is of another model: {name} is {there} there and {here} here. Use the "
-                "model settings that it was saved with, or name its export as model.pretrained."
+                f"model settings that it was saved with{fix and f', or {fix}'}."
             )

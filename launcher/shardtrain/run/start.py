@@ -90,7 +90,8 @@ def step_weights(
             check_base(checkpoint, lora.base_hash(model, base, Axis()))
     else:
         positions = "embed.positions.weight" if isinstance(spec, BuiltInSpec) else None
-        check_shapes(checkpoint, {name: tuple(p.shape) for name, p in floats.items()}, positions)
+        shapes = {name: tuple(p.shape) for name, p in floats.items()}
+        check_shapes(checkpoint, shapes, positions, "name its export as model.pretrained")
     buffers = {f"{BUFFERS}/{name}": buffer for name, buffer in model.named_buffers()}
     load(checkpoint, {key: buffer for key, buffer in buffers.items() if key in checkpoint.entries})
 

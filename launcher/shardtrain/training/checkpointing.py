@@ -23,7 +23,7 @@ from shardtrain.models.specs.base import TRAINING_KEYS
 from shardtrain.parallel.apply import ParallelModel
 from shardtrain.precision.master_state import WEIGHTS
 from shardtrain.run import folder as run_folder
-from shardtrain.run.earlier_weights import BASE, BUFFERS, check_base
+from shardtrain.run.earlier_weights import BASE, BUFFERS, check_base, check_shapes, saved_shapes
 from shardtrain.run.request import Request
 from shardtrain.training.sharding import Frozen
 from shardtrain.training.trainer import Trainer
@@ -159,7 +159,7 @@ def _check_same_run(checkpoint: Checkpoint, fixed: Mapping[str, Any]) -> None:
 
 
 def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    _check_shapes(trainer.model, trainer.base, checkpoint)
+    check_shapes(checkpoint, _shapes_to_save(trainer.model, trainer.base))
     _restore_optimizer(trainer, checkpoint)
     load(checkpoint, _buffers(trainer.model))
     trainer.models.reference.restore(checkpoint)
@@ -183,7 +183,7 @@ def restore_weights(frozen: Frozen, base: Base | None, checkpoint: Checkpoint) -
         check_base(checkpoint, base.hash)
         unsaved = (name for name in base.frozen if f"{WEIGHTS}/{name}" not in checkpoint.entries)
         base = replace(base, frozen=frozenset(unsaved))
-    _check_shapes(frozen.model, base, checkpoint)
+    check_shapes(checkpoint, _shapes_to_save(frozen.model, base))
     shards = {f"{WEIGHTS}/{Layout.of(shard).name}": shard for shard in frozen.store.masters.values()}
     frozen.store.prepare_update()
     load(checkpoint, _without_base(base, shards) | _buffers(frozen.model))
@@ -196,9 +196,9 @@ def _inherit_optimizer(trainer: Trainer) -> None:
     checkpoint = Checkpoint.open(str(config.checkpoint.init_from))
     if (saved := checkpoint.values["fixed"]["optimizer"]) != config.optimizer._target_:
         raise Refusal(f"{checkpoint.path} holds the state of {saved}. {fix}, or choose that optimizer.")
-    for key, shape in _saved_shapes(trainer.model, trainer.base).items():
-        if key not in checkpoint.entries or checkpoint.entries[key].shape != shape:
-            name = key.partition("/")[2]
+    stored = saved_shapes(checkpoint)
+    for name, shape in _shapes_to_save(trainer.model, trainer.base).items():
+        if stored.get(name) != shape:
             raise Refusal(f"{name} has changed its size, so the optimizer's state does not fit it. {fix}.")
     _restore_optimizer(trainer, checkpoint)
 
@@ -215,17 +215,5 @@ def _buffers(model: ParallelModel) -> dict[str, torch.Tensor]:
     return {f"{BUFFERS}/{name}": buffer for name, buffer in model.buffer_values(saved_only=True).items()}
 
 
-def _saved_shapes(model: ParallelModel, base: Base | None) -> dict[str, tuple[int, ...]]:
-    return _without_base(base, {f"{WEIGHTS}/{name}": shape for name, shape in model.shapes.items()})
-
-
-def _check_shapes(model: ParallelModel, base: Base | None, checkpoint: Checkpoint) -> None:
-    ours = _saved_shapes(model, base)
-    saved = {key: tuple(e.shape) for key, e in checkpoint.entries.items() if key.startswith(f"{WEIGHTS}/")}
-    for name in {**ours, **saved}:
-        if ours.get(name) != saved.get(name):
-            here, there = (list(shapes[name]) if name in shapes else "absent" for shapes in (ours, saved))
-            raise Refusal(
-                f"{checkpoint.path} is of another model: {name.partition('/')[2]} is {there} there and "
-                f"{here} here. Use the model settings that it was saved with."
-            )
+def _shapes_to_save(model: ParallelModel, base: Base | None) -> dict[str, tuple[int, ...]]:
+    return {name: shape for name, shape in model.shapes.items() if not (base and name in base.frozen)}

@@ -148,7 +148,7 @@ def _keys(micro: MicroBatch) -> list[int]:
 
 
 def _entries(file: Path, header: bytes) -> bytes:
-    """None if the file is of other weights. One that a kill has left short is ignored."""
+    """A file of other weights has none. An entry that a kill has left short is ignored."""
     content = file.read_bytes() if file.is_file() else b""
     entries = content[len(header) :] if content.startswith(header) else b""
     return entries[: len(entries) - len(entries) % _ENTRY.itemsize]

@@ -64,7 +64,8 @@ def open_to_append(path: Path) -> BinaryIO:
 def size_and_time(path: Path) -> tuple[int, int] | None:
     """They change whenever the file is written. None if there is no such file."""
     with suppress(OSError):
-        return path.stat().st_size, path.stat().st_mtime_ns
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
     return None
 
 
